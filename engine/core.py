@@ -5,8 +5,8 @@ import copy
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from engine import exchange, link, request
-from engine.client import END
+from engine.calls import exchange, link, request
+from engine.calls.client import END
 from utils import sse
 from utils.errors import InvalidRequest, StokerError
 from utils.job import CHAT, COMPLETIONS, JobInput

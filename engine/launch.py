@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from engine.machine import Machine
+from engine.runtime.machine import Machine
 from utils.errors import ConfigError
 from utils.settings import DEMO_MODEL, Settings
 
@@ -122,7 +122,7 @@ class Planner:
             raise ConfigError(f"{name} is not on PATH: install it, use its image, or set ENGINE_COMMAND.")
         if self.dry_run:
             return [name]
-        from engine.install import ensure_program
+        from engine.runtime.install import ensure_program
 
         return [str(ensure_program(package, name, self.settings.cache_dir, cuda=bool(self.machine.gpus)))]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from engine import backends
 from engine.launch import Launch, Planner
-from engine.machine import Machine
+from engine.runtime.machine import Machine
 from stoker.all_settings import GROUPS
 from stoker.platforms.http.settings import EndpointSettings
 from utils import environ, logs, other_workers

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
-from engine.request import MESSAGES, RESPONSES
+from engine.calls.request import MESSAGES, RESPONSES
 from stoker.dialects import errors as dialect_errors
 from stoker.dialects import spoken
 from utils import errors, jsonio, sse, trace

@@ -4,10 +4,10 @@ import logging
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
-from engine.client import Client, Event
+from engine.calls.client import Client, Event
+from engine.calls.profile import Profile
+from engine.calls.request import Request
 from engine.launch import Launch, Planner
-from engine.profile import Profile
-from engine.request import Request
 from utils.settings import Settings
 
 

@@ -20,9 +20,9 @@ from typing import Any, TypeVar
 from huggingface_hub import get_session
 from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defined]
 
-from engine.models.child import log
 from engine.models.progress import size
 from engine.models.task import Meter, require_space
+from engine.models.task_runner import log
 from utils.errors import HostError, StartupError
 
 PIECE_BYTES = 64 << 20

@@ -60,12 +60,12 @@ def _find(ref: Reference, settings: Settings, *, gguf: bool) -> Weights:
     result = _search(ref, cache, gguf)
     if isinstance(found := result.found, Weights):
         return found
-    from engine.models import child
+    from engine.models import task_runner
 
     if found is None:
         request = {"reference": asdict(ref), "cache": str(cache), "gguf": gguf, "token": settings.hf_token}
         try:
-            folder = child.run("engine.models.hub:fetch", f"download {ref.repo}", **request)
+            folder = task_runner.run("engine.models.hub:fetch", f"download {ref.repo}", **request)
         except HostError as error:
             if result.refusal:
                 raise HostError(f"{error} The copy on disk does not do: {result.refusal}") from None
@@ -76,7 +76,7 @@ def _find(ref: Reference, settings: Settings, *, gguf: bool) -> Weights:
         if isinstance(found, Weights):
             return found
     request = {"reference": asdict(ref), "folder": str(found.folder), "target": str(found.target)}
-    child.run("engine.models.convert:convert", f"convert {ref.name}", **request)
+    task_runner.run("engine.models.convert:convert", f"convert {ref.name}", **request)
     return Weights(found.target, None, "a new conversion to GGUF")
 
 

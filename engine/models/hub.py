@@ -11,11 +11,11 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from engine.models import store
-from engine.models.child import log
 from engine.models.download import Download, download, retrying, status_of
 from engine.models.names import FORMS, Reference, is_inside
 from engine.models.plan import make_plan, weights_in
 from engine.models.task import atomic, locked
+from engine.models.task_runner import log
 from utils.errors import ConfigError, HostError, StartupError
 
 

@@ -1,4 +1,4 @@
-"""The child's side of child.py, and what its tasks share: locks, atomic files and progress."""
+"""The child's side of task_runner.py, and what its tasks share: locks, atomic files and progress."""
 
 import contextlib
 import errno
@@ -19,8 +19,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from engine.models.child import MARK, log
 from engine.models.progress import size
+from engine.models.task_runner import MARK, log
 from utils.errors import ConfigError, HostError, StartupError
 
 LOCK_TIMEOUT_S = 3600

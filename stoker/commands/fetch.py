@@ -5,7 +5,7 @@ import click
 
 from engine import backends
 from engine.launch import Planner
-from engine.machine import Machine
+from engine.runtime.machine import Machine
 from stoker import startup
 from stoker.commands._common import reports_errors
 from utils import environ, text

@@ -101,7 +101,7 @@ async def serving(
 async def _with_engine(
     settings: Settings, workers: int, run_workers: Callable[[Mapping[str, str]], Coroutine[Any, Any, None]]
 ) -> None:
-    from engine.supervisor import Supervisor
+    from engine.runtime.supervisor import Supervisor
 
     async with Supervisor(settings) as supervisor:
 

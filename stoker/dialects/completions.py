@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from engine import link
+from engine.calls import link
 from stoker.dialects import spoken
 from stoker.dialects.stops import Stops
 from utils import jsonio, sse

@@ -5,8 +5,8 @@ import enum
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
-from engine import link
-from engine.request import COUNT_TOKENS, MESSAGES
+from engine.calls import link
+from engine.calls.request import COUNT_TOKENS, MESSAGES
 from stoker.dialects import settings
 from utils.errors import ConfigError
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from engine.request import MAX_CHOICES
+from engine.calls.request import MAX_CHOICES
 from stoker.dialects import completions, spoken
 from stoker.dialects.merging import Tokens
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any, TextIO
 
-from engine.supervisor import Supervisor
+from engine.runtime.supervisor import Supervisor
 from stoker import edge, startup
 from stoker.edge import Handler, Job
 from utils import deltas, jsonio, sse, text

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from engine.supervisor import Supervisor
+from engine.runtime.supervisor import Supervisor
 from handler import handler
 from tests.support import models
 from utils import deltas, sse

@@ -5,9 +5,9 @@ from anthropic.types import Message, RawMessageStreamEvent
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from engine.backends.bridge import Bridge
-from engine.client import Event
-from engine.request import MESSAGES, RESPONSES, Request
+from engine.apis import Bridge
+from engine.calls.client import Event
+from engine.calls.request import MESSAGES, RESPONSES, Request
 from utils.errors import IncompleteStream, InvalidRequest
 
 ASKED = {MESSAGES: {"messages": [{"role": "user", "content": "Hi"}]}, RESPONSES: {"input": "Hi"}}

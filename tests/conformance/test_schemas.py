@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.backends import fields, llamacpp_fields
-from engine.backends.schemas import portable
-from engine.profile import Profile
-from engine.request import MESSAGES, Request
+from engine.backends.common import fields
+from engine.backends.common.schemas import portable
+from engine.backends.llamacpp import requests
+from engine.calls.profile import Profile
+from engine.calls.request import MESSAGES, Request
 from utils.errors import InvalidRequest
 from utils.job import CHAT
 
@@ -64,7 +65,7 @@ IMPOSSIBLE = [
 
 def for_llama_cpp(path, **body):
     request = Request(path, body)
-    llamacpp_fields.translate(request, Profile({}, 1, details={"adapters": [], "tools": True}))
+    requests.translate(request, Profile({}, 1, details={"adapters": [], "tools": True}))
     return request.fields
 
 

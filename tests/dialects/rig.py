@@ -3,7 +3,7 @@
 import asyncio
 import types
 
-from engine import link
+from engine.calls import link
 from stoker import edge
 from utils import sse
 from utils.settings import Settings

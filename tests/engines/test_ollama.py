@@ -13,9 +13,9 @@ import pytest
 from aiohttp import web
 
 from engine.backends.ollama import Ollama, store
-from engine.install import ensure_program
 from engine.launch import Planner
-from engine.machine import Machine
+from engine.runtime.install import ensure_program
+from engine.runtime.machine import Machine
 from tests.conformance.constraints import TOOLS, overflows, user
 from tests.conformance.rig import call, chat, complete, failure, finish, joined, running, text
 from tests.support import models

@@ -4,13 +4,13 @@ import logging
 
 import pytest
 
-from engine.backends.ollama import Ollama, native, store
+from engine.backends.ollama import Ollama, requests, store
 from engine.backends.ollama.server import Card
 from engine.backends.ollama.template import ChatTemplate
+from engine.calls.profile import Profile
+from engine.calls.request import Request
 from engine.launch import Launch, Planner
-from engine.machine import Machine
-from engine.profile import Profile
-from engine.request import Request
+from engine.runtime.machine import Machine
 from tests.support import models
 from tests.support.hub import Hub
 from utils.errors import ConfigError, InvalidRequest
@@ -105,8 +105,8 @@ def test_tools_are_offered_only_if_ollama_could_parse_the_calls():
 
 def sent(body, *capabilities, template=None, penalises=True):
     request = Request(CHAT, {"messages": HI, **body})
-    native.check(request)
-    return native.call(request, Card(frozenset(capabilities), frozenset(), template, penalises), {})[1]
+    requests.check(request)
+    return requests.call(request, Card(frozenset(capabilities), frozenset(), template, penalises), {})[1]
 
 
 def test_a_penalty_is_refused_where_ollamas_sampler_has_none():

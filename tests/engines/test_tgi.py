@@ -4,9 +4,9 @@ import logging
 
 import pytest
 
-from engine.backends.tgi import Tgi
+from engine.backends.tgi.backend import Tgi
 from engine.launch import Flags, Launch, Planner
-from engine.machine import Machine
+from engine.runtime.machine import Machine
 from tests.conformance.constraints import SCHEMA, TOOLS, overflows
 from tests.conformance.rig import call, chat, complete, events, failure, finish, joined, running, text
 from tests.support.net import serve

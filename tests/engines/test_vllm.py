@@ -4,11 +4,11 @@ import logging
 
 import pytest
 
-from engine import diagnosis
-from engine.backends.vllm import Vllm
+from engine.backends.vllm.backend import Vllm
+from engine.calls.profile import Profile
+from engine.calls.request import Request
 from engine.launch import Launch
-from engine.profile import Profile
-from engine.request import Request
+from engine.runtime import diagnosis
 from utils.errors import ConfigError, HostError, InvalidRequest
 from utils.job import CHAT, COMPLETIONS
 from utils.settings import Settings

@@ -8,11 +8,11 @@ import sys
 
 import pytest
 
-from engine.backends import vllm_flags
-from engine.backends.vllm import Vllm
+from engine.backends.vllm import flags as vllm_flags
+from engine.backends.vllm.backend import Vllm
 from engine.launch import Flags, Planner
-from engine.machine import Machine
 from engine.models import store
+from engine.runtime.machine import Machine
 from tests.support import models
 from utils.errors import ConfigError
 from utils.settings import Settings

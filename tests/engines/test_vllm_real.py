@@ -6,7 +6,8 @@ import shlex
 import psutil
 import pytest
 
-from engine.backends import vllm_flags, vllm_variables
+from engine.backends.vllm import flags as vllm_flags
+from engine.backends.vllm import variables as vllm_variables
 from stoker.all_settings import GROUPS
 from tests.conformance.rig import QUESTION, running
 from tests.support import models

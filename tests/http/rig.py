@@ -6,7 +6,7 @@ import re
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from engine.supervisor import Supervisor
+from engine.runtime.supervisor import Supervisor
 from handler import handler as stock_handler
 from stoker.platforms.http import server
 from stoker.platforms.http.settings import HttpSettings

@@ -3,7 +3,7 @@
 import pytest
 from aiohttp import web
 
-from engine.supervisor import Supervisor
+from engine.runtime.supervisor import Supervisor
 from handler import handler
 from stoker.platforms.http.server import serving, where
 from stoker.platforms.http.settings import HttpSettings

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from engine.supervisor import Supervisor
+from engine.runtime.supervisor import Supervisor
 from handler import handler
 from stoker.platforms.http.respond import HUNG_UP, respond
 from tests.http.rig import calling, served

@@ -20,7 +20,7 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from engine.install import ensure_program
+from engine.runtime.install import ensure_program
 from tests.image.buildah import Buildah, bootstrap, call
 from tests.support import models
 from tests.support.fake_queue import FakeQueue

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from engine.install import ensure_program, prefix_of, read_marker
-from engine.models import conda
+from engine.runtime import conda
+from engine.runtime.install import ensure_program, prefix_of, read_marker
 from tests.models.helpers import kill, result, start
 from tests.support.net import until
 

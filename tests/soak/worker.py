@@ -13,7 +13,7 @@ import subprocess
 
 import psutil
 
-from engine import link
+from engine.calls import link
 from handler import handler as stock_handler
 from stoker.entry import main
 

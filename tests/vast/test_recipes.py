@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from engine.install import ensure_program
+from engine.runtime.install import ensure_program
 from stoker.platforms.vast.logfile import LINES
 from tests.support import models
 from tests.support.net import free_port, serve, until

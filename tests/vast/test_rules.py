@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.machine import Machine
-from engine.profile import Profile
+from engine.calls.profile import Profile
+from engine.runtime.machine import Machine
 from stoker.platforms.vast import benchmark, failures
 from stoker.platforms.vast.payload import unwrap, workload
 from stoker.platforms.vast.settings import VastSettings

@@ -9,18 +9,18 @@ import re
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from typing import Any
 
-from engine.backends import bridge
+from engine import apis
 from engine.backends.base import Backend
-from engine.backends.llamacpp_log import Redactor
-from engine.backends.ollama import answers, native, server, store
+from engine.backends.common.ggml_log import Redactor
+from engine.backends.common.repairs import Choice
 from engine.backends.ollama import launch as launching
+from engine.backends.ollama import replies, requests, server, store
 from engine.backends.ollama.launch import Source
-from engine.backends.repairs import Choice
-from engine.client import Client, Event
+from engine.calls.client import Client, Event
+from engine.calls.profile import Profile
+from engine.calls.request import COUNT_TOKENS, EMBEDDINGS, RERANK, TOKENIZE, Request
 from engine.launch import Launch, Planner
 from engine.models import public_name
-from engine.profile import Profile
-from engine.request import COUNT_TOKENS, EMBEDDINGS, RERANK, TOKENIZE, Request
 from utils.errors import ConfigError, InvalidRequest, StokerError, Unsupported
 from utils.settings import Settings
 
@@ -28,7 +28,7 @@ _LOG_LINE = re.compile(r'time=\S+ level=(?P<level>\w+) source=(?P<file>\S+):\d+ 
 
 
 class Ollama(Backend):
-    name = native.NAME
+    name = requests.NAME
     known = True
     fans_out = True
     health_path = "/api/version"
@@ -124,7 +124,7 @@ class Ollama(Backend):
                 f"{request.path} is not supported by Ollama. Use ENGINE=llama.cpp.", param="route"
             )
         if request.generates:
-            native.check(request)
+            requests.check(request)
         elif request.path == EMBEDDINGS:
             given = request.fields.get("input")
             if not given or not all(
@@ -140,8 +140,8 @@ class Ollama(Backend):
         if request.path == EMBEDDINGS:
             own = {"truncate": False, **body, "options": profile.details["options"]}
             async with _explained(client, body["model"], profile):
-                return answers.embeddings(await client.json("/api/embed", _kept(own, profile)), body)
-        if request.path not in bridge.ROUTES:
+                return replies.embeddings(await client.json("/api/embed", _kept(own, profile)), body)
+        if request.path not in apis.ROUTES:
             return await super().send(client, request, profile)
         if request.path == COUNT_TOKENS:  # Ollama counts a prompt only by reading it
             request = dataclasses.replace(request, body={**body, "max_tokens": 1})
@@ -152,7 +152,7 @@ class Ollama(Backend):
     def stream(self, client: Client, request: Request, profile: Profile) -> AsyncGenerator[Event, None]:
         if request.generates:
             return self._generate(client, request, profile)
-        if request.path in bridge.ROUTES:
+        if request.path in apis.ROUTES:
             over = _bridge(request)
             return over.events(self._generate(client, over.chat, profile))
         return super().stream(client, request, profile)
@@ -163,8 +163,8 @@ class Ollama(Backend):
         model, cards = request.fields["model"], profile.details["cards"]
         if model not in cards:
             cards[model] = await server.card(client, model)
-        path, body = native.call(request, cards[model], profile.details["options"])
-        chunks, choice = answers.Chunks(request), Choice(request)
+        path, body = requests.call(request, cards[model], profile.details["options"])
+        chunks, choice = replies.Chunks(request), Choice(request)
         async with (
             _explained(client, model, profile),
             contextlib.aclosing(server.lines(client, path, _kept(body, profile))) as lines,
@@ -174,10 +174,10 @@ class Ollama(Backend):
         chunks.check_end()
 
 
-def _bridge(request: Request) -> bridge.Bridge:
+def _bridge(request: Request) -> apis.Bridge:
     """Ollama's own /v1/messages and /v1/responses cannot be kept from cutting a prompt."""
-    over = bridge.Bridge(request)
-    native.check(over.chat)
+    over = apis.Bridge(request)
+    requests.check(over.chat)
     return over
 
 
@@ -196,7 +196,7 @@ async def _explained(client: Client, model: str, profile: Profile) -> AsyncItera
     try:
         yield
     except StokerError as error:
-        if not answers.overflowed(error):
-            raise answers.reclassified(error) from None
+        if not replies.overflowed(error):
+            raise replies.reclassified(error) from None
         limit = (await _in_memory(client, model)).get("context_length") or profile.context
-        raise (answers.overflow(limit) if limit else error) from None
+        raise (replies.overflow(limit) if limit else error) from None

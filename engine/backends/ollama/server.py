@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine import diagnosis
 from engine.backends.ollama import store
 from engine.backends.ollama.launch import Source
 from engine.backends.ollama.template import ChatTemplate
-from engine.client import Client
+from engine.calls.client import Client
+from engine.calls.errors import error_from
 from engine.launch import Launch
 from engine.models.progress import Display
-from engine.process import Process
-from engine.replies import error_from
+from engine.runtime import diagnosis
+from engine.runtime.process import Process
 from utils import aio, jsonio
 from utils.errors import ConfigError, EngineError, EngineUnavailable, HostError, StartupError, StokerError
 from utils.settings import Settings

@@ -12,13 +12,13 @@ from typing import Any
 import gguf
 
 from engine.models import store
-from engine.models.child import log
 from engine.models.convert.bert import BertEmbedder, BertReranker
 from engine.models.convert.llama import Llama
 from engine.models.convert.source import Recipe, Source, Tensor, Untested
 from engine.models.names import Reference
 from engine.models.plan import weights_in
 from engine.models.task import Meter, atomic, locked, require_space
+from engine.models.task_runner import log
 from utils.errors import ConfigError
 
 _RECIPES: dict[str, type[Recipe]] = {

@@ -6,8 +6,8 @@ import importlib.metadata
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from engine import link
-from engine.request import MODELS, TOKENIZE
+from engine.calls import link
+from engine.calls.request import MODELS, TOKENIZE
 from stoker.dialects import completions, spoken
 from stoker.dialects.tgi import native, parameters
 from stoker.dialects.tgi.parameters import Parameters

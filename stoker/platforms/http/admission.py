@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Iterator
 
-from engine.link import Link
+from engine.calls.link import Link
 from utils.errors import EngineUnavailable, Overloaded
 from utils.trace import Trace
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from aiohttp import web
 
-from engine import request as engine_routes
-from engine.supervisor import Supervisor
+from engine.calls import request as engine_routes
+from engine.runtime.supervisor import Supervisor
 from stoker.dialects import spoken
 from stoker.edge import Handler
 from stoker.platforms.http import metrics

@@ -8,8 +8,8 @@ from typing import Any
 
 from aiohttp import web
 
-from engine import link
-from engine.request import COUNT_TOKENS, EMBEDDINGS, MODELS, RERANK, TOKENIZE
+from engine.calls import link
+from engine.calls.request import COUNT_TOKENS, EMBEDDINGS, MODELS, RERANK, TOKENIZE
 from stoker import edge
 from stoker.dialects import errors, spoken
 from stoker.dialects.spoken import Dialect

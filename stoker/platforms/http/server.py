@@ -8,7 +8,7 @@ import os
 from collections.abc import AsyncIterator
 from urllib.parse import urlsplit
 
-from engine.supervisor import Supervisor
+from engine.runtime.supervisor import Supervisor
 from stoker import startup
 from stoker.edge import Handler
 from stoker.platforms.http.api import Api

@@ -8,7 +8,7 @@ import math
 import time
 from typing import Any
 
-from engine.link import Link
+from engine.calls.link import Link
 from stoker.edge import Handler, Job
 from stoker.platforms.runpod.delivery import Delivery
 from stoker.platforms.runpod.outbox import Outbox

@@ -11,8 +11,8 @@ import threading
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
-from engine import link
-from engine.supervisor import Supervisor
+from engine.calls import link
+from engine.runtime.supervisor import Supervisor
 from stoker import edge
 from stoker.edge import Handler, Job
 from stoker.platforms.runpod import sdk

@@ -5,7 +5,7 @@ import gc
 import logging
 import time
 
-from engine.supervisor import Supervisor
+from engine.runtime.supervisor import Supervisor
 from stoker import startup
 from stoker.edge import Handler
 from stoker.platforms.runpod import sdk

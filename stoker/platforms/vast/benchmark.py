@@ -11,9 +11,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from engine.machine import Machine
-from engine.profile import Profile
-from engine.request import EMBEDDINGS
+from engine.calls.profile import Profile
+from engine.calls.request import EMBEDDINGS
+from engine.runtime.machine import Machine
 from stoker.dialects.spoken import GENERATE
 from stoker.platforms.vast.settings import VastSettings
 from utils import jsonio

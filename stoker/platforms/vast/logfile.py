@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from engine import diagnosis
+from engine.runtime import diagnosis
 from stoker.platforms.vast.settings import VastSettings
 from utils import aio, logs
 from utils.errors import ConfigError, HostError

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from engine.request import COUNT_TOKENS, EMBEDDINGS, MODELS, RESPONSES, ROUTES, TOKENIZE
+from engine.calls.request import COUNT_TOKENS, EMBEDDINGS, MODELS, RESPONSES, ROUTES, TOKENIZE
 from stoker.dialects import spoken
 from stoker.platforms.vast.settings import VastSettings
 

@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from engine.machine import Machine
-from engine.request import ROUTES
-from engine.supervisor import Supervisor
+from engine.calls.request import ROUTES
+from engine.runtime.machine import Machine
+from engine.runtime.supervisor import Supervisor
 from stoker import startup
 from stoker.dialects import spoken
 from stoker.edge import Handler

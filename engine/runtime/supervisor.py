@@ -7,13 +7,14 @@ import math
 import socket
 import time
 
-from engine import diagnosis, link
-from engine.client import NOT_IMPLEMENTED
+from engine.calls import link
+from engine.calls.client import NOT_IMPLEMENTED
+from engine.calls.profile import Profile
+from engine.calls.request import Request
 from engine.launch import LOOPBACK, Launch, Planner
-from engine.machine import Machine
-from engine.process import Process
-from engine.profile import Profile
-from engine.request import Request
+from engine.runtime import diagnosis
+from engine.runtime.machine import Machine
+from engine.runtime.process import Process
 from utils import aio
 from utils.errors import EngineTimeout, EngineUnavailable, HostError, StartupError, StokerError
 from utils.job import COMPLETIONS

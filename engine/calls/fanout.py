@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import AsyncGenerator, Coroutine, Sequence
 from typing import Any
 
-from engine.client import Event
-from engine.request import MAX_CHOICES, Request
+from engine.calls.client import Event
+from engine.calls.request import MAX_CHOICES, Request
 from utils import aio
 from utils.errors import InvalidRequest
 from utils.job import COMPLETIONS

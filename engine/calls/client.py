@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from engine.replies import error_from
+from engine.calls.errors import error_from
 from utils import aio, jsonio, sse
 from utils.aio import Watchdog
 from utils.errors import EngineError, EngineTimeout, EngineUnavailable, InvalidRequest, StokerError, TooLarge

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from engine.backends.vllm_flags import Table
+from engine.backends.vllm.flags import Table
 from utils import other_workers
 from utils.environ import boolean
 from utils.errors import ConfigError

@@ -8,14 +8,16 @@ from collections.abc import AsyncGenerator, Sequence
 from pathlib import Path
 from typing import Any
 
-from engine.backends import bridge, fields, llamacpp_fields, llamacpp_messages
+from engine import apis
 from engine.backends.base import Backend
-from engine.backends.llamacpp_log import Redactor
-from engine.backends.repairs import Choice
-from engine.client import END, Client, Event
+from engine.backends.common import fields
+from engine.backends.common.ggml_log import Redactor
+from engine.backends.common.repairs import Choice
+from engine.backends.llamacpp import replies, requests
+from engine.calls.client import END, Client, Event
+from engine.calls.profile import Profile
+from engine.calls.request import MESSAGES, Request
 from engine.launch import LOOPBACK, MAX_DEFAULT_CONTEXT, Flags, Launch, Planner, adapter_sources
-from engine.profile import Profile
-from engine.request import MESSAGES, Request
 from utils.settings import Settings
 
 log = logging.getLogger("stoker.engine")
@@ -124,8 +126,8 @@ class LlamaCpp(Backend):
         return profile
 
     def translate(self, request: Request, profile: Profile) -> None:
-        if not llamacpp_fields.needs_bridge(request, profile):
-            llamacpp_fields.translate(request, profile)
+        if not requests.needs_bridge(request, profile):
+            requests.translate(request, profile)
 
     def assembles(self, request: Request) -> bool:
         # Only a stream frees its slot when the caller leaves.
@@ -134,28 +136,26 @@ class LlamaCpp(Backend):
         return request.generates and not plain and fields.top_logprobs(request) is None
 
     async def send(self, client: Client, request: Request, profile: Profile) -> Any:
-        if llamacpp_fields.needs_bridge(request, profile):
-            over = bridge.Bridge(request)
+        if requests.needs_bridge(request, profile):
+            over = apis.Bridge(request)
             return await over.reply(self._bridged(client, over, profile))
         if request.path == MESSAGES and not request.fields.get("stop_sequences"):  # as in `assembles`
-            return await llamacpp_messages.assemble(self.stream(client, request, profile))
-        reply = await client.json(request.path, llamacpp_fields.as_sent(request, request.body))
+            return await replies.assemble(self.stream(client, request, profile))
+        reply = await client.json(request.path, requests.as_sent(request, request.body))
         return Choice(request).repair(reply) if request.generates else reply
 
     def stream(self, client: Client, request: Request, profile: Profile) -> AsyncGenerator[Event, None]:
-        if llamacpp_fields.needs_bridge(request, profile):
-            over = bridge.Bridge(request)
+        if requests.needs_bridge(request, profile):
+            over = apis.Bridge(request)
             return over.events(self._bridged(client, over, profile))
         # It offers keep-alive after a stream, and then closes the connection.
-        events = client.events(
-            request.path, llamacpp_fields.as_sent(request, self.streamed(request)), reuse=False
-        )
+        events = client.events(request.path, requests.as_sent(request, self.streamed(request)), reuse=False)
         return (
             _repaired(events, choice) if request.generates and (choice := Choice(request)).needed else events
         )
 
-    def _bridged(self, client: Client, over: bridge.Bridge, profile: Profile) -> AsyncGenerator[Event, None]:
-        llamacpp_fields.translate(over.chat, profile)
+    def _bridged(self, client: Client, over: apis.Bridge, profile: Profile) -> AsyncGenerator[Event, None]:
+        requests.translate(over.chat, profile)
         return self.stream(client, over.chat, profile)
 
 

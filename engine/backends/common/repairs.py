@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from engine.backends import fields
-from engine.request import Request
+from engine.backends.common import fields
+from engine.calls.request import Request
 from utils.job import COMPLETIONS
 
 

@@ -2,10 +2,10 @@
 
 from typing import Any, cast
 
-from engine.backends import fields, schemas
+from engine.backends.common import fields, schemas
 from engine.backends.ollama.launch import LOAD_OPTIONS
 from engine.backends.ollama.server import Card
-from engine.request import Request
+from engine.calls.request import Request
 from utils import jsonio
 from utils.errors import InvalidRequest, Unsupported
 from utils.job import CHAT

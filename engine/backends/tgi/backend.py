@@ -6,12 +6,13 @@ import re
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
-from engine.backends import fields, tgi_replies
 from engine.backends.base import Backend
-from engine.client import END, Client, Event
+from engine.backends.common import fields
+from engine.backends.tgi import replies
+from engine.calls.client import END, Client, Event
+from engine.calls.profile import Profile
+from engine.calls.request import ROUTES, TOKENIZE, Request
 from engine.launch import LOOPBACK, Flags, Launch, Planner, adapter_sources
-from engine.profile import Profile
-from engine.request import ROUTES, TOKENIZE, Request
 from utils import environ
 from utils.errors import InvalidRequest, Unsupported
 from utils.job import CHAT, COMPLETIONS
@@ -123,7 +124,7 @@ class Tgi(Backend):
         if request.path == TOKENIZE:
             return {"tokens": [token["id"] for token in reply], "count": len(reply)}
         if request.generates:
-            tgi_replies.Answer(request.fields.get("stop", ()), streamed=False).tidy(reply)
+            replies.Answer(request.fields.get("stop", ()), streamed=False).tidy(reply)
         return reply
 
     def stream(self, client: Client, request: Request, profile: Profile) -> AsyncGenerator[Event, None]:
@@ -138,13 +139,13 @@ class Tgi(Backend):
     ) -> AsyncGenerator[Event, None]:
         """Its streamed tool calls end with no finish reason, so the whole reply is sent as one chunk."""
         plain = Request(request.path, {**request.fields, "stream": False})
-        yield Event(None, tgi_replies.as_chunk(await self.send(client, plain, profile)))
+        yield Event(None, replies.as_chunk(await self.send(client, plain, profile)))
 
     async def _tidied(
         self, client: Client, request: Request, profile: Profile
     ) -> AsyncGenerator[Event, None]:
         body = self.streamed(request)
-        answer = tgi_replies.Answer(body.get("stop", ()), streamed=True)
+        answer = replies.Answer(body.get("stop", ()), streamed=True)
         if "stop" in body:
             body["stop"] = body["stop"][: profile.details["stops"]]
         async with contextlib.aclosing(client.events(request.path, body)) as events:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from engine.client import END, Event
+from engine.calls.client import END, Event
 from utils import jsonio
 from utils.errors import IncompleteStream
 

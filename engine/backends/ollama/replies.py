@@ -7,8 +7,8 @@ import time
 import uuid
 from typing import Any
 
-from engine.backends.ollama import native
-from engine.request import Request
+from engine.backends.ollama import requests
+from engine.calls.request import Request
 from utils import jsonio
 from utils.errors import (
     ContextOverflow,
@@ -34,7 +34,7 @@ class Chunks:
             "model": self._body.get("model"),
         }
         # The pieces of a call that a schema forces, held until it is whole.
-        self._forced: list[str] | None = [] if native.forces_call(self._body) else None
+        self._forced: list[str] | None = [] if requests.forces_call(self._body) else None
         self._opening = {"role": "assistant"}
         self._calls = self._repeats = 0
         self._last_piece = ""

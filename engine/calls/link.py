@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from engine import backends
-from engine.client import NOT_IMPLEMENTED, Client
+from engine.calls.client import NOT_IMPLEMENTED, Client
+from engine.calls.profile import Profile
 from engine.launch import Launch
-from engine.profile import Profile
 from utils import trace
 from utils.errors import ConfigError, EngineUnavailable, StokerError
 from utils.settings import Settings

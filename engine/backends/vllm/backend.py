@@ -5,13 +5,13 @@ import re
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from typing import Any
 
-from engine.backends import fields
 from engine.backends.base import Backend
-from engine.backends.vllm_log import LogFilter
-from engine.client import Client, Event
+from engine.backends.common import fields
+from engine.backends.vllm.log import LogFilter
+from engine.calls.client import Client, Event
+from engine.calls.profile import Profile
+from engine.calls.request import RESPONSES, ROUTES, TOKENIZE, Request
 from engine.launch import Launch, Planner
-from engine.profile import Profile
-from engine.request import RESPONSES, ROUTES, TOKENIZE, Request
 from utils.errors import InvalidRequest, Unsupported
 from utils.job import CHAT, COMPLETIONS
 from utils.settings import Settings
@@ -39,7 +39,7 @@ class Vllm(Backend):
         self._filter = LogFilter(settings.log_content)
 
     def plan(self, planner: Planner) -> Launch:
-        from engine.backends import vllm_launch
+        from engine.backends.vllm import launch as vllm_launch
 
         return vllm_launch.plan(planner, self.default_slots)
 

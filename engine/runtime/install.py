@@ -31,10 +31,10 @@ def ensure_program(package: str, program: str, cache: Path, *, cuda: bool) -> Pa
     prefix = prefix_of(package, cache, cuda=cuda)
     marker = read_marker(prefix_of(package, store.BAKED, cuda=cuda), program) or read_marker(prefix, program)
     if marker is None:
-        from engine.models import child
+        from engine.models import task_runner
 
         request = {"package": package, "program": program, "prefix": str(prefix), "cuda": cuda}
-        child.run("engine.models.conda:install", f"install {package}", **request)
+        task_runner.run("engine.runtime.conda:install", f"install {package}", **request)
         if (marker := read_marker(prefix, program)) is None:
             if (prefix / MARKER).exists() and not (prefix / "bin" / program).exists():
                 raise ConfigError(f"conda-forge's {package} has no program {program}. Set ENGINE_COMMAND.")

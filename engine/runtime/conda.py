@@ -13,10 +13,10 @@ import rattler
 from rattler.exceptions import SolverError
 from rattler.install import InstallerReporter
 
-from engine.install import MARKER, TESTED, read_marker
-from engine.models.child import log
 from engine.models.progress import size
 from engine.models.task import Meter, atomic, locked, require_space
+from engine.models.task_runner import log
+from engine.runtime.install import MARKER, TESTED, read_marker
 from utils.errors import HostError, StartupError
 
 CHANNEL = "conda-forge"

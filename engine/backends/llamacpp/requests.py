@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from engine.backends import fields, schema_checks, schemas
-from engine.backends.bridge import messages
-from engine.profile import Profile
-from engine.request import MESSAGES, RESPONSES, TOKENIZE, Request
+from engine.apis import messages
+from engine.backends.common import fields, schema_checks, schemas
+from engine.calls.profile import Profile
+from engine.calls.request import MESSAGES, RESPONSES, TOKENIZE, Request
 from utils.errors import InvalidRequest, Unsupported
 from utils.job import COMPLETIONS
 

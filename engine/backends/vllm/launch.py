@@ -10,8 +10,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from engine.backends import vllm_flags, vllm_variables
-from engine.backends.vllm_options import Options
+from engine.backends.vllm import flags as vllm_flags
+from engine.backends.vllm import variables as vllm_variables
+from engine.backends.vllm.options import Options
 from engine.launch import LOOPBACK, Launch, Planner
 from engine.models import Weights
 from utils import environ

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from engine.backends import fields
+from engine.backends.common import fields
 from utils import jsonio
 from utils.errors import Unsupported
 

@@ -6,11 +6,11 @@ import time
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from engine import fanout
-from engine.client import END, Event
-from engine.link import Link
-from engine.profile import Profile
-from engine.request import MESSAGES, MODELS, RESPONSES, ROUTES, Request
+from engine.calls import fanout
+from engine.calls.client import END, Event
+from engine.calls.link import Link
+from engine.calls.profile import Profile
+from engine.calls.request import MESSAGES, MODELS, RESPONSES, ROUTES, Request
 from utils import deltas, trace
 from utils.errors import ContextOverflow, EngineError, IncompleteStream, StokerError
 

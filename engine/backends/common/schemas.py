@@ -8,7 +8,7 @@ import copy
 import re
 from typing import Any
 
-from engine.backends.schema_checks import BY_NAME, COUNTS, DATA, check_schema, parts_of
+from engine.backends.common.schema_checks import BY_NAME, COUNTS, DATA, check_schema, parts_of
 from utils.errors import InvalidRequest, Unsupported
 
 MAX_COUNT = 1999

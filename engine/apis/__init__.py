@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from engine.backends.bridge import messages, responses
-from engine.client import END, Event
-from engine.request import COUNT_TOKENS, MESSAGES, RESPONSES, Request, check
+from engine.apis import messages, responses
+from engine.calls.client import END, Event
+from engine.calls.request import COUNT_TOKENS, MESSAGES, RESPONSES, Request, check
 from utils.errors import IncompleteStream
 from utils.job import CHAT
 

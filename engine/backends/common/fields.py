@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from engine.request import Request
+from engine.calls.request import Request
 from utils import jsonio
 from utils.errors import InvalidRequest, StokerError, Unsupported
 from utils.job import COMPLETIONS

@@ -1,0 +1,5 @@
+"""vLLM's OpenAI server."""
+
+from engine.backends.vllm.backend import Vllm
+
+__all__ = ["Vllm"]

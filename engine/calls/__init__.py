@@ -1,0 +1,1 @@
+"""The way from a job to a running engine, and back."""

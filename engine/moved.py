@@ -1,0 +1,18 @@
+"""Keeps the import paths that released backends use, for modules that now live elsewhere."""
+
+import importlib
+import sys
+
+_MOVED = {
+    "engine.client": "engine.calls.client",
+    "engine.profile": "engine.calls.profile",
+    "engine.request": "engine.calls.request",
+    "engine.backends.bridge": "engine.apis",
+    "engine.backends.fields": "engine.backends.common.fields",
+    "engine.backends.repairs": "engine.backends.common.repairs",
+}
+
+for _old, _new in _MOVED.items():
+    _package, _, _name = _old.rpartition(".")
+    sys.modules[_old] = importlib.import_module(_new)
+    setattr(sys.modules[_package], _name, sys.modules[_old])
