@@ -3,8 +3,8 @@
 from stoker.dialects.settings import DialectSettings
 from stoker.platforms.http.settings import HttpSettings
 from stoker.platforms.vast.settings import VastSettings
-from utils.environ import SettingsGroup
 from utils.settings import ServerSettings, Settings
+from utils.settings.environ import SettingsGroup
 
 GROUPS: tuple[type[SettingsGroup], ...] = (
     Settings,

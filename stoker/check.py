@@ -13,9 +13,9 @@ from engine.launch import Launch, Planner
 from engine.runtime.machine import Machine
 from stoker.all_settings import GROUPS
 from stoker.platforms.http.settings import EndpointSettings
-from utils import environ, logs, other_workers
-from utils.environ import SettingsGroup
-from utils.settings import Settings
+from utils import logs
+from utils.settings import Settings, environ, other_workers
+from utils.settings.environ import SettingsGroup
 
 log = logging.getLogger("stoker.engine")
 

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from stoker.edge import Handler
-from utils import environ
+from stoker.jobs import Handler
 from utils.errors import ConfigError, StokerError
+from utils.settings import environ
 
 
 def main(handler: Handler) -> None:

@@ -13,7 +13,7 @@ from stoker.all_settings import GROUPS
 from stoker.cli import main
 from tests.support import models
 from tests.support.worker import ROOT
-from utils.environ import SettingsGroup
+from utils.settings.environ import SettingsGroup
 
 DOTENV = "# mine\nMODEL_NAME=org/m\nSERVED_MODEL_NAME=módel\nMAX_MODEL_LEN=4096\n"
 

@@ -4,13 +4,12 @@ import json
 
 import pytest
 
-from stoker import startup
+from stoker import lifecycle
 from tests.conformance.rig import QUESTION, outputs, running
 from tests.support import models
 from tests.support.fake_queue import events
-from utils import other_workers
 from utils.errors import ConfigError
-from utils.settings import DEMO_MODEL, Settings
+from utils.settings import DEMO_MODEL, Settings, other_workers
 
 VLLM = {"ENGINE": "vllm"}
 
@@ -69,9 +68,9 @@ def test_retired_and_overruled_variables_warn_once_at_start_up(monkeypatch):
     monkeypatch.setattr("utils.logs.configure", lambda level: None)
     warned = []
     monkeypatch.setattr(
-        startup.logging.getLogger("stoker.settings"), "warning", lambda _, line: warned.append(line)
+        lifecycle.logging.getLogger("stoker.settings"), "warning", lambda _, line: warned.append(line)
     )
-    startup.prepare()
+    lifecycle.prepare()
     Settings.load()
     assert warned == [
         "LLAMA_CACHED_MODEL is ignored: it is for llama.cpp, and ENGINE is vllm.",

@@ -11,7 +11,7 @@ from engine.calls.client import END, Event
 from engine.calls.link import Link
 from engine.calls.profile import Profile
 from engine.calls.request import MESSAGES, MODELS, RESPONSES, ROUTES, Request
-from utils import deltas, trace
+from utils import deltas, scope
 from utils.errors import ContextOverflow, EngineError, IncompleteStream, StokerError
 
 _LAST_EVENTS = {MESSAGES: ("message_stop",), RESPONSES: ("response.completed", "response.incomplete")}
@@ -106,7 +106,7 @@ async def _reply(link: Link, request: Request, profile: Profile) -> Any:
 
 
 async def _events(link: Link, request: Request, profile: Profile) -> AsyncGenerator[Event, None]:
-    job, progress = trace.current.get(), _Progress(request)
+    job, progress = scope.current.get(), _Progress(request)
     try:
         async with (
             link.slot(),
@@ -194,7 +194,7 @@ def _rename(data: Any, model: str | None) -> None:
 
 def _record(usage: Any, events: int) -> None:
     """Add to the job's token counts. With no usage, events are the best estimate there is."""
-    if job := trace.current.get():
+    if job := scope.current.get():
         counts = usage if isinstance(usage, dict) else {}
         job.prompt_tokens += counts.get("prompt_tokens") or counts.get("input_tokens") or 0
         job.completion_tokens += counts.get("completion_tokens") or counts.get("output_tokens") or events

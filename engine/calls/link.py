@@ -10,7 +10,7 @@ from engine import backends
 from engine.calls.client import NOT_IMPLEMENTED, Client
 from engine.calls.profile import Profile
 from engine.launch import Launch
-from utils import trace
+from utils import scope
 from utils.errors import ConfigError, EngineUnavailable, StokerError
 from utils.settings import Settings
 
@@ -101,7 +101,7 @@ class Link:
         self.running += 1
         try:
             await self.opened()
-            if (job := trace.current.get()) and job.sent is None:
+            if (job := scope.current.get()) and job.sent is None:
                 job.sent = time.perf_counter()
             yield
         finally:

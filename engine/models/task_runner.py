@@ -12,8 +12,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from engine.models.progress import Display
-from utils.environ import environment
 from utils.errors import ConfigError, HostError
+from utils.settings.environ import environment
 
 # Starts a message, in a stream that also carries whatever libraries print.
 MARK = "\x1e"

@@ -6,10 +6,11 @@ import click
 from engine import backends
 from engine.launch import Planner
 from engine.runtime.machine import Machine
-from stoker import startup
+from stoker import lifecycle
 from stoker.commands._common import reports_errors
-from utils import environ, text
+from utils import text
 from utils.errors import ConfigError
+from utils.settings import environ
 
 _MAX_TOKEN_BYTES = 8192
 
@@ -39,7 +40,7 @@ def command(model: str | None, token_file: Path | None) -> None:
         os.environ["MODEL_NAME"] = model
     if token_file and (token := _read_token(token_file)):
         os.environ["HF_TOKEN"] = token
-    settings = startup.prepare()
+    settings = lifecycle.prepare()
     if settings.engine_url:
         raise ConfigError("ENGINE_URL is set, so the weights are that server's. Unset it to fetch a model.")
     launch = backends.configured(settings).fetch(Planner(settings, Machine.detect(), port=0))

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from stoker import startup
+from stoker import lifecycle
 from stoker.commands._common import handler_option, reports_errors
 from stoker.platforms import local
 
@@ -35,4 +35,4 @@ def command(file: Path | None, chat: str | None, stream: bool, handler_file: Pat
             "id": "local_test",
             "input": {"messages": [{"role": "user", "content": chat}], "stream": stream},
         }
-    sys.exit(local.run(startup.load_handler(handler_file), job))
+    sys.exit(local.run(lifecycle.load_handler(handler_file), job))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from stoker import startup
+from stoker import lifecycle
 from stoker.commands._common import handler_option, reports_errors
 
 
@@ -22,4 +22,4 @@ def command(host: str | None, port: int | None, handler_file: Path | None) -> No
     """
     from stoker.platforms.http import server
 
-    server.run(startup.load_handler(handler_file), host=host, port=port)
+    server.run(lifecycle.load_handler(handler_file), host=host, port=port)

@@ -14,7 +14,8 @@ from stoker.devqueue import gateway, submission
 from stoker.devqueue.queue import Queue
 from stoker.devqueue.records import Job, Status, Worker
 from stoker.devqueue.replies import refusals, reply
-from stoker.web import check_key, read_json
+from stoker.web.access import check_key
+from stoker.web.bodies import read_json
 from utils.errors import InvalidRequest
 
 log = logging.getLogger("stoker.dev")

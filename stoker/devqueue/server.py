@@ -11,16 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stoker import startup
+from stoker import lifecycle
 from stoker.devqueue.client_api import ClientApi
-from stoker.devqueue.pool import Pool
+from stoker.devqueue.processes import Pool
 from stoker.devqueue.queue import Queue
 from stoker.devqueue.records import Worker
 from stoker.devqueue.store import BUDGET_BYTES, Store
 from stoker.devqueue.waiting import Clock
 from stoker.devqueue.webhooks import Webhooks
 from stoker.devqueue.worker_api import ENDPOINT_ID, PING_LINE_BYTES, WorkerApi
-from stoker.web import LOOPBACK, listening
+from stoker.web.listening import LOOPBACK, listening
 from utils.aio import first_of
 from utils.errors import ConfigError
 from utils.settings import ServerSettings, Settings
@@ -51,7 +51,7 @@ def run(
     """Serve until interrupted, or raise StokerError. `command` replaces Stoker's worker and its engine."""
     if not 1 <= workers <= MAX_WORKERS:
         raise ConfigError(f"There must be from 1 to {MAX_WORKERS} workers, not {workers}.")
-    settings = startup.prepare()
+    settings = lifecycle.prepare()
     server = ServerSettings.load()
 
     async def serve() -> None:
@@ -129,7 +129,7 @@ async def _until_signalled(work: Coroutine[Any, Any, None]) -> None:
 def _own_worker(handler_file: Path | None) -> list[str]:
     handler = ["--handler", str(handler_file)] if handler_file else []
     # `-m stoker` would look in the working directory first, where a project's own `utils` hides Stoker's.
-    root = str(Path(startup.__file__).parents[1])
+    root = str(Path(lifecycle.__file__).parents[1])
     program = (
         f"import sys; sys.path[:] = [{root!r}, *filter(None, sys.path)]; import stoker.cli as c; c.main()"
     )

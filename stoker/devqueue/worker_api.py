@@ -15,7 +15,7 @@ from stoker.devqueue.queue import Queue
 from stoker.devqueue.records import Job, Worker
 from stoker.devqueue.replies import refusals, reply
 from stoker.devqueue.submission import pack
-from stoker.web import read_json
+from stoker.web.bodies import read_json
 from utils.errors import InvalidRequest, Unauthorized
 
 log = logging.getLogger("stoker.dev")

@@ -4,8 +4,8 @@ import functools
 import os
 from typing import Annotated, Literal
 
-from utils.environ import Lower, SettingsGroup
 from utils.settings import setting
+from utils.settings.environ import Lower, SettingsGroup
 
 
 class DialectSettings(SettingsGroup):

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from engine.runtime.supervisor import Supervisor
-from stoker import edge, startup
-from stoker.edge import Handler, Job
+from stoker import jobs as edge
+from stoker import lifecycle
+from stoker.jobs import Handler, Job
 from utils import deltas, jsonio, sse, text
 from utils.errors import InvalidRequest, StokerError, TooLarge
 
@@ -51,7 +52,7 @@ def run(handler: Handler, job: Job) -> int:
     result: dict[str, Any]
     try:
         with contextlib.redirect_stdout(sys.stderr):  # a handler's prints must not spoil the JSON
-            result = {"status": "COMPLETED", "output": startup.run(_outputs(handler, job, terminal))}
+            result = {"status": "COMPLETED", "output": lifecycle.run(_outputs(handler, job, terminal))}
     except StokerError as error:
         print(f"Error: {error.message}", file=sys.stderr)
         result = {"status": "FAILED", "error": edge.error_text(error)}
@@ -64,10 +65,10 @@ def run(handler: Handler, job: Job) -> int:
 
 
 async def _outputs(handler: Handler, job: Job, terminal: TextIO | None) -> list[Any]:
-    settings = startup.prepare()
+    settings = lifecycle.prepare()
     task = asyncio.current_task()
     assert task
-    startup.on_signals(task.cancel)
+    lifecycle.on_signals(task.cancel)
     outputs = []
     # The handler starts while the engine loads, so a wrong job fails without waiting for it.
     async with (

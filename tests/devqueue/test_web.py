@@ -6,7 +6,8 @@ import pytest
 from aiohttp import web
 
 from stoker.devqueue.replies import refusals
-from stoker.web import listening, read_json
+from stoker.web.bodies import read_json
+from stoker.web.listening import listening
 from utils.errors import ConfigError
 from utils.settings import ServerSettings
 

@@ -4,7 +4,7 @@ import asyncio
 import types
 
 from engine.calls import link
-from stoker import edge
+from stoker import jobs as edge
 from utils import sse
 from utils.settings import Settings
 

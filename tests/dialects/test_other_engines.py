@@ -5,7 +5,7 @@ import json
 import pytest
 
 from handler import handler
-from stoker import edge
+from stoker import jobs as edge
 from tests.conformance.rig import environment, running
 from tests.support.fake_queue import events
 from utils.errors import StokerError

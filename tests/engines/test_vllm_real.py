@@ -14,8 +14,8 @@ from tests.support import models
 from tests.support.net import until
 from tests.support.vllm import vllm_command, vllm_env
 from tests.support.worker import alive, queue_worker
-from utils import other_workers
 from utils.errors import ConfigError
+from utils.settings import other_workers
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from engine.runtime.supervisor import Supervisor
 from handler import handler
-from stoker.platforms.http.respond import HUNG_UP, respond
+from stoker.web.respond import HUNG_UP, respond
 from tests.http.rig import calling, served
 from tests.support.net import until
 from utils.settings import Settings

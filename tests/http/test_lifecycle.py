@@ -109,6 +109,6 @@ async def test_what_stops_the_start_is_one_sentence(fake):
 async def test_the_queue_worker_imports_no_server_and_no_translator():
     code = "import sys, stoker.entry, stoker.platforms.runpod.worker; print(*sys.modules)"
     loaded = (await run([sys.executable, "-c", code])).stdout.split()
-    assert "stoker.edge" in loaded
+    assert "stoker.jobs" in loaded
     heavy = ("aiohttp", "prometheus", "stoker.platforms.http", "stoker.dialects.tgi", "stoker.dialects.vllm")
     assert [name for name in loaded if name.startswith(heavy)] == []

@@ -13,9 +13,9 @@ from engine.calls.client import END, Client, Event
 from engine.calls.profile import Profile
 from engine.calls.request import ROUTES, TOKENIZE, Request
 from engine.launch import LOOPBACK, Flags, Launch, Planner, adapter_sources
-from utils import environ
 from utils.errors import InvalidRequest, Unsupported
 from utils.job import CHAT, COMPLETIONS
+from utils.settings import environ
 
 _BASE_MODEL = "tgi"  # any other `model` is read as an adapter
 _OWN_QUEUE = 128

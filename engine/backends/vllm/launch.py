@@ -15,8 +15,8 @@ from engine.backends.vllm import variables as vllm_variables
 from engine.backends.vllm.options import Options
 from engine.launch import LOOPBACK, Launch, Planner
 from engine.models import Weights
-from utils import environ
 from utils.errors import HostError
+from utils.settings import environ
 
 log = logging.getLogger("stoker.engine")
 

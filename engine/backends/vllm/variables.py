@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from engine.backends.vllm.flags import Table
-from utils import other_workers
-from utils.environ import boolean
 from utils.errors import ConfigError
-from utils.settings import ServerSettings, Settings
+from utils.settings import ServerSettings, Settings, other_workers
+from utils.settings.environ import boolean
 
 # Never flags: Stoker's own names, the platforms', and those that would put the server out of Stoker's reach.
 RESERVED = frozenset(

@@ -7,16 +7,16 @@ from aiohttp import web
 from engine.calls import request as engine_routes
 from engine.runtime.supervisor import Supervisor
 from stoker.dialects import spoken
-from stoker.edge import Handler
+from stoker.jobs import Handler
 from stoker.platforms.http import metrics
-from stoker.platforms.http.admission import Admission
-from stoker.platforms.http.browsers import Browsers
-from stoker.platforms.http.respond import HUNG_UP, Live, refusal, respond
 from stoker.platforms.http.settings import HttpSettings
-from stoker.web import check_key, read_json
+from stoker.web.access import Browsers, check_key
+from stoker.web.admission import Admission
+from stoker.web.bodies import read_json
+from stoker.web.respond import HUNG_UP, Live, refusal, respond
 from utils import jsonio
 from utils.errors import InvalidRequest, StokerError, Unauthorized
-from utils.trace import Trace
+from utils.scope import Trace
 
 HEALTH, METRICS, PING = "/health", "/metrics", "/ping"
 _GET, _POST = ("GET", "HEAD"), ("POST",)

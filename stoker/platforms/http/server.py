@@ -9,12 +9,12 @@ from collections.abc import AsyncIterator
 from urllib.parse import urlsplit
 
 from engine.runtime.supervisor import Supervisor
-from stoker import startup
-from stoker.edge import Handler
+from stoker import lifecycle
+from stoker.jobs import Handler
 from stoker.platforms.http.api import Api
-from stoker.platforms.http.browsers import Browsers
 from stoker.platforms.http.settings import HttpSettings
-from stoker.web import LOOPBACK, listening
+from stoker.web.access import Browsers
+from stoker.web.listening import LOOPBACK, listening
 from utils import JobInput, aio
 from utils.errors import EngineUnavailable, StokerError
 from utils.settings import ServerSettings, Settings
@@ -28,8 +28,8 @@ _LAST_WORDS_S = 2  # for requests that are cut off to send their error
 
 def run(handler: Handler, *, host: str | None = None, port: int | None = None) -> None:
     """Return after SIGTERM or SIGINT. Raises the cause if the server cannot start or go on."""
-    settings, http = startup.prepare(), HttpSettings.load()
-    startup.run(_serve(handler, settings, http, where(ServerSettings.load(), http, host, port)))
+    settings, http = lifecycle.prepare(), HttpSettings.load()
+    lifecycle.run(_serve(handler, settings, http, where(ServerSettings.load(), http, host, port)))
 
 
 def where(given: ServerSettings, http: HttpSettings, host: str | None, port: int | None) -> ServerSettings:
@@ -65,7 +65,7 @@ async def serving(
 
 async def _serve(handler: Handler, settings: Settings, http: HttpSettings, server: ServerSettings) -> None:
     stop, hurry = asyncio.Event(), asyncio.Event()
-    startup.on_signals(lambda: (hurry if stop.is_set() else stop).set())
+    lifecycle.on_signals(lambda: (hurry if stop.is_set() else stop).set())
     async with (
         Supervisor(settings, on_platform=http.load_balanced) as supervisor,
         serving(handler, supervisor, http, server) as (api, url),

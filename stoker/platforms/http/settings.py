@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, field_validator
 
-from utils.environ import Items, SettingsGroup
 from utils.settings import setting
+from utils.settings.environ import Items, SettingsGroup
 
 
 def _endpoint_type(value: str) -> str:

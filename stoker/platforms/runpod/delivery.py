@@ -4,8 +4,8 @@ import contextlib
 import logging
 from collections.abc import Callable
 
-from stoker import edge
-from stoker.edge import Job
+from stoker import jobs as edge
+from stoker.jobs import Job
 from stoker.platforms.runpod.outbox import Outbox
 from stoker.platforms.runpod.queue import PostRefused, Queue
 from stoker.platforms.runpod.result import Result

@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 from engine.calls.link import Link
-from stoker.edge import Handler, Job
+from stoker.jobs import Handler, Job
 from stoker.platforms.runpod.delivery import Delivery
 from stoker.platforms.runpod.outbox import Outbox
 from stoker.platforms.runpod.prefetch import Prefetch

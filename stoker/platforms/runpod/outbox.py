@@ -7,9 +7,9 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
-from stoker import edge
+from stoker import jobs as edge
 from stoker.dialects import merging
-from stoker.edge import Handler, Job, is_sse
+from stoker.jobs import Handler, Job, is_sse
 from utils import aio, jsonio
 from utils.errors import HandlerError, StokerError, TooLarge
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import aiohttp
 
-from stoker.edge import Job
+from stoker.jobs import Job
 from stoker.platforms.runpod import sdk
 from utils import aio, jsonio
 from utils.errors import ConfigError, DeliveryError

@@ -3,7 +3,7 @@
 from typing import Any
 
 from stoker.dialects import merging
-from stoker.edge import is_sse
+from stoker.jobs import is_sse
 from stoker.platforms.runpod.outbox import MAX_RESULT_BYTES, too_large
 from utils import deltas, jsonio, sse
 

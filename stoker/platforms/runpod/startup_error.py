@@ -7,12 +7,12 @@ import contextlib
 import logging
 import os
 
-from stoker import startup
+from stoker import lifecycle
 from stoker.platforms.runpod import delivery
 from stoker.platforms.runpod.queue import PollFailed, Queue
-from utils import aio, environ
+from utils import aio
 from utils.errors import ConfigError
-from utils.settings import Settings
+from utils.settings import Settings, environ
 
 log = logging.getLogger("stoker")
 
@@ -22,7 +22,7 @@ _WAIT_S = 3
 def report(error: ConfigError) -> None:
     if _wanted():
         log.error("The worker cannot start, and fails one waiting job to say so.")
-        startup.run(_fail_one_job(error))
+        lifecycle.run(_fail_one_job(error))
 
 
 def _wanted() -> bool:

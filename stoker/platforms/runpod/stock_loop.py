@@ -13,8 +13,8 @@ from typing import Any
 
 from engine.calls import link
 from engine.runtime.supervisor import Supervisor
-from stoker import edge
-from stoker.edge import Handler, Job
+from stoker import jobs as edge
+from stoker.jobs import Handler, Job
 from stoker.platforms.runpod import sdk
 from stoker.platforms.runpod.outbox import Outbox
 from utils import reaper

@@ -6,8 +6,8 @@ import logging
 import time
 
 from engine.runtime.supervisor import Supervisor
-from stoker import startup
-from stoker.edge import Handler
+from stoker import lifecycle
+from stoker.jobs import Handler
 from stoker.platforms.runpod import sdk
 from utils import JobInput, aio
 from utils.errors import ConfigError
@@ -18,19 +18,19 @@ log = logging.getLogger("stoker")
 
 def run(handler: Handler) -> None:
     """Return after SIGTERM or SIGINT. Raises the cause if the worker cannot start or go on."""
-    settings = startup.prepare()
+    settings = lifecycle.prepare()
     if settings.worker_loop == "sdk":
         from stoker.platforms.runpod import stock_loop
 
         stock_loop.run(handler, settings)
     else:
-        startup.run(_work(handler, settings))
+        lifecycle.run(_work(handler, settings))
 
 
 async def _work(handler: Handler, settings: Settings) -> None:
     gc.disable()  # until the imports are over: they make many objects and no garbage
     stop, hurry = asyncio.Event(), asyncio.Event()
-    startup.on_signals(lambda: (hurry if stop.is_set() else stop).set())
+    lifecycle.on_signals(lambda: (hurry if stop.is_set() else stop).set())
     began = time.monotonic()
     async with Supervisor(settings, on_platform=True) as supervisor:
         await aio.first_of(_get_ready(supervisor), stop.wait())

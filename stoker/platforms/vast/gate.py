@@ -9,9 +9,9 @@ from typing import Any
 
 from aiohttp import ClientResponse, web
 
-from stoker.platforms.http.respond import refusal
 from stoker.platforms.vast.failures import Failures
-from stoker.web import read_json
+from stoker.web.bodies import read_json
+from stoker.web.respond import refusal
 from utils.errors import EngineUnavailable, InvalidRequest, StokerError, Unsupported
 
 Route = Callable[[Any], Awaitable[web.StreamResponse]]

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
-from utils.environ import Items, SettingsGroup
 from utils.settings import setting
+from utils.settings.environ import Items, SettingsGroup
 
 BenchmarkRoute = Literal["/v1/completions", "/v1/chat/completions", "/v1/embeddings", "/generate"]
 _BUILT_IN = "the engine's own lines"

@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING, NoReturn
 from engine.calls.request import ROUTES
 from engine.runtime.machine import Machine
 from engine.runtime.supervisor import Supervisor
-from stoker import startup
+from stoker import lifecycle
 from stoker.dialects import spoken
-from stoker.edge import Handler
+from stoker.jobs import Handler
 from stoker.platforms.http.settings import HttpSettings
 from stoker.platforms.vast import benchmark, sdk
 from stoker.platforms.vast.logfile import LogFile
 from stoker.platforms.vast.settings import VastSettings
-from utils import JobInput, aio, environ
+from utils import JobInput, aio
 from utils.errors import ConfigError, EngineUnavailable, HostError, StokerError
-from utils.settings import ServerSettings, Settings
+from utils.settings import ServerSettings, Settings, environ
 
 if TYPE_CHECKING:
-    from stoker.platforms.vast.bridge import Bridge
     from stoker.platforms.vast.gate import Gate
+    from stoker.platforms.vast.model_server import Bridge
 
 log = logging.getLogger("stoker")
 
@@ -38,12 +38,12 @@ def run(handler_file: Path | None) -> None:
     try:
         environ.export_dotenv()
         sdk.check()
-        settings = startup.prepare()
-        startup.run(_Life(startup.load_handler(handler_file), settings).run())
+        settings = lifecycle.prepare()
+        lifecycle.run(_Life(lifecycle.load_handler(handler_file), settings).run())
     except StokerError as error:
         with contextlib.suppress(ConfigError):  # with no SDK, or away from Vast, there is no one to tell
             sdk.check()
-            startup.run(sdk.report_failure(error.message))
+            lifecycle.run(sdk.report_failure(error.message))
         raise
 
 
@@ -58,12 +58,12 @@ class _Life:
         self.stop, self.hurry = asyncio.Event(), asyncio.Event()
 
     async def run(self) -> None:
-        startup.on_signals(lambda: (self.hurry if self.stop.is_set() else self.stop).set())
+        lifecycle.on_signals(lambda: (self.hurry if self.stop.is_set() else self.stop).set())
         async with Supervisor(self.settings, on_platform=True) as self.supervisor:
             # The engine goes first, unless it has a download to wait for, during which Vast wants reports.
             await aio.first_of(self.supervisor.launched.wait(), asyncio.sleep(_LAUNCH_WAIT_S))
-            from stoker.platforms.vast.bridge import serving
             from stoker.platforms.vast.gate import Gate
+            from stoker.platforms.vast.model_server import serving
 
             await aio.in_thread(sdk.load)
             gate = Gate(self.max_body_bytes)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from engine.calls.link import Link
 from utils.errors import EngineUnavailable, Overloaded
-from utils.trace import Trace
+from utils.scope import Trace
 
 _WAITING_PER_SLOT = 4
 _LEAST_WAITING = 128

@@ -11,7 +11,7 @@ from typing import Any
 from engine.calls.request import MESSAGES, RESPONSES
 from stoker.dialects import errors as dialect_errors
 from stoker.dialects import spoken
-from utils import errors, jsonio, sse, trace
+from utils import errors, jsonio, scope, sse
 from utils.errors import HandlerError, InvalidRoute, StokerError
 
 log = logging.getLogger("stoker.jobs")
@@ -36,11 +36,11 @@ _SAFE_TO_LOG = {
 
 
 async def answer(
-    handler: Handler, job: Job, *, log_content: bool = False, job_trace: trace.Trace | None = None
+    handler: Handler, job: Job, *, log_content: bool = False, job_trace: scope.Trace | None = None
 ) -> AsyncGenerator[Any, None]:
     """What the handler yields for the job, which gets one line in the log however it ends."""
-    job_trace = job_trace or trace.Trace()
-    trace.current.set(job_trace)
+    job_trace = job_trace or scope.Trace()
+    scope.current.set(job_trace)
     name, outcome, level = job.get("id"), "cancelled", logging.INFO
     if log_content:
         log.info("job %s input: %r", name, job.get("input"))

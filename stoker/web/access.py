@@ -1,11 +1,26 @@
-"""What web pages may do: nothing, unless CORS_ORIGINS names them."""
+"""Who may call: holders of the key, and the web pages that CORS_ORIGINS names."""
 
+import hmac
 import ipaddress
 from urllib.parse import urlsplit
 
 from aiohttp import web
 
 from utils.errors import Unauthorized
+
+
+def check_key(request: web.BaseRequest, key: str | None) -> None:
+    """Raise Unauthorized unless the request holds `key` as a Bearer token, bare, or in x-api-key."""
+    if key is None:
+        return
+    authorization = request.headers.get("Authorization", "").strip()
+    scheme, _, token = authorization.partition(" ")
+    bearer = token.strip() if scheme.lower() == "bearer" else ""
+    offers = (bearer, authorization, request.headers.get("x-api-key", "").strip())
+    wanted = key.encode(errors="surrogateescape")
+    if not sum(hmac.compare_digest(offer.encode(errors="surrogateescape"), wanted) for offer in offers):
+        problem = "wrong" if any(offers) else "missing"
+        raise Unauthorized(f"The API key is {problem}: send API_KEY as `Authorization: Bearer <key>`.")
 
 
 class Browsers:

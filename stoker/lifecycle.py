@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stoker.dialects import settings as dialect_settings
-from stoker.edge import Handler
-from utils import environ, logs, other_workers
+from stoker.jobs import Handler
+from utils import logs
 from utils.errors import ConfigError
-from utils.settings import Settings
+from utils.settings import Settings, environ, other_workers
 
 T = TypeVar("T")
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import aiohttp
 from aiohttp import web
 
-from stoker.edge import Handler
-from stoker.platforms.http.respond import respond
-from stoker.web import LOOPBACK, check_key, listening
+from stoker.jobs import Handler
+from stoker.web.access import check_key
+from stoker.web.listening import LOOPBACK, listening
+from stoker.web.respond import respond
 from utils import jsonio
 from utils.errors import Unauthorized
 from utils.settings import ServerSettings, Settings

@@ -10,13 +10,13 @@ from aiohttp import web
 
 from engine.calls import link
 from engine.calls.request import COUNT_TOKENS, EMBEDDINGS, MODELS, RERANK, TOKENIZE
-from stoker import edge
+from stoker import jobs as edge
 from stoker.dialects import errors, spoken
 from stoker.dialects.spoken import Dialect
-from stoker.edge import Handler, Job
+from stoker.jobs import Handler, Job
 from utils import aio, jsonio, sse
 from utils.errors import EngineUnavailable, Overloaded, StokerError
-from utils.trace import Trace
+from utils.scope import Trace
 
 HUNG_UP = 499  # never sent: it stands for a caller who left, in metrics
 RETRY_AFTER_S = 1

@@ -7,8 +7,8 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from utils.environ import Borrowed, clean
 from utils.errors import ConfigError
+from utils.settings.environ import Borrowed, clean
 
 _CONTEXT_FLAGS = {"-c", "--ctx-size"}
 _SLOT_FLAGS = {"-np", "--parallel"}

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator
 
-from utils import other_workers
-from utils.environ import Borrowed, Flag, Items, Lower, SettingsGroup, Words, clean
+from utils.settings import other_workers
+from utils.settings.environ import Borrowed, Flag, Items, Lower, SettingsGroup, Words, clean
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOLUME = Path("/runpod-volume")
