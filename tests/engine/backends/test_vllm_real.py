@@ -1,0 +1,84 @@
+"""A real vLLM, set up as a worker-vllm endpoint would be. `make test-vllm` runs these."""
+
+import json
+import shlex
+
+import psutil
+import pytest
+
+from engine.backends.vllm import flags as vllm_flags
+from engine.backends.vllm import variables as vllm_variables
+from stoker.all_settings import GROUPS
+from tests.support import models
+from tests.support.net import until
+from tests.support.vllm import vllm_command, vllm_env
+from tests.support.worker import alive, queue_worker
+from tests.system.conformance.rig import QUESTION, running
+from utils.errors import ConfigError
+from utils.settings import other_workers
+
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
+
+# What RunPod's form fills in for someone who changes nothing.
+FORM = (
+    "TOKENIZER_MODE=auto SKIP_TOKENIZER_INIT=False KV_CACHE_DTYPE=auto DISTRIBUTED_EXECUTOR_BACKEND=mp "
+    "RAY_WORKERS_USE_NSIGHT=False PIPELINE_PARALLEL_SIZE=1 TENSOR_PARALLEL_SIZE=1 "
+    "MAX_PARALLEL_LOADING_WORKERS=1 ENABLE_PREFIX_CACHING=False DISABLE_SLIDING_WINDOW=False SEED=0 "
+    "MAX_NUM_BATCHED_TOKENS=None MAX_LOGPROBS=20 DISABLE_LOG_STATS=False QUANTIZATION= ENABLE_LORA=False "
+    "MAX_LORAS=1 MAX_LORA_RANK=16 LORA_DTYPE=auto FULLY_SHARDED_LORAS=False DEVICE=auto "
+    "SCHEDULER_DELAY_FACTOR=0 ENABLE_CHUNKED_PREFILL=True SWAP_SPACE=4 ENABLE_LOG_REQUESTS=False "
+    "DISABLE_CUSTOM_ALL_REDUCE=False DEFAULT_BATCH_SIZE=50 RAW_OPENAI_OUTPUT=True "
+    "OPENAI_RESPONSE_ROLE=assistant ENABLE_EXPERT_PARALLEL=False ENABLE_AUTO_TOOL_CHOICE=False"
+)
+
+
+def test_the_installed_flags_clash_with_no_setting_and_none_is_called_retired():
+    table = vllm_flags.known(shlex.split(vllm_command()), models.CACHE, derive=True)
+    assert (table["dtype"], table["enforce-eager"], table["disable-log-stats"]) == ("value", "pair", "switch")
+    variables = {flag.upper().replace("-", "_") for flag in table}
+    own = {name.upper() for group in GROUPS for name in group.model_fields}
+    assert variables & own <= vllm_variables.RESERVED
+    assert not variables & other_workers.RETIRED.keys()
+
+
+async def test_a_worker_vllm_endpoint_works_with_only_its_image_changed():
+    env = {**vllm_env(), **dict(pair.split("=") for pair in FORM.split())}
+    env |= {"OPENAI_SERVED_MODEL_NAME_OVERRIDE": "mine", "TRUST_REMOTE_CODE": "1", "QUANTIZATION": "None"}
+    env |= {"VLLM_EXTRA_ARGS": "--max-logprobs 3", "HF_TOKEN": "hf_private", "LOG_LEVEL": "debug"}
+    async with queue_worker(env, wait=False) as worker:
+        await worker.until(lambda: worker.queue.polls, 800)
+
+        async def result(job_input):
+            return json.dumps((await worker.run(job_input)).results)
+
+        answer = await result({"messages": QUESTION, "sampling_params": {"temperature": 0, "max_tokens": 8}})
+        assert "Paris" in answer and "mine" in answer
+        assert "max allowed: 3" in await result({"prompt": "1,", "sampling_params": {"logprobs": 5}})
+        tools = {"input": "Hi", "max_output_tokens": 1, "tools": [{"type": "function", "name": "a"}]}
+        assert "TOOL_CALL_PARSER" in await result({"route": "/v1/responses", "body": tools})
+        assert "RUNNER" in await result({"route": "/v1/embeddings", "body": {"input": "Hi"}})
+        assert "private" in await result({"messages": QUESTION, "guided_regex": "private(", "stream": True})
+
+        await worker.until(lambda: "VLLMValidationError" in worker.log())
+        assert "private" not in worker.log()
+        assert "'trust_remote_code': True" in worker.log() and worker.log().count("SWAP_SPACE, ") == 1
+        engine = worker.descendants()
+        sockets = [one for process in engine for one in process.net_connections()]
+        assert {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        worker.process.kill()
+        await until(lambda: not alive(engine))
+
+
+@pytest.mark.parametrize(
+    ("env", "cause"),
+    [
+        ({"ENGINE_ARGS": "--no-such-flag"}, "unknown flag.*ENGINE_ARGS.*--no-such-flag"),
+        ({"MAX_MODEL_LEN": "999999"}, "Lower MAX_MODEL_LEN.*8192"),
+        ({"MODEL_NAME": "nobody/nothing", "LOAD_FORMAT": "dummy"}, "model is missing.*MODEL_NAME"),
+    ],
+    ids=["flag", "context", "model"],
+)
+async def test_a_failed_start_names_its_cause(env, cause):
+    async with running({**vllm_env(), **env}) as supervisor:
+        with pytest.raises(ConfigError, match=f"(?s){cause}"):
+            await supervisor.ready()

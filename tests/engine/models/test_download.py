@@ -1,0 +1,160 @@
+"""Downloads, through the real huggingface_hub from a hub on loopback."""
+
+import os
+import pty
+import random
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from engine.models import find_folder, find_gguf, locate, store
+from engine.models.task import require_space
+from tests.engine.models.helpers import GGUF, TRANSFORMERS, hub_cache, kill, result, start, write
+from tests.support.net import until
+from utils.errors import ConfigError, HostError
+
+MIB = 1 << 20
+BIG = b"GGUF" + random.Random(0).randbytes(4 * MIB - 4)
+FIND = "find_gguf('o/r', settings).path"
+
+
+def test_only_the_chosen_quantisation_is_fetched_and_only_once(hub, settings, tmp_path):
+    hub.add("o/r", {"m-Q4_K_M.gguf": BIG, "m-Q8_0.gguf": GGUF, "mmproj-F16.gguf": GGUF, "README.md": b"x"})
+    weights = find_gguf("o/r", settings)
+    assert (weights.path.read_bytes(), weights.projector.read_bytes()) == (BIG, GGUF)
+    assert hub.downloaded == {"m-Q4_K_M.gguf", "mmproj-F16.gguf"}
+
+    hub.requests.clear()
+    with start(FIND, settings.cache_dir, "log") as warm:
+        assert result(warm, "log") == weights.path
+    assert not hub.requests
+
+    # The branch moves on and another quantisation is fetched: the first is still found.
+    hub.add("o/r", {"m-Q4_K_M.gguf": BIG, "m-Q8_0.gguf": GGUF + b"!"})
+    assert find_gguf("o/r:Q8_0", settings).path.read_bytes() == GGUF + b"!"
+    assert locate("o/r", settings, gguf=True).path == weights.path
+
+    shutil.move(settings.cache_dir, store.BAKED)
+    assert find_gguf("o/r", settings).source == "the baked weights"
+
+
+def test_a_private_folder_at_a_revision(hub, settings):
+    files = {**TRANSFORMERS, "model.safetensors": b"v2", "__init__.py": b""}
+    hub.add(
+        "o/r", {**files, "pytorch_model.bin": b"x", "../outside.json": b"x"}, revision="pr/2", token="hf_1"
+    )
+    hub.add("o/r", {**files, "model.safetensors": b"main"})
+    pinned = settings.model_copy(update={"hf_token": "hf_1", "model_revision": "pr/2"})
+    folder = find_folder("o/r", pinned).path
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == files
+    assert hub.downloaded == set(files) - {"__init__.py"}
+    assert not hub.cdn_tokens
+    assert locate("o/r", pinned, gguf=False).path == folder
+    assert locate("o/r", settings, gguf=False) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "update", "message"),
+    [
+        ("o/absent", {}, "no repository o/absent.*HF_TOKEN is not set.*Accepted forms"),
+        ("o/gated", {"hf_token": "hf_secret"}, "gated, and HF_TOKEN is wrong"),
+        ("o/r", {"model_revision": "v9"}, "'v9'.*MODEL_REVISION"),
+        ("o/r:Q3_K_M", {}, "no quantisation Q3_K_M.*Q8_0"),
+    ],
+)
+def test_what_every_worker_would_meet_is_a_config_error(hub, settings, name, update, message):
+    hub.add("o/r", {"m-Q8_0.gguf": GGUF})
+    hub.add("o/gated", {"m.gguf": GGUF}, token="hf_other", gated=True)
+    with pytest.raises(ConfigError, match=message) as caught:
+        find_gguf(name, settings.model_copy(update=update))
+    assert "hf_secret" not in str(caught.value)
+    assert not hub.downloaded
+
+
+def test_an_outage_is_the_hosts_fault_and_says_what_is_on_disk(hub, settings):
+    hub.status = 503
+    hub_cache(store.RUNPOD_CACHE, "o/r", {"m-Q8_0.gguf": GGUF})
+    with pytest.raises(HostError, match=r"HTTP 503.*no quantisation Q2_K.*Q8_0"):
+        find_gguf("o/r:Q2_K", settings)
+
+
+def test_a_cache_that_cannot_be_written_or_is_full_names_the_setting(hub, settings, tmp_path):
+    hub.add("o/r", {"m.gguf": GGUF})
+    write(tmp_path, {"cache": b"a file"})
+    with pytest.raises(HostError, match=r"Not a directory.*STOKER_CACHE"):
+        find_gguf("o/r", settings)
+    with pytest.raises(HostError, match=r"needs 1000000.0 GB.*STOKER_CACHE"):
+        require_space(tmp_path, 10**15, "download o/r")
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_dropped_connection_is_picked_up(hub, settings, ranges):
+    hub.add("o/r", {"m.gguf": BIG})
+    hub.cuts, hub.ranges = 2, ranges
+    assert find_gguf("o/r", settings).path.read_bytes() == BIG
+    sent_whole = sum(count for _, _, count in hub.served)
+    assert sent_whole < len(BIG) if ranges else sent_whole == len(BIG)
+
+
+def test_damaged_bytes_are_never_used(hub, settings):
+    hub.add("o/r", {"m.gguf": GGUF})
+    hub.corrupt = True
+    with pytest.raises(HostError, match="SHA-256"):
+        find_gguf("o/r", settings)
+    assert locate("o/r", settings, gguf=True) is None
+
+
+@pytest.mark.parametrize("power_cut", [False, True])
+async def test_a_killed_start_leaves_nothing_in_use_and_the_next_resumes(hub, settings, power_cut):
+    hub.add("o/r", {"m.gguf": BIG})
+    hub.hold_from = cut = 3 * MIB + 12345
+    entries = [f"-{reached};" for reached in (MIB, 2 * MIB, 3 * MIB, cut)]
+    with start(FIND, settings.cache_dir, "log") as first:
+        (journal,) = await until(lambda: list(settings.cache_dir.rglob("*.done")))
+        await until(lambda: all(entry in journal.read_text() for entry in entries))
+        await kill(first)
+    assert locate("o/r", settings, gguf=True) is None
+    if power_cut:
+        next(settings.cache_dir.rglob("*.part")).write_bytes(b"")
+
+    hub.hold_from = None
+    hub.served.clear()
+    assert find_gguf("o/r", settings).path.read_bytes() == BIG
+    assert sum(count for _, _, count in hub.served) == len(BIG) - cut + (len(BIG) if power_cut else 0)
+    assert not list(settings.cache_dir.rglob("*.part"))
+
+
+async def test_two_starts_download_once(hub, settings, tmp_path):
+    hub.add("o/r", {"m.gguf": BIG})
+    hub.hold_from = 0
+    with start(FIND, settings.cache_dir, "a") as a, start(FIND, settings.cache_dir, "b") as b:
+        await until(lambda: any("Waiting for another" in (tmp_path / log).read_text() for log in "ab"))
+        hub.release.set()
+        assert result(a, "a").read_bytes() == result(b, "b").read_bytes() == BIG
+    assert sum(count for _, _, count in hub.served) == len(BIG)
+
+
+def test_a_terminal_gets_a_bar_and_stdout_nothing(hub, settings, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    hub.add("o/r", {"m.gguf": BIG})
+    screen, terminal = pty.openpty()
+    with open(screen, "rb", buffering=0) as shown, open(terminal, "wb"):
+        with start(FIND, settings.cache_dir, "log", stderr=terminal) as process:
+            assert result(process, "log").is_file()
+        os.write(terminal, b"END")
+        text = b""
+        while not text.endswith(b"END"):
+            text += shown.read(65536)
+    assert "━" in text.decode()
+
+
+def test_what_huggingface_hub_fetched_is_used_only_if_whole(hub, settings):
+    hub.add("o/r", {"a-Q8_0.gguf": GGUF, "mmproj-F16.gguf": GGUF})
+    hub.add("o/whole", {"a-Q8_0.gguf": GGUF})
+    code = "from huggingface_hub import snapshot_download as get\n"
+    code += "get('o/r', allow_patterns='a-*'); get('o/whole')"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+    assert locate("o/whole", settings, gguf=True).source == "the Hugging Face cache"
+    assert locate("o/r:Q8_0", settings, gguf=True) is None

@@ -1,0 +1,112 @@
+"""Starting, benchmarking, failing and stopping, as Vast sees them."""
+
+import asyncio
+import math
+import socket
+from pathlib import Path
+
+import pytest
+
+from stoker.platforms.vast import sdk
+from tests.support import models
+from tests.support.vast import COMPLETIONS, QUICK, Autoscaler, vast_worker
+from tests.support.worker import FAKE_ENGINE, alive
+from utils.errors import ConfigError
+
+HI = {"prompt": "Hi", "max_tokens": 2}
+
+
+def started(**env):
+    return {**QUICK, "MODEL_NAME": models.demo_gguf(), "ENGINE_COMMAND": FAKE_ENGINE, **env}
+
+
+async def test_the_default_benchmark_runs_once_the_engine_and_the_key_are_there_and_is_saved(fake):
+    fake.ready_at, fake.ttft = math.inf, 0.2
+    Path(".has_benchmark").write_text("1.0")  # the SDK's own file, which knows no model
+    scaler = Autoscaler()
+    scaler.has_key = False
+    async with vast_worker(
+        {"ENGINE_URL": fake.url, "MAX_CONCURRENCY": 64}, wait=False, scaler=scaler
+    ) as vast:
+        await vast.child.until(lambda: scaler.reports)
+        fake.ready_at = 0
+        await vast.child.until(lambda: "ready in" in vast.child.log())
+        assert await vast.status(COMPLETIONS, HI) == 503
+        assert not fake.calls and scaler.latest("max_perf") == 0
+        scaler.has_key = True
+        await vast.ready()
+    prompts = {call.body["prompt"] for call in fake.calls}
+    assert len(prompts) == len(fake.calls) == 1 + 3 * 10
+    assert {len(prompt.split()) for prompt in prompts} == {250}
+    assert {call.body["max_tokens"] for call in fake.calls} == {500}
+    assert 1 < fake.most_inside <= 10
+    assert 1 < scaler.latest("max_perf") <= 10 * 500 / 0.2
+
+    async with vast_worker({"ENGINE_URL": fake.url, "MAX_CONCURRENCY": 64}) as again:
+        assert again.scaler.latest("max_perf") == scaler.latest("max_perf")
+        assert len(fake.calls) == 31
+
+
+async def test_a_failed_benchmark_names_the_cause(fake):
+    Path("handler.py").write_text("def handler(job):\n    return {'error': 'a tenant is needed'}\n")
+    async with vast_worker({**QUICK, "ENGINE_URL": fake.url}, wait=False) as vast:
+        cause = await vast.failure()
+    assert "benchmark failed" in cause and "a tenant is needed" in cause
+    assert not list(Path().glob(".has_benchmark*"))
+
+
+@pytest.mark.parametrize(
+    ("env", "cause"),
+    [({}, "MODEL_NAME"), ({"VAST_BENCHMARK_RUNS": "many"}, "VAST_BENCHMARK_RUNS='many'")],
+)
+async def test_a_wrong_setting_reaches_vast(env, cause):
+    async with vast_worker(env, wait=False) as vast:
+        assert cause in await vast.failure()
+
+
+async def test_a_busy_port_ends_the_worker(fake):
+    scaler = Autoscaler()
+    with socket.create_server(("127.0.0.1", scaler.second_port)):
+        async with vast_worker({"ENGINE_URL": fake.url}, wait=False, scaler=scaler) as vast:
+            cause = await vast.failure()
+    assert "address already in use" in cause and "WORKER_HTTP_PORT" in cause
+
+
+async def test_one_crash_is_mended_and_the_last_is_reported():
+    kills = {"prompt": "Hi", "fake": {"fault": "exit"}}
+    async with vast_worker(started(MAX_RESTARTS=1)) as vast:
+        assert await vast.status(COMPLETIONS, kills) == 503
+        await vast.child.until(lambda: vast.child.log().count("ready in") == 2)
+        assert (await vast.ask(COMPLETIONS, HI))["ok"]
+        assert not any(report["error_msg"] for report in vast.scaler.reports)
+        assert await vast.status(COMPLETIONS, kills) == 424
+        assert "MAX_RESTARTS" in await vast.failure()
+
+
+async def test_sigterm_lets_requests_finish_and_a_second_sends_them_away():
+    async with vast_worker(started(SHUTDOWN_TIMEOUT=200)) as vast:
+        engines = [p for p in vast.child.descendants() if "fake_engine" in " ".join(p.cmdline())]
+        stream = {"prompt": "Hi", "stream": True}
+        stuck = await vast.post(COMPLETIONS, {**stream, "fake": {"fault": "stall"}})
+        slow = await vast.post(COMPLETIONS, {**stream, "max_tokens": 10, "fake": {"gap": 0.1}})
+        vast.child.process.terminate()
+        await vast.child.until(lambda: "Stopping" in vast.child.log())
+        assert await vast.status(COMPLETIONS, HI) == 503
+        assert (await slow.text()).endswith("data: [DONE]\n\n")
+        assert alive(engines)
+
+        vast.child.process.terminate()
+        assert "shutting down" in await asyncio.wait_for(stuck.text(), 60)
+        assert await vast.child.exited() == 0
+        assert not alive(engines) and not vast.scaler.latest("error_msg")
+        assert "Traceback" not in vast.child.log()
+
+
+@pytest.mark.parametrize(
+    "name", ["CONTAINER_ID", "REPORT_ADDR", "PUBLIC_IPADDR", "WORKER_PORT", "VAST_TCP_PORT"]
+)
+def test_a_missing_variable_of_vast_is_named(name, monkeypatch):
+    for variable, value in Autoscaler().worker_env("http://127.0.0.1:9").items():
+        monkeypatch.setenv(variable, "" if variable.startswith(name) else str(value))
+    with pytest.raises(ConfigError, match=rf"^{name}\w* is not set"):
+        sdk.check()
