@@ -1,20 +1,50 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+SUDO = $(if $(filter 0,$(shell id -u)),,sudo --preserve-env)
+# TGI's own client pins huggingface-hub below 1, so it stays out of the venv's resolution.
+TEXT_GENERATION := $(VENV)/text-generation-client
 
-.PHONY: run test lint docs pins
+.PHONY: run test lint lint-dockerfile test-conformance test-dialects test-vast test-vllm image-test bench soak docs pins
 
 run: $(VENV)/.runtime  ## Run test_input.json through handler.py on a real engine
 	@$(BIN)/python handler.py
 
-test: lint  ## Lint, type-check and run every test that a laptop can
+test: lint $(TEXT_GENERATION)/.installed  ## Lint, type-check and run every test that a laptop can
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
-lint: $(VENV)/.dev
+lint: lint-dockerfile
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lint-dockerfile: $(VENV)/.dev
+	$(BIN)/hadolint Dockerfile
+
+test-conformance: $(VENV)/.dev  ## Check the table in docs/engines.md on real llama.cpp and Ollama
+	$(BIN)/pytest tests/system/conformance $(ARGS)
+
+test-dialects: $(TEXT_GENERATION)/.installed  ## Test `stoker serve` and the dialects alone
+	$(BIN)/pytest tests/stoker/platforms/http tests/stoker/dialects $(ARGS)
+
+test-vast: $(VENV)/.dev  ## Test the Vast.ai worker alone, also on Python 3.10 as Vast starts it
+	$(BIN)/pytest tests/stoker/platforms/vast $(ARGS)
+
+test-vllm: $(VENV)/.dev  ## Run the tests that need a real vLLM: a CPU build, or TEST_VLLM_COMMAND="vllm serve"
+	$(BIN)/python -m tests.support.vllm
+	$(BIN)/pytest -m vllm --timeout 1200 $(ARGS)
+
+image-test: $(VENV)/.dev  ## Build the Dockerfile on a local base and run it. Needs Debian or Ubuntu, and root
+	@dpkg -s buildah debootstrap netavark >/dev/null 2>&1 || { \
+	  $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends buildah debootstrap netavark; }
+	$(if $(SUDO),$(SUDO) --set-home) $(BIN)/python -B -m pytest -p no:cacheprovider --timeout 1800 -v tests/system/image/built_image.py $(ARGS)
+
+bench: $(VENV)/.dev  ## Measure the queue worker; ARGS=--help lists the options
+	$(BIN)/python -m benchmarks.worker $(ARGS)
+
+soak: $(VENV)/.dev  ## The fault campaign: 10,000 jobs; ARGS=--sabotage shows that it can fail
+	$(BIN)/python -m tests.system.soak.campaign $(ARGS)
 
 docs: $(VENV)/.runtime  ## Write the settings and command reference from the code
 	$(BIN)/python -m scripts.reference
@@ -37,4 +67,6 @@ $(VENV)/.dev: requirements-dev.txt $(VENV)/.runtime
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
 	@touch $@
 
--include $(wildcard mk/*.mk)
+$(TEXT_GENERATION)/.installed: | $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(TEXT_GENERATION) text-generation==0.7.0
+	@touch $@
