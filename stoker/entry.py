@@ -1,7 +1,6 @@
 """`python handler.py`: picks the way in from the flags and the environment, as the RunPod SDK does."""
 
 import argparse
-import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -64,9 +63,7 @@ def serve_platform(load_handler: Callable[[], Handler]) -> bool:
 
 
 def _load_balanced() -> bool:
-    env = dict(os.environ)
-    with contextlib.suppress(ConfigError):  # each way in reports a broken .env in its own manner
-        env = environ.environment()
+    env = environ.lenient_environment()
     if "ENDPOINT_TYPE" not in env:
         return False
     from stoker.platforms.http.settings import EndpointSettings

@@ -1,4 +1,4 @@
-"""Calls the handler for any platform: outputs come out framed, and every failure as a StokerError."""
+"""A door's one call: a job goes in, the handler's outputs come out, and the job ends with one log line."""
 
 import contextlib
 import importlib
@@ -8,92 +8,114 @@ import traceback
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
-from engine.calls.request import MESSAGES, RESPONSES
+from engine.pool import Pool
 from stoker.dialects import errors as dialect_errors
-from stoker.dialects import spoken
+from stoker.dialects.settings import shape_of
 from utils import errors, jsonio, scope, sse
 from utils.errors import HandlerError, InvalidRoute, StokerError
+from utils.routes import Dialect
+from utils.scope import HUNG_UP, Scope
 
 log = logging.getLogger("stoker.jobs")
 
-Job = dict[str, Any]
-Handler = Callable[[Job], Any]
+Handler = Callable[[dict[str, Any]], Any]
+Call = Callable[[dict[str, Any]], AsyncGenerator[Any, None]]  # runs the handler on a job's input
 
-_TRANSLATORS = {spoken.Dialect.TGI: "tgi", spoken.Dialect.VLLM: "vllm", spoken.Dialect.TOKENS: "tokens"}
+_TRANSLATORS = {Dialect.TGI: "tgi.routes", Dialect.VLLM: "vllm", Dialect.TOKENS: "tokens"}
 
 # Stoker words these itself. Any other message comes from an engine or a handler, and may quote the prompt.
-_SAFE_TO_LOG = {
-    kind.type
-    for kind in (
-        errors.EngineUnavailable,
-        errors.EngineTimeout,
-        errors.IncompleteStream,
-        errors.TooLarge,
-        errors.Unsupported,
-        errors.DeliveryError,
-    )
-}
+_SAFE_TO_LOG = (
+    errors.EngineUnavailable,
+    errors.EngineTimeout,
+    errors.IncompleteStream,
+    errors.TooLarge,
+    errors.Unsupported,
+    errors.DeliveryError,
+)
 
 
-async def answer(
-    handler: Handler, job: Job, *, log_content: bool = False, job_trace: scope.Trace | None = None
-) -> AsyncGenerator[Any, None]:
-    """What the handler yields for the job, which gets one line in the log however it ends."""
-    job_trace = job_trace or scope.Trace()
-    scope.current.set(job_trace)
-    name, outcome, level = job.get("id"), "cancelled", logging.INFO
-    if log_content:
-        log.info("job %s input: %r", name, job.get("input"))
-    try:
-        async with contextlib.aclosing(outputs(handler, job)) as items:
-            async for item in items:
-                if log_content:
-                    log.info("job %s output: %r", name, item)
-                yield item
-        outcome = "completed"
-    except StokerError as error:
-        cause = error.message if log_content or error.type in _SAFE_TO_LOG else error.param
-        outcome = f"failed ({error.status} {error.type}{f': {cause}' if cause else ''})"
-        level = logging.WARNING
-        raise
-    finally:
-        log.log(level, "job %s %s: %s", name, outcome, job_trace.summary())
+class Job:
+    """`raw` is what the handler gets: `{"id", "input"}`. A door delivers the outputs inside `with job`."""
 
+    def __init__(self, raw: dict[str, Any], pool: Pool, job_scope: Scope | None = None) -> None:
+        self.raw, self.pool, self.scope = raw, pool, job_scope or Scope()
+        self.id = str(raw.get("id"))
+        self.shape = shape_of(raw.get("input"), pool.settings)
+        self._log_content = pool.settings.log_content
 
-def outputs(handler: Handler, job: Job) -> AsyncGenerator[Any, None]:
-    """The job's outputs in its own dialect. The handler itself only ever speaks the engine's."""
-    module = _TRANSLATORS.get(spoken.dialect_of(_fields(job)))
-    if module is None or not isinstance(job.get("input"), dict):
-        return _run(handler, job)
-    translate = importlib.import_module(f"stoker.dialects.{module}").answer
+    def __enter__(self) -> "Job":
+        return self
 
-    def call(fields: dict[str, Any]) -> AsyncGenerator[Any, None]:
-        return _run(handler, {**job, "input": fields})
+    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
+        self.end(error)
 
-    return _run(lambda _: translate(call, job["input"]), job)
+    def end(self, cause: BaseException | None) -> None:
+        """Record and log the outcome, once. `cause` is what kept the answer from its caller."""
+        if self.scope.status:
+            return
+        if isinstance(cause, Exception) and not isinstance(cause, StokerError | ConnectionError):
+            cause = StokerError(f"Stoker raised {type(cause).__name__}.")
+        if isinstance(cause, StokerError):
+            self.scope.status, self.scope.error = cause.status, cause
+            said = cause.message if self._log_content or isinstance(cause, _SAFE_TO_LOG) else cause.param
+            outcome = f"failed ({cause.status} {cause.type}{f': {said}' if said else ''})"
+        else:
+            self.scope.status, outcome = (HUNG_UP, "cancelled") if cause else (200, "completed")
+        level = logging.WARNING if self.scope.error else logging.INFO
+        log.log(level, "job %s %s: %s", self.id, outcome, self.scope.summary())
 
+    async def outputs(self, handler: Handler) -> AsyncGenerator[Any, None]:
+        """The outputs in the job's own dialect, or a StokerError. Afterwards the job holds no slot."""
+        scope.current.set(self.scope)
+        if self._log_content:
+            log.info("job %s input: %r", self.id, self.raw.get("input"))
+        try:
+            async with contextlib.aclosing(self._in_dialect(handler)) as outputs:
+                async for output in outputs:
+                    if self._log_content:
+                        log.info("job %s output: %r", self.id, output)
+                    self.scope.delivering = True
+                    try:
+                        yield output
+                    finally:
+                        self.scope.delivering = False
+        finally:
+            await self.scope.stop_calls()
 
-async def _run(handler: Handler, job: Job) -> AsyncGenerator[Any, None]:
-    """Run the handler. An error that it yields is raised, and the end marker gets its blank line."""
-    try:
-        called = handler({"input": None, **job})
-        async with contextlib.aclosing(called if inspect.isasyncgen(called) else _adapted(called)) as items:
-            async for item in items:
-                if isinstance(item, dict) and item.get("error"):
-                    raise (
-                        InvalidRoute(route_of(job))
-                        if item == errors.INVALID_ROUTE
-                        else StokerError.from_item(item)
-                    )
-                yield f"{item}\n\n" if item == sse.DONE else item
-    except BaseException as error:
-        # The handler's frames may hold an unfinished `generate()`, and with it a slot.
-        traceback.clear_frames(error.__traceback__)
-        if isinstance(error, StokerError) or not isinstance(error, Exception | SystemExit):
+    def error_event(self, error: StokerError) -> Any:
+        """The output that tells a stream's reader of a failure, in the stream's own form."""
+        return dialect_errors.event(self.shape, error)
+
+    def _in_dialect(self, handler: Handler) -> AsyncGenerator[Any, None]:
+        """The handler itself only ever speaks the engine's dialect."""
+        module = _TRANSLATORS.get(self.shape.dialect)
+        if module is None or not isinstance(self.raw.get("input"), dict):
+            return self._run(handler, self.raw)
+        translate = importlib.import_module(f"stoker.dialects.{module}").translate
+
+        def call(fields: dict[str, Any]) -> AsyncGenerator[Any, None]:
+            return self._run(handler, {**self.raw, "input": fields})
+
+        return self._run(lambda _: translate(self, call), self.raw)
+
+    async def _run(self, handler: Handler, raw: dict[str, Any]) -> AsyncGenerator[Any, None]:
+        """Run the handler. An error that it yields is raised, and the end marker gets its blank line."""
+        try:
+            called = handler({"input": None, **raw})
+            async with contextlib.aclosing(
+                called if inspect.isasyncgen(called) else _adapted(called)
+            ) as items:
+                async for item in items:
+                    if isinstance(item, dict) and item.get("error"):
+                        is_route = item == errors.INVALID_ROUTE
+                        raise InvalidRoute(self.shape.route) if is_route else StokerError.from_item(item)
+                    yield f"{item}\n\n" if item == sse.DONE else item
+        except StokerError:
             raise
-        frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
-        log.error("job %s: the handler raised %s at\n%s", job.get("id"), type(error).__name__, frames)
-        raise HandlerError(f"The handler raised {type(error).__name__}: {error}"[:4000]) from error
+        except (Exception, SystemExit) as error:
+            frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+            log.error("job %s: the handler raised %s at\n%s", self.id, type(error).__name__, frames)
+            raise HandlerError(f"The handler raised {type(error).__name__}: {error}"[:4000]) from error
 
 
 async def _adapted(called: Any) -> AsyncGenerator[Any, None]:
@@ -109,36 +131,6 @@ def encoded(output: Any) -> bytes:
         return jsonio.dumps(output)
     except TypeError as error:
         raise HandlerError(f"The handler yielded a value that JSON cannot hold: {error}.") from None
-
-
-def _fields(job: Job) -> dict[str, Any]:
-    return job["input"] if isinstance(job.get("input"), dict) else {}
-
-
-def route_of(job: Job) -> str:
-    return spoken.route_of(_fields(job))
-
-
-def asks_for_stream(job: Job) -> bool:
-    return spoken.asks_for_stream(_fields(job))
-
-
-def is_sse(output: Any) -> bool:
-    return isinstance(output, str) and output.startswith(("data:", "event:")) and output.endswith("\n\n")
-
-
-def max_batch_size(job: Job) -> int | None:
-    """The job's cap on events per post. JobInput is what refuses a wrong one."""
-    try:
-        return int(_fields(job).get("max_batch_size") or 0) or None
-    except (TypeError, ValueError, OverflowError):
-        return None
-
-
-def error_event(job: Job, error: StokerError) -> Any:
-    """The output that tells a stream's reader of a failure, in the stream's own form."""
-    named = route_of(job) in (MESSAGES, RESPONSES)
-    return dialect_errors.event(spoken.dialect_of(_fields(job)), error, named=named)
 
 
 def error_text(error: StokerError) -> str:

@@ -1,22 +1,78 @@
-"""What every way in does first: read the settings, find the handler, run an event loop."""
+"""A worker's life at every door: settings, handler, engines, signals, warm-up and draining."""
 
 import asyncio
+import gc
 import importlib
 import importlib.util
 import logging
 import signal
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
+from engine.pool import Pool
 from stoker.dialects import settings as dialect_settings
 from stoker.jobs import Handler
-from utils import logs
-from utils.errors import ConfigError
+from utils import JobInput, aio, logs
+from utils.errors import ConfigError, EngineUnavailable
+from utils.scope import Scope
 from utils.settings import Settings, environ, other_workers
 
 T = TypeVar("T")
+
+log = logging.getLogger("stoker")
+
+
+class Lifecycle:
+    """`async with life` takes over the signals and runs the engines. A door does its work inside."""
+
+    def __init__(self, settings: Settings, *, on_platform: bool = False) -> None:
+        self.settings, self.pool = settings, Pool(settings, on_platform=on_platform)
+        self.stop, self._hurry = asyncio.Event(), asyncio.Event()  # the first signal, and a second
+        self.running: set[Scope] = set()  # the jobs that the door has taken on
+        self._idle = asyncio.Event()
+
+    async def __aenter__(self) -> "Lifecycle":
+        self.take_signals()
+        await self.pool.__aenter__()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.pool.__aexit__()
+
+    def take_signals(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
+                asyncio.get_running_loop().add_signal_handler(number, self._signalled)
+
+    def _signalled(self) -> None:
+        (self._hurry if self.stop.is_set() else self.stop).set()
+
+    def hold(self, scope: Scope) -> None:
+        """Have `drain` wait for this job, until `release`."""
+        self.running.add(scope)
+        self._idle.clear()
+
+    def release(self, scope: Scope) -> None:
+        self.running.discard(scope)
+        if not self.running:
+            self._idle.set()
+
+    async def drain(self, last_words_s: float = 2, *, finish: bool = True) -> None:
+        """Let jobs finish until the deadline or a second signal. The rest get time to send their error."""
+        limit_s = self.settings.shutdown_timeout
+        self.stop.set()
+        if finish and self.running and self.pool.slots:  # an engine that is still loading is not waited for
+            log.info("Stopping: running jobs get up to %g s to finish (SHUTDOWN_TIMEOUT).", limit_s)
+            await aio.first_of(self._idle.wait(), self._hurry.wait(), asyncio.sleep(limit_s))
+        cause = f"it is shutting down (SHUTDOWN_TIMEOUT is {limit_s:g} s)"
+        for scope in self.running:
+            scope.tripwire.trip(
+                EngineUnavailable(f"The worker was stopped before the job finished: {cause}.")
+            )
+        if self.running:
+            await aio.first_of(self._idle.wait(), asyncio.sleep(last_words_s))
 
 
 def prepare() -> Settings:
@@ -58,7 +114,8 @@ def run(main: Coroutine[Any, Any, T]) -> T:
     return uvloop.run(main)
 
 
-def on_signals(callback: Callable[[], object]) -> None:
-    """Call back on each SIGTERM or SIGINT, in place of dying."""
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, callback)
+def warm_up() -> None:
+    """Call this once the imports are over, before the first job."""
+    JobInput({})  # builds the validator, which the first job would otherwise wait for
+    gc.freeze()  # or each full collection would walk every imported module, stalling all streams
+    gc.enable()

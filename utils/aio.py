@@ -5,40 +5,28 @@ import contextlib
 import sys
 import threading
 from collections.abc import Awaitable, Callable
-from types import TracebackType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
-class Watchdog:
-    """`with dog: await ...` raises `error()` if the block takes more than `seconds`. Reusable; close it.
+class Tripwire:
+    """`with tripwire: await ...` raises the error that another task passes to `trip`. Reusable."""
 
-    It counts ticks of a running loop, not the clock, so a worker that is frozen and resumed does not
-    find every deadline overdue. Entering sets no timer, which makes it cheap enough for every token.
-    """
-
-    def __init__(self, seconds: float, error: Callable[[], Exception]) -> None:
-        self._error = error
-        self._tick_s = min(1.0, seconds / 10)
-        self._allowed_ticks = round(seconds / self._tick_s)
-        self._ticks = 0
+    def __init__(self) -> None:
         self._task: asyncio.Task[Any] | None = None
         self._tripped: Exception | None = None
-        self._timer = asyncio.get_running_loop().call_later(self._tick_s, self._tick)
 
     def __enter__(self) -> None:
         if self._tripped:
             raise self._tripped
-        self._task, self._ticks = asyncio.current_task(), 0
+        self._task = asyncio.current_task()
 
-    def __exit__(
-        self, kind: type[BaseException] | None, value: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         task, self._task = self._task, None
         if self._tripped and task:
             if sys.version_info >= (3, 11) and task.uncancel():
-                return  # it was cancelled from outside as well, and that wins
+                return  # the task was cancelled from outside as well, and that wins
             raise self._tripped from None
 
     def trip(self, error: Exception) -> None:
@@ -47,6 +35,26 @@ class Watchdog:
             self._tripped = error
             if self._task:
                 self._task.cancel()
+
+
+class Watchdog(Tripwire):
+    """Trips with `error()` when a block takes more than `seconds`. Close it after use.
+
+    It counts ticks of a running loop, not the clock, so a worker that is frozen and resumed does not
+    find every deadline overdue. Entering sets no timer, which makes it cheap enough for every token.
+    """
+
+    def __init__(self, seconds: float, error: Callable[[], Exception]) -> None:
+        super().__init__()
+        self._error = error
+        self._tick_s = min(1.0, seconds / 10)
+        self._allowed_ticks = round(seconds / self._tick_s)
+        self._ticks = 0
+        self._timer = asyncio.get_running_loop().call_later(self._tick_s, self._tick)
+
+    def __enter__(self) -> None:
+        self._ticks = 0
+        super().__enter__()
 
     def close(self) -> None:
         self._timer.cancel()
@@ -61,7 +69,7 @@ class Watchdog:
 
 
 async def within(seconds: float, work: Awaitable[T], error: Callable[[], Exception] = TimeoutError) -> T:
-    with contextlib.closing(Watchdog(seconds, error)) as dog, dog:
+    with contextlib.closing(Watchdog(seconds, error)) as watchdog, watchdog:
         return await work
 
 

@@ -1,5 +1,6 @@
-"""Joins the chunks of a chat or completions stream."""
+"""Joins the pieces of a stream, and finds stop strings across them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 # Strings under these keys arrive in pieces. Any other string (an id, a role) arrives whole, or repeats.
@@ -45,11 +46,69 @@ def as_reply(whole: dict[str, Any]) -> dict[str, Any]:
     return whole
 
 
+def add_typed(held: dict[str, Any], later: dict[str, Any]) -> bool:
+    """Add a later Messages or Responses event to `held`, if both are deltas of the same thing."""
+    places = ("type", "index", "item_id", "output_index", "content_index", "summary_index")
+    if not str(later.get("type")).endswith("delta") or any(held.get(key) != later.get(key) for key in places):
+        return False
+    if isinstance(held.get("delta"), str) and isinstance(later.get("delta"), str):  # Responses
+        held["delta"] += later["delta"]
+        if later.get("logprobs"):
+            held.setdefault("logprobs", []).extend(later["logprobs"])
+        return True
+    for key in ("text", "thinking", "partial_json"):  # Messages
+        if later["type"] == "content_block_delta" and key in held["delta"] and key in later["delta"]:
+            held["delta"][key] += later["delta"][key]
+            return True
+    return False
+
+
+def choice_text(choice: dict[str, Any]) -> str:
+    """The text of a choice of a completion, a chat or a chunk of either."""
+    said = choice.get("delta") or choice.get("message") or {}
+    return str(choice.get("text") or said.get("content") or "")
+
+
 def text_of(chunk: Any) -> str:
     """The answer's text in one event of any route's stream."""
     if not isinstance(chunk, dict):
         return ""
     if choices := chunk.get("choices"):
-        return str(choices[0].get("text") or (choices[0].get("delta") or {}).get("content") or "")
+        return choice_text(choices[0])
     delta = chunk.get("delta")
     return str((delta.get("text") if isinstance(delta, dict) else delta) or "")
+
+
+class Stops:
+    """Finds stop strings in text that arrives cut anywhere."""
+
+    def __init__(self, stops: Iterable[str]) -> None:
+        self.found: str | None = None
+        self._stops = [stop for stop in stops if stop]
+        self._reach = max(map(len, self._stops), default=1) - 1
+        self._tail = ""
+
+    def feed(self, piece: str) -> str:
+        """The piece, up to the end of the first stop string. Of two that end together, the longer counts."""
+        if not self._stops or self.found:
+            return "" if self.found else piece
+        window = self._tail + piece
+        matches = [(at + len(stop), at) for stop in self._stops if (at := window.find(stop)) >= 0]
+        if matches:
+            end, start = min(matches)
+            self.found = window[start:end]
+            return window[len(self._tail) : end]
+        self._tail = window[max(0, len(window) - self._reach) :]
+        return piece
+
+    def doubtful(self) -> int:
+        """How many characters at the end are a stop string, or may yet become one."""
+        if self.found:
+            return len(self.found)
+        longest = 0
+        for stop in self._stops:
+            at = self._tail.find(stop[0])
+            while at >= 0 and not stop.startswith(self._tail[at:]):
+                at = self._tail.find(stop[0], at + 1)
+            longest = max(longest, len(self._tail) - at if at >= 0 else 0)
+        return longest

@@ -23,12 +23,21 @@ StokerError
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import ValidationError
+
 INVALID_ROUTE = {"error": "invalid route"}
+
+
+class ErrorItem(dict[str, Any]):
+    """An error as `generate()` yields it. It carries the original past the handler."""
+
+    error: "StokerError"
 
 
 class StokerError(Exception):
     status = 500
     type = "internal_error"
+    hits_every_request = False  # the engine failed all that it held, so this request may not be to blame
 
     def __init__(
         self, message: str, *, param: str | None = None, status: int | None = None, type: str | None = None
@@ -44,14 +53,18 @@ class StokerError(Exception):
         param = {"param": self.param} if self.param else {}
         return {"message": self.message, "type": self.type, "status": self.status, **param}
 
-    def as_item(self) -> dict[str, Any]:
-        """The form that `generate()` yields."""
+    def as_item(self) -> ErrorItem:
         details = self.details()
-        return {"error": details.pop("message"), **details}
+        plain = {"error": details.pop("message"), **details}
+        item = ErrorItem(INVALID_ROUTE if isinstance(self, InvalidRoute) else plain)
+        item.error = self
+        return item
 
     @staticmethod
     def from_item(item: Mapping[str, Any]) -> "StokerError":
         """Read an error that a handler yielded. One with no status is the caller's fault."""
+        if isinstance(item, ErrorItem) and item == item.error.as_item():  # the handler has not changed it
+            return item.error
         error = item["error"]
         fields = error if isinstance(error, Mapping) else {**item, "message": error}
         status, kind, param = fields.get("status"), fields.get("type"), fields.get("param")
@@ -100,9 +113,6 @@ class InvalidRoute(InvalidRequest):
         shown = repr(route[:100])
         message = f"invalid route {shown}: to allow another of the engine's routes, list it in EXTRA_ROUTES."
         super().__init__(message, param="route")
-
-    def as_item(self) -> dict[str, Any]:
-        return dict(INVALID_ROUTE)
 
 
 class ModelNotFound(InvalidRequest):
@@ -155,3 +165,10 @@ class ConfigError(StartupError):
 
 class HostError(StartupError):
     status, type = 503, "host_error"
+
+
+def first_mistake(failure: ValidationError) -> tuple[list[str], str]:
+    """The path to the first field that pydantic refused, and its reason as part of a sentence."""
+    error = failure.errors(include_input=False)[0]
+    reason = error["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
+    return [str(step) for step in error["loc"]], reason

@@ -1,22 +1,53 @@
-"""A job's input, validated once and reduced from its many shapes to two."""
+"""The one reader of a job's input: `Shape` for the doors, and `JobInput`, which validates, for handlers."""
 
+import contextlib
+from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from utils import jsonio
-from utils.errors import InvalidRequest
+from utils.errors import InvalidRequest, first_mistake
+from utils.routes import CHAT, GENERATE, GENERATE_STREAM, OTHER, ROUTES, TGI_ROUTES, Dialect
 
-CHAT = "/v1/chat/completions"
-COMPLETIONS = "/v1/completions"
+_YES = ("1", "on", "t", "true", "y", "yes")  # the texts that pydantic reads as true
+
+
+class Shape:
+    """A job's route, body, dialect and stream flag. Reading never fails, so that an error finds its form.
+
+    `extra_routes` are the engine's own even if TGI has the name. `unrouted` is the dialect of other jobs.
+    """
+
+    def __init__(
+        self, job_input: Any, extra_routes: Collection[str] = (), unrouted: Dialect = Dialect.OPENAI
+    ) -> None:
+        fields = self.fields = job_input if isinstance(job_input, dict) else {}
+        self.body = fields.get("body") if fields.get("openai_input") is None else fields["openai_input"]
+        named = fields.get("openai_route") or fields.get("route")
+        self.route = str(named or (CHAT if fields.get("openai_input") else ""))
+
+        holder = self.body if self.route else fields.get("sampling_params")
+        self.inner_stream = holder.get("stream") if isinstance(holder, dict) else None
+        flag = fields.get("stream") if self.inner_stream is None else self.inner_stream
+        self.asks_for_stream = flag.lower() in _YES if isinstance(flag, str) else bool(flag)
+
+        shadowed = self.route in TGI_ROUTES and self.route in extra_routes
+        self.traits = OTHER if shadowed else ROUTES.get(self.route, OTHER)
+        self.dialect = self.traits.dialect if self.route or self.body else unrouted
+        self.stream = self.asks_for_stream and self.traits.streams  # whether the answer is a stream
+        if self.dialect is Dialect.TGI and self.route == GENERATE_STREAM:
+            self.stream = True
+        elif self.dialect is Dialect.TGI and self.route == GENERATE and _is_legacy_vllm(self.body):
+            self.dialect, self.stream = Dialect.VLLM, self.asks_for_stream
+
+        self.max_batch_size: int | None = None
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            self.max_batch_size = int(fields.get("max_batch_size") or 0) or None
+
+
+def _is_legacy_vllm(body: Any) -> bool:
+    return isinstance(body, dict) and "prompt" in body and "inputs" not in body
 
 
 def _is_messages(value: Any) -> bool:
@@ -46,7 +77,7 @@ class _Fields(BaseModel):
 
     @field_validator("prompt", "messages")
     @classmethod
-    def _text_or_messages(cls, value: Any, info: ValidationInfo) -> Any:
+    def _text_or_messages(cls, value: Any, info: Any) -> Any:
         # Completions also take several prompts at once, and token ids.
         several = info.field_name == "prompt" and isinstance(value, list) and bool(value)
         several = several and all(isinstance(part, str | int | list) for part in value)
@@ -63,7 +94,7 @@ class JobInput:
     """
 
     def __init__(self, job: dict[str, Any]) -> None:
-        fields = _validated(job)
+        fields, shape = _validated(job), Shape(job)
         self.llm_input: Any = fields.prompt if fields.messages is None else fields.messages
         self.params: dict[str, Any] = dict(fields.model_extra or {})
         for name, value in (fields.sampling_params or {}).items():
@@ -72,19 +103,15 @@ class JobInput:
         self.max_batch_size = fields.max_batch_size
         self.method = fields.method
 
-        self.openai_route = fields.openai_route or fields.route or None
-        self.openai_input = fields.body if fields.openai_input is None else fields.openai_input
-        if self.openai_route is None and fields.openai_input:
-            self.openai_route = CHAT
+        self.openai_route = shape.route or None
+        self.openai_input: dict[str, Any] | None = shape.body
         if self.openai_route is None and fields.body is not None and self.llm_input is None:
             raise InvalidRequest("`route` is missing: `body` needs a route to go to.", param="route")
 
-        asked = self.params.pop("stream", None)
-        if self.openai_route:
-            asked = (self.openai_input or {}).get("stream")
-        if not isinstance(asked, bool | None):
+        self.params.pop("stream", None)
+        if not isinstance(shape.inner_stream, bool | None):
             raise InvalidRequest("`stream` is not accepted: it must be true or false.", param="stream")
-        self.stream = bool(fields.stream) if asked is None else asked
+        self.stream = shape.asks_for_stream
 
         if self.apply_chat_template and isinstance(self.llm_input, str):
             self.llm_input = [{"role": "user", "content": self.llm_input}]
@@ -110,7 +137,6 @@ def _validated(job: Any) -> _Fields:
     try:
         return _Fields.model_validate(job)
     except ValidationError as failure:
-        error = failure.errors(include_input=False)[0]
-        name = str(error["loc"][0]) if error["loc"] else "input"
-        reason = error["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
+        place, reason = first_mistake(failure)
+        name = place[0] if place else "input"
         raise InvalidRequest(f"`{name}` is not accepted: {reason}.", param=name) from None

@@ -9,7 +9,7 @@ from typing import Any
 
 import orjson
 
-from utils.errors import TooLarge
+from utils.errors import InvalidRequest, TooLarge
 
 MAX_DEPTH = 100
 MAX_VALUES = 2_000_000
@@ -79,10 +79,17 @@ def too_wide(text: str) -> bool:
     return any(total > MAX_VALUES for total in itertools.accumulate(counts))
 
 
-def refuse_too_wide(text: str, name: str) -> None:
-    """`name` says what the text is, for the error."""
+def read_object(text: str, name: str, example: str = "") -> dict[str, Any]:
+    """A caller's JSON object, or InvalidRequest. `name` says what the text is, for the error."""
     if too_wide(text):
         raise TooLarge(f"{name} holds more than the limit of {MAX_VALUES:,} JSON values.")
+    try:
+        value = loads(text)
+    except ValueError as error:
+        raise InvalidRequest(f"{name} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise InvalidRequest(f"{name} must be one JSON object{example and f', such as {example}'}.")
+    return value
 
 
 def _blocks(raw: bytes, size: int) -> Iterator[tuple[int, bytes, bytes]]:

@@ -1,4 +1,4 @@
-"""Keeps children from outliving this process, even when it is killed with SIGKILL."""
+"""Ends children's process groups, even when this process is killed with SIGKILL."""
 
 import os
 import subprocess
@@ -31,6 +31,19 @@ def watch(pid: int) -> Callable[[], None]:
             os.close(write_end)
 
     return release
+
+
+def signal_group(pid: int, number: int) -> bool:
+    """Signal the group that `pid` leads. False if nothing of the group is left."""
+    try:
+        os.killpg(pid, number)
+    except (ProcessLookupError, PermissionError):  # macOS refuses a group that holds only zombies
+        return False
+    return True
+
+
+def ending(code: int) -> str:
+    return f"was killed by signal {-code} (exit code {code})" if code < 0 else f"exited with code {code}"
 
 
 def _close_in_child() -> None:

@@ -1,32 +1,50 @@
-"""What happened to one job, for its log line and for metrics."""
+"""What belongs to one job: its open calls to the engine, its timings and counts, and how it ended."""
 
 import time
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from typing import Protocol
+
+from utils.aio import Tripwire
+from utils.errors import StokerError
+
+HUNG_UP = 499  # the status of a job whose caller left or cancelled it. It is counted, and never sent
 
 
-@dataclass
-class Trace:
-    """Times are `time.perf_counter()` readings; None is what has not happened."""
+class Stoppable(Protocol):
+    async def stop(self) -> None: ...
 
-    received: float = field(default_factory=time.perf_counter)
-    sent: float | None = None  # the job got a slot in the engine
-    first_token: float | None = None
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
+
+class Scope:
+    """A door opens one for each job. Times are `time.perf_counter()` readings, or None until then."""
+
+    def __init__(self) -> None:
+        self.received = time.perf_counter()
+        self.sent: float | None = None  # the job got its first slot
+        self.first_token: float | None = None
+        self.released: float | None = None  # the job last gave a slot back
+        self.prompt_tokens = self.completion_tokens = 0
+        self.calls: set[Stoppable] = set()
+        self.tripwire = Tripwire()  # the door runs the handler inside it, so tripping it fails the job
+        self.delivering = False  # the handler is paused because the door is busy with its last output
+        self.status: int | None = None  # the outcome: 200, HUNG_UP, or the status of `error`
+        self.error: StokerError | None = None
+
+    async def stop_calls(self) -> None:
+        """End every call that the handler has left open, which frees its slot and counts its tokens."""
+        while self.calls:
+            await self.calls.pop().stop()
 
     def summary(self) -> str:
-        now = time.perf_counter()
-        parts = [f"total {now - self.received:.2f} s"]
+        parts = [f"total {time.perf_counter() - self.received:.2f} s"]
         if self.sent is not None:
             parts.append(f"wait {(self.sent - self.received) * 1e3:.0f} ms")
             if self.first_token is not None:
                 parts.append(f"first token {(self.first_token - self.sent) * 1e3:.0f} ms")
-            if self.completion_tokens:
-                rate = self.completion_tokens / (now - self.sent)
+            if self.completion_tokens and self.released:
+                rate = self.completion_tokens / (self.released - self.sent)
                 parts.append(f"{self.completion_tokens} tokens, {rate:.1f} tokens/s")
         return ", ".join(parts)
 
 
-# The platform sets it and the engine fills it in, so a handler between them need not pass it on.
-current: ContextVar[Trace | None] = ContextVar("trace", default=None)
+# The job sets it and the engine classes read it, so the handler between them need not pass it on.
+current: ContextVar[Scope | None] = ContextVar("scope", default=None)

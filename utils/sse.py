@@ -11,7 +11,14 @@ MAX_EVENT_BYTES = 32_000_000
 
 class Event(NamedTuple):
     name: str | None
-    data: bytes
+    data: Any  # bytes from the parser, and JSON's value once decoded
+
+
+class Frame(str):
+    """An event as text. It carries the event past the handler, so that nothing parses it again."""
+
+    __slots__ = ("event",)
+    event: Event
 
 
 class Parser:
@@ -64,6 +71,29 @@ def parse(text: str) -> list[Event]:
     return parser.feed(text.encode(errors="replace")) + parser.close()
 
 
+def decoded(text: str) -> list[Event]:
+    """As `parse`, with each event's JSON read. Data that is not JSON, such as `[DONE]`, stays bytes."""
+    return [text.event] if isinstance(text, Frame) else [_decoded(event) for event in parse(text)]
+
+
+def _decoded(event: Event) -> Event:
+    try:
+        return Event(event.name, jsonio.loads(event.data))
+    except ValueError:
+        return event
+
+
 def frame(data: Any, name: str | None = None) -> str:
-    event = f"data: {jsonio.dumps(data).decode()}\n\n"
-    return f"event: {name}\n{event}" if name else event
+    text = f"data: {jsonio.dumps(data).decode()}\n\n"
+    return f"event: {name}\n{text}" if name else text
+
+
+def typed_frame(event: Event) -> Frame:
+    typed = Frame(frame(event.data, event.name))
+    typed.event = event
+    return typed
+
+
+def is_framed(output: Any) -> bool:
+    """Whether a handler's output is one or more whole events."""
+    return isinstance(output, str) and output.startswith(("data:", "event:")) and output.endswith("\n\n")

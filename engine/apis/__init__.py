@@ -1,14 +1,16 @@
 """/v1/messages and /v1/responses on top of chat, where an engine's own route would drop part of a job."""
 
 import contextlib
+import dataclasses
 from collections.abc import AsyncGenerator
 from typing import Any
 
 from engine.apis import messages, responses
-from engine.calls.client import END, Event
-from engine.calls.request import COUNT_TOKENS, MESSAGES, RESPONSES, Request, check
+from engine.calls.client import END
+from engine.calls.request import Request, check
 from utils.errors import IncompleteStream
-from utils.job import CHAT
+from utils.routes import CHAT, COUNT_TOKENS, MESSAGES, RESPONSES
+from utils.sse import Event
 
 ROUTES = (MESSAGES, COUNT_TOKENS, RESPONSES)
 
@@ -17,9 +19,12 @@ class Bridge:
     """One request to one of ROUTES. Translate and stream `chat`, and hand its chunks to a method here."""
 
     def __init__(self, request: Request) -> None:
-        dialect = responses if request.path == RESPONSES else messages
-        self._writer = dialect.Writer(request.fields)
-        self.chat = Request(CHAT, dialect.as_chat(request.fields), stream=True, model=request.model)
+        api = responses if request.path == RESPONSES else messages
+        self._writer = api.Writer({**request.fields, "model": request.model or request.fields.get("model")})
+        body = {**api.as_chat(request.fields), "stream_options": {"include_usage": True}}
+        if request.path == COUNT_TOKENS:  # chat counts a prompt only by reading it
+            body["max_tokens"] = 1
+        self.chat = dataclasses.replace(request, path=CHAT, body=body, stream=True)
         check(self.chat)
 
     async def events(self, chunks: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:

@@ -1,9 +1,12 @@
-"""The kinds of engine. A new one is a module here with a `Backend` subclass, and a line in KINDS."""
+"""The kinds of engine. Each is a package with a `Backend` subclass, named in KINDS or by ENGINE."""
 
 import importlib
+import os
+import sys
 from typing import Any
 
 from engine.backends.base import Backend
+from engine.runtime.diagnosis import Patterns
 from utils.errors import ConfigError
 from utils.settings import Settings
 
@@ -16,10 +19,22 @@ KINDS = {
 
 
 def kind(name: str) -> type[Backend]:
-    if name not in KINDS:
-        raise ConfigError(f"ENGINE={name!r} is not accepted: it must be one of {', '.join(KINDS)}.")
-    module, _, attribute = KINDS[name].partition(".")
-    found: type[Backend] = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)
+    """`name` is a key of KINDS, or `module:Class` for a backend of the user's own."""
+    refusal = f"ENGINE={name!r} is not accepted"
+    if name in KINDS:
+        module, _, attribute = f"{__name__}.{KINDS[name]}".rpartition(".")
+    elif ":" in name:
+        module, _, attribute = name.partition(":")
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # last, so that it cannot hide Stoker's `utils`
+    else:
+        raise ConfigError(f"{refusal}: it must be one of {', '.join(KINDS)}, or module:Class.")
+    try:
+        found = getattr(importlib.import_module(module), attribute)
+    except Exception as error:
+        raise ConfigError(f"{refusal}: {type(error).__name__}: {error}.") from error
+    if not (isinstance(found, type) and issubclass(found, Backend)):
+        raise ConfigError(f"{refusal}: {attribute} is not a subclass of engine.backends.base.Backend.")
     return found
 
 
@@ -28,8 +43,15 @@ def configured(settings: Settings) -> Backend:
 
 
 def identify(listing: list[dict[str, Any]], settings: Settings) -> Backend:
-    """The backend for a server that already runs: by its model list, else by ENGINE, else plain OpenAI."""
-    for name in KINDS:
+    """A running server's backend: the user's own, else by its model list, by ENGINE, or plain OpenAI."""
+    for name in KINDS if settings.engine in KINDS else ():
         if listing and kind(name).recognises(listing[0]):
             return kind(name)(settings)
     return configured(settings) if settings.is_set("engine") else Backend(settings)
+
+
+def every_pattern(settings: Settings) -> Patterns:
+    """For a server whose kind is not known: behind a proxy, it may be any of them."""
+    each = [kind(name)(settings) for name in KINDS]
+    own = [backend.patterns for backend in each if type(backend).patterns is not Backend.patterns]
+    return Patterns(*(sum(field, ()) for field in zip(*own, strict=True)))

@@ -1,27 +1,64 @@
 """What Stoker asks of a kind of engine. On its own, this class is a plain OpenAI server."""
 
 import logging
-from collections.abc import AsyncGenerator, Sequence
-from typing import Any
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from engine.calls.client import Client, Event
+from engine.calls.client import Client
+from engine.calls.errors import overflow_in
 from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.launch import Launch, Planner
+from engine.runtime.diagnosis import Patterns, first_match
+from utils.errors import StokerError
+from utils.routes import COMPLETIONS
 from utils.settings import Settings
+from utils.sse import Event
+
+# Members that released backends know by another name. Whichever a subclass defines counts as both.
+_RELEASED_NAMES = {
+    "normalised": "known",
+    "why_on_cpu": "cpu_share",
+    "prefers_stream": "assembles",
+    "exited_silently": "lost_its_last_words",
+}
+
+
+class Benchmark(NamedTuple):
+    """The load that measures an engine, where a platform wants a score."""
+
+    route: str = COMPLETIONS
+    tokens: int = 500
+    concurrency: int = 10
 
 
 class Backend:
     name = "OpenAI-compatible server"
-    known = False  # its habits are known, so requests and replies are brought to one form
-    fans_out = False  # it needs one request per choice
     health_path = "/health"
     default_slots = 8
+    benchmark = Benchmark()
+    normalised = False  # Stoker gives the replies their model name, and asks streams for usage
+    fans_out = False  # the engine needs one request per choice
+    reports_slots = False  # `inspect` is cheap and reads the slots from the server, so it is repeated
+    native_routes: tuple[str, ...] = ()  # routes of another dialect that the engine serves itself
+    extra_fields: frozenset[str] = frozenset()  # optional completions fields that the engine honours
+    unfiltered: Mapping[str, Any] = {}  # fields that turn off the sampling filters that it applies unasked
+    handles_stops = True  # False has a dialect match stop strings itself, where it can
+
+    def __init_subclass__(cls) -> None:
+        _share_released_names(cls)
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 
-    # Starting it
+    @property
+    def patterns(self) -> Patterns:
+        """What the engine's errors and log lines mean. By default, what they would on any of Stoker's."""
+        from engine.backends import every_pattern
+
+        return every_pattern(self.settings)
+
+    # Starting the engine
 
     def plan(self, planner: Planner) -> Launch:
         """The command to run. It may block: this is where weights and programs are fetched."""
@@ -38,11 +75,11 @@ class Backend:
         """
         return False
 
-    def lost_its_last_words(self, output: Sequence[str]) -> bool:
+    def exited_silently(self, output: Sequence[str]) -> bool:
         """Whether an engine that exited while starting dropped the lines that say why."""
         return False
 
-    def cpu_share(self, launch: Launch, output: Sequence[str], profile: Profile) -> str | None:
+    def why_on_cpu(self, launch: Launch, output: Sequence[str], profile: Profile) -> str | None:
         """Why some or all of the model runs on the CPU, or None if all of it is on the GPU."""
         return None
 
@@ -50,7 +87,7 @@ class Backend:
         """The level and text under which to log a line that the engine prints while it serves."""
         return logging.INFO, line
 
-    # Knowing it
+    # Knowing the engine
 
     @staticmethod
     def recognises(entry: dict[str, Any]) -> bool:
@@ -71,12 +108,16 @@ class Backend:
         slots = settings.max_concurrency or (launch and launch.slots) or self.default_slots
         return Profile(models, slots, settings.max_model_len, listing)
 
-    # Calling it
+    # Calling the engine
+
+    def runs_as_chat(self, request: Request, profile: Profile) -> bool:
+        """Whether Stoker must answer this Messages or Responses request by way of chat."""
+        return False
 
     def translate(self, request: Request, profile: Profile) -> None:
         """Rewrite the body for this engine, or raise. Replace nested values; they are the caller's."""
 
-    def assembles(self, request: Request) -> bool:
+    def prefers_stream(self, request: Request) -> bool:
         """Whether to stream this plain request from the engine and join the chunks."""
         return False
 
@@ -87,8 +128,28 @@ class Backend:
         return client.events(request.path, self.streamed(request))
 
     def streamed(self, request: Request) -> dict[str, Any]:
-        """The body as a streaming one, which asks a known engine for usage."""
+        """The body as a streaming one, which asks for usage if replies are normalised."""
         body = {**request.fields, "stream": True}
-        if self.known and request.generates:
+        if self.normalised and request.generates:
             body["stream_options"] = {**(body.get("stream_options") or {}), "include_usage": True}
         return body
+
+    async def explain(
+        self, error: StokerError, client: Client, request: Request, profile: Profile
+    ) -> StokerError:
+        """The error to report for a failure of `send` or `stream`."""
+        patterns = self.patterns
+        shared = ("out of memory|CUDA error", *patterns.shared_failures)
+        error.hits_every_request = bool(first_match(shared, [error.message]))
+        return overflow_in(error.message, patterns.overflows) or error
+
+
+def _share_released_names(backend: type[Backend]) -> None:
+    own = dict(vars(backend))
+    for pair in _RELEASED_NAMES.items():
+        for defined, other in (pair, pair[::-1]):
+            if defined in own and other not in own:
+                setattr(backend, other, own[defined])
+
+
+_share_released_names(Backend)

@@ -5,7 +5,7 @@ An image build runs it, so that no start has to wait for them.
 
 import sys
 
-from engine.backends.vllm.flags import known
+from engine.backends.vllm.flags import installed
 from engine.launch import Planner
 from engine.runtime.machine import Machine
 from utils.errors import HostError, StokerError
@@ -16,8 +16,8 @@ def main() -> None:
     try:
         settings = Settings.load()
         program = Planner(settings, Machine(), port=0).program("vllm")
-        table = known(program, settings.cache_dir, derive=True)
-        if not table or known(program, settings.cache_dir, derive=False) is None:
+        table = installed(program, settings.cache_dir, derive=True)
+        if not table or installed(program, settings.cache_dir, derive=False) is None:
             raise HostError(f"Cannot write to {settings.cache_dir}. Check STOKER_CACHE.")
     except StokerError as error:
         sys.exit(f"Error: {error.message}")

@@ -1,16 +1,18 @@
 """HTTP to one engine: JSON and event streams in, Stoker's errors out."""
 
 import contextlib
+import math
 import re
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from engine.calls.errors import error_from
 from utils import aio, jsonio, sse
 from utils.aio import Watchdog
 from utils.errors import EngineError, EngineTimeout, EngineUnavailable, InvalidRequest, StokerError, TooLarge
 from utils.settings import Settings
+from utils.sse import Event
 
 if TYPE_CHECKING:
     import aiohttp
@@ -19,12 +21,8 @@ NOT_IMPLEMENTED = 501  # how a minimal server says that it has no such route
 MAX_REPLY_BYTES = 256_000_000
 # llama.cpp and vLLM close an idle connection after 5 s; letting go first avoids racing them.
 _KEEP_ALIVE_S = 3
+_AT_ONCE_S = 0.2  # a connection that fails later than this may have been read from
 _COMMENTS = re.compile(rb"(?::[^\r\n]*[\r\n]+)+")
-
-
-class Event(NamedTuple):
-    name: str | None
-    data: Any
 
 
 END = Event(None, "[DONE]")
@@ -39,13 +37,12 @@ class Client:
         self.reads = 0  # rises whenever a request makes progress
         self._session: aiohttp.ClientSession | None = None
         self._closer: AsyncGenerator[None, None] | None = None
-        self._kept_until = 0.0  # until then, a request may find a connection in the pool
-        self._dogs: set[Watchdog] = set()
+        self._watchdogs: set[Watchdog] = set()
 
     async def probe(self, path: str, body: Any = None, timeout_s: float = 10) -> tuple[int, Any]:
         """Status and JSON (or None) of a call of Stoker's own. Status 0 means that nothing answered."""
         try:
-            with self._watch(timeout_s, "", report=False) as dog, dog:
+            with self._watch(timeout_s, "", report=False) as watchdog, watchdog:
                 async with await self._open(path, body, reuse=False) as response:
                     raw = await response.read()
         except EngineError:
@@ -57,33 +54,33 @@ class Client:
 
     async def json(self, path: str, body: Any) -> Any:
         """The reply to a request that is not streamed. A `body` of None makes it a GET."""
-        with self._watch(self.settings.reply_timeout, "REQUEST_TIMEOUT, or else STALL_TIMEOUT") as dog, dog:
+        with (
+            self._watch(self.settings.reply_timeout, "REQUEST_TIMEOUT, or else STALL_TIMEOUT") as watchdog,
+            watchdog,
+        ):
             async with await self._open(path, body, reuse=True) as response:
                 raw = await _read(response)
         self.reads += 1
-        self._note_kept()
         return _parsed(raw, response.status, path)
 
     async def chunks(self, path: str, body: Any, *, reuse: bool = True) -> AsyncGenerator[bytes, None]:
         """The bytes of a streamed reply. Closing the generator hangs up, which stops the engine."""
-        with self._watch(self.settings.stall_timeout, "STALL_TIMEOUT") as dog:
-            with dog:
+        with self._watch(self.settings.stall_timeout, "STALL_TIMEOUT") as watchdog:
+            with watchdog:
                 response = await self._open(path, body, reuse)
             async with response:
                 if response.status >= 300:
-                    with dog:
+                    with watchdog:
                         raw = await _read(response)
-                    self._note_kept()
                     _parsed(raw, response.status, path)
                 chunk = b"\n\n"
                 while True:
                     between_events = chunk.endswith((b"\n\n", b"\r\n\r\n"))
-                    with dog:
+                    with watchdog:
                         chunk = await response.content.readany()
                         while between_events and _COMMENTS.fullmatch(chunk):  # a keep-alive is no progress
                             chunk = await response.content.readany()
                     if not chunk:
-                        self._note_kept()
                         return
                     self.reads += 1
                     yield chunk
@@ -111,8 +108,8 @@ class Client:
 
     def abort(self, error: StokerError) -> None:
         """Fail every request in flight."""
-        for dog in self._dogs:
-            dog.trip(EngineUnavailable(error.message))
+        for watchdog in self._watchdogs:
+            watchdog.trip(EngineUnavailable(error.message))
 
     async def close(self) -> None:
         if self._closer:
@@ -122,13 +119,13 @@ class Client:
     def _watch(self, seconds: float, setting: str, report: bool = True) -> Iterator[Watchdog]:
         import aiohttp
 
-        dog = Watchdog(
+        watchdog = Watchdog(
             seconds, lambda: EngineTimeout(f"The engine sent nothing for {seconds:g} s ({setting}).")
         )
-        self._dogs.add(dog)
+        self._watchdogs.add(watchdog)
         try:
             try:
-                yield dog
+                yield watchdog
             except aiohttp.ClientConnectorError as error:
                 raise EngineUnavailable(f"Cannot connect to the engine at {self.url}.") from error
             except (aiohttp.ClientError, OSError) as error:
@@ -141,8 +138,8 @@ class Client:
                 self.on_trouble(error)
             raise
         finally:
-            self._dogs.discard(dog)
-            dog.close()
+            self._watchdogs.discard(watchdog)
+            watchdog.close()
 
     async def _open(self, path: str, body: Any, reuse: bool) -> "aiohttp.ClientResponse":
         import aiohttp
@@ -158,21 +155,27 @@ class Client:
             except TypeError as error:
                 raise InvalidRequest(f"The request is not JSON: {error}.") from None
         session = self._session or await self._start_session()
+        connection = {"reused_at": -math.inf}
         options: dict[str, Any] = {"data": data, "headers": headers, "allow_redirects": False}
         method, url = "GET" if body is None else "POST", self.url + path
-        if time.monotonic() < self._kept_until:
-            # The engine may close a kept connection just as it is reused. Nothing was answered, so try again.
-            with contextlib.suppress(aiohttp.ClientConnectionError):
-                return await session.request(method, url, **options)
-        return await session.request(method, url, **options)
-
-    def _note_kept(self) -> None:
-        self._kept_until = time.monotonic() + _KEEP_ALIVE_S
+        try:
+            return await session.request(method, url, trace_request_ctx=connection, **options)
+        except aiohttp.ClientConnectionError:
+            if time.monotonic() - connection["reused_at"] > _AT_ONCE_S:
+                raise
+        # The engine closed a kept connection just as it was reused, so it has not seen the request.
+        return await session.request(method, url, trace_request_ctx=connection, **options)
 
     async def _start_session(self) -> "aiohttp.ClientSession":
         import aiohttp
 
+        async def note_reuse(_: object, context: Any, __: object) -> None:
+            context.trace_request_ctx["reused_at"] = time.monotonic()
+
+        reuse = aiohttp.TraceConfig()
+        reuse.on_connection_reuseconn.append(note_reuse)
         session = self._session = aiohttp.ClientSession(
+            trace_configs=[reuse],
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
             timeout=aiohttp.ClientTimeout(),
             cookie_jar=aiohttp.DummyCookieJar(),

@@ -1,22 +1,15 @@
 """Reads the error out of an engine's reply, whichever engine sent it."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from utils.errors import ContextOverflow, EngineError, InvalidRequest, Overloaded, StokerError
 
 _MAX_MESSAGE_CHARS = 4000
-_OVERFLOWS = (
-    # llama.cpp
-    r"\((?P<prompt>\d+) tokens\) (exceeds|is larger than) the \w+ context size \((?P<limit>\d+) tokens\)",
-    r"input \((?P<prompt>\d+) tokens\) is too large.{0,80}batch size: (?P<limit>\d+)",
-    # TGI
-    r"must be <= (?P<limit>\d+)\. Given: (?P<prompt>\d+) `inputs` tokens and (?P<output>\d+) `max_new",
-    r"`inputs` must have less than (?P<limit>\d+) tokens\. Given: (?P<prompt>\d+)",
-    # vLLM and OpenAI. "At least N" is where the engine stopped counting, so it only proves an overflow.
-    r"maximum context length is (?P<limit>\d+) tokens.{0,80}"
-    r"\((?P<prompt>\d+) in [a-z ]+[,;] (?P<output>\d+) ",
-    r"max_\w*tokens=(?P<output>\d+) ?cannot be greater than max_model_len=(max_total_tokens=)?(?P<limit>\d+)",
+# As OpenAI words it. vLLM's "at least N" is where it stopped counting, so that only proves an overflow.
+_OVERFLOW = (
+    r"maximum context length is (?P<limit>\d+) tokens.{0,80}\((?P<prompt>\d+) in [a-z ]+[,;] (?P<output>\d+) "
 )
 
 
@@ -30,9 +23,6 @@ def error_from(status: int, body: Any) -> StokerError:
     if status < 300:
         own = fields.get("code") or fields.get("status") or fields.get("http_status_code")
         status = own if isinstance(own, int) and 400 <= own <= 599 else 500
-
-    if overflow := _overflow(message):
-        return overflow
     if status < 400:
         return EngineError(
             f"The engine answered with a redirect ({status}), which is never followed.", status=502
@@ -45,8 +35,9 @@ def error_from(status: int, body: Any) -> StokerError:
     return EngineError(message, status=status)
 
 
-def _overflow(message: str) -> ContextOverflow | None:
-    for pattern in _OVERFLOWS:
+def overflow_in(message: str, patterns: Sequence[str]) -> ContextOverflow | None:
+    """`patterns` are an engine's own wordings, with the groups `limit` and perhaps `prompt` and `output`."""
+    for pattern in (*patterns, _OVERFLOW):
         if found := re.search(pattern, message):
             numbers = {name: int(value) for name, value in found.groupdict().items()}
             return ContextOverflow.of(numbers["limit"], numbers.get("prompt"), numbers.get("output"))

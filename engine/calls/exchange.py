@@ -3,39 +3,59 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
+from engine.apis import Bridge
 from engine.calls import fanout
-from engine.calls.client import END, Event
+from engine.calls.client import END
 from engine.calls.link import Link
 from engine.calls.profile import Profile
-from engine.calls.request import MESSAGES, MODELS, RESPONSES, ROUTES, Request
-from utils import deltas, scope
+from engine.calls.request import Request
+from utils import deltas, sse
 from utils.errors import ContextOverflow, EngineError, IncompleteStream, StokerError
+from utils.routes import COUNT_TOKENS, ENGINE_ROUTES, MODELS, OTHER
+from utils.scope import Scope
+from utils.sse import Event
 
-_LAST_EVENTS = {MESSAGES: ("message_stop",), RESPONSES: ("response.completed", "response.incomplete")}
 
-
-async def reply(link: Link, request: Request) -> Any:
-    """The whole reply to a request that is not streamed."""
+async def outputs(link: Link, request: Request) -> AsyncGenerator[Any, None]:
+    """The whole reply, or each event as text. A stream that does not reach its proper end raises."""
     profile = await link.ready()
     if request.path == MODELS:
-        return profile.models_reply() if profile.models else await link.client.json(MODELS, None)
-    parts = _prepare(link, request, profile)
-    if len(parts) == 1:
-        return await _reply(link, parts[0], profile)
-    return await fanout.gather(request, [_reply(link, part, profile) for part in parts])
+        yield profile.models_reply() if profile.models else await link.client.json(MODELS, None)
+        return
+    _choose_model(link, request, profile)
+    bridge = Bridge(request) if link.backend.runs_as_chat(request, profile) else None
+    sent = bridge.chat if bridge else request
+    parts = _translated(link, sent, profile)
+    try:
+        if request.stream:
+            events = _stream(link, sent, parts, profile)
+            async with contextlib.aclosing(bridge.events(events) if bridge else events) as events:
+                async for event in events:
+                    yield sse.DONE if event is END else sse.typed_frame(event)
+        elif bridge:
+            reply = await bridge.reply(_stream(link, sent, parts, profile))
+            yield {"input_tokens": reply["usage"]["input_tokens"]} if request.path == COUNT_TOKENS else reply
+        elif len(parts) == 1:
+            yield await _reply(link, parts[0], profile)
+        else:
+            yield await fanout.gather(request, [_reply(link, part, profile) for part in parts])
+    except StokerError:
+        raise
+    except (LookupError, TypeError, AttributeError, ValueError) as error:  # its text may quote the answer
+        message = f"The engine's answer on {request.path} has the wrong form ({type(error).__name__})."
+        raise EngineError(message, status=502) from error
 
 
-async def stream(link: Link, request: Request) -> AsyncGenerator[Event, None]:
-    """The events of a streamed request. A stream that does not reach its proper end raises."""
-    profile = await link.ready()
+async def _stream(
+    link: Link, request: Request, parts: list[Request], profile: Profile
+) -> AsyncGenerator[Event, None]:
     options = request.fields.get("stream_options") or {}
-    parts = _prepare(link, request, profile)
     streams = [_events(link, part, profile) for part in parts]
     events = streams[0] if len(parts) == 1 else fanout.interleave(request, streams)
-    tidy = request.generates and link.backend.known and not options.get("continuous_usage_stats")
+    tidy = request.generates and link.backend.normalised and not options.get("continuous_usage_stats")
     usage = None
     async with contextlib.aclosing(events):
         async for event in events:
@@ -53,18 +73,30 @@ async def stream(link: Link, request: Request) -> AsyncGenerator[Event, None]:
         yield END
 
 
-def _prepare(link: Link, request: Request, profile: Profile) -> list[Request]:
-    if request.body is None:
-        return [request]
-    asked = request.body.get("model")
-    if request.path in ROUTES and (name := profile.choose(asked)):
+def _choose_model(link: Link, request: Request, profile: Profile) -> None:
+    wanted = request.fields.get("model")
+    if request.path in ENGINE_ROUTES and (name := profile.choose(wanted)):
         # A server of unknown kind may serve names that it does not list, so it is asked first.
-        as_given = asked and not link.backend.known and asked not in profile.models
+        as_given = wanted and not link.backend.normalised and wanted not in profile.models
         if not as_given:
-            request.body["model"] = profile.models[name]
-            request.model = name if link.backend.known or name != profile.models[name] else None
-    link.backend.translate(request, profile)
+            request.fields["model"] = profile.models[name]
+            request.model = name if link.backend.normalised or name != profile.models[name] else None
+
+
+def _translated(link: Link, request: Request, profile: Profile) -> list[Request]:
+    """The request in the engine's terms: one for each choice, if the engine needs that."""
+    if request.body is not None:
+        link.backend.translate(request, profile)
     return fanout.split(request) if request.generates and link.backend.fans_out else [request]
+
+
+@contextlib.asynccontextmanager
+async def _in_slot(link: Link, request: Request, profile: Profile) -> AsyncIterator[None]:
+    async with link.slot(request.scope):
+        try:
+            yield
+        except StokerError as error:
+            raise await link.backend.explain(error, link.client, request, profile) from None
 
 
 def _second_try(request: Request, error: StokerError, profile: Profile) -> Request | None:
@@ -76,7 +108,7 @@ def _second_try(request: Request, error: StokerError, profile: Profile) -> Reque
     ):
         body = {**request.fields, "max_tokens": error.room}
         return dataclasses.replace(request, body=body, default_limit=False)
-    if error.status == 404 and request.path in ROUTES and len(profile.models) == 1:
+    if error.status == 404 and request.path in ENGINE_ROUTES and len(profile.models) == 1:
         (only,) = profile.models.values()
         if request.fields.get("model") != only:
             return dataclasses.replace(request, body={**request.fields, "model": only})
@@ -84,14 +116,14 @@ def _second_try(request: Request, error: StokerError, profile: Profile) -> Reque
 
 
 async def _reply(link: Link, request: Request, profile: Profile) -> Any:
-    if link.backend.assembles(request):
+    if link.backend.prefers_stream(request):
         whole: dict[str, Any] = {}
         async with contextlib.aclosing(_events(link, request, profile)) as events:
             async for event in events:
                 deltas.add(whole, event.data)
         return deltas.as_reply(whole)
     try:
-        async with link.slot():
+        async with _in_slot(link, request, profile):
             data = await link.backend.send(link.client, request, profile)
     except StokerError as error:
         if again := _second_try(request, error, profile):
@@ -101,22 +133,22 @@ async def _reply(link: Link, request: Request, profile: Profile) -> Any:
         if request.generates:
             _choices(data)
         _rename(data, request.model)
-        _record(data.get("usage"), 0)
+        _count(request.scope, data.get("usage"), 0)
     return data
 
 
 async def _events(link: Link, request: Request, profile: Profile) -> AsyncGenerator[Event, None]:
-    job, progress = scope.current.get(), _Progress(request)
+    scope, progress = request.scope, _Progress(request)
     try:
         async with (
-            link.slot(),
+            _in_slot(link, request, profile),
             contextlib.aclosing(link.backend.stream(link.client, request, profile)) as events,
         ):
             async for event in events:
                 if event is END:
                     continue
-                if job and job.first_token is None:
-                    job.first_token = time.perf_counter()
+                if scope.first_token is None:
+                    scope.first_token = time.perf_counter()
                 progress.see(event)
                 _rename(event.data, request.model)
                 yield event
@@ -127,7 +159,7 @@ async def _events(link: Link, request: Request, profile: Profile) -> AsyncGenera
     else:
         return
     finally:
-        _record(progress.usage, progress.events)
+        _count(scope, progress.usage, progress.events)
     async with contextlib.aclosing(_events(link, again, profile)) as events:
         async for event in events:
             yield event
@@ -148,7 +180,7 @@ class _Progress:
         self.events += 1
         data = event.data
         if not isinstance(data, dict):
-            if self._request.path in ROUTES:
+            if self._request.path in ENGINE_ROUTES:
                 raise EngineError("The engine sent an event that is not a JSON object.", status=502)
             return
         self.usage = data.get("usage") or self.usage
@@ -166,7 +198,7 @@ class _Progress:
         if self._generates:
             complete = bool(self._finished) and self._begun <= self._finished
         else:
-            last = _LAST_EVENTS.get(self._request.path)
+            last = ENGINE_ROUTES.get(self._request.path, OTHER).last_events
             complete = self._last_type in last if last else self.events > 0
         if not complete:
             raise IncompleteStream(
@@ -192,9 +224,8 @@ def _rename(data: Any, model: str | None) -> None:
                 holder["model"] = model
 
 
-def _record(usage: Any, events: int) -> None:
+def _count(scope: Scope, usage: Any, events: int) -> None:
     """Add to the job's token counts. With no usage, events are the best estimate there is."""
-    if job := scope.current.get():
-        counts = usage if isinstance(usage, dict) else {}
-        job.prompt_tokens += counts.get("prompt_tokens") or counts.get("input_tokens") or 0
-        job.completion_tokens += counts.get("completion_tokens") or counts.get("output_tokens") or events
+    counts = usage if isinstance(usage, dict) else {}
+    scope.prompt_tokens += counts.get("prompt_tokens") or counts.get("input_tokens") or 0
+    scope.completion_tokens += counts.get("completion_tokens") or counts.get("output_tokens") or events

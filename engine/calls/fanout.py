@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import AsyncGenerator, Coroutine, Sequence
 from typing import Any
 
-from engine.calls.client import Event
 from engine.calls.request import MAX_CHOICES, Request
 from utils import aio
 from utils.errors import InvalidRequest
-from utils.job import COMPLETIONS
+from utils.routes import COMPLETIONS
+from utils.sse import Event
 
 
 def split(request: Request) -> list[Request]:

@@ -3,33 +3,38 @@
 import asyncio
 import contextlib
 import time
+from collections import OrderedDict
 from collections.abc import AsyncIterator
 from typing import Any
 
 from engine import backends
+from engine.calls.call import Call
 from engine.calls.client import NOT_IMPLEMENTED, Client
 from engine.calls.profile import Profile
 from engine.launch import Launch
-from utils import scope
 from utils.errors import ConfigError, EngineUnavailable, StokerError
+from utils.scope import Scope
 from utils.settings import Settings
 
 DEFAULT_URL = "http://localhost:3098"
+_IDLE_CALL_S = 0.05
 
 
 class Link:
     """Belongs to one event loop. A supervisor, if there is one, opens and pauses it."""
 
-    def __init__(self, settings: Settings, url: str | None = None, *, open: bool = True) -> None:
+    def __init__(self, settings: Settings, *, open: bool = True) -> None:
         self.settings = settings
-        self.client = Client(url or settings.engine_url or DEFAULT_URL, settings.engine_api_key, settings)
+        self.client = Client(settings.engine_url or DEFAULT_URL, settings.engine_api_key, settings)
         self.backend = backends.configured(settings)
         self.profile: Profile | None = None
         self.failure: StokerError | None = None
-        self.waiting = self.running = 0  # requests that wait for a slot, and that hold one
+        self.calls: set[Call] = set()
+        self.running = 0  # requests that hold a slot
+        self._turns: OrderedDict[asyncio.Future[None], None] = OrderedDict()  # of those that wait for one
+        self._looks_for_idle_calls = False
         self._open = asyncio.Event()
         self._looking = asyncio.Lock()
-        self._slots: asyncio.Semaphore | None = None
         if open:
             self._open.set()
 
@@ -37,8 +42,17 @@ class Link:
     def is_open(self) -> bool:
         return self._open.is_set() and not self.failure
 
+    @property
+    def slots(self) -> int:
+        return self.profile.slots if self.profile else 0
+
+    @property
+    def waiting(self) -> int:
+        return len(self._turns)
+
     def open(self) -> None:
         self._open.set()
+        self._give_turns()
 
     def pause(self) -> None:
         """Hold new requests back until `open` or `fail`."""
@@ -46,9 +60,10 @@ class Link:
             self._open.clear()
 
     def fail(self, error: StokerError) -> None:
-        """Fail the requests that wait, and every later one."""
+        """Fail the requests in flight, those that wait, and every later one."""
         self.failure = self.failure or error
-        self._open.set()
+        self.client.abort(error)
+        self.open()
 
     async def opened(self) -> None:
         while not self._open.is_set():
@@ -68,12 +83,13 @@ class Link:
     async def look_up(self, launch: Launch | None = None) -> Profile:
         """Have the engine load its model and say what it serves. With no `launch`, first learn its kind."""
         listing = await self._listing()
-        if launch is None:
-            self.backend = backends.identify(listing, self.settings)
-        if await self.backend.load(self.client, launch):
+        backend = self.backend if launch else backends.identify(listing, self.settings)
+        if await backend.load(self.client, launch):
             listing = await self._listing()
-        self.profile = await self.backend.inspect(self.client, listing, launch)
-        return self.profile
+        profile = await backend.inspect(self.client, listing, launch)
+        self.backend, self.profile = backend, profile
+        self._give_turns()
+        return profile
 
     async def _listing(self) -> list[dict[str, Any]]:
         status, reply = await self.client.probe("/v1/models")
@@ -89,45 +105,35 @@ class Link:
         ]
 
     @contextlib.asynccontextmanager
-    async def slot(self) -> AsyncIterator[None]:
+    async def slot(self, scope: Scope) -> AsyncIterator[None]:
         """Hold one of the engine's slots. Requests get them in the order in which they asked."""
-        slots = (self.profile or await self.ready()).slots
-        self._slots = self._slots or asyncio.Semaphore(slots)
-        self.waiting += 1
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._turns[turn] = None
+        self._give_turns()
         try:
-            await self._slots.acquire()
-        finally:
-            self.waiting -= 1
-        self.running += 1
-        try:
+            if not turn.done() and not self._looks_for_idle_calls:
+                self._free_idle_calls()
+            await turn
             await self.opened()
-            if (job := scope.current.get()) and job.sent is None:
-                job.sent = time.perf_counter()
+            scope.sent = scope.sent or time.perf_counter()
             yield
         finally:
-            self.running -= 1
-            self._slots.release()
+            self._turns.pop(turn, None)
+            if turn.done() and not turn.cancelled():
+                scope.released = time.perf_counter()
+                self.running -= 1
+                self._give_turns()
 
+    def _give_turns(self) -> None:
+        while self._turns and (self.failure or (self.is_open and self.running < self.slots)):
+            turn, _ = self._turns.popitem(last=False)
+            if not turn.cancelled():
+                self.running += 1
+                turn.set_result(None)
 
-_started: Link | None = None
-_attached: dict[tuple[asyncio.AbstractEventLoop, Settings], Link] = {}
-
-
-def use(link: Link | None) -> None:
-    """Send every engine object's requests to this link, which a supervisor has started."""
-    global _started
-    _started = link
-
-
-def started() -> Link | None:
-    return _started
-
-
-def attached(settings: Settings) -> Link:
-    """The running loop's link to the server that `settings` name, shared by all engine objects."""
-    key = asyncio.get_running_loop(), settings
-    if key not in _attached:
-        for stale in [old for old in list(_attached) if old[0].is_closed()]:
-            _attached.pop(stale, None)
-        _attached[key] = Link(settings)
-    return _attached[key]
+    def _free_idle_calls(self) -> None:
+        self._looks_for_idle_calls = bool(self._turns)
+        if self._turns:
+            asyncio.get_running_loop().call_later(_IDLE_CALL_S, self._free_idle_calls)
+            for call in self.calls:
+                call.read_ahead_if_idle()

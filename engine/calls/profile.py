@@ -12,24 +12,24 @@ class Profile:
     slots: int
     context: int | None = None  # tokens per request
     listing: list[dict[str, Any]] = field(default_factory=list)  # the engine's own /v1/models entries
-    details: dict[str, Any] = field(default_factory=dict)  # whatever else the backend keeps
+    digest: str | None = None  # of the default model, where the engine gives one
 
     @property
     def served(self) -> str | None:
         return next(iter(self.models), None)
 
-    def choose(self, asked: str | None) -> str | None:
+    def choose(self, wanted: str | None) -> str | None:
         """The public name of the model that answers. With one model, any name means that one."""
-        if asked in self.models:
-            return asked
-        if not asked or len(self.models) <= 1:
+        if wanted in self.models:
+            return wanted
+        if not wanted or len(self.models) <= 1:
             return self.served
         for name, engine_name in self.models.items():
-            if asked == engine_name or asked.lower() == name.lower():
+            if wanted == engine_name or wanted.lower() == name.lower():
                 return name
         choices = ", ".join(self.models)
         raise ModelNotFound(
-            f"The model {asked[:100]!r} is not served here. Use one of: {choices}.", param="model"
+            f"The model {wanted[:100]!r} is not served here. Use one of: {choices}.", param="model"
         )
 
     def models_reply(self) -> dict[str, Any]:

@@ -1,24 +1,19 @@
-"""The routes that a job may call, and a job as a checked request to one of them."""
+"""A job as a checked request to one of the engine's routes."""
 
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Any
 
 from utils.errors import InvalidRequest, InvalidRoute
-from utils.job import CHAT, COMPLETIONS, JobInput
+from utils.job import JobInput
+from utils.routes import CHAT, COMPLETIONS, ENGINE_ROUTES, MODELS, OTHER
+from utils.scope import Scope
 from utils.settings import Settings
 
-MODELS = "/v1/models"
-EMBEDDINGS = "/v1/embeddings"
-RESPONSES = "/v1/responses"
-MESSAGES = "/v1/messages"
-COUNT_TOKENS = "/v1/messages/count_tokens"
-RERANK = ("/v1/rerank", "/rerank")
-TOKENIZE = "/tokenize"
-ROUTES = (MODELS, CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES, COUNT_TOKENS, *RERANK, TOKENIZE)
 MAX_CHOICES = 128
-_NATIVE_ROUTES = {"TGI": ("/", "/generate", "/generate_stream", "/info")}  # by the backend's name
+LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict")
 
 # Routes that change or stop an engine. EXTRA_ROUTES can open them for reading only.
 _ADMIN = re.compile(
@@ -35,6 +30,7 @@ class Request:
     stream: bool = False  # what the caller asked for
     model: str | None = None  # the name that the caller will see in the reply
     default_limit: bool = False  # `max_tokens` may be lowered to what fits the context
+    scope: Scope = field(default_factory=Scope)  # of the job that is charged for it
 
     @property
     def generates(self) -> bool:
@@ -46,40 +42,36 @@ class Request:
         return {} if self.body is None else self.body
 
 
-def build(job: JobInput, settings: Settings, backend: str = "") -> Request:
+def build(job: JobInput, settings: Settings, native_routes: Collection[str] = ()) -> Request:
     """Check a job that names a route. The request gets its own shallow copy of the body."""
     path, body = job.openai_route or "", job.openai_input
-    if path not in ROUTES and path not in (*settings.extra_routes, *_NATIVE_ROUTES.get(backend, ())):
+    if path not in ENGINE_ROUTES and path not in (*settings.extra_routes, *native_routes):
         raise InvalidRoute(path)
     if path == MODELS:
         return Request(path, None)
-    if path not in ROUTES and (job.method or ("POST" if body else "GET")) == "GET":
+    if path not in ENGINE_ROUTES and (job.method or ("POST" if body else "GET")) == "GET":
         return Request(path, None)
     if _ADMIN.match(path):
         raise InvalidRequest(f"{path} manages the engine, so a job may not post to it.", param="route")
     if job.method == "GET":
         raise InvalidRequest(f"`method` must be POST for {path}.", param="method")
-    if not body and path in ROUTES:
+    if not body and path in ENGINE_ROUTES:
         raise InvalidRequest(f"{path} needs a request body in `openai_input`.", param="openai_input")
 
-    can_stream = path in (CHAT, COMPLETIONS, RESPONSES, MESSAGES) or path not in ROUTES
-    request = Request(path, dict(body or {}), stream=job.stream and can_stream)
+    request = Request(path, dict(body or {}), stream=job.stream and ENGINE_ROUTES.get(path, OTHER).streams)
     if request.generates:  # parameters beside the body count, unless it names them too
         request.body = {**job.params, **request.fields}
     if request.stream or "stream" in request.fields:
         request.fields["stream"] = request.stream
     check(request)
-    if path == COMPLETIONS and all(request.fields.get(name) is None for name in _LIMITS):
+    if path == COMPLETIONS and all(request.fields.get(name) is None for name in LIMITS):
         request.fields["max_tokens"], request.default_limit = settings.default_max_tokens, True
     return request
 
 
-_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
-
-
 def check(request: Request) -> None:
     """Refuse what engines would each misread in a way of their own."""
-    if request.path not in ROUTES:
+    if request.path not in ENGINE_ROUTES:
         return
     body = request.fields
 
@@ -87,10 +79,10 @@ def check(request: Request) -> None:
         if not holds:
             raise InvalidRequest(f"`{name}` is not accepted: it must be {rule}.", param=name)
 
-    for name in (*_LIMITS, "n", "seed", "top_k"):
+    for name in (*LIMITS, "n", "seed", "top_k"):
         if isinstance(value := body.get(name), float) and value.is_integer():  # as spreadsheets write them
             body[name] = int(value)
-    for name in _LIMITS:
+    for name in LIMITS:
         value = body.get(name)
         valid = value is None or (type(value) is int and (0 < value < 2**31 or value == -1))
         require(name, valid, "a whole number above 0 and below 2**31, or -1 for no limit")

@@ -2,7 +2,6 @@
 
 import asyncio
 import collections
-import contextlib
 import logging
 import os
 import re
@@ -59,16 +58,12 @@ class Process:
         """End the whole process group: SIGTERM, a bounded wait, SIGKILL."""
         try:
             if not force:
-                self._signal(signal.SIGTERM)
+                reaper.signal_group(self.pid, signal.SIGTERM)
                 await asyncio.wait([self._exit], timeout=_STOP_GRACE_S)
         finally:
-            self._signal(signal.SIGKILL)
+            reaper.signal_group(self.pid, signal.SIGKILL)
             self._release()
         await asyncio.wait([self._exit], timeout=_STOP_GRACE_S)
-
-    def _signal(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, number)
 
     def _wait(self) -> int:
         code = self._child.wait()

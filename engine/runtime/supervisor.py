@@ -2,22 +2,22 @@
 
 import asyncio
 import collections
+import contextlib
 import logging
 import math
 import socket
 import time
 
-from engine.calls import link
 from engine.calls.client import NOT_IMPLEMENTED
-from engine.calls.profile import Profile
+from engine.calls.link import Link
 from engine.calls.request import Request
 from engine.launch import LOOPBACK, Launch, Planner
 from engine.runtime import diagnosis
 from engine.runtime.machine import Machine
 from engine.runtime.process import Process
-from utils import aio
+from utils import aio, reaper
 from utils.errors import EngineTimeout, EngineUnavailable, HostError, StartupError, StokerError
-from utils.job import COMPLETIONS
+from utils.routes import COMPLETIONS
 from utils.settings import Settings
 
 log = logging.getLogger("stoker.engine")
@@ -29,47 +29,44 @@ _RESTART_WINDOW_S = 3600
 
 
 class Supervisor:
-    """`async with Supervisor(settings)` starts the engine in the background and stops it on the way out.
+    """Runs one engine in the background, from `start` to `stop`, as often as asked.
 
-    With ENGINE_URL it starts nothing, and only follows that server's health. While it is entered,
-    the engine classes call its engine. `on_platform` makes it an error to name no model.
+    With ENGINE_URL it starts nothing, and only follows that server's health. `on_platform` makes it an
+    error to name no model.
     """
 
     def __init__(self, settings: Settings, *, on_platform: bool = False) -> None:
         self.settings, self._on_platform = settings, on_platform
-        self._port = 0 if settings.engine_url else _free_port()
-        self.link = link.Link(settings, settings.engine_url or f"http://{LOOPBACK}:{self._port}", open=False)
+        self.link = Link(settings, open=False)
         self.link.client.on_trouble = self._suspect
         self.machine = Machine()
         self.restarts = 0
         self.launched = asyncio.Event()  # the program runs, or never will
+        self.gave_up = asyncio.Event()  # `link.failure` says why
+        self._task: asyncio.Task[None] | None = None
         self._launch: Launch | None = None
         self._process: Process | None = None
         self._trouble: StokerError | None = None
-        self._check_now, self._gave_up = asyncio.Event(), asyncio.Event()
+        self._check_now = asyncio.Event()
 
-    async def __aenter__(self) -> "Supervisor":
-        link.use(self.link)
-        self._task = asyncio.create_task(self._run())
-        return self
+    def start(self) -> None:
+        """Plan and start the engine, unless it runs. An earlier failure is forgotten."""
+        if self._task is None or self._task.done():
+            self.link.failure = None
+            self.link.pause()
+            self.launched.clear()
+            self.gave_up.clear()
+            self._task = asyncio.create_task(self._run())
 
-    async def __aexit__(self, *_: object) -> None:
-        link.use(None)
-        await aio.cancel(self._task)
-        self._give_up(EngineUnavailable("The worker is shutting down."))
+    async def stop(self) -> None:
+        """End the engine. Requests in flight fail, and others wait for the next `start`."""
+        await aio.cancel(*filter(None, [self._task]))
+        self.link.pause()
+        self.link.client.abort(EngineUnavailable("The engine was stopped."))
         await self.link.client.close()  # first: llama.cpp and vLLM do not exit while requests are open
-        if self._process:
-            await self._process.stop()
-
-    async def ready(self) -> Profile:
-        """Wait until the engine takes requests. Raises the cause once it never will."""
-        return await self.link.ready()
-
-    async def failed(self) -> StokerError:
-        """Wait until the engine is lost for good, and return why."""
-        await self._gave_up.wait()
-        assert self.link.failure
-        return self.link.failure
+        process, self._process = self._process, None
+        if process:
+            await process.stop()
 
     def worker_env(self, workers: int) -> dict[str, str]:
         """The variables that attach one of several workers to this engine, with its share of the slots."""
@@ -90,16 +87,12 @@ class Supervisor:
             await self._first_start()
             await self._keep_alive()
         except StokerError as error:
-            self._give_up(error)
+            self.link.fail(error)
         except Exception as error:
             log.exception("The supervisor failed.")
-            self._give_up(HostError(f"The engine could not be started: {type(error).__name__}: {error}"))
-
-    def _give_up(self, error: StokerError) -> None:
-        self.link.fail(error)
-        self.link.client.abort(error)
+            self.link.fail(HostError(f"The engine could not be started: {type(error).__name__}: {error}"))
         self.launched.set()
-        self._gave_up.set()
+        self.gave_up.set()
 
     # Starting
 
@@ -107,12 +100,16 @@ class Supervisor:
         if self.settings.engine_url:
             return
 
-        def plan() -> Launch:
+        def plan(port: int) -> Launch:
             self.machine = Machine.detect()
-            return self.link.backend.plan(Planner(self.settings, self.machine, self._port, self._on_platform))
+            return self.link.backend.plan(Planner(self.settings, self.machine, port, self._on_platform))
 
         began = time.monotonic()
-        self._launch = await aio.in_thread(plan)
+        with socket.socket() as reserved:  # through a download of minutes, no other program can take it
+            reserved.bind((LOOPBACK, 0))
+            port = reserved.getsockname()[1]
+            self._launch = await aio.in_thread(lambda: plan(port))
+        self.link.client.url = f"http://{LOOPBACK}:{port}"
         self.link.client.api_key = self._launch.api_key or self.link.client.api_key
         source = f" (weights: {self._launch.weights.source})" if self._launch.weights else ""
         log.info("Start-up: program and model found in %.2f s%s", time.monotonic() - began, source)
@@ -121,10 +118,8 @@ class Supervisor:
         try:
             await self._start()
         except HostError:
-            run = self._process
-            if not (
-                run and await run.exited() == 1 and self.link.backend.lost_its_last_words(list(run.output))
-            ):
+            run, backend = self._process, self.link.backend
+            if not (run and await run.exited() == 1 and backend.exited_silently(list(run.output))):
                 raise
             log.warning("The engine exited without saying why, and is started once more.")
             await self._start()
@@ -145,7 +140,7 @@ class Supervisor:
 
         async def early_exit() -> None:
             assert process
-            raise diagnosis.diagnose(name, await process.exited(), process.output)
+            raise diagnosis.diagnose(name, await process.exited(), process.output, self.link.backend.patterns)
 
         try:
             waits = (early_exit(), self._come_up()) if process else (self._come_up(),)
@@ -164,7 +159,7 @@ class Supervisor:
     async def _come_up(self) -> None:
         attempts = 0
         while True:
-            if await self._answers(_HEALTH_INTERVAL_S):
+            if await self.answers(_HEALTH_INTERVAL_S):
                 try:
                     await self.link.look_up(launch=self._launch)
                     return
@@ -175,7 +170,7 @@ class Supervisor:
                 log.warning("Waiting for the engine at %s (ENGINE_URL) to answer.", self.link.client.url)
             await asyncio.sleep(_READY_POLL_S if attempts < 1000 else 5 * _READY_POLL_S)
 
-    async def _answers(self, timeout_s: float) -> bool:
+    async def answers(self, timeout_s: float) -> bool:
         """A server with no health route counts as healthy if it says so promptly."""
         status, _ = await self.link.client.probe(self.link.backend.health_path, timeout_s=timeout_s)
         return 0 < status < 500 or status == NOT_IMPLEMENTED
@@ -188,7 +183,7 @@ class Supervisor:
             where = "on the CPU (no NVIDIA GPU found)"
             if self.machine.gpus:
                 hidden = None if self.machine.usable_gpus else "CUDA_VISIBLE_DEVICES hides every GPU"
-                on_cpu = hidden or backend.cpu_share(self._launch, list(self._process.output), profile)
+                on_cpu = hidden or backend.why_on_cpu(self._launch, list(self._process.output), profile)
                 where = "NOT fully on the GPU" if on_cpu else f"on the GPU ({', '.join(self.machine.gpus)})"
         context = f"context {profile.context} tokens per request" if profile.context else "context unknown"
         facts = f"{profile.served}, {profile.slots} slots, {context}, {where}"
@@ -233,7 +228,7 @@ class Supervisor:
 
     async def _until_lost(self) -> EngineUnavailable:
         async def exits(process: Process) -> None:
-            raise EngineUnavailable(f"The engine {diagnosis.ending(await process.exited())}.")
+            raise EngineUnavailable(f"The engine {reaper.ending(await process.exited())}.")
 
         try:
             await aio.first_of(*([exits(self._process)] if self._process else []), self._follow_health())
@@ -248,24 +243,40 @@ class Supervisor:
         self._check_now.set()
 
     async def _follow_health(self) -> None:
-        client, patience_s = self.link.client, min(self.settings.stall_timeout, _HEALTH_PATIENCE_S)
-        unhealthy = f"The engine failed its health check for {patience_s:g} s."
-
-        async def healthy() -> None:
-            reads = client.reads
-            while not await self._answers(2 * patience_s) and client.reads == reads:
-                self.link.pause()
-                await asyncio.sleep(0.1)
-
+        patience_s = min(self.settings.stall_timeout, _HEALTH_PATIENCE_S)
+        unhealthy = EngineUnavailable(f"The engine failed its health check for {patience_s:g} s.")
         while True:
             await aio.first_of(self._check_now.wait(), asyncio.sleep(_HEALTH_INTERVAL_S))
             self._check_now.clear()
             trouble, self._trouble = self._trouble, None
-            await aio.within(patience_s, healthy(), lambda: EngineUnavailable(unhealthy))
+            was_down = await aio.within(patience_s, self._shows_life(2 * patience_s), lambda: unhealthy)
             if isinstance(trouble, EngineTimeout) and self._process and not await self._generates(patience_s):
                 raise EngineUnavailable("The engine hangs: it passes its health check but generates nothing.")
+            if self.settings.engine_url and (was_down or self.link.backend.reports_slots):
+                # Someone else may have started the server anew, with other slots, even between two checks.
+                with contextlib.suppress(StokerError):
+                    await aio.first_of(self.link.look_up(), self._check_now.wait())
             if not self._check_now.is_set():
                 self.link.open()
+
+    async def _shows_life(self, timeout_s: float) -> bool:
+        """Wait until the health check passes or a request makes progress. True if it had to pause jobs."""
+        client, was_down = self.link.client, False
+        reads = client.reads
+
+        async def passes() -> None:
+            nonlocal was_down
+            while not await self.answers(timeout_s) and client.reads == reads:
+                was_down = True
+                self.link.pause()
+                await asyncio.sleep(0.1)
+
+        async def progresses() -> None:
+            while client.reads == reads:
+                await asyncio.sleep(0.1)
+
+        await aio.first_of(passes(), progresses())
+        return was_down
 
     async def _generates(self, timeout_s: float) -> bool:
         """A stuck GPU leaves the HTTP threads alive, so after a stall only a token proves health."""
@@ -281,9 +292,3 @@ class Supervisor:
         except StokerError:
             pass  # a refusal, from an embedding model for one, is an answer too
         return True
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        return int(probe.getsockname()[1])

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from stoker.clients import errors
 from stoker.clients.dialects.generate import Generate
 from stoker.clients.dialects.openai_style import OpenAIStyle
-from stoker.clients.dialects.queue import JobUnsettled, OnJob, Queue
+from stoker.clients.dialects.queue import JobUnsettled, OnJob, QueueDialect
 from stoker.clients.errors import RequestFailed
 from stoker.clients.reply import Reply
 from stoker.clients.retries import MAX_LOWERINGS, lowered, with_retries
@@ -40,13 +40,13 @@ class Client:
     ) -> None:
         self.target = Target.parse(url, dialect)
         self.model = model
-        self.queue: Queue | None = None
+        self.queue: QueueDialect | None = None
         self._key = self.target.key(api_key)
         self._timeout_s, self._retries, self._keep_jobs = timeout, retries, keep_jobs
 
     async def __aenter__(self) -> "Client":
         self._transport: Transport
-        self._speaker: OpenAIStyle | Generate | Queue
+        self._speaker: OpenAIStyle | Generate | QueueDialect
         if self.target.dialect == "openai":
             from stoker.clients.openai_transport import OpenAITransport
 
@@ -55,7 +55,7 @@ class Client:
             return self
         self._transport = PlainTransport(self.target, self._key, self._timeout_s)
         if self.target.dialect == "queue":
-            self.queue = Queue(self._transport, self._retries)
+            self.queue = QueueDialect(self._transport, self._retries)
         self._speaker = self.queue or Generate(self._transport)
         return self
 

@@ -11,11 +11,11 @@ from aiohttp.typedefs import Handler
 from orjson import Fragment
 
 from stoker.devqueue import gateway, submission
-from stoker.devqueue.queue import Queue
+from stoker.devqueue.queue import LocalQueue
 from stoker.devqueue.records import Job, Status, Worker
-from stoker.devqueue.replies import refusals, reply
+from stoker.devqueue.replies import refusals
 from stoker.web.access import check_key
-from stoker.web.bodies import read_json
+from stoker.web.bodies import json_reply, read_json
 from utils.errors import InvalidRequest
 
 log = logging.getLogger("stoker.dev")
@@ -29,7 +29,7 @@ LARGE_BODIES_AT_ONCE = 8
 
 
 class ClientApi:
-    def __init__(self, queue: Queue, api_key: str | None) -> None:
+    def __init__(self, queue: LocalQueue, api_key: str | None) -> None:
         self._queue = queue
         self._api_key = api_key
         self._large_bodies = asyncio.Semaphore(LARGE_BODIES_AT_ONCE)
@@ -84,7 +84,7 @@ class ClientApi:
         return self._queue.store.get(request.match_info["job"])
 
     async def _run(self, request: web.Request) -> web.Response:
-        return reply((await self._submit(request, sync=False)).receipt())
+        return json_reply((await self._submit(request, sync=False)).receipt())
 
     async def _runsync(self, request: web.Request) -> web.Response:
         wait_s = _wait_s(request)
@@ -94,7 +94,7 @@ class ClientApi:
         job = self._job(request)
         if ttl_s := _duration_s(request, "ttl", 1, submission.WEEK_MS):
             self._queue.set_ttl(job, ttl_s)
-        return reply(job.status_object())
+        return json_reply(job.status_object())
 
     async def _status_sync(self, request: web.Request) -> web.Response:
         return await _outcome(self._job(request), _wait_s(request))
@@ -103,18 +103,18 @@ class ClientApi:
         job = self._job(request)
         await job.changes.until(lambda: job.status is not Status.IN_QUEUE, STREAM_HOLD_S)
         chunks = [{"output": Fragment(chunk)} for chunk in self._queue.drain(job)]
-        return reply({"status": job.status.value, "stream": chunks})
+        return json_reply({"status": job.status.value, "stream": chunks})
 
     async def _cancel(self, request: web.Request) -> web.Response:
         self._queue.cancel(job := self._job(request))
-        return reply(job.receipt())
+        return json_reply(job.receipt())
 
     async def _retry(self, request: web.Request) -> web.Response:
         self._queue.retry(job := self._job(request))
-        return reply(job.receipt())
+        return json_reply(job.receipt())
 
     async def _purge(self, request: web.Request) -> web.Response:
-        return reply({"removed": self._queue.purge(), "status": "completed"})
+        return json_reply({"removed": self._queue.purge(), "status": "completed"})
 
     async def _health(self, request: web.Request) -> web.Response:
         queue = self._queue
@@ -128,7 +128,7 @@ class ClientApi:
         states = Counter(map(_state, queue.workers.values()))
         states["ready"] = states["idle"]
         names = ("idle", "initializing", "ready", "running", "throttled", "unhealthy")
-        return reply({"jobs": jobs, "workers": {name: states[name] for name in names}})
+        return json_reply({"jobs": jobs, "workers": {name: states[name] for name in names}})
 
     async def _openai(self, request: web.Request) -> web.StreamResponse:
         job, streamed = await self._submit_openai(request)
@@ -144,7 +144,7 @@ class ClientApi:
 
 async def _outcome(job: Job, wait_s: float) -> web.Response:
     await job.changes.until(lambda: job.finished, wait_s)
-    return reply(job.status_object())
+    return json_reply(job.status_object())
 
 
 def _wait_s(request: web.Request) -> float:

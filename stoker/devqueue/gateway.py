@@ -5,7 +5,7 @@ from typing import Any
 
 from aiohttp import web
 
-from stoker.devqueue.queue import Queue
+from stoker.devqueue.queue import LocalQueue
 from stoker.devqueue.records import Job, Status
 from utils import jsonio
 from utils.errors import StokerError
@@ -23,7 +23,7 @@ async def answer(job: Job) -> web.Response:
     return web.Response(body=_wire(output), content_type="application/json")
 
 
-async def stream(request: web.Request, queue: Queue, job: Job) -> web.StreamResponse:
+async def stream(request: web.Request, queue: LocalQueue, job: Job) -> web.StreamResponse:
     """The job's yields, joined as they come. Nothing is added: no framing, end marker or error."""
     await job.changes.until(lambda: job.chunks or job.finished)
     if not job.chunks:

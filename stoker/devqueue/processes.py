@@ -2,12 +2,11 @@
 
 import asyncio
 import logging
-import os
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from stoker.devqueue.queue import Queue
+from stoker.devqueue.queue import LocalQueue
 from stoker.devqueue.records import Worker
 from utils import reaper
 from utils.aio import first_of
@@ -21,9 +20,9 @@ LONGEST_PAUSE_S = 30
 STDERR = 2
 
 
-class Pool:
+class Workers:
     def __init__(
-        self, queue: Queue, command: Sequence[str], environment: Callable[[Worker], Mapping[str, str]]
+        self, queue: LocalQueue, command: Sequence[str], environment: Callable[[Worker], Mapping[str, str]]
     ) -> None:
         self._queue = queue
         self._command = command
@@ -68,13 +67,15 @@ class Pool:
         log.info("Worker %s started as process %d.", worker.id, process.pid)
         try:
             await first_of(process.wait(), worker.changes.until(lambda: worker.retiring and not worker.jobs))
-            return "asked to be replaced" if worker.retiring else _ending(process.returncode)
+            return "asked to be replaced" if worker.retiring else reaper.ending(process.returncode or 0)
         finally:
             try:
                 if process.returncode is None:
                     await self._ask_to_stop(worker, process)
             finally:
-                _signal_group(process, signal.SIGKILL)  # the SDK's heartbeat outlives a worker that crashed
+                reaper.signal_group(
+                    process.pid, signal.SIGKILL
+                )  # the SDK's heartbeat outlives a worker that crashed
                 unwatch()
                 self._queue.remove_worker(worker)
                 await process.wait()
@@ -96,23 +97,10 @@ class Pool:
         for job in list(worker.jobs.values()):
             self._queue.cancel(job)
         self._queue.retire(worker)
-        _signal_group(process, signal.SIGTERM)
+        reaper.signal_group(process.pid, signal.SIGTERM)
         deadline = time.monotonic() + STOP_GRACE_S
-        while _signal_group(process, 0) and time.monotonic() < deadline:
+        while reaper.signal_group(process.pid, 0) and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
-
-
-def _signal_group(process: asyncio.subprocess.Process, number: int) -> bool:
-    """Whether anything of the group is left."""
-    try:
-        os.killpg(process.pid, number)
-    except (ProcessLookupError, PermissionError):  # macOS refuses a group that holds only zombies
-        return False
-    return True
-
-
-def _ending(code: int | None) -> str:
-    return f"was killed by signal {-code}" if code and code < 0 else f"exited with code {code}"
 
 
 def _after(pause_s: float) -> str:

@@ -20,7 +20,7 @@ LOST_AFTER_S = 45
 MAX_BATCH_BYTES = 20_000_000
 
 
-class Queue:
+class LocalQueue:
     def __init__(self, clock: Clock, store: Store, on_finish: Callable[[Job], None]) -> None:
         self.clock = clock
         self.store = store

@@ -1,16 +1,10 @@
-"""JSON replies, and the one form that every refusal takes."""
-
-from typing import Any
+"""The one form that every refusal of the local queue takes."""
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from utils import jsonio
+from stoker.web.bodies import json_reply
 from utils.errors import InvalidRequest, StokerError
-
-
-def reply(value: Any, status: int = 200) -> web.Response:
-    return web.Response(body=jsonio.dumps(value), status=status, content_type="application/json")
 
 
 @web.middleware
@@ -30,4 +24,4 @@ async def refusals(request: web.Request, handler: Handler) -> web.StreamResponse
 
 
 def _refusal(error: StokerError) -> web.Response:
-    return reply({"error": error.details()}, error.status)
+    return json_reply({"error": error.details()}, error.status)

@@ -4,26 +4,25 @@ import asyncio
 import contextlib
 import logging
 import os
-import signal
 import sys
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from stoker import lifecycle
 from stoker.devqueue.client_api import ClientApi
-from stoker.devqueue.processes import Pool
-from stoker.devqueue.queue import Queue
+from stoker.devqueue.processes import Workers
+from stoker.devqueue.queue import LocalQueue
 from stoker.devqueue.records import Worker
 from stoker.devqueue.store import BUDGET_BYTES, Store
 from stoker.devqueue.waiting import Clock
 from stoker.devqueue.webhooks import Webhooks
 from stoker.devqueue.worker_api import ENDPOINT_ID, PING_LINE_BYTES, WorkerApi
+from stoker.lifecycle import Lifecycle
 from stoker.web.listening import LOOPBACK, listening
 from utils.aio import first_of
 from utils.errors import ConfigError
-from utils.settings import ServerSettings, Settings
+from utils.settings import ServerSettings
 
 log = logging.getLogger("stoker.dev")
 
@@ -34,7 +33,7 @@ MAX_WORKERS = 64
 class Site:
     """A queue that is being served."""
 
-    queue: Queue
+    queue: LocalQueue
     url: str
     worker_variables: Callable[[Worker], dict[str, str]]
 
@@ -51,8 +50,7 @@ def run(
     """Serve until interrupted, or raise StokerError. `command` replaces Stoker's worker and its engine."""
     if not 1 <= workers <= MAX_WORKERS:
         raise ConfigError(f"There must be from 1 to {MAX_WORKERS} workers, not {workers}.")
-    settings = lifecycle.prepare()
-    server = ServerSettings.load()
+    life, server = Lifecycle(lifecycle.prepare()), ServerSettings.load()
 
     async def serve() -> None:
         address = (host or server.host or LOOPBACK, server.port if port is None else port)
@@ -60,17 +58,28 @@ def run(
             log.info("The queue is open at %s. Jobs wait there until a worker is ready.", site.url)
             places = [site.queue.add_worker() for _ in range(workers)]
 
-            async def run_workers(program: Sequence[str], variables: Mapping[str, str]) -> None:
-                pool = Pool(site.queue, program, lambda w: _environment(variables, site.worker_variables(w)))
-                await pool.run(places, lambda: print(_banner(site.url, server), flush=True))
+            async def run_workers(program: Sequence[str], extra: Mapping[str, str]) -> None:
+                processes = Workers(
+                    site.queue, program, lambda w: _environment(extra, site.worker_variables(w))
+                )
+                await processes.run(places, lambda: print(_banner(site.url, server), flush=True))
 
-            if command:
-                level = os.environ.get("RUNPOD_LOG_LEVEL", "INFO")  # the SDK's default logs every answer
-                await run_workers(command, {"RUNPOD_LOG_LEVEL": level})
-            else:
-                await _with_engine(settings, workers, lambda env: run_workers(_own_worker(handler_file), env))
+            if command:  # at the SDK's default level, it would log every answer
+                await run_workers(command, {"RUNPOD_LOG_LEVEL": os.environ.get("RUNPOD_LOG_LEVEL", "INFO")})
+                return
+            async with life.pool as pool:
+                await pool.ready()
+                attached = pool.main.worker_env(workers)
+                await first_of(run_workers(_own_worker(handler_file), attached), pool.failed())
+                raise await pool.failed()
 
-    asyncio.run(_until_signalled(serve()))
+    async def until_signalled() -> None:
+        """A second signal changes nothing: every step of the stop has a deadline, and none is skipped."""
+        life.take_signals()
+        await first_of(serve(), life.stop.wait())
+        log.info("Stopped.")
+
+    asyncio.run(until_signalled())
 
 
 @contextlib.asynccontextmanager
@@ -86,7 +95,7 @@ async def serving(
     """Serve an empty queue. Workers get a port of their own, on loopback wherever callers may come from."""
     clock = clock or asyncio.get_running_loop()
     async with contextlib.aclosing(Webhooks(clock)) as webhooks:
-        queue = Queue(clock, Store(budget_bytes), webhooks.send)
+        queue = LocalQueue(clock, Store(budget_bytes), webhooks.send)
         worker_api = WorkerApi(queue, latency_ms)
         async with (
             listening(ClientApi(queue, settings.api_key).app(), host, port, settings) as url,
@@ -96,34 +105,6 @@ async def serving(
                 yield Site(queue, url, lambda worker: worker_api.variables(worker_url, worker))
             finally:
                 queue.purge()  # callers who still wait get an answer
-
-
-async def _with_engine(
-    settings: Settings, workers: int, run_workers: Callable[[Mapping[str, str]], Coroutine[Any, Any, None]]
-) -> None:
-    from engine.runtime.supervisor import Supervisor
-
-    async with Supervisor(settings) as supervisor:
-
-        async def watch() -> None:
-            raise await supervisor.failed()
-
-        await supervisor.ready()
-        await first_of(run_workers(supervisor.worker_env(workers)), watch())
-
-
-async def _until_signalled(work: Coroutine[Any, Any, None]) -> None:
-    """Further signals are ignored: every step of the stop has a deadline, and none should be skipped."""
-    signalled = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
-            asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-
-    async def watch() -> None:
-        await signalled.wait()
-        log.info("Stopping.")
-
-    await first_of(work, watch())
 
 
 def _own_worker(handler_file: Path | None) -> list[str]:

@@ -11,11 +11,11 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from stoker.devqueue import waiting
-from stoker.devqueue.queue import Queue
+from stoker.devqueue.queue import LocalQueue
 from stoker.devqueue.records import Job, Worker
-from stoker.devqueue.replies import refusals, reply
+from stoker.devqueue.replies import refusals
 from stoker.devqueue.submission import pack
-from stoker.web.bodies import read_json
+from stoker.web.bodies import json_reply, read_json
 from utils.errors import InvalidRequest, Unauthorized
 
 log = logging.getLogger("stoker.dev")
@@ -35,7 +35,7 @@ class WorkerApi:
     user has one. Hiding that file behind another HOME would also hide their caches and credentials.
     """
 
-    def __init__(self, queue: Queue, latency_ms: float = 0) -> None:
+    def __init__(self, queue: LocalQueue, latency_ms: float = 0) -> None:
         self._queue = queue
         self._one_way_s = latency_ms / 2000
         self._token = secrets.token_hex(16)
@@ -95,14 +95,14 @@ class WorkerApi:
 
     async def _take(self, request: web.Request) -> web.Response:
         jobs = await self._poll(request, 1)
-        return reply(jobs[0]) if jobs else web.Response(status=204)
+        return json_reply(jobs[0]) if jobs else web.Response(status=204)
 
     async def _take_batch(self, request: web.Request) -> web.Response:
         size = request.query.get("batch_size", "1")
         if not (size.isdecimal() and len(size) < 10 and int(size)):
             raise InvalidRequest("`batch_size` must be a whole number above 0.", param="batch_size")
         jobs = await self._poll(request, int(size))
-        return reply(jobs) if jobs else web.Response(status=204)
+        return json_reply(jobs) if jobs else web.Response(status=204)
 
     async def _stop(self, request: web.Request) -> web.Response:
         worker = self._worker(request)
@@ -110,7 +110,7 @@ class WorkerApi:
             lambda: worker.jobs_to_stop or (worker.retiring and not worker.jobs), POLL_HOLD_S
         )
         job_ids, worker.jobs_to_stop = list(worker.jobs_to_stop), set()
-        return reply({"jobsToStop": job_ids}) if job_ids else web.Response(status=204)
+        return json_reply({"jobsToStop": job_ids}) if job_ids else web.Response(status=204)
 
     async def _ping(self, request: web.Request) -> web.Response:
         worker = self._worker(request)
@@ -119,7 +119,7 @@ class WorkerApi:
         if request.query.get("status") == "unhealthy":
             worker.unhealthy = True
             log.warning("Worker %s failed its fitness check %r.", worker.id, request.query.get("check", ""))
-        return reply({})
+        return json_reply({})
 
     def _job(self, request: web.Request) -> Job | None:
         """None for a job that has since been cancelled, has ended or has gone to another worker."""
@@ -138,7 +138,7 @@ class WorkerApi:
         for chunk in _chunks(body.get("output")):
             if job := self._job(request):
                 self._queue.add_chunk(job, chunk)
-        return reply({})
+        return json_reply({})
 
     async def _done(self, request: web.Request) -> web.Response:
         try:
@@ -154,7 +154,7 @@ class WorkerApi:
             worker.has_finished_a_job = True
             if body.get("stopPod"):
                 self._queue.retire(worker)
-        return reply({})
+        return json_reply({})
 
     def _record(self, job: Job, result: dict[str, Any]) -> None:
         output = b"" if result.get("output") is None else pack(result["output"])

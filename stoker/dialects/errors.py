@@ -3,9 +3,10 @@
 from typing import Any
 
 from stoker.dialects import settings
-from stoker.dialects.spoken import Dialect
 from utils import errors, jsonio, sse
 from utils.errors import StokerError
+from utils.job import Shape
+from utils.routes import Dialect
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -29,8 +30,9 @@ def reply(dialect: Dialect, error: StokerError) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"param": None, **error.details(), "status": status, "code": error.type}}
 
 
-def event(dialect: Dialect, error: StokerError, *, named: bool = False) -> str | dict[str, Any]:
-    """The last output of a stream that broke. `named` is for the routes whose events have names."""
+def event(shape: Shape, error: StokerError) -> str | dict[str, Any]:
+    """The last output of a stream that broke."""
+    dialect = shape.dialect
     if dialect is Dialect.TGI:
         return sse.frame(reply(dialect, error)[1])
     if dialect is Dialect.VLLM:
@@ -38,7 +40,7 @@ def event(dialect: Dialect, error: StokerError, *, named: bool = False) -> str |
     if dialect is Dialect.TOKENS:
         # Its readers index `choices` without looking, and the stock SDK fails the job with this `error`.
         return {"choices": [{"tokens": []}], "error": jsonio.dumps(error.details()).decode()}
-    if named:
+    if shape.traits.last_events:
         return sse.frame({"error": error.details(), "type": "error"}, "error")
     return sse.frame({"error": error.details()})
 

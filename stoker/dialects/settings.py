@@ -2,9 +2,11 @@
 
 import functools
 import os
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from utils.settings import setting
+from utils.job import Shape
+from utils.routes import Dialect
+from utils.settings import Settings, setting
 from utils.settings.environ import Lower, SettingsGroup
 
 
@@ -21,6 +23,11 @@ class DialectSettings(SettingsGroup):
     @property
     def delimiter(self) -> str:
         return "\0" if self.generate_delimiter == "nul" else "\n"
+
+
+def shape_of(job_input: Any, settings: Settings) -> Shape:
+    """The job's shape on a worker with these settings."""
+    return Shape(job_input, settings.extra_routes, Dialect[current().output_format.upper()])
 
 
 def current() -> DialectSettings:

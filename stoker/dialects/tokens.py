@@ -5,12 +5,14 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from engine.calls.request import MAX_CHOICES
-from stoker.dialects import completions, spoken
+from stoker.dialects import completions
 from stoker.dialects.merging import Tokens
+from stoker.jobs import Call, Job
+from utils import deltas
 
 
-async def answer(call: spoken.Call, fields: dict[str, Any]) -> AsyncGenerator[Any, None]:
-    stream = spoken.asks_for_stream(fields)
+async def translate(job: Job, call: Call) -> AsyncGenerator[Any, None]:
+    fields, stream = job.shape.fields, job.shape.stream
     if stream:
         fields = {**fields, "stream_options": {"include_usage": True}}
     width, usage = _choices_asked(fields), {"input": 0, "output": 0}
@@ -19,7 +21,7 @@ async def answer(call: spoken.Call, fields: dict[str, Any]) -> AsyncGenerator[An
             if (chunks := completions.chunks_in(output)) is None:
                 yield output  # something of the handler's own
             for chunk in chunks or ():
-                pieces = {c.get("index") or 0: completions.text_of(c) for c in chunk["choices"]}
+                pieces = {c.get("index") or 0: deltas.choice_text(c) for c in chunk["choices"]}
                 width = max(width, max(pieces, default=0) + 1)
                 counts, made = chunk.get("usage"), sum(map(bool, pieces.values()))
                 if counts:

@@ -5,24 +5,25 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from engine.calls.request import MAX_CHOICES
-from stoker.dialects import completions, settings, spoken
+from stoker.dialects import completions, settings
 from stoker.dialects.merging import Snapshot
-from stoker.dialects.stops import Stops
-from utils import jsonio
+from stoker.jobs import Call, Job
+from utils import deltas, jsonio
+from utils.deltas import Stops
 from utils.errors import InvalidRequest, Unsupported
 
 # The reply has no place for the first two, and `echo` would put the prompt in twice.
 _DROPPED = ("logprobs", "prompt_logprobs", "echo", "stream_options")
 
 
-async def answer(call: spoken.Call, fields: dict[str, Any]) -> AsyncGenerator[Any, None]:
-    body, stream = _translated(completions.body_of(fields)), spoken.asks_for_stream(fields)
-    engine, delimiter = await completions.engine_name(), settings.current().delimiter
-    own_stops = _take_stops(body) if engine == completions.LLAMA_CPP else []
+async def translate(job: Job, call: Call) -> AsyncGenerator[Any, None]:
+    body, stream = _translated(completions.body_of(job)), job.shape.stream
+    backend, delimiter = await completions.backend_of(job), settings.current().delimiter
+    own_stops = [] if backend.handles_stops else _take_stops(body)
     stops, keeps_stop = Stops(own_stops), bool(own_stops and body.pop("include_stop_str_in_output", False))
     texts, shown = [body["prompt"]] * body.get("n", 1), None
     unanswered = set(range(1, len(texts)))
-    job = completions.job(fields, body, engine, stream or bool(own_stops))
+    job_input = completions.job_input(job, body, backend, stream or bool(own_stops))
 
     def without(count: int) -> list[str]:
         return [texts[0][:-count], *texts[1:]] if count and not keeps_stop else list(texts)
@@ -30,10 +31,10 @@ async def answer(call: spoken.Call, fields: dict[str, Any]) -> AsyncGenerator[An
     def snapshot(of: list[str]) -> Snapshot:
         return Snapshot(jsonio.dumps({"text": of}).decode() + delimiter)
 
-    async with contextlib.aclosing(completions.chunks(call(job), until=stops)) as chunks:
+    async with contextlib.aclosing(completions.chunks(call(job_input), until=stops)) as chunks:
         async for chunk in chunks:
             for choice in chunk["choices"]:
-                index, piece = choice.get("index") or 0, completions.text_of(choice)
+                index, piece = choice.get("index") or 0, deltas.choice_text(choice)
                 unanswered.discard(index)
                 texts += [body["prompt"]] * (index + 1 - len(texts))  # the handler may have raised `n`
                 texts[index] += piece if index else stops.feed(piece)
@@ -61,10 +62,7 @@ def _translated(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _take_stops(body: dict[str, Any]) -> list[str]:
-    """Given stop strings, llama.cpp drops text from a stream, and runs on when a plain caller leaves.
-
-    So they are matched here, unless there are several choices, which only the engine can end one by one.
-    """
+    """The stop strings to match here. With several choices none, as only the engine can end each."""
     stop = [body["stop"]] if isinstance(body.get("stop"), str) else body.get("stop")
     if body.get("n", 1) > 1 or not isinstance(stop, list) or len(stop) > completions.MAX_STOPS:
         return []

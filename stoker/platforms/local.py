@@ -8,11 +8,10 @@ import sys
 from pathlib import Path
 from typing import Any, TextIO
 
-from engine.runtime.supervisor import Supervisor
-from stoker import jobs as edge
 from stoker import lifecycle
-from stoker.jobs import Handler, Job
-from utils import deltas, jsonio, sse, text
+from stoker.jobs import Handler, Job, encoded, error_text
+from stoker.lifecycle import Lifecycle
+from utils import aio, deltas, jsonio, sse, text
 from utils.errors import InvalidRequest, StokerError, TooLarge
 
 DEFAULT_JOB = "test_input.json"
@@ -20,7 +19,7 @@ MAX_JOB_BYTES = 20_000_000
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def read_job(path: Path) -> Job:
+def read_job(path: Path) -> dict[str, Any]:
     """The job in a file, or on standard input for `-`."""
     name = "Standard input" if str(path) == "-" else str(path)
     try:
@@ -33,19 +32,13 @@ def read_job(path: Path) -> Job:
     return parse_job(text.decode(raw, name), name)
 
 
-def parse_job(source: str, name: str) -> Job:
+def parse_job(source: str, name: str) -> dict[str, Any]:
     """`{"input": {...}}`, as RunPod takes it, or the input alone."""
-    jsonio.refuse_too_wide(source, name)
-    try:
-        given = jsonio.loads(source)
-    except ValueError as error:
-        raise InvalidRequest(f"{name} is not valid JSON: {error}.") from None
-    if not isinstance(given, dict):
-        raise InvalidRequest(f'{name} must hold one object, such as {{"input": {{"prompt": "Hello"}}}}.')
+    given = jsonio.read_object(source, name, example='{"input": {"prompt": "Hello"}}')
     return {"id": "local_test", **(given if "input" in given else {"input": given})}
 
 
-def run(handler: Handler, job: Job) -> int:
+def run(handler: Handler, job: dict[str, Any]) -> int:
     """Print `{"id", "status", "output" | "error"}` and return the exit code."""
     stdout = sys.stdout
     terminal = next((stream for stream in (stdout, sys.stderr) if stream.isatty()), None)
@@ -55,7 +48,7 @@ def run(handler: Handler, job: Job) -> int:
             result = {"status": "COMPLETED", "output": lifecycle.run(_outputs(handler, job, terminal))}
     except StokerError as error:
         print(f"Error: {error.message}", file=sys.stderr)
-        result = {"status": "FAILED", "error": edge.error_text(error)}
+        result = {"status": "FAILED", "error": error_text(error)}
     except asyncio.CancelledError:
         result = {"status": "CANCELLED"}
     shown = json.dumps({"id": job["id"], **result}, ensure_ascii=False, indent=2 if stdout.isatty() else None)
@@ -64,27 +57,26 @@ def run(handler: Handler, job: Job) -> int:
     return {"COMPLETED": 0, "FAILED": 1, "CANCELLED": 130}[result["status"]]
 
 
-async def _outputs(handler: Handler, job: Job, terminal: TextIO | None) -> list[Any]:
-    settings = lifecycle.prepare()
-    task = asyncio.current_task()
-    assert task
-    lifecycle.on_signals(task.cancel)
+async def _outputs(handler: Handler, raw: dict[str, Any], terminal: TextIO | None) -> list[Any]:
     outputs = []
+
+    async def answer(job: Job) -> None:
+        with job:
+            async with contextlib.aclosing(job.outputs(handler)) as items:
+                async for item in items:
+                    outputs.append(jsonio.loads(encoded(item)))
+                    if terminal and isinstance(item, str):
+                        _show(item, job, terminal)
+
     # The handler starts while the engine loads, so a wrong job fails without waiting for it.
-    async with (
-        Supervisor(settings),
-        contextlib.aclosing(edge.answer(handler, job, log_content=settings.log_content)) as items,
-    ):
-        async for item in items:
-            outputs.append(jsonio.loads(edge.encoded(item)))
-            if terminal and isinstance(item, str):
-                _show(item, terminal)
+    async with Lifecycle(lifecycle.prepare()) as life:
+        await aio.first_of(answer(Job(raw, life.pool)), life.stop.wait())
+        if life.stop.is_set():
+            raise asyncio.CancelledError
     return outputs
 
 
-def _show(item: str, terminal: TextIO) -> None:
-    for event in sse.parse(item):
-        with contextlib.suppress(ValueError):
-            last = event.data == b"[DONE]" or event.name in ("message_stop", "response.completed")
-            piece = "\n" if last else deltas.text_of(jsonio.loads(event.data))
-            print(_CONTROL.sub("", piece), end="", file=terminal, flush=True)
+def _show(item: str, job: Job, terminal: TextIO) -> None:
+    for name, data in sse.decoded(item):
+        last = data == b"[DONE]" or name in job.shape.traits.last_events
+        print("\n" if last else _CONTROL.sub("", deltas.text_of(data)), end="", file=terminal, flush=True)

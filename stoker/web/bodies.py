@@ -1,4 +1,4 @@
-"""Request bodies, read within bounds of size and time."""
+"""JSON bodies: those of requests, read within bounds of size and time, and those of replies."""
 
 import asyncio
 import json
@@ -11,6 +11,10 @@ from utils import jsonio, text
 from utils.errors import InvalidRequest, TooLarge
 
 BODY_TIMEOUT_S = 60
+
+
+def json_reply(value: Any, status: int = 200) -> web.Response:
+    return web.Response(body=jsonio.dumps(value), status=status, content_type="application/json")
 
 
 async def read_json(
@@ -26,13 +30,7 @@ async def read_json(
     if not raw:
         raise InvalidRequest("The request body is empty: it must be a JSON object.")
     content = text.decode(raw, "The request body")
-    jsonio.refuse_too_wide(content, "The request body")
-    try:
-        body = jsonio.loads(content)
-    except ValueError as error:
-        raise InvalidRequest(f"The request body is not JSON: {error}.") from None
-    if not isinstance(body, dict):
-        raise InvalidRequest("The request body must be a JSON object.")
+    body = jsonio.read_object(content, "The request body")
     if jsonio.too_deep(body):
         raise InvalidRequest(f"The request body is nested more than {jsonio.MAX_DEPTH} levels deep.")
     if "NaN" in content or "Infinity" in content:

@@ -8,145 +8,120 @@ from typing import Any
 
 from aiohttp import web
 
-from engine.calls import link
-from engine.calls.request import COUNT_TOKENS, EMBEDDINGS, MODELS, RERANK, TOKENIZE
-from stoker import jobs as edge
-from stoker.dialects import errors, spoken
-from stoker.dialects.spoken import Dialect
-from stoker.jobs import Handler, Job
-from utils import aio, jsonio, sse
+from engine.pool import Pool
+from stoker.dialects import errors
+from stoker.jobs import Handler, Job, encoded
+from stoker.web.bodies import json_reply
+from utils import sse
 from utils.errors import EngineUnavailable, Overloaded, StokerError
-from utils.scope import Trace
+from utils.routes import Dialect
+from utils.scope import HUNG_UP, Scope
 
-HUNG_UP = 499  # never sent: it stands for a caller who left, in metrics
 RETRY_AFTER_S = 1
 _LOOK_EVERY_S = 0.25
-_NEVER_STREAMED = (MODELS, EMBEDDINGS, COUNT_TOKENS, *RERANK, TOKENIZE)
-_LIVE_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-class Live(web.StreamResponse):
-    """A stream. Its status is 200 however it ends, so `outcome` holds the one that it would have had."""
-
-    outcome = 200
+class _Stream(web.StreamResponse):
     _send_headers_immediately = False  # aiohttp then sends them in one packet with the first token
 
 
+def job_for(route: str, body: dict[str, Any] | None, pool: Pool, scope: Scope | None = None) -> Job:
+    """A `body` of None makes it a GET."""
+    fields = {"openai_route": route, "openai_input": body, **({"method": "POST"} if body == {} else {})}
+    return Job({"id": f"http-{secrets.token_hex(8)}", "input": fields}, pool, scope)
+
+
 async def respond(
-    request: web.BaseRequest,
-    handler: Handler,
-    route: str,
-    body: dict[str, Any] | None,
-    *,
-    log_content: bool = False,
-    job_trace: Trace | None = None,
-    wait_timeout_s: float | None = None,
+    request: web.BaseRequest, handler: Handler, job: Job, wait_timeout_s: float | None = None
 ) -> web.StreamResponse:
-    """Run one job; a `body` of None makes it a GET. It raises no StokerError.
+    """Run one job. It raises no StokerError: the job's scope holds the outcome.
 
     Nothing is sent before the first output, so an early failure has its true status. A later one ends
     the stream with an error event. The job stops when the caller hangs up, whether or not the server
     cancels its handlers, and is refused if it has no slot after `wait_timeout_s`.
     """
-    fields = {"openai_route": route, "openai_input": body, **({"method": "POST"} if body == {} else {})}
-    job, job_trace = {"id": f"http-{secrets.token_hex(8)}", "input": fields}, job_trace or Trace()
-    live = Live(headers=_LIVE_HEADERS)
-    outputs = edge.answer(handler, job, log_content=log_content, job_trace=job_trace)
-    with contextlib.closing(_Watch(request, job_trace, wait_timeout_s)) as watch:
+    stream = _Stream(headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+    with contextlib.closing(_Watch(request, job, wait_timeout_s)), contextlib.suppress(ConnectionError):
         try:
-            try:
-                async with contextlib.aclosing(outputs):
-                    with watch.dog:
-                        return await _send(request, job, job_trace, outputs, live)
-            except StokerError as error:
-                if not live.prepared:
-                    return refusal(route, body, error)
-                live.outcome = error.status
-                await live.write(_wire(edge.error_event(job, error)))
-        except ConnectionError:
-            if not live.prepared:
-                return web.Response(status=HUNG_UP)
-            live.outcome = HUNG_UP
-    return live
+            with job:
+                async with contextlib.aclosing(job.outputs(handler)) as outputs:
+                    with job.scope.tripwire:
+                        return await _send(request, job, outputs, stream)
+        except StokerError as error:
+            if not stream.prepared:
+                return refusal(job.shape.dialect, error)
+            await stream.write(_wire(job.error_event(error)))
+    return stream if stream.prepared else web.Response(status=HUNG_UP)
 
 
-def refusal(route: str, body: dict[str, Any] | None, error: StokerError) -> web.Response:
-    """The error as the clients of this route expect it."""
-    status, said = errors.reply(spoken.dialect_of({"route": route, "body": body}), error)
-    headers = {"Retry-After": str(RETRY_AFTER_S)} if status in (429, 503) else {}
-    if status == 401:
-        headers["WWW-Authenticate"] = "Bearer"
-    return web.Response(
-        body=jsonio.dumps(said), status=status, headers=headers, content_type="application/json"
-    )
+def refusal(dialect: Dialect, error: StokerError) -> web.Response:
+    """The error as the clients of this dialect expect it."""
+    status, said = errors.reply(dialect, error)
+    response = json_reply(said, status)
+    if status in (429, 503):
+        response.headers["Retry-After"] = str(RETRY_AFTER_S)
+    elif status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
 
 
 async def _send(
-    request: web.BaseRequest, job: Job, job_trace: Trace, outputs: AsyncGenerator[Any, None], live: Live
+    request: web.BaseRequest, job: Job, outputs: AsyncGenerator[Any, None], stream: web.StreamResponse
 ) -> web.StreamResponse:
-    streamed = edge.asks_for_stream(job) and edge.route_of(job) not in _NEVER_STREAMED
-    dialect = spoken.dialect_of(job["input"])
     held: list[Any] = []
     async for output in outputs:
-        if not (streamed or (not held and edge.is_sse(output))):
+        if not (job.shape.stream or (not held and sse.is_framed(output))):
             held.append(output)
             continue
-        live.content_type = "text/plain" if dialect is Dialect.VLLM else "text/event-stream"
-        live.charset = "utf-8"
+        stream.content_type = "text/plain" if job.shape.dialect is Dialect.VLLM else "text/event-stream"
+        stream.charset = "utf-8"
         first = _wire(output)
-        await live.prepare(request)
-        await live.write(first)
+        await stream.prepare(request)
+        await stream.write(first)
         async for later in outputs:
-            await live.write(_wire(later))
-        return live
-    whole = held[0] if len(held) == 1 else held
-    response = web.Response(body=edge.encoded(whole), content_type="application/json")
-    if dialect is Dialect.TGI and job_trace.prompt_tokens:
-        response.headers["x-prompt-tokens"] = str(job_trace.prompt_tokens)
-        response.headers["x-generated-tokens"] = str(job_trace.completion_tokens)
+            await stream.write(_wire(later))
+        return stream
+    response = web.Response(
+        body=encoded(held[0] if len(held) == 1 else held), content_type="application/json"
+    )
+    if job.shape.dialect is Dialect.TGI and job.scope.prompt_tokens:
+        response.headers["x-prompt-tokens"] = str(job.scope.prompt_tokens)
+        response.headers["x-generated-tokens"] = str(job.scope.completion_tokens)
     return response
 
 
 def _wire(output: Any) -> bytes:
     """Text goes out as it is. Any other value that a handler yields into a stream becomes an event."""
-    if isinstance(output, str):
-        return output.encode(errors="replace")
-    edge.encoded(output)
-    return sse.frame(output).encode()
+    return output.encode(errors="replace") if isinstance(output, str) else b"data: %b\n\n" % encoded(output)
 
 
 class _Watch:
-    """Trips `dog` when the caller has left, has stopped reading, or has waited too long for a slot."""
+    """Stops the job when its caller has left, has stopped reading, or has waited too long for a slot."""
 
-    def __init__(self, request: web.BaseRequest, job_trace: Trace, wait_timeout_s: float | None) -> None:
-        self.dog = aio.Watchdog(10**9, ConnectionResetError)
-        self._request, self._trace, self._wait_timeout_s = request, job_trace, wait_timeout_s
-        self._engine = link.started()
+    def __init__(self, request: web.BaseRequest, job: Job, wait_timeout_s: float | None) -> None:
+        self._request, self._scope, self._wait_timeout_s = request, job.scope, wait_timeout_s
+        self._link = job.pool.link(job.shape.route)
         self._waited_s = self._stuck_s = 0.0
         self._unsent = 0
         self._timer = asyncio.get_running_loop().call_later(_LOOK_EVERY_S, self._look)
 
     def close(self) -> None:
         self._timer.cancel()
-        self.dog.close()
 
     def _look(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(_LOOK_EVERY_S, self._look)
-        transport, engine = self._request.transport, self._engine
+        transport, link = self._request.transport, self._link
         if transport is None or transport.is_closing():
-            self.dog.trip(ConnectionResetError())
-            return
-        if engine is None:
+            self._scope.tripwire.trip(ConnectionResetError())
             return
         before, self._unsent = self._unsent, transport.get_write_buffer_size()
         self._stuck_s = self._stuck_s + _LOOK_EVERY_S if 0 < before <= self._unsent else 0
-        if self._stuck_s >= engine.settings.stall_timeout:
+        if self._stuck_s >= link.settings.stall_timeout:
             transport.abort()
-        if self._wait_timeout_s and self._trace.sent is None and (engine.waiting or not engine.is_open):
+        if self._wait_timeout_s and self._scope.sent is None and (link.waiting or not link.is_open):
             self._waited_s += _LOOK_EVERY_S
             if self._waited_s >= self._wait_timeout_s:
                 limit = f"{self._wait_timeout_s:g} s (WAIT_TIMEOUT). Try again."
                 busy = Overloaded(f"No slot came free in {limit}")
-                self.dog.trip(
-                    busy if engine.is_open else EngineUnavailable(f"The engine was not ready in {limit}")
-                )
+                loading = EngineUnavailable(f"The engine was not ready in {limit}")
+                self._scope.tripwire.trip(busy if link.is_open else loading)

@@ -6,8 +6,8 @@ import re
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from engine.runtime.supervisor import Supervisor
 from handler import handler as stock_handler
+from stoker.lifecycle import Lifecycle
 from stoker.platforms.http import server
 from stoker.platforms.http.settings import HttpSettings
 from tests.support.worker import STOKER, Child
@@ -47,14 +47,15 @@ async def served(engine_url, handler=stock_handler, *, wait=True, **env):
     env = {"ENGINE_URL": engine_url, "PORT": "0", **{name: str(value) for name, value in env.items()}}
     http = HttpSettings.load(env)
     where = server.where(ServerSettings.load(env), http, "127.0.0.1", None)
+    life = Lifecycle(Settings.load(env))
     async with (
-        Supervisor(Settings.load(env)) as supervisor,
-        server.serving(handler, supervisor, http, where) as (_, url),
+        life.pool,
+        server.serving(handler, life, http, where) as url,
         calling(url) as caller,
     ):
-        caller.link = supervisor.link
+        caller.link = life.pool.link()
         if wait:
-            await supervisor.ready()
+            await life.pool.ready()
         yield caller
 
 

@@ -92,7 +92,7 @@ async def test_an_inference_worker_endpoint_keeps_its_model_and_its_whole_contex
     env = {"LLAMA_CACHED_MODEL": "Someone/Smol-GGUF", "LLAMA_CACHED_GGUF_PATH": "smol.gguf"}
     env |= {"LLAMA_SERVER_CMD_ARGS": "--ctx-size 512 -ngl 999", "MAX_CONCURRENCY": "8"}
     async with running(env) as supervisor:
-        profile = await supervisor.ready()
+        profile = await supervisor.link.ready()
         assert (profile.context, profile.served) == (512, "Someone/Smol-GGUF/smol.gguf")
         (reply,) = await outputs(
             {"messages": QUESTION, "sampling_params": {"temperature": 0, "max_tokens": 8}}

@@ -24,7 +24,8 @@ def setting(default: Any, description: str, shown: str | None = None, **rules: A
 
 
 def _engine_name(value: str) -> str:
-    return "llama.cpp" if re.fullmatch(r"llama[-_. ]?cpp", value.lower()) else value.lower()
+    name = value if ":" in value else value.lower()
+    return "llama.cpp" if re.fullmatch(r"llama[-_. ]?cpp", name) else name
 
 
 def _tokens(value: Any) -> Any:
@@ -62,7 +63,8 @@ class Settings(SettingsGroup):
         "llama.cpp and Ollama: the model's, up to 8192; otherwise the engine's",
     )
     engine: Annotated[str, BeforeValidator(_engine_name)] = setting(
-        "llama.cpp", "`llama.cpp`, `vllm`, `ollama` or `tgi`. An image sets its own."
+        "llama.cpp",
+        "`llama.cpp`, `vllm`, `ollama`, `tgi`, or `module:Class` for yours. An image sets its own.",
     )
     engine_command: Words = setting(
         (),

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from utils import text
-from utils.errors import ConfigError, InvalidRequest
+from utils.errors import ConfigError, InvalidRequest, first_mistake
 
 G = TypeVar("G", bound="SettingsGroup")
 Borrowed = dict[str, tuple[str, Any]]  # field -> the variable that stands in for it, and the value
@@ -50,6 +50,14 @@ def environment() -> dict[str, str]:
     """Every variable that is set, cleaned. The process's own win over those in .env."""
     pairs = (*dotenv().items(), *os.environ.items())
     return {name: value for name, raw in pairs if (value := clean(raw)) is not None}
+
+
+def lenient_environment() -> dict[str, str]:
+    """`environment()`, or with a broken .env the process's own. Each way in reports that file later."""
+    try:
+        return environment()
+    except ConfigError:
+        return dict(os.environ)
 
 
 def export_dotenv() -> None:
@@ -120,11 +128,10 @@ class SettingsGroup(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as failure:
-            error = failure.errors()[0]
-            reason = error["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
-            if not error["loc"]:
+            place, reason = first_mistake(failure)
+            if not place:
                 raise ConfigError(reason) from None
-            name = str(error["loc"][0])
+            name = place[0]
             shown = f"={given[name]!r}" if cls.model_fields[name].repr and name in given else ""
             variable = borrowed[name][0] if name in borrowed else name.upper()
             raise ConfigError(f"{variable}{shown} is not accepted: {reason}.") from None

@@ -7,7 +7,7 @@ from typing import Any
 from engine.calls.request import Request
 from utils import jsonio
 from utils.errors import InvalidRequest, StokerError, Unsupported
-from utils.job import COMPLETIONS
+from utils.routes import COMPLETIONS
 
 # Values that ask for nothing, so they pass on an engine that lacks the field.
 NEUTRAL: Mapping[str, tuple[Any, ...]] = {

@@ -1,8 +1,14 @@
-"""Keeps jobs out of the log lines of llama.cpp, whose library also prints for Ollama."""
+"""The log lines of llama.cpp's library, which also prints for Ollama, with jobs kept out of them."""
 
 import logging
 import re
 
+from engine.runtime.diagnosis import Cause
+
+CAUSES = (
+    (Cause.ARCHITECTURE, r"unknown pre-tokenizer"),
+    (Cause.MODEL, r"failed to open GGUF|invalid magic|failed to load model"),
+)
 _QUOTES_A_JOB = re.compile(r"got exception|error: |[Ff]ailed to parse|error parsing|Unsupported pattern")
 _CRASH = re.compile(
     r"(^|\s[EW] )(CUDA error|ggml_|\S*GGML_ASSERT|\S+: GGML_ASSERT|SIG[A-Z]+: |fatal error: )"

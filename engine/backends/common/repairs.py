@@ -4,7 +4,7 @@ from typing import Any
 
 from engine.backends.common import fields
 from engine.calls.request import Request
-from utils.job import COMPLETIONS
+from utils.routes import COMPLETIONS
 
 
 class Choice:

@@ -4,9 +4,10 @@ import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from engine.calls.client import END, Event
+from engine.calls.client import END
 from utils import jsonio
 from utils.errors import IncompleteStream
+from utils.sse import Event
 
 
 async def assemble(events: AsyncGenerator[Event, None]) -> dict[str, Any]:

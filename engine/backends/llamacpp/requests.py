@@ -1,19 +1,24 @@
 """A job's fields as llama-server needs them."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine.apis import messages
 from engine.backends.common import fields, schema_checks, schemas
-from engine.calls.profile import Profile
-from engine.calls.request import MESSAGES, RESPONSES, TOKENIZE, Request
+from engine.calls.client import Client
+from engine.calls.request import Request
 from utils.errors import InvalidRequest, Unsupported
-from utils.job import COMPLETIONS
+from utils.routes import COMPLETIONS, MESSAGES, RESPONSES, TOKENIZE
 
-_NAME = "llama.cpp"
+_NAME, _TRUNCATE = "llama.cpp", "truncate_prompt_tokens"
 
 
-def needs_bridge(request: Request, profile: Profile) -> bool:
+class Model(NamedTuple):
+    takes_tools: bool = True  # its chat template has a place for them
+    adapters: tuple[str, ...] = ()
+
+
+def runs_as_chat(request: Request, model: Model) -> bool:
     """Whether the server's own route would get this job wrong, so that it has to be run as chat.
 
     Its /v1/responses ignores `text.format` and calls every answer complete. Its /v1/messages drops the
@@ -24,13 +29,13 @@ def needs_bridge(request: Request, profile: Profile) -> bool:
     body = request.fields
     choice = body.get("tool_choice")
     forced = isinstance(choice, dict) and choice.get("type") != "auto"
-    unplaced = body.get("tools") and not profile.details["tools"]
-    return bool(profile.details["adapters"] or forced or unplaced or messages.output_format(body))
+    unplaced = body.get("tools") and not model.takes_tools
+    return bool(model.adapters or forced or unplaced or messages.output_format(body))
 
 
-def translate(request: Request, profile: Profile) -> None:
+def translate(request: Request, model: Model) -> None:
     body = request.fields
-    if adapters := profile.details["adapters"]:
+    if adapters := model.adapters:
         scales = [{"id": i, "scale": float(name == request.model)} for i, name in enumerate(adapters)]
         body.setdefault("lora", scales)
     if request.path == TOKENIZE:
@@ -41,7 +46,9 @@ def translate(request: Request, profile: Profile) -> None:
     if not request.generates:
         return
     fields.normalise(request, penalty="repeat_penalty")
-    fields.refuse(request, _NAME, *fields.VLLM_ONLY, "suffix")
+    truncates = request.path == COMPLETIONS and isinstance(body.get("prompt"), str)
+    truncates = truncates and type(body.get(_TRUNCATE)) is int and body[_TRUNCATE] > 0
+    fields.refuse(request, _NAME, *(n for n in fields.VLLM_ONLY if n != _TRUNCATE or not truncates), "suffix")
     fields.refuse(request, _NAME, *fields.GUIDED, hint="Use `response_format` or `grammar`.")
     fields.refuse(request, _NAME, "functions", hint="Use `tools`.")
     fields.check_echo(request, _NAME)
@@ -57,24 +64,29 @@ def translate(request: Request, profile: Profile) -> None:
     if "guided_choice" in body:
         body.setdefault("grammar", _one_of(body.pop("guided_choice")))
     if "tools" in body and request.path != COMPLETIONS:
-        if not profile.details["tools"] and body.get("tool_choice") != "none":
+        if not model.takes_tools and body.get("tool_choice") != "none":
             raise Unsupported(
                 "`tools` would be ignored: this model's chat template has no place for them. "
                 "Give it one that has, with --chat-template-file in ENGINE_ARGS.",
                 param="tools",
             )
-        fields.narrow_tools(body)  # it reads a named choice as "auto"
-        if body.get("tool_choice") == "required":  # with a schema that it cannot compile, no call is forced
+        fields.narrow_tools(body)  # llama-server reads a named choice as "auto"
+        if body.get("tool_choice") == "required":  # with a schema that does not compile, no call is forced
             with fields.reading("tools"):
                 body["tools"] = [_portable_tool(tool) for tool in body["tools"]]
 
 
-def as_sent(request: Request, body: dict[str, Any] | None) -> dict[str, Any] | None:
+async def as_sent(client: Client, request: Request, body: dict[str, Any] | None) -> dict[str, Any] | None:
     """The body less what Stoker does itself."""
     if body is None or not request.generates:
         return body
-    if request.path == COMPLETIONS and "echo" in body:
-        body = {name: value for name, value in body.items() if name != "echo"}
+    if most := body.get(_TRUNCATE):
+        tokens = (await client.json(TOKENIZE, {"content": body["prompt"]}))["tokens"]
+        if len(tokens) > most:  # as text, so that the server adds the tokens that begin a prompt
+            body = body | {
+                "prompt": (await client.json("/detokenize", {"tokens": tokens[-most:]}))["content"]
+            }
+    body = {name: value for name, value in body.items() if name not in ("echo", _TRUNCATE)}
     if (top := fields.top_logprobs(request)) is not None:  # with 0 alternatives it gives nothing at all
         wanted = {"logprobs": True, "top_logprobs": top or 1}
         body = body | ({"logprobs": top or 1} if request.path == COMPLETIONS else wanted)

@@ -3,81 +3,83 @@
 import asyncio
 import contextlib
 import dataclasses
-import logging
 import os
-import re
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 from engine import apis
 from engine.backends.base import Backend
-from engine.backends.common.ggml_log import Redactor
 from engine.backends.common.repairs import Choice
-from engine.backends.ollama import launch as launching
 from engine.backends.ollama import replies, requests, server, store
-from engine.backends.ollama.launch import Source
-from engine.calls.client import Client, Event
+from engine.backends.ollama.launch import Origin, load_options, plan
+from engine.backends.ollama.log import PATTERNS, LogFilter
+from engine.calls.client import Client
 from engine.calls.profile import Profile
-from engine.calls.request import COUNT_TOKENS, EMBEDDINGS, RERANK, TOKENIZE, Request
+from engine.calls.request import Request
 from engine.launch import Launch, Planner
 from engine.models import public_name
 from utils.errors import ConfigError, InvalidRequest, StokerError, Unsupported
+from utils.routes import EMBEDDINGS, RERANK, TOKENIZE
 from utils.settings import Settings
-
-_LOG_LINE = re.compile(r'time=\S+ level=(?P<level>\w+) source=(?P<file>\S+):\d+ msg=("[^":]*|\S+)')
+from utils.sse import Event
 
 
 class Ollama(Backend):
     name = requests.NAME
-    known = True
-    fans_out = True
+    patterns = PATTERNS
+    normalised = fans_out = True
+    extra_fields = frozenset({"logprobs"})
     health_path = "/api/version"
-    _source: Source
+    _origin: Origin
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._redact = Redactor(settings.log_content)
+        self._filter = LogFilter(settings.log_content)
+        self._cards: dict[str, server.Card] = {}
+        self._options: dict[str, Any] = {}  # of the load; a request with others would load the model again
+        self._bytes = (0, 0)  # of the loaded model: in all, and on the GPU
 
     def plan(self, planner: Planner) -> Launch:
-        launch, self._source = launching.plan(planner)
+        launch, self._origin = plan(planner)
         return launch
 
     def fetch(self, planner: Planner) -> Launch:
         launch = self.plan(dataclasses.replace(planner, port=0))
-        source = self._source
-        if source.store and not planner.dry_run and not store.has(source.store, source.stored_as):
-            asyncio.run(server.pull_alone(launch, source, self.settings))
+        origin = self._origin
+        if origin.store and not planner.dry_run and not store.has(origin.store, origin.stored_as):
+            asyncio.run(server.pull_alone(launch, origin, self.settings))
         return launch
 
     async def load(self, client: Client, launch: Launch | None) -> bool:
         stored = [entry["name"] for entry in (await client.json("/api/tags", None)).get("models") or ()]
         if launch is None:
-            self._source = self._attached(stored, await server.loaded(client))
-        missing = not any(store.same(name, self._source.stored_as) for name in stored)
+            self._origin = self._attached(stored, await server.loaded(client))
+        missing = not any(store.same(name, self._origin.stored_as) for name in stored)
         if missing:
-            await server.pull(client, self._source)
-        await server.load(client, self._source, launching.load_options(self.settings))
+            await server.pull(client, self._origin)
+        self._options = load_options(self.settings)
+        await server.load(client, self._origin, self._options)
         return missing
 
-    def _attached(self, stored: list[str], loaded: list[dict[str, Any]]) -> Source:
+    def _attached(self, stored: list[str], loaded: list[dict[str, Any]]) -> Origin:
         if not (name := self.settings.model_name):
             if not stored:
                 raise ConfigError(
                     "The Ollama at ENGINE_URL has no model. Set MODEL_NAME to one that it can pull."
                 )
             first = loaded[0]["name"] if loaded else stored[0]
-            return Source(first.removesuffix(":latest"), first)
+            return Origin(first.removesuffix(":latest"), first)
         if (imported := store.imported_name(name)) in stored:  # by the Stoker that started this server
-            return Source(name, imported)
+            return Origin(name, imported)
         if os.path.isfile(name) or not store.full_name(name):
             raise ConfigError(
                 f"Cannot use {name!r} (MODEL_NAME): with ENGINE_URL it must be an Ollama name, such as "
                 "llama3.2:1b or hf.co/owner/repository:QUANT. To import a GGUF, leave ENGINE_URL unset."
             )
-        return Source(name, name)
+        return Origin(name, name)
 
-    def cpu_share(self, launch: Launch, output: Sequence[str], profile: Profile) -> str | None:
-        size, on_gpu = (profile.details["loaded"].get(name, 0) for name in ("size", "size_vram"))
+    def why_on_cpu(self, launch: Launch, output: Sequence[str], profile: Profile) -> str | None:
+        size, on_gpu = self._bytes
         if not on_gpu:
             return "Ollama put none of it on the GPU: it may be a CPU build, or the driver may be too old"
         if on_gpu < size:
@@ -85,37 +87,30 @@ class Ollama(Backend):
         return None
 
     def log_line(self, line: str) -> tuple[int, str]:
-        redacted = self._redact(line)
-        if line.startswith("[GIN]"):
-            return logging.DEBUG, line
-        if not (found := _LOG_LINE.match(line)):
-            return redacted
-        level = {"WARN": logging.WARNING, "ERROR": logging.ERROR}.get(found["level"], logging.INFO)
-        # The scheduler's lines tell why a runner died. Details from elsewhere may quote a job.
-        if self.settings.log_content or (found["file"] == "sched.go" and found["level"] != "TRACE"):
-            return level, line
-        return level, found[0] + '"' * ('msg="' in found[0])
+        return self._filter(line)
 
     @staticmethod
     def recognises(entry: dict[str, Any]) -> bool:
-        """Its ids always have a tag, and the owner is the name's user."""
+        """Ollama's ids always have a tag, and the owner is the name's user."""
         *owners, model = entry["id"].split("/")
         return ":" in model and entry.get("owned_by") == (owners[-1] if owners else "library")
 
     async def inspect(self, client: Client, listing: list[dict[str, Any]], launch: Launch | None) -> Profile:
-        profile, source = await super().inspect(client, listing, launch), self._source
+        profile, origin = await super().inspect(client, listing, launch), self._origin
         names = [entry["id"] for entry in listing]
-        own = next((name for name in names if store.same(name, source.stored_as)), source.stored_as)
-        profile.models = {self.settings.served_model_name or public_name(source.name): own}
+        own = next((name for name in names if store.same(name, origin.stored_as)), origin.stored_as)
+        profile.models = {self.settings.served_model_name or public_name(origin.name): own}
         for name in names if launch is None else ():
             if name != own:
                 profile.models.setdefault(name.removesuffix(":latest"), name)
         loaded = await _in_memory(client, own)
         profile.context = loaded.get("context_length") or profile.context
-        profile.details |= {"loaded": loaded, "options": launching.load_options(self.settings)}
-        card = await server.card(client, own)
-        profile.details["cards"] = {own: card}
-        profile.slots = profile.slots if card.parallel else 1
+        profile.digest, self._bytes = (
+            loaded.get("digest"),
+            (loaded.get("size", 0), loaded.get("size_vram", 0)),
+        )
+        self._cards = {own: await server.card(client, own)}
+        profile.slots = profile.slots if self._cards[own].parallel else 1
         return profile
 
     def translate(self, request: Request, profile: Profile) -> None:
@@ -132,53 +127,42 @@ class Ollama(Backend):
             ):
                 raise InvalidRequest("`input` must be text, or a list of texts, on Ollama.", param="input")
 
-    def assembles(self, request: Request) -> bool:
+    def runs_as_chat(self, request: Request, profile: Profile) -> bool:
+        return request.path in apis.ROUTES  # Ollama's own cannot be kept from cutting a prompt
+
+    def prefers_stream(self, request: Request) -> bool:
         return request.generates
 
     async def send(self, client: Client, request: Request, profile: Profile) -> Any:
-        body = request.fields
-        if request.path == EMBEDDINGS:
-            own = {"truncate": False, **body, "options": profile.details["options"]}
-            async with _explained(client, body["model"], profile):
-                return replies.embeddings(await client.json("/api/embed", _kept(own, profile)), body)
-        if request.path not in apis.ROUTES:
+        if request.path != EMBEDDINGS:
             return await super().send(client, request, profile)
-        if request.path == COUNT_TOKENS:  # Ollama counts a prompt only by reading it
-            request = dataclasses.replace(request, body={**body, "max_tokens": 1})
-        over = _bridge(request)
-        reply = await over.reply(self._generate(client, over.chat, profile))
-        return {"input_tokens": reply["usage"]["input_tokens"]} if request.path == COUNT_TOKENS else reply
+        body = {"truncate": False, **request.fields, "options": self._options}
+        return replies.embeddings(await client.json("/api/embed", _kept(body, profile)), request.fields)
 
     def stream(self, client: Client, request: Request, profile: Profile) -> AsyncGenerator[Event, None]:
-        if request.generates:
-            return self._generate(client, request, profile)
-        if request.path in apis.ROUTES:
-            over = _bridge(request)
-            return over.events(self._generate(client, over.chat, profile))
-        return super().stream(client, request, profile)
+        return (self._generate if request.generates else super().stream)(client, request, profile)
 
     async def _generate(
         self, client: Client, request: Request, profile: Profile
     ) -> AsyncGenerator[Event, None]:
-        model, cards = request.fields["model"], profile.details["cards"]
-        if model not in cards:
-            cards[model] = await server.card(client, model)
-        path, body = requests.call(request, cards[model], profile.details["options"])
+        model = request.fields["model"]
+        if model not in self._cards:
+            self._cards[model] = await server.card(client, model)
+        path, body = requests.call(request, self._cards[model], self._options)
         chunks, choice = replies.Chunks(request), Choice(request)
-        async with (
-            _explained(client, model, profile),
-            contextlib.aclosing(server.lines(client, path, _kept(body, profile))) as lines,
-        ):
+        async with contextlib.aclosing(server.lines(client, path, _kept(body, profile))) as lines:
             async for line in lines:
                 yield Event(None, choice.repair(chunks.of(line)))
         chunks.check_end()
 
-
-def _bridge(request: Request) -> apis.Bridge:
-    """Ollama's own /v1/messages and /v1/responses cannot be kept from cutting a prompt."""
-    over = apis.Bridge(request)
-    requests.check(over.chat)
-    return over
+    async def explain(
+        self, error: StokerError, client: Client, request: Request, profile: Profile
+    ) -> StokerError:
+        if "input length exceeds" in error.message:
+            loaded = await _in_memory(client, request.fields.get("model", ""))
+            if limit := loaded.get("context_length") or profile.context:
+                return replies.overflow(limit)
+        return await super().explain(replies.reclassified(error), client, request, profile)
 
 
 def _kept(body: dict[str, Any], profile: Profile) -> dict[str, Any]:
@@ -189,14 +173,3 @@ def _kept(body: dict[str, Any], profile: Profile) -> dict[str, Any]:
 
 async def _in_memory(client: Client, model: str) -> dict[str, Any]:
     return next((entry for entry in await server.loaded(client) if store.same(entry["name"], model)), {})
-
-
-@contextlib.asynccontextmanager
-async def _explained(client: Client, model: str, profile: Profile) -> AsyncIterator[None]:
-    try:
-        yield
-    except StokerError as error:
-        if not replies.overflowed(error):
-            raise replies.reclassified(error) from None
-        limit = (await _in_memory(client, model)).get("context_length") or profile.context
-        raise (replies.overflow(limit) if limit else error) from None

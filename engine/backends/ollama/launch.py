@@ -22,7 +22,7 @@ _PARSERS = {"gpt-oss": "harmony", "gptoss": "harmony", "gemma4": "gemma4"}
 
 
 @dataclass
-class Source:
+class Origin:
     name: str  # as configured
     stored_as: str
     store: Path | None = None  # None if Stoker did not start the server
@@ -30,7 +30,7 @@ class Source:
     doubt: str = ""  # why the name was not taken for a Hub repository
 
 
-def plan(planner: Planner) -> tuple[Launch, Source]:
+def plan(planner: Planner) -> tuple[Launch, Origin]:
     settings = planner.settings
     if settings.lora_adapters:
         raise ConfigError("LORA_ADAPTERS is not supported by Ollama. Use ENGINE=llama.cpp or ENGINE=vllm.")
@@ -40,10 +40,10 @@ def plan(planner: Planner) -> tuple[Launch, Source]:
     _take_options(flags)
     template = _read_template(flags.take(_TEMPLATE_FLAG))
     program = planner.program("ollama", package="ollama")
-    source = _source(planner, template)
-    if template and not source.weights:
+    origin = _origin(planner, template)
+    if template and not origin.weights:
         raise ConfigError(
-            f"{_TEMPLATE_FLAG} in ENGINE_ARGS needs a GGUF: {source.name} brings its own template."
+            f"{_TEMPLATE_FLAG} in ENGINE_ARGS needs a GGUF: {origin.name} brings its own template."
         )
 
     slots = settings.max_concurrency or _users_number("OLLAMA_NUM_PARALLEL") or planner.slots()
@@ -51,7 +51,7 @@ def plan(planner: Planner) -> tuple[Launch, Source]:
     context = settings.max_model_len or _users_number("OLLAMA_CONTEXT_LENGTH") or MAX_DEFAULT_CONTEXT
     env = {
         "OLLAMA_HOST": f"{LOOPBACK}:{planner.port}",
-        "OLLAMA_MODELS": str(source.store),
+        "OLLAMA_MODELS": str(origin.store),
         "OLLAMA_NUM_PARALLEL": str(slots),
         "OLLAMA_CONTEXT_LENGTH": str(context),
         "OLLAMA_KEEP_ALIVE": "-1",
@@ -59,12 +59,12 @@ def plan(planner: Planner) -> tuple[Launch, Source]:
         "OLLAMA_NO_CLOUD": "1",
         "OLLAMA_NOPRUNE": "1",  # pruning would delete a download that could resume, or another worker's
     }
-    if source.weights:
+    if origin.weights:
         env["OLLAMA_GO_TEMPLATE"] = "1"  # from 0.30 on it may prefer the GGUF's, which Stoker has applied
     if not os.access(os.environ.get("HOME", ""), os.W_OK):
         env["HOME"] = str(settings.cache_dir / "ollama")  # it writes a key there, or exits
     serve = [] if "serve" in program[1:] else ["serve"]
-    return Launch([*program, *serve, *flags.words], env, weights=source.weights, slots=slots), source
+    return Launch([*program, *serve, *flags.words], env, weights=origin.weights, slots=slots), origin
 
 
 def load_options(settings: Settings) -> dict[str, Any]:
@@ -86,37 +86,37 @@ def _take_options(flags: Flags) -> dict[str, int]:
     return options
 
 
-def _source(planner: Planner, template: str | None) -> Source:
+def _origin(planner: Planner, template: str | None) -> Origin:
     """A bare name or one with a host is Ollama's. `owner/name` may be either, and the Hub is asked first."""
     name, cache = planner.model_name(), planner.settings.cache_dir
     full = None if os.path.exists(name) else store.full_name(name)
     if full and (holder := store.holding(name, cache)):
-        return Source(name, name, holder)
+        return Origin(name, name, holder)
     on_hub = name.count("/") == 1 or re.match(r"(https?://)?(www\.)?(hf|huggingface)\.co/", name, re.I)
     if full and not on_hub:
-        return Source(name, name, store.for_pull(name, cache))
+        return Origin(name, name, store.for_pull(name, cache))
     try:
         weights = planner.weights(name, gguf=True)
     except ConfigError as error:
         if full and name.count("/") == 1:
-            return Source(name, name, store.for_pull(name, cache), doubt=error.message)
+            return Origin(name, name, store.for_pull(name, cache), doubt=error.message)
         if "it is not a model name" in error.message:
             raise ConfigError(f"Cannot use {name!r} (MODEL_NAME). Use {store.FORMS}.") from None
         raise
     return _import(planner, name, weights, template)
 
 
-def _import(planner: Planner, name: str, weights: Weights, template: str | None) -> Source:
+def _import(planner: Planner, name: str, weights: Weights, template: str | None) -> Origin:
     stored_as, cache = store.imported_name(name), planner.settings.cache_dir
     store.refuse_shards(name, weights)
     if planner.dry_run and not weights.path.exists():
-        return Source(name, stored_as, cache / "ollama", weights)
+        return Origin(name, stored_as, cache / "ollama", weights)
     folder = store.for_import(stored_as, weights, template, cache)
     if not planner.dry_run and not store.has(folder, stored_as):
         parser = _PARSERS.get(gguf_metadata(weights.path).get("general.architecture", ""))
         passing = ChatTemplate.of_gguf(weights.path, template).as_go_template()
         store.write_import(folder, stored_as, weights, passing, {"parser": parser} if parser else {})
-    return Source(name, stored_as, folder, weights)
+    return Origin(name, stored_as, folder, weights)
 
 
 def _read_template(path: str | None) -> str | None:

@@ -17,7 +17,7 @@ from utils.errors import (
     InvalidRequest,
     StokerError,
 )
-from utils.job import CHAT
+from utils.routes import CHAT
 
 _MAX_REPEATS = 30  # beyond this many equal tokens Ollama drops a request, without a word
 
@@ -110,10 +110,6 @@ def embeddings(reply: dict[str, Any], body: dict[str, Any]) -> dict[str, Any]:
     data = [{"object": "embedding", "index": i, "embedding": vector} for i, vector in enumerate(vectors)]
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), reply.get("prompt_eval_count", 0))
     return {"object": "list", "model": body.get("model"), "data": data, "usage": usage}
-
-
-def overflowed(error: StokerError) -> bool:
-    return "input length exceeds" in error.message
 
 
 def overflow(limit: int) -> ContextOverflow:

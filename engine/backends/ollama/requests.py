@@ -8,7 +8,7 @@ from engine.backends.ollama.server import Card
 from engine.calls.request import Request
 from utils import jsonio
 from utils.errors import InvalidRequest, Unsupported
-from utils.job import CHAT
+from utils.routes import CHAT
 
 NAME = "Ollama"
 _PENALTIES = {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from engine.backends.ollama import store
-from engine.backends.ollama.launch import Source
+from engine.backends.ollama.launch import Origin
+from engine.backends.ollama.log import PATTERNS
 from engine.backends.ollama.template import ChatTemplate
 from engine.calls.client import Client
 from engine.calls.errors import error_from
@@ -82,16 +83,16 @@ async def loaded(client: Client) -> list[dict[str, Any]]:
     return list(reply.get("models") or ()) if isinstance(reply, dict) else []
 
 
-async def load(client: Client, source: Source, options: dict[str, Any]) -> None:
+async def load(client: Client, origin: Origin, options: dict[str, Any]) -> None:
     """Put the model in memory for good. The embedding route loads a model of any kind."""
-    body = {"model": source.stored_as, "keep_alive": -1, "options": options}
+    body = {"model": origin.stored_as, "keep_alive": -1, "options": options}
     status, reply = await client.probe("/api/embed", body, client.settings.startup_timeout)
     if status == 0:
-        raise EngineUnavailable(f"Ollama went away as it loaded {source.name}.")
+        raise EngineUnavailable(f"Ollama went away as it loaded {origin.name}.")
     if status == 200:
         return
     said = error_from(status, reply).message
-    opening = f"Ollama could not load {source.name}: {said}."
+    opening = f"Ollama could not load {origin.name}: {said}."
     if re.search(r"memory|alloc|signal: killed", said, re.IGNORECASE):
         raise HostError(f"{opening} Lower MAX_MODEL_LEN or MAX_CONCURRENCY, or use a larger GPU.")
     if re.search(r"unable to load model|architecture|invalid|unsupported|compatible|EOF$|tensor", said):
@@ -99,12 +100,12 @@ async def load(client: Client, source: Source, options: dict[str, Any]) -> None:
     raise HostError(opening)
 
 
-async def pull(client: Client, source: Source) -> None:
-    async with _alone(source.store):
-        if source.store and store.has(source.store, source.stored_as):
+async def pull(client: Client, origin: Origin) -> None:
+    async with _alone(origin.store):
+        if origin.store and store.has(origin.store, origin.stored_as):
             return
-        log.info("Pulling %s", source.name)
-        body = {"model": source.name, "insecure": source.name.startswith("http://")}
+        log.info("Pulling %s", origin.name)
+        body = {"model": origin.name, "insecure": origin.name.startswith("http://")}
         status = None
         try:
             with contextlib.closing(Display()) as display:
@@ -113,17 +114,17 @@ async def pull(client: Client, source: Source) -> None:
                         status = step.get("status")
                         if step.get("total", 0) > 1e6:
                             display.update(
-                                f"{source.name}, {status}", step.get("completed", 0), step["total"]
+                                f"{origin.name}, {status}", step.get("completed", 0), step["total"]
                             )
         except StokerError as error:
-            raise _pull_failure(source, error.message) from None
+            raise _pull_failure(origin, error.message) from None
         if status != "success":
-            raise _pull_failure(source, "the download ended early")
+            raise _pull_failure(origin, "the download ended early")
 
 
-def _pull_failure(source: Source, said: str) -> StartupError:
-    opening = f"Ollama cannot pull {source.name!r} (MODEL_NAME): {' '.join(said.split()).rstrip('.')}."
-    doubt = f" It was first tried on the Hub. {source.doubt}" if source.doubt else ""
+def _pull_failure(origin: Origin, said: str) -> StartupError:
+    opening = f"Ollama cannot pull {origin.name!r} (MODEL_NAME): {' '.join(said.split()).rstrip('.')}."
+    doubt = f" It was first tried on the Hub. {origin.doubt}" if origin.doubt else ""
     if _NO_SUCH_MODEL.search(said):
         return ConfigError(f"{opening} No such model is open to this worker. Use {store.FORMS}.{doubt}")
     if re.search(r"no space left|quota|read-only|permission denied", said):
@@ -146,12 +147,12 @@ async def _alone(folder: Path | None) -> AsyncIterator[None]:
         yield
 
 
-async def pull_alone(launch: Launch, source: Source, settings: Settings) -> None:
+async def pull_alone(launch: Launch, origin: Origin, settings: Settings) -> None:
     """Pull with a server that lives only for that, and never loads the model. `launch` names port 0."""
     process = Process(launch)
 
     async def exits() -> None:
-        raise diagnosis.diagnose("Ollama", await process.exited(), process.output)
+        raise diagnosis.diagnose("Ollama", await process.exited(), process.output, PATTERNS)
 
     async def pulls() -> None:
         while not (found := re.search(r"Listening on ([\d.:]+)", "\n".join(list(process.output)))):
@@ -159,7 +160,7 @@ async def pull_alone(launch: Launch, source: Source, settings: Settings) -> None
         process.log_line = lambda line: (logging.DEBUG, line)
         client = Client(f"http://{found[1]}", None, settings)
         try:
-            await pull(client, source)
+            await pull(client, origin)
         finally:
             await client.close()
 

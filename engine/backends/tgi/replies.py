@@ -8,6 +8,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from utils.deltas import Stops
+
 _FINISH_REASONS = {"": None, "eos_token": "stop", "stop_sequence": "stop"}
 
 
@@ -24,8 +26,8 @@ class Answer:
     """Follows one choice through its chunks, holding back text that may be the start of a stop string."""
 
     def __init__(self, stops: Sequence[str], *, streamed: bool) -> None:
-        self.overran = False  # it has passed a stop string, and TGI is still generating
-        self._stops, self._held, self._tokens = stops, "", 0
+        self.overran = False  # the answer has passed a stop string, and TGI is still generating
+        self._stops, self._held, self._tokens = Stops(stops), "", 0
         self._streamed = streamed
         self._head: dict[str, Any] = {}
         self._id = os.urandom(12).hex()
@@ -58,14 +60,10 @@ class Answer:
 
     def _release(self, text: str, last: bool) -> tuple[str, bool]:
         """The text that is safe to send, and whether a stop string came after it."""
-        text, self._held = self._held + text, ""
-        if starts := [text.find(stop) for stop in self._stops if stop in text]:
-            return text[: min(starts)], True
-        for start in range(0 if last else len(text)):
-            if any(stop.startswith(text[start:]) for stop in self._stops):
-                text, self._held = text[:start], text[start:]
-                break
-        return text, False
+        text = self._held + self._stops.feed(text)
+        safe = len(text) - (self._stops.doubtful() if self._stops.found or not last else 0)
+        self._held = "" if self._stops.found else text[safe:]
+        return text[:safe], bool(self._stops.found)
 
 
 def _tidy_calls(choice: dict[str, Any], message: dict[str, Any]) -> None:

@@ -28,7 +28,7 @@ _PROBE_TIMEOUT_S = 600
 _PYTHON = r"python[\d.]*"
 
 
-def known(program: Sequence[str], cache: Path, *, derive: bool) -> Table | None:
+def installed(program: Sequence[str], cache: Path, *, derive: bool) -> Table | None:
     """The flags of the vLLM that `program` starts; None if they are not on disk and `derive` is off."""
     python = interpreter(program)
     name = Path("vllm", f"flags-{_ask(python, 'version')}.json")

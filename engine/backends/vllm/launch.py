@@ -10,8 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from engine.backends.vllm import flags as vllm_flags
-from engine.backends.vllm import variables as vllm_variables
+from engine.backends.vllm import flags, variables
 from engine.backends.vllm.options import Options
 from engine.launch import LOOPBACK, Launch, Planner
 from engine.models import Weights
@@ -29,7 +28,7 @@ _OWN_DOWNLOADS = ("mistral", "pt", "npcache", "tensorizer", "sharded_state", "du
 def plan(planner: Planner, default_slots: int) -> Launch:
     env = environ.environment()
     program = planner.program("vllm")
-    options = Options(planner.settings.engine_args, vllm_variables.as_flags(env, _table(program, planner)))
+    options = Options(planner.settings.engine_args, variables.as_flags(env, _table(program, planner)))
     planner = _with_model_from(options, planner)
     settings, name = planner.settings, planner.model_name()
     weights = None if _fetches_itself(name, options, env) else planner.weights(name, gguf=False)
@@ -63,9 +62,9 @@ def plan(planner: Planner, default_slots: int) -> Launch:
     return Launch(command, _environment(planner, env), key, weights, slots)
 
 
-def _table(program: list[str], planner: Planner) -> vllm_flags.Table:
+def _table(program: list[str], planner: Planner) -> flags.Table:
     try:
-        table = vllm_flags.known(program, planner.settings.cache_dir, derive=not planner.dry_run)
+        table = flags.installed(program, planner.settings.cache_dir, derive=not planner.dry_run)
     except HostError as error:
         log.warning("Variables such as DTYPE are left out, as vLLM's flags are not known: %s", error.message)
         return {}
@@ -143,7 +142,7 @@ def _environment(planner: Planner, env: Mapping[str, str]) -> dict[str, str]:
     # Compiled graphs and kernels take minutes to make, so they are kept where the weights are.
     kept = planner.settings.cache_dir / "vllm"
     wanted = {
-        **vllm_flags.PRIVATE,
+        **flags.PRIVATE,
         "VLLM_CACHE_ROOT": str(kept),
         "TRITON_CACHE_DIR": str(kept / "triton"),
         "FLASHINFER_WORKSPACE_BASE": str(kept / "flashinfer"),

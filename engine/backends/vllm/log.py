@@ -1,9 +1,37 @@
-"""What vLLM prints while it serves, without the parts that may quote a job."""
+"""What vLLM's output and errors mean, and its lines without the parts that may quote a job."""
 
 import collections
 import logging
 import re
 
+from engine.runtime.diagnosis import Cause, Patterns
+
+PATTERNS = Patterns(
+    causes=(
+        (Cause.MEMORY, r"No available memory for the cache|KV cache is needed|(Free|Available) memory on "),
+        (Cause.ARCHITECTURE, r"are not supported for now"),
+        (Cause.CONTEXT, r"greater than the derived max_model_len"),
+        (Cause.ADAPTER, r"greater than max_lora_rank|Loading lora .* failed|failed to (load|apply) lora"),
+        (Cause.PARSER, r"invalid (tool call|reasoning) parser|Reasoning parser .* not found"),
+        (Cause.PARSER, r"requires --tool-call-parser"),
+        (Cause.DRIVER, r"Failed to infer device type"),
+        (Cause.MODEL, r"Invalid repository ID|failed to load model"),
+        (Cause.OPTION, r"validation errors? for \w+Config"),
+    ),
+    notes=(r"\b(DEBUG|INFO|WARNING) \d\d-\d\d \d\d:",),  # they list options and give advice on memory
+    exceptions=(r"\bERROR .*\] [\w.]+(Error|Exception): ",),
+    load=(r"Application startup complete\.",),
+    error=(
+        r"RuntimeError: Engine core initialization failed",
+        r"EngineCore (failed to start|encountered a fatal error)",
+        r"error: unrecognized arguments: |validation errors? for (Model|Vllm)Config|INFO exited: vllm",
+    ),
+    info=(r"Starting to load model|Loading weights took|Model loading took",),
+    overflows=(
+        r"tokens=(?P<output>\d+) ?cannot be greater than max_model_len=(max_total_tokens=)?(?P<limit>\d+)",
+    ),
+    shared_failures=("EngineCore encountered|engine is dead",),
+)
 _PROCESS = r"(?:\(\w+(?: \w+)? pid=\d+\) ?)?"
 _LINE = re.compile(
     rf"(?P<head>{_PROCESS}(?:(?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL) [\d :-]+\[(?P<source>[^\]]+)\] ?)?)"

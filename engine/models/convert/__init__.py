@@ -14,7 +14,7 @@ import gguf
 from engine.models import store
 from engine.models.convert.bert import BertEmbedder, BertReranker
 from engine.models.convert.llama import Llama
-from engine.models.convert.source import Recipe, Source, Tensor, Untested
+from engine.models.convert.source import Checkpoint, Recipe, Tensor, Untested
 from engine.models.names import Reference
 from engine.models.plan import weights_in
 from engine.models.task import Meter, atomic, locked, require_space
@@ -37,7 +37,7 @@ _MALFORMED = (Untested, ValueError, LookupError, TypeError, AttributeError, Arit
 
 def examine(ref: Reference, folder: Path, weights: list[str]) -> Recipe:
     """The recipe for a model, or a refusal. The weights are only named, and need not be there yet."""
-    source = Source(folder, weights)
+    source = Checkpoint(folder, weights)
     try:
         if source.json("adapter_config.json", {}):
             raise ref.refuse(

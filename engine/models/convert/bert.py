@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import gguf
 
-from engine.models.convert.source import Recipe, Source, Tensor, Untested, require
+from engine.models.convert.source import Checkpoint, Recipe, Tensor, Untested, require
 
 
 class _Bert(Recipe):
@@ -12,7 +12,7 @@ class _Bert(Recipe):
     default_type = "F16"
     pooling: gguf.PoolingType
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Checkpoint) -> None:
         super().__init__(source)
         require(
             self.config,
@@ -57,7 +57,7 @@ class _Bert(Recipe):
 class BertEmbedder(_Bert):
     pooling = gguf.PoolingType.MEAN
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Checkpoint) -> None:
         super().__init__(source)
         modules = {
             module["type"].rpartition(".")[2]: module["path"] for module in source.json("modules.json")
@@ -80,7 +80,7 @@ class BertReranker(_Bert):
         "reranker's scores will differ from those in Transformers. ENGINE=vllm takes the model as it is."
     )
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Checkpoint) -> None:
         super().__init__(source)
         if len(self.config.get("id2label", {})) != 1:
             raise Untested("a classifier with several labels")

@@ -5,7 +5,7 @@ from functools import partial
 
 import gguf
 
-from engine.models.convert.source import Array, Recipe, Source, Tensor, Untested, require
+from engine.models.convert.source import Array, Checkpoint, Recipe, Tensor, Untested, require
 
 _OFF = (None, False)
 
@@ -14,7 +14,7 @@ class Llama(Recipe):
     architecture = "llama"
     default_type = "Q8_0"
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Checkpoint) -> None:
         super().__init__(source)
         require(
             self.config,

@@ -53,7 +53,7 @@ class Tensor:
         return self.change(array) if self.change else array
 
 
-class Source:
+class Checkpoint:
     def __init__(self, folder: Path, weights: list[str]) -> None:
         self.folder, self._weights = folder, weights
 
@@ -121,7 +121,7 @@ class Recipe(ABC):
     default_type: ClassVar[str]
     caveat: ClassVar[str] = ""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Checkpoint) -> None:
         self.source, self.config = source, source.config
 
     @abstractmethod

@@ -20,7 +20,7 @@ from stoker.clients.dialects.queue import JobUnsettled
 from stoker.clients.errors import ClientError, RequestFailed
 from stoker.clients.files import check_writable
 from stoker.clients.inputs.rows import MAX_N, Row
-from stoker.clients.inputs.source import Source, open_source
+from stoker.clients.inputs.source import InputFile, open_source
 from stoker.clients.options import Concurrency, Options
 from stoker.clients.progress import progress_bar
 from stoker.clients.reply import Reply
@@ -130,7 +130,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 class _Run:
-    def __init__(self, source: Source, path: Path, client: Client, options: BatchOptions) -> None:
+    def __init__(self, source: InputFile, path: Path, client: Client, options: BatchOptions) -> None:
         self._source, self._path, self._client, self._options = source, path, client, options
         self._defaults = options.defaults()
         self._failures = 0

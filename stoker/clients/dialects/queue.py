@@ -35,7 +35,7 @@ class JobUnsettled(RequestFailed):
         return False
 
 
-class Queue:
+class QueueDialect:
     def __init__(self, transport: Transport, retries: int) -> None:
         self._transport = transport
         self._retries = retries

@@ -24,7 +24,7 @@ _SUFFIXES: dict[str, Format] = {
 }
 
 
-class Source:
+class InputFile:
     """A private copy of the file, so that a pipe can be read twice and an edit cannot change a run."""
 
     def __init__(self, path: Path, text: IO[str], digest: str, options: Options) -> None:
@@ -81,7 +81,7 @@ class Source:
 
 
 @contextlib.contextmanager
-def open_source(path: Path, options: Options) -> Iterator[Source]:
+def open_source(path: Path, options: Options) -> Iterator[InputFile]:
     digest = hashlib.sha256()
     with tempfile.TemporaryFile() as copy:
         try:
@@ -96,4 +96,4 @@ def open_source(path: Path, options: Options) -> Iterator[Source]:
             log.warning("%s is not UTF-8, and is read as Windows-1252; --encoding names another.", path)
         copy.seek(0)
         with io.TextIOWrapper(copy, name, errors="surrogateescape") as text:
-            yield Source(path, text, digest.hexdigest(), options)
+            yield InputFile(path, text, digest.hexdigest(), options)

@@ -4,12 +4,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from stoker.dialects.completions import LLAMA_CPP, MAX_STOP_CHARS, MAX_STOPS, OLLAMA, VLLM
+from engine.backends.base import Backend
+from stoker.dialects.completions import MAX_STOP_CHARS, MAX_STOPS
 from utils import jsonio
-from utils.errors import InvalidRequest, Unsupported
+from utils.errors import InvalidRequest, Unsupported, first_mistake
 
 MAX_BEST_OF = 2
 MAX_TOP_N = 5
+_ADDED_TOKENS = 2  # a tokenizer may add this many to a text, which has no more tokens than bytes
 _SEEDS = 2**31 - 1  # TGI's seeds have 64 bits, and every engine takes one below this
 
 
@@ -58,40 +60,42 @@ def read(body: dict[str, Any], stream: bool) -> tuple[str, Parameters]:
         raise InvalidRequest("`parameters` must be an object.", param="parameters")
     given = {"do_sample": True} if given is None else given
     try:
-        asked = Parameters.model_validate({name: v for name, v in given.items() if v is not None})
+        params = Parameters.model_validate({name: v for name, v in given.items() if v is not None})
     except ValidationError as failure:
-        error = failure.errors(include_input=False)[0]
-        name, reason = ".".join(map(str, error["loc"])), error["msg"].replace("Input should be", "it must be")
+        place, reason = first_mistake(failure)
+        name = ".".join(place)
         raise InvalidRequest(f"`{name}` is not accepted: {reason}.", param=name) from None
-    if asked.best_of > 1 and (stream or asked.seed is not None or not asked.samples):
+    if params.best_of > 1 and (stream or params.seed is not None or not params.samples):
         raise InvalidRequest("`best_of` above 1 needs sampling, no `seed` and no stream.", param="best_of")
-    return inputs, asked
+    return inputs, params
 
 
-def translated(inputs: str, asked: Parameters, engine: str | None) -> dict[str, Any]:
+def translated(inputs: str, params: Parameters, backend: Backend) -> dict[str, Any]:
     """The completions body. It has no `stop`: engines remove a stop string, and TGI keeps it."""
-    needs = {"watermark": (), "decoder_input_details": (), "typical_p": (LLAMA_CPP,)}
-    for name, engines in needs.items():
-        if getattr(asked, name) and engine not in engines:
-            raise unsupported(name, engine)
-    scored = asked.best_of > 1 or (asked.details and engine in (LLAMA_CPP, OLLAMA, VLLM))
+    cuts = bool(params.truncate and len(inputs.encode(errors="replace")) + _ADDED_TOKENS > params.truncate)
+    lacking = {
+        "watermark": params.watermark,
+        "decoder_input_details": params.decoder_input_details,
+        "typical_p": params.typical_p and "typical_p" not in backend.extra_fields,
+        "truncate": cuts and "truncate_prompt_tokens" not in backend.extra_fields,
+    }
+    if name := next(filter(lacking.get, lacking), None):
+        raise Unsupported(f"`{name}` is not supported with {backend.name} as the engine.", param=name)
+    scored = params.best_of > 1 or (params.details and "logprobs" in backend.extra_fields)
     body = {
         "prompt": inputs,
-        "model": asked.adapter_id,
-        "max_tokens": asked.max_new_tokens,
-        "temperature": asked.temperature if asked.samples else 0,
-        "seed": None if asked.seed is None else asked.seed % _SEEDS,
-        "logprobs": asked.top_n_tokens or (1 if scored else None),
-        **asked.model_dump(
+        "model": params.adapter_id,
+        "max_tokens": params.max_new_tokens,
+        "temperature": params.temperature if params.samples else 0,
+        "seed": None if params.seed is None else params.seed % _SEEDS,
+        "logprobs": params.top_n_tokens or (1 if scored else None),
+        "truncate_prompt_tokens": params.truncate if cuts else None,
+        **params.model_dump(
             include={"top_k", "top_p", "typical_p", "repetition_penalty", "frequency_penalty"}
         ),
-        **(_constraint(asked.grammar) if asked.grammar else {}),
+        **(_constraint(params.grammar) if params.grammar else {}),
     }
     return {name: value for name, value in body.items() if value is not None}
-
-
-def unsupported(name: str, engine: str | None) -> Unsupported:
-    return Unsupported(f"`{name}` is not supported with {engine or 'this server'} as the engine.", param=name)
 
 
 def _constraint(grammar: Grammar) -> dict[str, Any]:

@@ -6,85 +6,87 @@ import importlib.metadata
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from engine.calls import link
-from engine.calls.request import MODELS, TOKENIZE
-from stoker.dialects import completions, spoken
+from engine.backends.base import Backend
+from stoker.dialects import completions
 from stoker.dialects.tgi import native, parameters
 from stoker.dialects.tgi.parameters import Parameters
 from stoker.dialects.tgi.sequence import Sequence
+from stoker.jobs import Call, Job
 from utils import aio, sse
 from utils.errors import StokerError, Unsupported
+from utils.routes import COMPLETIONS, INFO, MODELS, ROOT
 
 # What the caller named, for a completions field that an engine refuses.
-_ASKED_AS = {"guided_regex": "grammar", "response_format": "grammar", "logprobs": "top_n_tokens"}
-_ADDED_TOKENS = 2  # a tokenizer may add this many to a text, which has no more tokens than bytes
+_TGI_NAMES = {
+    "guided_regex": "grammar",
+    "response_format": "grammar",
+    "logprobs": "top_n_tokens",
+    "truncate_prompt_tokens": "truncate",
+}
 
 
-async def answer(call: spoken.Call, fields: dict[str, Any]) -> AsyncGenerator[Any, None]:
-    engine = await completions.engine_name()
-    if engine != completions.TGI and spoken.route_of(fields) == spoken.INFO:
-        yield await _info(call, fields)
+async def translate(job: Job, call: Call) -> AsyncGenerator[Any, None]:
+    backend = await completions.backend_of(job)
+    is_native = job.shape.route in backend.native_routes
+    if job.shape.route == INFO and not is_native:
+        yield await _info(job, call)
         return
-    outputs = native.answer(call, fields) if engine == completions.TGI else _generate(call, fields, engine)
+    outputs = native.translate(job, call) if is_native else _generate(job, call, backend)
     try:
         async with contextlib.aclosing(outputs):
             async for output in outputs:
                 yield output
     except StokerError as error:
-        if error.type == Unsupported.type and error.param in _ASKED_AS:
-            name = _ASKED_AS[error.param]
-            raise Unsupported(f"This `{name}` is not supported by {engine}.", param=name) from None
+        if error.type == Unsupported.type and error.param in _TGI_NAMES:
+            name = _TGI_NAMES[error.param]
+            raise Unsupported(f"This `{name}` is not supported by {backend.name}.", param=name) from None
         raise
 
 
-async def _generate(
-    call: spoken.Call, fields: dict[str, Any], engine: str | None
-) -> AsyncGenerator[Any, None]:
-    stream, at_root = spoken.asks_for_stream(fields), spoken.route_of(fields) == spoken.ROOT
-    inputs, asked = parameters.read(completions.body_of(fields), stream)
-    body = parameters.translated(inputs, asked, engine)
-    if asked.truncate and len(inputs.encode(errors="replace")) + _ADDED_TOKENS > asked.truncate:
-        body |= await _truncated(inputs, asked.truncate, engine)
-    job = completions.job(fields, body, engine, stream or asked.details or bool(asked.stop))
-    full = at_root if asked.return_full_text is None else asked.return_full_text
+async def _generate(job: Job, call: Call, backend: Backend) -> AsyncGenerator[Any, None]:
+    stream, at_root = job.shape.stream, job.shape.route == ROOT
+    inputs, params = parameters.read(completions.body_of(job), stream)
+    body = parameters.translated(inputs, params, backend)
+    job_input = completions.job_input(job, body, backend, stream or params.details or bool(params.stop))
+    full = at_root if params.return_full_text is None else params.return_full_text
     opening = inputs if full else ""
     if not stream:
-        reply = await _reply(call, job, asked, opening)
+        reply = await _reply(call, job_input, params, opening)
         yield [reply] if at_root else reply
         return
 
-    sequence = Sequence(asked)
+    sequence = Sequence(params)
 
     def event(place: int, **ending: Any) -> str:
         token = sequence.tokens[place]
-        top = {"top_tokens": sequence.alternatives(token)} if asked.top_n_tokens else {}
+        top = {"top_tokens": sequence.alternatives(token)} if params.top_n_tokens else {}
         open_ended = {"generated_text": None, "details": None}
         return sse.frame({"index": place + 1, "token": token.shown(), **top, **open_ended, **ending})
 
-    async with contextlib.aclosing(completions.chunks(call(job), until=sequence.stops)) as chunks:
+    async with contextlib.aclosing(completions.chunks(call(job_input), until=sequence.stops)) as chunks:
         async for chunk in chunks:
             for place in sequence.add(chunk):
                 yield event(place)
-    details = {**sequence.summary(), "input_length": sequence.prompt_tokens} if asked.details else None
+    details = {**sequence.summary(), "input_length": sequence.prompt_tokens} if params.details else None
     yield event(sequence.end(), generated_text=opening + sequence.text, details=details)
 
 
-async def _reply(call: spoken.Call, job: dict[str, Any], asked: Parameters, opening: str) -> dict[str, Any]:
+async def _reply(call: Call, job_input: dict[str, Any], params: Parameters, opening: str) -> dict[str, Any]:
     async def one() -> Sequence:
-        sequence = Sequence(asked)
-        outputs = call({**job, "openai_input": dict(job["openai_input"])})
+        sequence = Sequence(params)
+        outputs = call({**job_input, "openai_input": dict(job_input["openai_input"])})
         async with contextlib.aclosing(completions.chunks(outputs, until=sequence.stops)) as chunks:
             async for chunk in chunks:
                 sequence.add(chunk)
         return sequence
 
-    tasks = [asyncio.create_task(one()) for _ in range(asked.best_of)]
+    tasks = [asyncio.create_task(one()) for _ in range(params.best_of)]
     try:
         best, *others = sorted(await asyncio.gather(*tasks), key=lambda sequence: -sequence.mean_logprob)
     finally:
         await aio.cancel(*tasks)
     reply: dict[str, Any] = {"generated_text": opening + best.text}
-    if asked.details:
+    if params.details:
         reply["details"] = best.details()
         if others:
             losers = [{"generated_text": opening + other.text, **other.details()} for other in others]
@@ -92,24 +94,10 @@ async def _reply(call: spoken.Call, job: dict[str, Any], asked: Parameters, open
     return reply
 
 
-async def _truncated(inputs: str, most: int, engine: str | None) -> dict[str, Any]:
-    """The fields that keep only the prompt's last `most` tokens."""
-    if engine == completions.VLLM:
-        return {"truncate_prompt_tokens": most}
-    started = link.started()
-    if engine != completions.LLAMA_CPP or started is None:
-        raise parameters.unsupported("truncate", engine)
-    await started.ready()
-    tokens = (await started.client.json(TOKENIZE, {"content": inputs}))["tokens"]
-    if len(tokens) <= most:
-        return {}
-    return {"prompt": (await started.client.json("/detokenize", {"tokens": tokens[-most:]}))["content"]}
-
-
-async def _info(call: spoken.Call, fields: dict[str, Any]) -> dict[str, Any]:
-    listings = [listing async for listing in call(completions.rerouted(fields, MODELS, None))]
+async def _info(job: Job, call: Call) -> dict[str, Any]:
+    listings = [listing async for listing in call(completions.rerouted(job, MODELS, None))]
     names = [model["id"] for listing in listings for model in listing["data"]]
-    profile = started.profile if (started := link.started()) else None
+    profile = job.pool.link(COMPLETIONS).profile
     context = profile.context if profile else None
     return {
         "model_id": names[0] if names else "",

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from stoker.dialects import completions
-from stoker.dialects.stops import Stops
 from stoker.dialects.tgi.parameters import Parameters
+from utils import deltas
+from utils.deltas import Stops
 
 
 class Token(NamedTuple):
@@ -21,10 +21,10 @@ class Token(NamedTuple):
 class Sequence:
     """`add` each chunk until they end or `stops` has found one, then call `end`."""
 
-    def __init__(self, asked: Parameters) -> None:
+    def __init__(self, params: Parameters) -> None:
         self.tokens: list[Token] = []
-        self.stops = Stops(asked.stop)
-        self._asked = asked
+        self.stops = Stops(params.stop)
+        self._params = params
         self._released = 0
         self._reason: str | None = None
         self._usage: dict[str, Any] = {}
@@ -41,7 +41,7 @@ class Sequence:
                 if not self.stops.found:
                     self.tokens.append(Token(self.stops.feed(token.text), token.logprob, token.top))
         count = len(self.tokens)
-        full = count == self._asked.max_new_tokens
+        full = count == self._params.max_new_tokens
         may_be_last = self.stops.found or self._reason or full or (count and not self.tokens[-1].text)
         start = self._released
         self._released = max(start, count - 1 if may_be_last else count)
@@ -72,22 +72,22 @@ class Sequence:
         return {
             "finish_reason": "stop_sequence" if self.stops.found else reason,
             "generated_tokens": counted or len(self.tokens),
-            "seed": self._asked.seed if self._asked.samples else None,
+            "seed": self._params.seed if self._params.samples else None,
         }
 
     def alternatives(self, token: Token) -> list[dict[str, Any]]:
-        return [other.shown() for other in token.top[: self._asked.top_n_tokens]]
+        return [other.shown() for other in token.top[: self._params.top_n_tokens]]
 
     def details(self) -> dict[str, Any]:
         details = {**self.summary(), "prefill": [], "tokens": [token.shown() for token in self.tokens]}
-        if self._asked.top_n_tokens:
+        if self._params.top_n_tokens:
             details["top_tokens"] = [self.alternatives(token) for token in self.tokens]
         return details
 
 
 def _tokens_in(choice: dict[str, Any]) -> list[Token]:
     """The text is what counts: a handler may have changed it, and log-probabilities only describe it."""
-    text, logprobs = completions.text_of(choice), choice.get("logprobs")
+    text, logprobs = deltas.choice_text(choice), choice.get("logprobs")
     scored = _scored(logprobs) if logprobs else []
     if not scored:
         return [Token(text)] if text else []

@@ -4,19 +4,18 @@ from typing import Any
 
 from aiohttp import web
 
-from engine.calls import request as engine_routes
-from engine.runtime.supervisor import Supervisor
-from stoker.dialects import spoken
+from stoker.dialects.settings import shape_of
 from stoker.jobs import Handler
+from stoker.lifecycle import Lifecycle
 from stoker.platforms.http import metrics
 from stoker.platforms.http.settings import HttpSettings
 from stoker.web.access import Browsers, check_key
-from stoker.web.admission import Admission
-from stoker.web.bodies import read_json
-from stoker.web.respond import HUNG_UP, Live, refusal, respond
-from utils import jsonio
+from stoker.web.admission import admit
+from stoker.web.bodies import json_reply, read_json
+from stoker.web.respond import job_for, refusal, respond
 from utils.errors import InvalidRequest, StokerError, Unauthorized
-from utils.scope import Trace
+from utils.routes import ENGINE_ROUTES, ROOT, ROUTES
+from utils.scope import HUNG_UP, Scope
 
 HEALTH, METRICS, PING = "/health", "/metrics", "/ping"
 _GET, _POST = ("GET", "HEAD"), ("POST",)
@@ -24,23 +23,16 @@ _GET, _POST = ("GET", "HEAD"), ("POST",)
 
 class Api:
     def __init__(
-        self,
-        handler: Handler,
-        supervisor: Supervisor,
-        settings: HttpSettings,
-        key: str | None,
-        browsers: Browsers,
+        self, handler: Handler, life: Lifecycle, settings: HttpSettings, key: str | None, browsers: Browsers
     ) -> None:
         self._handler, self._settings, self._key, self._browsers = handler, settings, key, browsers
-        self._supervisor, self._link = supervisor, supervisor.link
-        self.admission = Admission(self._link, settings.max_waiting)
-        self._metrics = metrics.Metrics(supervisor, self.admission.active, self.admission.waiting)
+        self._life, self._metrics = life, metrics.Metrics(life)
         self._pings = (PING, settings.health_check_path)
-        self._checks = (*self._pings, HEALTH, spoken.ROOT)
+        self._checks = (*self._pings, HEALTH, ROOT)
         self._methods: dict[str, tuple[str, ...]] = {
-            **dict.fromkeys((*engine_routes.ROUTES, *spoken.ROUTES), _POST),
-            **dict.fromkeys((engine_routes.MODELS, spoken.INFO, METRICS, HEALTH, PING), _GET),
-            **dict.fromkeys(supervisor.settings.extra_routes, _GET + _POST),
+            **{path: _GET if route.method == "GET" else _POST for path, route in ROUTES.items()},
+            **dict.fromkeys((METRICS, HEALTH, PING), _GET),
+            **dict.fromkeys(life.settings.extra_routes, _GET + _POST),
         }
 
     def app(self) -> web.Application:
@@ -54,7 +46,7 @@ class Api:
             try:
                 self._browsers.check(request)
             except StokerError as error:
-                return refusal(request.path, None, error)
+                return self._refusal(request.path, error)
             return self._health(request)
 
         app = web.Application()
@@ -62,7 +54,7 @@ class Api:
         return app
 
     async def _dispatch(self, request: web.Request) -> web.StreamResponse:
-        route, job, status = request.path, Trace(), HUNG_UP
+        route, scope, status = request.path, Scope(), HUNG_UP
         is_check = request.method in _GET and route in self._checks
         try:
             try:
@@ -73,18 +65,19 @@ class Api:
                     response = self._browsers.preflight(request)
                 else:
                     check_key(request, self._key)
-                    response = await self._answer(request, route, job)
+                    response = await self._answer(request, route, scope)
             except StokerError as error:
-                response = refusal(route, None, error)
+                response = self._refusal(route, error)
             except ConnectionError:  # while it sent its body
                 response = web.Response(status=HUNG_UP)
-            status = response.outcome if isinstance(response, Live) else response.status
+            # A stream says 200 however it ends, so it counts under the status that it would have had.
+            status = scope.status if response.prepared and scope.status else response.status
             return response
         finally:
             if not is_check and route != METRICS and request.method != "OPTIONS":
-                self._metrics.record(route if route in self._methods else "other", status, job)
+                self._metrics.record(route if route in self._methods else "other", status, scope)
 
-    async def _answer(self, request: web.Request, route: str, job: Trace) -> web.StreamResponse:
+    async def _answer(self, request: web.Request, route: str, scope: Scope) -> web.StreamResponse:
         if route not in self._methods:
             message = (
                 f"There is no route {route[:100]!r}. OpenAI clients take a base URL that ends in /v1; "
@@ -92,44 +85,37 @@ class Api:
             )
             raise InvalidRequest(message, status=404, type="route_not_found")
         if request.method not in (methods := self._methods[route]):
-            response = refusal(route, None, InvalidRequest(f"{route} takes {methods[0]}.", status=405))
+            response = self._refusal(route, InvalidRequest(f"{route} takes {methods[0]}.", status=405))
             response.headers["Allow"] = ", ".join(methods)
             return response
         if route == METRICS:
             return web.Response(body=self._metrics.page(), headers={"Content-Type": metrics.CONTENT_TYPE})
         posts = request.method == "POST"
-        with self.admission.place(job, needs_slot=posts or route not in (engine_routes.MODELS, spoken.INFO)):
+        needs_slot = posts or route not in ROUTES
+        with admit(self._life, scope, self._settings.max_waiting, needs_slot=needs_slot):
             body = await read_json(request, int(self._settings.max_body_mb * 1e6)) if posts else None
-            if body == {} and route in engine_routes.ROUTES:
+            if body == {} and route in ENGINE_ROUTES:
                 raise InvalidRequest("The request body is an object with no fields.")
-            return await respond(
-                request,
-                self._handler,
-                route,
-                body,
-                log_content=self._link.settings.log_content,
-                job_trace=job,
-                wait_timeout_s=self._settings.wait_timeout,
-            )
+            job = job_for(route, body, self._life.pool, scope)
+            return await respond(request, self._handler, job, self._settings.wait_timeout)
+
+    def _refusal(self, route: str, error: StokerError) -> web.Response:
+        return refusal(shape_of({"route": route}, self._life.settings).dialect, error)
 
     def _health(self, request: web.Request) -> web.Response:
         """RunPod reads 204 as "starting". Other probes read every 2xx as ready, so only /ping says it."""
-        link = self._link
-        said: dict[str, Any]
-        if self.admission.closed:
-            status, said = 503, {"status": "stopping"}
-        elif link.failure:
-            status, said = (
-                link.failure.status,
-                {"status": "failed", "error": self._failure(request, link.failure)},
-            )
-        elif link.is_open:
-            status, said = 200, {"status": "ready"}
-        elif request.path in self._pings:
-            return web.Response(status=204)
-        else:
-            status, said = 503, {"status": "loading"}
-        return web.Response(body=jsonio.dumps(said), status=status, content_type="application/json")
+        pool = self._life.pool
+        if self._life.stop.is_set():
+            return json_reply({"status": "stopping"}, 503)
+        if failure := pool.failure:
+            return json_reply({"status": "failed", "error": self._failure(request, failure)}, failure.status)
+        if pool.is_open:
+            return json_reply({"status": "ready"})
+        return (
+            web.Response(status=204)
+            if request.path in self._pings
+            else json_reply({"status": "loading"}, 503)
+        )
 
     def _failure(self, request: web.Request, error: StokerError) -> dict[str, Any]:
         """Health checks need no key, but the cause quotes the engine's output, so that does."""

@@ -1,22 +1,22 @@
 """The server's Prometheus metrics."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from engine.runtime.supervisor import Supervisor
-from utils.scope import Trace
+from stoker.lifecycle import Lifecycle
+from utils.scope import Scope
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
 class Metrics(Collector):
-    def __init__(self, supervisor: Supervisor, active: Callable[[], int], waiting: Callable[[], int]) -> None:
-        self._supervisor, self._active, self._waiting = supervisor, active, waiting
+    def __init__(self, life: Lifecycle) -> None:
+        self._life = life
         registry = self._registry = CollectorRegistry()
         registry.register(self)
 
@@ -32,7 +32,7 @@ class Metrics(Collector):
         self._first_token = seconds("first_token", "From arrival to the engine's first token.")
         self._duration = seconds("request", "From arrival to the end, for requests that got a slot.")
 
-    def record(self, route: str, status: int, job: Trace) -> None:
+    def record(self, route: str, status: int, job: Scope) -> None:
         """`route` must come from a closed set, since each one is kept for good."""
         self._requests.labels(route, status).inc()
         if job.sent is None:
@@ -45,18 +45,14 @@ class Metrics(Collector):
             self._first_token.observe(job.first_token - job.received)
 
     def collect(self) -> Iterator[Metric]:
-        link = self._supervisor.link
-        yield GaugeMetricFamily("stoker_requests_active", "Requests admitted and not ended.", self._active())
-        yield GaugeMetricFamily("stoker_requests_waiting", "Requests that wait for a slot.", self._waiting())
-        yield GaugeMetricFamily(
-            "stoker_slots", "The engine's slots.", link.profile.slots if link.profile else 0
-        )
-        yield GaugeMetricFamily(
-            "stoker_engine_ready", "1 while the engine takes requests.", int(link.is_open)
-        )
-        yield CounterMetricFamily(
-            "stoker_engine_restarts", "Restarts of the engine.", self._supervisor.restarts
-        )
+        pool, running = self._life.pool, self._life.running
+        waiting = sum(job.sent is None for job in running)
+        restarts = sum(supervisor.restarts for supervisor in pool.supervisors)
+        yield GaugeMetricFamily("stoker_requests_active", "Requests admitted and not ended.", len(running))
+        yield GaugeMetricFamily("stoker_requests_waiting", "Requests that wait for a slot.", waiting)
+        yield GaugeMetricFamily("stoker_slots", "The engine's slots.", pool.slots)
+        yield GaugeMetricFamily("stoker_engine_ready", "1 while the engine takes requests.", pool.is_open)
+        yield CounterMetricFamily("stoker_engine_restarts", "Restarts of the engine.", restarts)
 
     def page(self) -> bytes:
         return generate_latest(self._registry)

@@ -2,28 +2,27 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import os
 from collections.abc import AsyncIterator
 from urllib.parse import urlsplit
 
-from engine.runtime.supervisor import Supervisor
+from engine.pool import Pool
 from stoker import lifecycle
 from stoker.jobs import Handler
+from stoker.lifecycle import Lifecycle
 from stoker.platforms.http.api import Api
 from stoker.platforms.http.settings import HttpSettings
 from stoker.web.access import Browsers
 from stoker.web.listening import LOOPBACK, listening
-from utils import JobInput, aio
-from utils.errors import EngineUnavailable, StokerError
+from utils import aio
+from utils.errors import StokerError
 from utils.settings import ServerSettings, Settings
 
 log = logging.getLogger("stoker.http")
 
 _EVERY_INTERFACE = "0.0.0.0"
 _RUNPOD_PORT = 80  # where its load balancer calls when PORT is not set
-_LAST_WORDS_S = 2  # for requests that are cut off to send their error
 
 
 def run(handler: Handler, *, host: str | None = None, port: int | None = None) -> None:
@@ -43,9 +42,9 @@ def where(given: ServerSettings, http: HttpSettings, host: str | None, port: int
 
 @contextlib.asynccontextmanager
 async def serving(
-    handler: Handler, supervisor: Supervisor, http: HttpSettings, server: ServerSettings
-) -> AsyncIterator[tuple[Api, str]]:
-    """Listen where `server` says, and yield the routes and their base URL."""
+    handler: Handler, life: Lifecycle, http: HttpSettings, server: ServerSettings
+) -> AsyncIterator[str]:
+    """Listen where `server` says, and yield the base URL."""
     host, key = server.host or LOOPBACK, server.api_key
     names = None if key or server.allow_no_key else ("localhost", host.lower())
     guarded = bool(key) or (http.load_balanced and "RUNPOD_POD_ID" in os.environ)
@@ -53,51 +52,33 @@ async def serving(
         log.warning(
             "ENDPOINT_TYPE leaves authentication to RunPod, but this is no RunPod worker: set API_KEY."
         )
-    api = Api(handler, supervisor, http, key, Browsers(http.cors_origins, guarded=guarded, local_names=names))
+    api = Api(handler, life, http, key, Browsers(http.cors_origins, guarded=guarded, local_names=names))
     async with contextlib.AsyncExitStack() as stack:
         url = await stack.enter_async_context(listening(api.app(), host, server.port, server))
         if http.port_health is not None and http.port_health != urlsplit(url).port:
             site = listening(api.health_app(), host, http.port_health, server)
             log.info("Health checks are also answered at %s.", await stack.enter_async_context(site))
         log.info("Listening at %s. Requests wait there until the engine is ready.", url)
-        yield api, url
+        yield url
 
 
 async def _serve(handler: Handler, settings: Settings, http: HttpSettings, server: ServerSettings) -> None:
-    stop, hurry = asyncio.Event(), asyncio.Event()
-    lifecycle.on_signals(lambda: (hurry if stop.is_set() else stop).set())
-    async with (
-        Supervisor(settings, on_platform=http.load_balanced) as supervisor,
-        serving(handler, supervisor, http, server) as (api, url),
-    ):
-        JobInput({})  # builds the validator, which the first request would otherwise wait for
-        gc.freeze()  # or each full collection would walk every imported module, stalling all streams
-
-        await aio.first_of(_follow(supervisor, url), stop.wait())
-        if failure := supervisor.link.failure:
+    life = Lifecycle(settings, on_platform=http.load_balanced)
+    async with life, serving(handler, life, http, server) as url:
+        lifecycle.warm_up()
+        await aio.first_of(_follow(life.pool, url), life.stop.wait())
+        if failure := life.pool.failure:
             linger_s = (15 if http.load_balanced else 1) if http.error_linger is None else http.error_linger
             if linger_s > 1:
                 log.error("%s The server exits in %g s (ERROR_LINGER).", failure.message, linger_s)
-            await aio.first_of(asyncio.sleep(linger_s), stop.wait())
+            await aio.first_of(asyncio.sleep(linger_s), life.stop.wait())
             raise failure
-        await _drain(api, supervisor, hurry)
+        await life.drain()
 
 
-async def _follow(supervisor: Supervisor, url: str) -> None:
-    """Return once the supervisor has given up."""
+async def _follow(pool: Pool, url: str) -> None:
+    """Return once an engine is lost for good."""
     with contextlib.suppress(StokerError):
-        await supervisor.ready()
+        await pool.ready()
         log.info("Ready at %s. OpenAI clients take %s/v1 as their base URL.", url, url)
-    await supervisor.failed()
-
-
-async def _drain(api: Api, supervisor: Supervisor, hurry: asyncio.Event) -> None:
-    admission, link, limit_s = api.admission, supervisor.link, supervisor.settings.shutdown_timeout
-    admission.closed = True
-    if admission.active() and link.profile:
-        log.info("Stopping: %d requests get %g s to finish (SHUTDOWN_TIMEOUT).", admission.active(), limit_s)
-        await aio.first_of(admission.idle.wait(), hurry.wait(), asyncio.sleep(limit_s))
-    error = EngineUnavailable("The server is shutting down.")
-    link.fail(error)
-    link.client.abort(error)
-    await aio.first_of(admission.idle.wait(), asyncio.sleep(_LAST_WORDS_S))
+    await pool.failed()

@@ -4,10 +4,9 @@ import contextlib
 import logging
 from collections.abc import Callable
 
-from stoker import jobs as edge
-from stoker.jobs import Job
+from stoker.jobs import encoded, error_text
 from stoker.platforms.runpod.outbox import Outbox
-from stoker.platforms.runpod.queue import PostRefused, Queue
+from stoker.platforms.runpod.queue import PostRefused, QueueClient
 from stoker.platforms.runpod.result import Result
 from utils import jsonio
 from utils.errors import DeliveryError, StokerError
@@ -16,10 +15,9 @@ log = logging.getLogger("stoker.queue")
 
 
 class Delivery:
-    def __init__(self, queue: Queue, job: Job, outbox: Outbox, spacing_s: Callable[[], float]) -> None:
-        self._queue, self._job, self.outbox = queue, job, outbox
-        self._spacing_s = spacing_s
-        self._id: str = job["id"]
+    def __init__(self, queue: QueueClient, outbox: Outbox, spacing_s: Callable[[], float]) -> None:
+        self._queue, self._outbox, self._spacing_s = queue, outbox, spacing_s
+        self._job, self._id = outbox.job, outbox.job.id
         self.ending = False  # the queue may already count the job as over
 
     async def run(self) -> None:
@@ -27,30 +25,30 @@ class Delivery:
         result = Result()
         try:
             await self._post_outputs(result)
-            error = self.outbox.error
+            error = self._outbox.error
         except Exception as failure:
             error = _as_stoker_error(failure)
-            await self.outbox.close()
-            log.error("job %s failed: %s", self._id, error.message)
-            if self.outbox.streamed:
+            await self._outbox.close()
+            if self._outbox.streamed:
                 with contextlib.suppress(DeliveryError):
-                    event = jsonio.dumps(edge.error_event(self._job, error))
+                    event = jsonio.dumps(self._job.error_event(error))
                     await self._queue.post_output(self._id, event, retry=False)
         finally:
-            await self.outbox.close()
+            await self._outbox.close()
         self.ending = True
-        if error := error or await self._post_result(result):
+        self._job.end(error := error or await self._post_result(result))
+        if error:
             await fail(self._queue, self._id, error)
 
     async def _post_outputs(self, result: Result) -> None:
-        async with contextlib.aclosing(self.outbox.batches(self._spacing_s)) as batches:
+        async with contextlib.aclosing(self._outbox.batches(self._spacing_s)) as batches:
             async for batch in batches:
-                output = edge.encoded(batch)
+                output = encoded(batch)
                 result.add(output)
                 try:
                     await self._queue.post_output(self._id, output)
                 except DeliveryError as error:
-                    if self.outbox.streamed:
+                    if self._outbox.streamed:
                         raise
                     log.warning("job %s: %s Its result still carries the reply.", self._id, error.message)
 
@@ -62,7 +60,6 @@ class Delivery:
                 with contextlib.suppress(Exception):  # a handler's own events may be of any shape
                     if isinstance(error, PostRefused) and result.shrink():
                         continue
-                log.error("job %s failed: %s", self._id, error.message)
                 return error
             return None
 
@@ -73,9 +70,9 @@ def _as_stoker_error(failure: Exception) -> StokerError:
     return DeliveryError(f"The job's outputs could not be prepared for the queue ({type(failure).__name__}).")
 
 
-async def fail(queue: Queue, job_id: str, error: StokerError) -> None:
+async def fail(queue: QueueClient, job_id: str, error: StokerError) -> None:
     async def post(reported: StokerError) -> None:
-        await queue.post_result(job_id, jsonio.dumps({"error": edge.error_text(reported)}))
+        await queue.post_result(job_id, jsonio.dumps({"error": error_text(reported)}))
 
     try:
         try:

@@ -8,12 +8,12 @@ import math
 import time
 from typing import Any
 
-from engine.calls.link import Link
 from stoker.jobs import Handler, Job
+from stoker.lifecycle import Lifecycle
 from stoker.platforms.runpod.delivery import Delivery
 from stoker.platforms.runpod.outbox import Outbox
 from stoker.platforms.runpod.prefetch import Prefetch
-from stoker.platforms.runpod.queue import PollFailed, Queue
+from stoker.platforms.runpod.queue import PollFailed, QueueClient
 from utils import aio
 from utils.errors import EngineUnavailable, StokerError
 
@@ -31,36 +31,34 @@ _LAST_POSTS_S = 5
 
 
 class Loop:
-    def __init__(self, handler: Handler, queue: Queue, link: Link, slots: int, pinged: Any) -> None:
+    def __init__(self, handler: Handler, queue: QueueClient, life: Lifecycle, pinged: Any) -> None:
         """`pinged` is the SDK's set of the job ids that the heartbeat reports."""
-        self._handler, self._queue, self._link, self._pinged = handler, queue, link, pinged
-        self._settings, self._slots = link.settings, slots
-        ahead = self._settings.prefetch
-        self._prefetch = Prefetch(math.ceil(slots / 8) if ahead is None else ahead)
+        self._handler, self._queue, self._life, self._pinged = handler, queue, life, pinged
+        self._link, self._settings = life.pool.link(), life.settings
+        self._prefetch = Prefetch()
         self._in_handler = 0  # jobs that hold an engine slot or wait for one
         self._deliveries: dict[asyncio.Task[None], Delivery] = {}
         self._tasks_by_id: dict[str, asyncio.Task[None]] = {}
         self._polls: set[asyncio.Task[None]] = set()
-        self._asked: dict[object, int] = {}  # how many jobs each poll that is believed alive may bring
+        self._requested: dict[object, int] = {}  # how many jobs each poll that is believed alive may bring
         self._answered: set[object] = set()
         self._backlog = False
         self._down_s = 0.0  # how long the engine has been down, with no poll begun since
         self._early_stops: dict[str, float] = {}
         self._room, self._thawed = asyncio.Event(), asyncio.Event()
 
-    async def run(self, stop: asyncio.Event, hurry: asyncio.Event) -> None:
-        """Work until `stop`, then let running jobs finish until the deadline, or until `hurry`."""
+    async def run(self) -> None:
+        """Work until the worker is stopped or its engine is lost, then drain."""
         helpers = [asyncio.create_task(self._follow_stops()), asyncio.create_task(self._keep_watch())]
         try:
-            await aio.first_of(stop.wait(), self._take_jobs())
-            limit_s = self._settings.shutdown_timeout
-            log.info("Stopping: %d running jobs get up to %g s to finish.", len(self._deliveries), limit_s)
-            for wait_s in (_POLL_GRACE_S, limit_s):
+            await aio.first_of(self._life.stop.wait(), self._life.pool.failed(), self._take_jobs())
+            log.info("Stopping: no more jobs are taken.")
+            for wait_s in (_POLL_GRACE_S, self._settings.shutdown_timeout):
                 if self._polls and wait_s:
                     with contextlib.suppress(TimeoutError):
                         await aio.within(wait_s, asyncio.wait(self._polls))
                 self._hang_up(self._polls)
-            await self._drain(hurry)
+            await self._life.drain(_LAST_POSTS_S)
         finally:
             await aio.cancel(*helpers, *self._polls, *self._deliveries)
 
@@ -69,14 +67,16 @@ class Loop:
     def _wanted(self) -> int:
         """How many jobs a new poll should ask for now."""
         # One poll is enough to wait on. Under a backlog, a freed slot should not wait for it to return.
-        if len(self._asked) >= (_MOST_POLLS if self._backlog else 1):
+        if len(self._requested) >= (_MOST_POLLS if self._backlog else 1):
             return 0
         in_use = max(self._in_handler, self._link.waiting + self._link.running)  # `n` choices take n slots
-        free = self._slots + self._prefetch.allowance(time.monotonic()) - in_use
+        slots, ahead = self._link.slots, self._settings.prefetch
+        ahead = math.ceil(slots / 8) if ahead is None else ahead
+        free = slots + (ahead if self._prefetch.is_due(time.monotonic()) else 0) - in_use
         # Jobs that only wait for their uploads hold memory, so a slow queue slows intake in the end.
-        unsent_room = 4 * self._slots + 32 - len(self._deliveries)
+        unsent_room = 4 * slots + 32 - len(self._deliveries)
         # Polls can stay open until the worker is idle, so they never ask for more than could then start.
-        return min(free, unsent_room, self._slots) - sum(self._asked.values())
+        return min(free, unsent_room, slots) - sum(self._requested.values())
 
     async def _take_jobs(self) -> None:
         while True:
@@ -88,7 +88,7 @@ class Loop:
                 self._down_s = 0  # the link may open and pause again between two looks at it
                 poll = asyncio.create_task(self._poll(count))
                 self._polls.add(poll)
-                self._asked[poll] = count
+                self._requested[poll] = count
                 poll.add_done_callback(self._poll_ended)
             self._room.clear()
             await self._room.wait()
@@ -100,7 +100,7 @@ class Loop:
             jobs = await self._queue.take(count, busy=busy, on_reply=lambda: self._answered.add(poll))
             self._backlog = len(jobs) >= count
             for job in jobs:
-                self._begin(job)
+                self._begin(Job(job, self._life.pool))
             if not jobs:  # do not spin on a queue that answers at once
                 await asyncio.sleep(0.05 - (time.monotonic() - began))
         except PollFailed as error:
@@ -111,7 +111,7 @@ class Loop:
     def _poll_ended(self, poll: "asyncio.Task[None]") -> None:
         self._polls.discard(poll)
         self._answered.discard(poll)
-        self._asked.pop(poll, None)
+        self._requested.pop(poll, None)
         self._room.set()
 
     def _hang_up(self, polls: "set[asyncio.Task[None]]") -> None:
@@ -120,7 +120,7 @@ class Loop:
             poll.cancel()
 
     def _begin(self, job: Job) -> None:
-        job_id = job["id"]
+        job_id = job.id
         if self._early_stops.pop(job_id, 0) > time.monotonic():
             log.info("job %s cancelled before it started", job_id)
             return
@@ -129,12 +129,12 @@ class Loop:
             return
         self._in_handler += 1
         finished = functools.partial(self._handler_finished, time.monotonic())
-        outbox = Outbox(self._handler, job, self._settings.log_content, finished)
-        delivery = Delivery(self._queue, job, outbox, self._post_spacing_s)
+        delivery = Delivery(self._queue, Outbox(self._handler, job, finished), self._post_spacing_s)
         task = self._tasks_by_id[job_id] = asyncio.create_task(delivery.run())
+        self._life.hold(job.scope)
         self._deliveries[task] = delivery
         self._pinged.add(job_id)
-        task.add_done_callback(lambda _: self._ended(job_id, task))
+        task.add_done_callback(lambda _: self._ended(job, task))
 
     def _post_spacing_s(self) -> float:
         """A post costs as much CPU as several tokens, so the streams share a budget of them."""
@@ -146,21 +146,28 @@ class Loop:
         self._prefetch.slot_freed(now, now - began)
         self._room.set()
 
-    def _ended(self, job_id: str, task: "asyncio.Task[None]") -> None:
+    def _ended(self, job: Job, task: "asyncio.Task[None]") -> None:
+        del self._deliveries[task]
         # A task that is cancelled before its first step never reaches its own clean-up.
-        self._deliveries.pop(task).outbox.abort(EngineUnavailable("The job was stopped."))
-        if self._tasks_by_id.get(job_id) is task:
-            del self._tasks_by_id[job_id]
-            self._pinged.remove(job_id)
+        job.scope.tripwire.trip(EngineUnavailable("The job was stopped."))
+        job.end(asyncio.CancelledError() if task.cancelled() else task.exception())
+        self._life.release(job.scope)
+        if self._tasks_by_id.get(job.id) is task:
+            del self._tasks_by_id[job.id]
+            self._pinged.remove(job.id)
         self._room.set()
         if not task.cancelled() and (error := task.exception()):
-            log.error("job %s was lost to a fault in Stoker.", job_id, exc_info=error)
+            log.error("job %s was lost to a fault in Stoker.", job.id, exc_info=error)
 
     # Signals from outside
 
     async def _follow_stops(self) -> None:
         while True:
-            await aio.first_of(self._poll_stops(), self._thawed.wait())
+            try:
+                await aio.first_of(self._poll_stops(), self._thawed.wait())
+            except Exception:  # if this loop ended, cancelled jobs would run on, on the meter
+                log.exception("Following the queue's stop signals failed, and goes on.")
+                await asyncio.sleep(1)
 
     async def _poll_stops(self) -> None:
         began = time.monotonic()
@@ -198,18 +205,6 @@ class Loop:
         log.info("Resumed after %.0f s; connecting to the queue again.", frozen_s)
         self._queue.reconnect()
         asyncio.get_running_loop().call_later(_STALE_POLL_GRACE_S, self._hang_up, set(self._polls))
-        self._asked.clear()
+        self._requested.clear()
         self._thawed.set()
         self._thawed.clear()
-
-    async def _drain(self, hurry: asyncio.Event) -> None:
-        if not self._deliveries:
-            return
-        limit_s = self._settings.shutdown_timeout
-        with contextlib.suppress(ValueError):  # none is left
-            await aio.first_of(asyncio.wait(self._deliveries, timeout=limit_s), hurry.wait())
-        for delivery in self._deliveries.values():
-            message = f"The worker was stopped before the job finished (SHUTDOWN_TIMEOUT is {limit_s:g} s)."
-            delivery.outbox.abort(EngineUnavailable(message))
-        if self._deliveries:
-            await asyncio.wait(self._deliveries, timeout=_LAST_POSTS_S)

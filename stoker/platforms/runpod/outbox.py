@@ -7,11 +7,11 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
-from stoker import jobs as edge
 from stoker.dialects import merging
-from stoker.jobs import Handler, Job, is_sse
+from stoker.jobs import Handler, Job, encoded
 from utils import aio, jsonio
 from utils.errors import HandlerError, StokerError, TooLarge
+from utils.sse import Frame, is_framed
 
 MAX_POST_BYTES = 900_000  # RunPod splits a chunk of 1 MB, wherever that falls
 MAX_WAITING_BYTES = 4_000_000  # past this, the engine waits for the queue
@@ -28,17 +28,14 @@ def too_large(size: int) -> TooLarge:
 class Outbox:
     """The handler starts at once. `on_finished` is called when it ends, however much is still unsent."""
 
-    def __init__(
-        self, handler: Handler, job: Job, log_content: bool, on_finished: Callable[[], None] = lambda: None
-    ) -> None:
-        self.streamed = edge.asks_for_stream(job)
+    def __init__(self, handler: Handler, job: Job, on_finished: Callable[[], None] = lambda: None) -> None:
+        self.job, self.streamed = job, job.shape.stream
         self.error: StokerError | None = None
-        self._job = job
-        self._max_events = edge.max_batch_size(job)
+        self._max_events = job.shape.max_batch_size
         self._waiting: collections.deque[tuple[Any, int]] = collections.deque()
         self._waiting_bytes = 0
         self._arrived, self._drained = asyncio.Event(), asyncio.Event()
-        self._pump = asyncio.create_task(self._read(edge.answer(handler, job, log_content=log_content)))
+        self._pump = asyncio.create_task(self._read(handler))
         self._pump.add_done_callback(lambda _: self._arrived.set())
         self._pump.add_done_callback(lambda _: on_finished())
 
@@ -62,44 +59,44 @@ class Outbox:
         if not self.error and (self._pump.cancelled() or self._pump.exception()):
             self.error = HandlerError("The handler was cancelled or interrupted before it finished.")
         if self.error and self.streamed:
-            yield edge.error_event(self._job, self.error)
-
-    def abort(self, error: StokerError) -> None:
-        """Stop the handler, and fail the job after what it has already yielded."""
-        if self._pump.cancel():
-            self.error = error
+            yield self.job.error_event(self.error)
 
     async def close(self) -> None:
         await aio.cancel(self._pump)
 
-    async def _read(self, outputs: AsyncGenerator[Any, None]) -> None:
+    async def _read(self, handler: Handler) -> None:
         try:
-            async with contextlib.aclosing(outputs):
-                async for output in outputs:
-                    size = len(encoded := edge.encoded(output))
-                    if size > MAX_RESULT_BYTES:
-                        await outputs.athrow(too_large(size))
-                    self.streamed = self.streamed or is_sse(output)
-                    # A copy, since the handler may change its object before it is posted.
-                    self._waiting.append(
-                        (jsonio.loads(encoded) if type(output) in (dict, list) else output, size)
-                    )
-                    self._waiting_bytes += size
-                    self._arrived.set()
-                    while self._waiting_bytes - size > MAX_WAITING_BYTES and self._waiting:
-                        self._drained.clear()
-                        await self._drained.wait()
+            async with contextlib.aclosing(self.job.outputs(handler)) as outputs:
+                with self.job.scope.tripwire:
+                    async for output in outputs:
+                        size = self._add(output)
+                        while self._waiting_bytes - size > MAX_WAITING_BYTES and self._waiting:
+                            self._drained.clear()
+                            await self._drained.wait()
         except StokerError as error:
             self.error = error
+
+    def _add(self, output: Any) -> int:
+        size = len(raw := encoded(output))
+        if size > MAX_RESULT_BYTES:
+            raise too_large(size)
+        self.streamed = self.streamed or is_framed(output)
+        # Copies: the handler may change its object before it is posted, and a frame holds its event too.
+        if type(output) in (dict, list):
+            output = jsonio.loads(raw)
+        self._waiting.append((str(output) if isinstance(output, Frame) else output, size))
+        self._waiting_bytes += size
+        self._arrived.set()
+        return size
 
     def _next_batch(self) -> Any:
         first, size = self._waiting.popleft()
         parts = [first]
-        events, replaces = is_sse(first), isinstance(first, merging.Snapshot)
+        events, replaces = is_framed(first), isinstance(first, merging.Snapshot)
         merges = events or replaces or isinstance(first, merging.Tokens)
         while merges and self._waiting and len(parts) != self._max_events:
             following, more = self._waiting[0]
-            alike = is_sse(following) if events else type(following) is type(first)
+            alike = is_framed(following) if events else type(following) is type(first)
             if not alike or (size + more > MAX_POST_BYTES and not replaces):
                 break
             parts.append(self._waiting.popleft()[0])

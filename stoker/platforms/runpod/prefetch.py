@@ -9,8 +9,7 @@ _WINDOW_S = 1.0
 class Prefetch:
     """A job cannot be handed back, so one is taken ahead only when a slot is about to come free."""
 
-    def __init__(self, most: int) -> None:
-        self._most = most
+    def __init__(self) -> None:
         self._freed: collections.deque[float] = collections.deque()
         self._last_job_s = 0.0
 
@@ -20,11 +19,11 @@ class Prefetch:
         while self._freed[0] < now - _WINDOW_S:
             self._freed.popleft()
 
-    def allowance(self, now: float) -> int:
+    def is_due(self, now: float) -> bool:
         if len(self._freed) < 2 or now - self._freed[-1] > FREE_EVERY_S:
-            return 0
+            return False
         span_s = self._freed[-1] - self._freed[0]
         often = span_s / (len(self._freed) - 1) <= FREE_EVERY_S
         # Long jobs that began together end together, and then no slot comes free for as long again.
         one_burst = span_s < FREE_EVERY_S and self._last_job_s > _WINDOW_S
-        return self._most if often and not one_burst else 0
+        return often and not one_burst

@@ -8,7 +8,6 @@ from typing import Any
 
 import aiohttp
 
-from stoker.jobs import Job
 from stoker.platforms.runpod import sdk
 from utils import aio, jsonio
 from utils.errors import ConfigError, DeliveryError
@@ -34,7 +33,7 @@ class PostRefused(DeliveryError):
     """The queue will never take this post."""
 
 
-class Queue:
+class QueueClient:
     def __init__(self, post_timeout_s: float = 15) -> None:
         worker_id, self._headers = sdk.credentials()
         self._post_timeout_s = post_timeout_s
@@ -44,7 +43,7 @@ class Queue:
         self._sessions: list[aiohttp.ClientSession] = []
         self.reconnect()
 
-    async def __aenter__(self) -> "Queue":
+    async def __aenter__(self) -> "QueueClient":
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -63,7 +62,7 @@ class Queue:
             )
         )
 
-    async def take(self, count: int, *, busy: bool, on_reply: Callable[[], None] = lambda: None) -> list[Job]:
+    async def take(self, count: int, *, busy: bool, on_reply: Callable[[], None] = lambda: None) -> list[Any]:
         """One long poll for up to `count` jobs. After `on_reply` is called, cancelling it loses them."""
         url = self._take_url
         if count > 1:
@@ -148,8 +147,8 @@ class Queue:
                 reason = f"status {response.status}"
                 if response.status != 429 and response.status < 500:
                     raise PostRefused(f"The queue refused a post of {len(body):,} bytes with {reason}.")
-                asked = response.headers.get("Retry-After", "")
-                pause_s = min(int(asked), 30) if asked.isdecimal() else 0.05
+                retry_after = response.headers.get("Retry-After", "")
+                pause_s = min(int(retry_after), 30) if retry_after.isdecimal() else 0.05
             if delay_s is not None:
                 log.warning("job %s: a post failed (%s) and is sent again.", job_id, reason)
                 await asyncio.sleep(max(delay_s, pause_s))

@@ -3,7 +3,6 @@
 from typing import Any
 
 from stoker.dialects import merging
-from stoker.jobs import is_sse
 from stoker.platforms.runpod.outbox import MAX_RESULT_BYTES, too_large
 from utils import deltas, jsonio, sse
 
@@ -31,8 +30,8 @@ class Result:
         """Join the deltas into fewer events of the same form. False if that gains nothing."""
         joined: list[Any] = []
         for raw in self._outputs:
-            output = jsonio.loads(raw) if raw.startswith(b'"') else None
-            for part in _events(output) if is_sse(output) else [raw]:
+            output: Any = jsonio.loads(raw) if raw.startswith(b'"') else None
+            for part in sse.decoded(output) if sse.is_framed(output) else [raw]:
                 last = joined[-1] if joined else None
                 if part is raw and isinstance(last, bytes) and (both := merging.join_encoded(last, raw)):
                     joined[-1] = both
@@ -44,17 +43,6 @@ class Result:
 
     def body(self) -> bytes:
         return b'{"output":[%b]}' % b",".join(self._outputs)
-
-
-def _events(text: Any) -> list[tuple[str | None, Any]]:
-    """Each event's name, and its data: parsed, or as bytes if it is not JSON."""
-    events = []
-    for name, data in sse.parse(text):
-        try:
-            events.append((name, jsonio.loads(data)))
-        except ValueError:
-            events.append((name, data))
-    return events
 
 
 def _encoded(name: str | None, data: Any) -> bytes:
@@ -76,16 +64,4 @@ def _join(earlier: Any, later: Any) -> bool:
         return True
     if "token" in new:
         return merging.join_tgi(held, new)
-    places = ("type", "index", "item_id", "output_index", "content_index", "summary_index")
-    if not str(new.get("type")).endswith("delta") or any(held.get(key) != new.get(key) for key in places):
-        return False
-    if isinstance(held.get("delta"), str) and isinstance(new.get("delta"), str):  # Responses
-        held["delta"] += new["delta"]
-        if new.get("logprobs"):
-            held.setdefault("logprobs", []).extend(new["logprobs"])
-        return True
-    for key in ("text", "thinking", "partial_json"):  # Messages
-        if new["type"] == "content_block_delta" and key in held["delta"] and key in new["delta"]:
-            held["delta"][key] += new["delta"][key]
-            return True
-    return False
+    return deltas.add_typed(held, new)

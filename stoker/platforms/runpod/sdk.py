@@ -86,7 +86,8 @@ def _default_signals_in_forks() -> Iterator[None]:
     def reset() -> None:
         if active:
             signal.set_wakeup_fd(-1)
-            signal.signal(signal.SIGINT, signal.SIG_IGN)  # it must outlast the jobs that drain after Ctrl-C
+            for number in (signal.SIGINT, signal.SIGHUP):  # the heartbeat must outlast the jobs that drain
+                signal.signal(number, signal.SIG_IGN)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     os.register_at_fork(after_in_child=reset)

@@ -5,11 +5,10 @@ Without this, the caller sees only a job that waits, while workers start and die
 
 import contextlib
 import logging
-import os
 
 from stoker import lifecycle
 from stoker.platforms.runpod import delivery
-from stoker.platforms.runpod.queue import PollFailed, Queue
+from stoker.platforms.runpod.queue import PollFailed, QueueClient
 from utils import aio
 from utils.errors import ConfigError
 from utils.settings import Settings, environ
@@ -27,9 +26,7 @@ def report(error: ConfigError) -> None:
 
 def _wanted() -> bool:
     """Read apart from the other settings, since one of them may be the error."""
-    name, env = "REPORT_STARTUP_ERROR", dict(os.environ)
-    with contextlib.suppress(ConfigError):
-        env = environ.environment()
+    name, env = "REPORT_STARTUP_ERROR", environ.lenient_environment()
     with contextlib.suppress(ConfigError):
         return Settings.load({name: env.get(name, "")}).report_startup_error
     return True
@@ -37,7 +34,7 @@ def _wanted() -> bool:
 
 async def _fail_one_job(error: ConfigError) -> None:
     with contextlib.suppress(TimeoutError, PollFailed, ConfigError):
-        async with Queue() as queue:
+        async with QueueClient() as queue:
             for job in await aio.within(_WAIT_S, queue.take(1, busy=False)):
                 await delivery.fail(
                     queue, job["id"], ConfigError(f"The worker cannot start: {error.message}")

@@ -1,15 +1,15 @@
 """A queue worker's life: start the engine, check the machine while it loads, work, drain, stop."""
 
-import asyncio
 import gc
 import logging
 import time
 
-from engine.runtime.supervisor import Supervisor
+from engine.pool import Pool
 from stoker import lifecycle
 from stoker.jobs import Handler
+from stoker.lifecycle import Lifecycle
 from stoker.platforms.runpod import sdk
-from utils import JobInput, aio
+from utils import aio
 from utils.errors import ConfigError
 from utils.settings import Settings
 
@@ -29,31 +29,25 @@ def run(handler: Handler) -> None:
 
 async def _work(handler: Handler, settings: Settings) -> None:
     gc.disable()  # until the imports are over: they make many objects and no garbage
-    stop, hurry = asyncio.Event(), asyncio.Event()
-    lifecycle.on_signals(lambda: (hurry if stop.is_set() else stop).set())
     began = time.monotonic()
-    async with Supervisor(settings, on_platform=True) as supervisor:
-        await aio.first_of(_get_ready(supervisor), stop.wait())
-        if stop.is_set():
+    async with Lifecycle(settings, on_platform=True) as life:
+        await aio.first_of(_get_ready(life.pool), life.stop.wait())
+        if life.stop.is_set():
             return
         from stoker.platforms.runpod.loop import Loop
-        from stoker.platforms.runpod.queue import Queue
+        from stoker.platforms.runpod.queue import QueueClient
 
-        slots = (await supervisor.ready()).slots
         # The heartbeat is a fork, so it starts while no connection is open for it to keep alive.
         with sdk.heartbeat() as pinged:
-            async with Queue(settings.post_timeout) as queue:
+            async with QueueClient(settings.post_timeout) as queue:
                 log.info("Start-up: taking jobs after %.2f s", time.monotonic() - began)
-                failure = asyncio.create_task(supervisor.failed())
-                failure.add_done_callback(lambda _: stop.set())
-                await Loop(handler, queue, supervisor.link, slots, pinged).run(stop, hurry)
-                await aio.cancel(failure)
-        if supervisor.link.failure:
-            raise supervisor.link.failure
+                await Loop(handler, queue, life, pinged).run()
+        if life.pool.failure:
+            raise life.pool.failure
 
 
-async def _get_ready(supervisor: Supervisor) -> None:
-    await supervisor.launched.wait()
+async def _get_ready(pool: Pool) -> None:
+    await pool.main.launched.wait()
     import aiohttp  # noqa: F401 - here, so that two threads do not import it at once
 
     def meanwhile() -> None:
@@ -65,13 +59,11 @@ async def _get_ready(supervisor: Supervisor) -> None:
         sdk.check_fitness()
         checks_s = time.monotonic() - imported
         log.info("Start-up: SDK imported in %.2f s, fitness checks in %.2f s", imported - began, checks_s)
-        JobInput({})  # builds the validator, which the first job would otherwise wait for
-        gc.freeze()  # or each full collection would walk every imported module, stalling all streams
-        gc.enable()
+        lifecycle.warm_up()
 
     checks = aio.in_thread(meanwhile)
     try:
-        await supervisor.ready()
+        await pool.ready()
     except ConfigError:
         await checks  # reporting the error needs the SDK
         raise

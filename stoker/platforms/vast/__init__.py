@@ -1,4 +1,4 @@
 """Vast.ai serverless.
 
-A request goes: gate (bounds) -> the SDK (signature, load, 429) -> bridge -> handler, and back by relay.
+A request goes: gate (bounds) -> the SDK (signature, load, 429) -> model_server -> handler, and back.
 """

@@ -11,13 +11,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from engine.backends.base import Backend
 from engine.calls.profile import Profile
-from engine.calls.request import EMBEDDINGS
 from engine.runtime.machine import Machine
-from stoker.dialects.spoken import GENERATE
 from stoker.platforms.vast.settings import VastSettings
 from utils import jsonio
-from utils.job import CHAT, COMPLETIONS
+from utils.routes import CHAT, EMBEDDINGS, GENERATE
 from utils.settings import Settings
 
 log = logging.getLogger("stoker")
@@ -51,33 +50,30 @@ class Plan:
             return {"inputs": text, "parameters": {"max_new_tokens": self.tokens}}
         if self.route == EMBEDDINGS:
             return {"input": text}
-        asked = {"messages": [{"role": "user", "content": text}]} if self.route == CHAT else {"prompt": text}
-        return {**asked, "max_tokens": self.tokens, **({"ignore_eos": True} if self.ignore_eos else {})}
+        prompt = {"messages": [{"role": "user", "content": text}]} if self.route == CHAT else {"prompt": text}
+        return {**prompt, "max_tokens": self.tokens, **({"ignore_eos": True} if self.ignore_eos else {})}
 
 
-def plan(settings: VastSettings, engine: str, context: int | None) -> Plan:
-    """`engine` is the backend's name. A plan that the context cannot hold is scaled down to fit."""
-    tgi = engine == "TGI"
-    route = settings.vast_benchmark_route or (GENERATE if tgi else COMPLETIONS)
-    words, tokens = settings.vast_benchmark_words, settings.vast_benchmark_tokens or (128 if tgi else 500)
+def plan(settings: VastSettings, backend: Backend, context: int | None) -> Plan:
+    """A plan that the context cannot hold is scaled down to fit."""
+    usual = backend.benchmark
+    route = settings.vast_benchmark_route or usual.route
+    words, tokens = settings.vast_benchmark_words, settings.vast_benchmark_tokens or usual.tokens
     needed = words * _TOKENS_PER_WORD + (0 if route == EMBEDDINGS else tokens)
     if context and (share := max(context - _TEMPLATE_TOKENS, context / 2) / needed) < 1:
         words, tokens = max(1, int(words * share)), max(1, int(tokens * share))
-    concurrency = settings.vast_benchmark_concurrency or (50 if tgi else 10)
-    return Plan(
-        route, words, tokens, concurrency, settings.vast_benchmark_runs, engine in ("llama.cpp", "vLLM")
-    )
+    concurrency, runs = settings.vast_benchmark_concurrency or usual.concurrency, settings.vast_benchmark_runs
+    return Plan(route, words, tokens, concurrency, runs, "ignore_eos" in backend.extra_fields)
 
 
 def score_file(plan: Plan, settings: Settings, engine: str, profile: Profile, machine: Machine) -> Path:
     """Where the score of this very model, engine, GPU and plan is, or is to be, saved."""
     own_name = next(iter(profile.models.values()), None)
     entry = next((entry for entry in profile.listing if entry["id"] == own_name), {})
-    loaded = profile.details.get("loaded") or {}
     facts = [
         [settings.model_name, settings.model_revision, profile.served, own_name],
         # What tells two models of one name apart on vLLM, llama.cpp, Ollama and TGI.
-        [entry.get("root"), entry.get("meta"), loaded.get("digest"), os.environ.get("MODEL_ID")],
+        [entry.get("root"), entry.get("meta"), profile.digest, os.environ.get("MODEL_ID")],
         [engine, settings.engine_command, settings.engine_args, profile.slots, profile.context],
         [machine.gpus, machine.usable_gpus or os.cpu_count()],
         dataclasses.astuple(plan),

@@ -1,18 +1,21 @@
 """Both ends of the SDK's request handler: what may go in, and how the answer comes out."""
 
-import asyncio
 import contextlib
-import time
+import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
 from aiohttp import ClientResponse, web
 
-from stoker.platforms.vast.failures import Failures
+from stoker.dialects.settings import shape_of
+from stoker.lifecycle import Lifecycle
+from stoker.web.admission import admit
 from stoker.web.bodies import read_json
 from stoker.web.respond import refusal
 from utils.errors import EngineUnavailable, InvalidRequest, StokerError, Unsupported
+from utils.routes import Dialect
+from utils.scope import Scope
 
 Route = Callable[[Any], Awaitable[web.StreamResponse]]
 
@@ -31,7 +34,6 @@ class Admitted:
 
     request: web.Request
     envelope: dict[str, Any]
-    began: float
 
     async def json(self) -> dict[str, Any]:
         return self.envelope
@@ -41,15 +43,11 @@ class Admitted:
 
 
 class Gate:
-    """Answers 503, which sends Vast's client to another worker, unless `open` is set."""
+    """Answers 503, which sends Vast's client to another worker, while this one starts or stops."""
 
-    def __init__(self, max_body_bytes: int) -> None:
+    def __init__(self, life: Lifecycle, max_body_bytes: int) -> None:
         self.open = False
-        self.inside = 0
-        self.empty = asyncio.Event()
-        self.empty.set()
-        self._max_body_bytes = max_body_bytes
-        self._failures = Failures()
+        self._life, self._max_body_bytes = life, max_body_bytes
 
     def guard(self, sdk_route: Route) -> Route:
         async def guarded(request: web.Request) -> web.StreamResponse:
@@ -57,17 +55,11 @@ class Gate:
                 envelope = await read_json(request, self._max_body_bytes)
                 _check(envelope)
                 if not self.open:
-                    raise EngineUnavailable("This worker is starting or stopping.")
+                    raise EngineUnavailable("This worker is starting.")
+                with admit(self._life, Scope(), max_waiting=math.inf):  # the SDK refuses by expected wait
+                    return await sdk_route(Admitted(request, envelope))
             except StokerError as error:
-                return refusal(request.path, None, error)
-            self.inside += 1
-            self.empty.clear()
-            try:
-                return await sdk_route(Admitted(request, envelope, time.monotonic()))
-            finally:
-                self.inside -= 1
-                if not self.inside:
-                    self.empty.set()
+                return refusal(shape_of({"route": request.path}, self._life.settings).dialect, error)
 
         return guarded
 
@@ -77,10 +69,7 @@ class Gate:
             kept = ("Content-Type", "Cache-Control", "Retry-After")
             headers = {name: answer.headers[name] for name in kept if name in answer.headers}
             if answer.content_length is not None or not answer.ok:
-                body = await answer.read()
-                asked = [caller.request.path, caller.envelope["payload"]]
-                status = self._failures.status(answer.status, body, asked, caller.began)
-                return web.Response(body=body, status=status, headers=headers)
+                return web.Response(body=await answer.read(), status=answer.status, headers=headers)
             response = web.StreamResponse(status=answer.status, headers=headers)
             with contextlib.suppress(ConnectionResetError):  # the caller left
                 await response.prepare(caller.request)
@@ -91,7 +80,7 @@ class Gate:
 
 async def refuse_session(request: web.Request) -> web.StreamResponse:
     """The SDK opens a session with no signature, and at its end posts wherever its opener said."""
-    return refusal(request.path, None, _no_sessions())
+    return refusal(Dialect.OPENAI, _no_sessions())
 
 
 def _no_sessions() -> StokerError:

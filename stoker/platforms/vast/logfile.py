@@ -9,8 +9,9 @@ import re
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
+from engine import backends
 from engine.runtime import diagnosis
 from stoker.platforms.vast.settings import VastSettings
 from utils import aio, logs
@@ -26,45 +27,6 @@ _MAX_READ_BYTES = 1_000_000
 _MAX_LINE_CHARS = 2000
 
 
-class Lines(NamedTuple):
-    """Regular expressions. An error is a server's last words: never a bare "Error:" or a traceback."""
-
-    load: str
-    error: str
-    info: str
-
-
-LINES = {
-    "llama.cpp": Lines(
-        load=r"main: model loaded|server is listening on",
-        error=r"exiting due to (model loading|HTTP server) error|load_model: failed to load model"
-        r"|^error: invalid argument: |^error while handling argument |GGML_ASSERT\(.*\) failed"
-        r"|INFO exited: llama",
-        info=r"load_model: (loading model|initializing slots)",
-    ),
-    "vllm": Lines(
-        load=r"Application startup complete\.",
-        error=r"RuntimeError: Engine core initialization failed"
-        r"|EngineCore (failed to start|encountered a fatal error)"
-        r"|error: unrecognized arguments: |validation errors? for (Model|Vllm)Config|INFO exited: vllm",
-        info=r"Starting to load model|Loading weights took|Model loading took",
-    ),
-    "ollama": Lines(
-        load=r'msg="Listening on ',
-        error=r"^Error: (listen tcp |unknown (flag|command)|mkdir |could not create directory)"
-        r"|INFO exited: ollama",
-        info=r'msg="(inference compute|downloading |llama runner started in)',
-    ),
-    "tgi": Lines(
-        load=r'"message":"Connected"|text_generation_router\S*: .*Connected$',
-        error=r"^Error: (Webserver(Failed|CannotStart)|Shard(Failed|CannotStart|Disconnected)|DownloadError"
-        r"|ArgumentValidation|NotEnoughCUDADevices)",
-        info=r'("message":"|: )(Download[ :]|Starting (check and )?download'
-        r"|Starting shard|Shard ready|Warming up)",
-    ),
-}
-
-
 class LogFile:
     """The file may appear late, be emptied, or be replaced."""
 
@@ -73,14 +35,11 @@ class LogFile:
             raise ConfigError("VAST_LOG_FILE is for a server that already runs: set ENGINE_URL, or unset it.")
         self._path, self._required = path.expanduser(), bool(vast.vast_log_load)
         self._timeout_s = settings.startup_timeout
-        named = settings.is_set("engine") and settings.engine in LINES
-        built_in = zip(*([LINES[settings.engine]] if named else LINES.values()), strict=True)
-        self._load, self._error, self._info = (
-            re.compile("|".join(map(re.escape, own) if own else usual))
-            for own, usual in zip(
-                (vast.vast_log_load, vast.vast_log_error, vast.vast_log_info), built_in, strict=True
-            )
-        )
+        named = settings.is_set("engine")
+        usual = backends.configured(settings).patterns if named else backends.every_pattern(settings)
+        self._load = _any_of(vast.vast_log_load, usual.load)
+        self._error = _any_of(vast.vast_log_error, usual.error)
+        self._info = _any_of(vast.vast_log_info, usual.info)
         self._secrets = logs.secrets_in((), os.environ)
         self._loaded = asyncio.Event()
         self._serving = False  # from then on its output may hold prompts, and none is shown
@@ -127,7 +86,7 @@ class LogFile:
         if found := self._error.search(line):
             self._suspicion = self._suspicion or (time.monotonic() + SETTLE_S, found[0])
         elif (load := self._load.search(line)) or self._info.search(line):
-            self._suspicion = None  # it has been started again
+            self._suspicion = None  # the server has been started again
             if not self._serving:
                 log.info("engine | %s", line)
             if load:
@@ -151,6 +110,10 @@ class LogFile:
         for raw in filter(None, whole):
             # A writer that did not notice the file being emptied leaves a run of NULs before its line.
             yield re.sub(r"\x1b\[[0-9;]*m", "", raw.lstrip(b"\0")[:_MAX_LINE_CHARS].decode(errors="replace"))
+
+
+def _any_of(texts: tuple[str, ...], usual: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, texts) if texts else usual) or "(?!)")
 
 
 def _boot_time() -> float:

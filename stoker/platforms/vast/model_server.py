@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
@@ -9,33 +10,42 @@ import aiohttp
 from aiohttp import web
 
 from stoker.jobs import Handler
+from stoker.lifecycle import Lifecycle
+from stoker.platforms.vast.failures import Failures
 from stoker.web.access import check_key
 from stoker.web.listening import LOOPBACK, listening
-from stoker.web.respond import respond
+from stoker.web.respond import job_for, respond
 from utils import jsonio
 from utils.errors import Unauthorized
-from utils.settings import ServerSettings, Settings
+from utils.settings import ServerSettings
 
 
 @dataclass
-class Bridge:
+class ModelServer:
     session: aiohttp.ClientSession  # the only client that holds the server's key
     last_refusal: str = ""  # the SDK's benchmark does not say why it failed
 
 
 @contextlib.asynccontextmanager
-async def serving(handler: Handler, settings: Settings) -> AsyncIterator[Bridge]:
-    key = secrets.token_urlsafe()
+async def serving(handler: Handler, life: Lifecycle) -> AsyncIterator[ModelServer]:
+    key, failures = secrets.token_urlsafe(), Failures()
 
     async def answer(request: web.Request) -> web.StreamResponse:
         try:
             check_key(request, key)
         except Unauthorized:
             raise web.HTTPUnauthorized() from None
-        body = jsonio.loads(await request.content.read())  # the gate has bounded it
-        response = await respond(request, handler, request.path, body, log_content=settings.log_content)
-        if isinstance(response, web.Response) and response.status >= 400:
-            bridge.last_refusal = f"{response.status} {response.text}"
+        began, body = time.monotonic(), await request.content.read()  # the gate has bounded it
+        job = job_for(request.path, jsonio.loads(body), life.pool)
+        life.hold(job.scope)
+        try:
+            response = await respond(request, handler, job)
+        finally:
+            life.release(job.scope)
+        if job.scope.error and isinstance(response, web.Response):
+            server.last_refusal = f"{response.status} {response.text}"
+            fingerprint = request.path.encode() + body
+            response.set_status(failures.status(job.scope.error, response.status, fingerprint, began))
         return response
 
     app = web.Application()
@@ -44,13 +54,10 @@ async def serving(handler: Handler, settings: Settings) -> AsyncIterator[Bridge]
         listening(app, LOOPBACK, 0, ServerSettings()) as url,
         aiohttp.ClientSession(
             url,
-            connector=aiohttp.TCPConnector(
-                limit=0
-            ),  # the SDK's own stops at 100, and would starve a large GPU
+            connector=aiohttp.TCPConnector(limit=0),  # the SDK's own 100 would starve a large GPU
             timeout=aiohttp.ClientTimeout(),
             headers={"Authorization": f"Bearer {key}"},
             json_serialize=lambda value: jsonio.dumps(value).decode(),
         ) as session,
     ):
-        bridge = Bridge(session)
-        yield bridge
+        yield (server := ModelServer(session))

@@ -11,12 +11,12 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stoker.dialects import spoken
 from stoker.platforms.vast import payload
 from stoker.platforms.vast.benchmark import Plan
 from stoker.platforms.vast.settings import VastSettings
 from utils import aio
 from utils.errors import ConfigError, HostError
+from utils.routes import TGI_ROUTES
 
 if TYPE_CHECKING:
     from aiohttp import ClientSession
@@ -176,7 +176,7 @@ class Worker:
     def _route(self, route: str, **options: Any) -> Any:
         from vastai import HandlerConfig
 
-        settings, tgi = self._settings, route in spoken.ROUTES
+        settings, tgi = self._settings, route in TGI_ROUTES
         return HandlerConfig(
             route,
             allow_parallel_requests=True,

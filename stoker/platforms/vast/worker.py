@@ -2,34 +2,31 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from engine.calls.request import ROUTES
 from engine.runtime.machine import Machine
-from engine.runtime.supervisor import Supervisor
 from stoker import lifecycle
-from stoker.dialects import spoken
 from stoker.jobs import Handler
+from stoker.lifecycle import Lifecycle
 from stoker.platforms.http.settings import HttpSettings
 from stoker.platforms.vast import benchmark, sdk
 from stoker.platforms.vast.logfile import LogFile
 from stoker.platforms.vast.settings import VastSettings
-from utils import JobInput, aio
-from utils.errors import ConfigError, EngineUnavailable, HostError, StokerError
+from utils import aio
+from utils.errors import ConfigError, HostError, StokerError
+from utils.routes import ROUTES
 from utils.settings import ServerSettings, Settings, environ
 
 if TYPE_CHECKING:
     from stoker.platforms.vast.gate import Gate
-    from stoker.platforms.vast.model_server import Bridge
+    from stoker.platforms.vast.model_server import ModelServer
 
 log = logging.getLogger("stoker")
 
 _LAUNCH_WAIT_S = 2
-_LAST_WORDS_S = 2
 _HEALTH_WAIT_S = 10
 
 
@@ -39,7 +36,7 @@ def run(handler_file: Path | None) -> None:
         environ.export_dotenv()
         sdk.check()
         settings = lifecycle.prepare()
-        lifecycle.run(_Life(lifecycle.load_handler(handler_file), settings).run())
+        lifecycle.run(_Worker(lifecycle.load_handler(handler_file), settings).run())
     except StokerError as error:
         with contextlib.suppress(ConfigError):  # with no SDK, or away from Vast, there is no one to tell
             sdk.check()
@@ -47,7 +44,7 @@ def run(handler_file: Path | None) -> None:
         raise
 
 
-class _Life:
+class _Worker:
     def __init__(self, handler: Handler, settings: Settings) -> None:
         self.handler, self.settings = handler, settings
         self.vast, self.server = VastSettings.load(), ServerSettings.load()
@@ -55,45 +52,38 @@ class _Life:
         path = self.vast.vast_log_file
         self.log_file = LogFile(path, settings, self.vast) if path else None
         self.began = time.time()
-        self.stop, self.hurry = asyncio.Event(), asyncio.Event()
+        self.life = Lifecycle(settings, on_platform=True)
+        self.pool = self.life.pool
 
     async def run(self) -> None:
-        lifecycle.on_signals(lambda: (self.hurry if self.stop.is_set() else self.stop).set())
-        async with Supervisor(self.settings, on_platform=True) as self.supervisor:
+        async with self.life as life:
             # The engine goes first, unless it has a download to wait for, during which Vast wants reports.
-            await aio.first_of(self.supervisor.launched.wait(), asyncio.sleep(_LAUNCH_WAIT_S))
+            await aio.first_of(self.pool.main.launched.wait(), asyncio.sleep(_LAUNCH_WAIT_S))
             from stoker.platforms.vast.gate import Gate
             from stoker.platforms.vast.model_server import serving
 
             await aio.in_thread(sdk.load)
-            gate = Gate(self.max_body_bytes)
-            routes = list(dict.fromkeys((*ROUTES, *spoken.ROUTES, *self.settings.extra_routes)))
-            async with serving(self.handler, self.settings) as bridge:
-                worker = sdk.Worker(routes, self.vast, gate, bridge.session)
+            gate = Gate(life, self.max_body_bytes)
+            routes = list(dict.fromkeys((*ROUTES, *self.settings.extra_routes)))
+            async with serving(self.handler, life) as server:
+                worker = sdk.Worker(routes, self.vast, gate, server.session)
                 async with worker.running(self.server.host, self.began):
                     try:
-                        await aio.first_of(self._engine_fails(), self._serve(worker, gate, bridge))
+                        await aio.first_of(
+                            self._engine_fails(), self._serve(worker, gate, server), life.stop.wait()
+                        )
                     finally:
-                        await self._send_away(gate)
+                        await life.drain(finish=gate.open and life.stop.is_set())
 
-    async def _serve(self, worker: sdk.Worker, gate: "Gate", bridge: "Bridge") -> None:
-        await aio.first_of(self._get_ready(worker, gate, bridge), self.stop.wait())
-        await self.stop.wait()
-        gate.open = False
-        log.info("Stopping, with %d requests to finish.", gate.inside)
-        await aio.first_of(
-            gate.empty.wait(), self.hurry.wait(), asyncio.sleep(self.settings.shutdown_timeout)
-        )
-
-    async def _get_ready(self, worker: sdk.Worker, gate: "Gate", bridge: "Bridge") -> None:
+    async def _serve(self, worker: sdk.Worker, gate: "Gate", server: "ModelServer") -> None:
         await worker.has_key()
         machine = await aio.in_thread(Machine.detect)
-        profile = await self.supervisor.ready()
+        profile = await self.pool.link().ready()
         if self.log_file:
             await self.log_file.loaded()
-        engine = self.supervisor.link.backend.name
-        plan = benchmark.plan(self.vast, engine, profile.context)
-        saved_in = benchmark.score_file(plan, self.settings, engine, profile, machine)
+        backend = self.pool.link().backend
+        plan = benchmark.plan(self.vast, backend, profile.context)
+        saved_in = benchmark.score_file(plan, self.settings, backend.name, profile, machine)
         if saved_in.exists():
             log.info("Start-up: using the score saved in %s", saved_in)
         else:
@@ -101,29 +91,17 @@ class _Life:
             log.info("Start-up: benchmark on %s: %s", plan.route, shape)
         if not (score := await worker.score(plan, saved_in)):
             raise HostError(
-                f"The start-up benchmark failed on {plan.route}: {bridge.last_refusal or worker.error} "
+                f"The start-up benchmark failed on {plan.route}: {server.last_refusal or worker.error} "
                 "(see VAST_BENCHMARK_ROUTE and its neighbours)."
             )
-        JobInput({})  # builds the validator, which the first request would otherwise wait for
-        gc.freeze()  # or each full collection would walk every imported module, stalling all streams
+        lifecycle.warm_up()
         gate.open = True
         log.info("Start-up: taking requests after %.2f s, at %.1f tokens/s", time.time() - self.began, score)
         await worker.report()
+        await asyncio.Future()
 
     async def _engine_fails(self) -> NoReturn:
         if self.log_file:
-            await aio.first_of(self.supervisor.failed(), self.log_file.follow(self._healthy))
-        raise await self.supervisor.failed()
-
-    async def _healthy(self) -> bool:
-        link = self.supervisor.link
-        status, _ = await link.client.probe(link.backend.health_path, timeout_s=_HEALTH_WAIT_S)
-        return 0 < status < 500
-
-    async def _send_away(self, gate: "Gate") -> None:
-        """Requests that remain get a 503 or an error event, not a cut connection."""
-        gate.open = False
-        leaving = EngineUnavailable("The worker is shutting down.")
-        self.supervisor.link.fail(leaving)
-        self.supervisor.link.client.abort(leaving)
-        await aio.first_of(gate.empty.wait(), asyncio.sleep(_LAST_WORDS_S))
+            follow = self.log_file.follow(lambda: self.pool.main.answers(_HEALTH_WAIT_S))
+            await aio.first_of(self.pool.failed(), follow)
+        raise await self.pool.failed()

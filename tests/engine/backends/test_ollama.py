@@ -78,7 +78,7 @@ async def listed():
 
 async def test_a_name_is_pulled_and_loaded_once_and_keeps_its_template(env, tmp_path):
     async with registry(tmp_path) as team, running(env | {"MODEL_NAME": f"{team}/smol:1b"}) as supervisor:
-        profile = await supervisor.ready()
+        profile = await supervisor.link.ready()
         assert (list(profile.models), profile.context, profile.slots) == ([f"{team}/smol:1b"], 256, 2)
         (loaded,) = (await supervisor.link.client.json("/api/ps", None))["models"]
         assert int(loaded["expires_at"][:4]) > 2200
@@ -116,7 +116,7 @@ async def test_a_fetched_store_serves_from_the_image_and_is_not_written_to(env, 
 async def test_a_name_that_does_not_exist_shows_the_accepted_forms(env, tmp_path):
     async with registry(tmp_path) as team, running(env | {"MODEL_NAME": f"{team}/nothing"}) as supervisor:
         with pytest.raises(ConfigError, match=r"team/nothing.*llama3\.2:1b.*owner/repository:QUANT"):
-            await supervisor.ready()
+            await supervisor.link.ready()
 
 
 async def test_an_unreachable_registry_is_the_hosts_fault(env, tmp_path):
@@ -124,7 +124,7 @@ async def test_an_unreachable_registry_is_the_hosts_fault(env, tmp_path):
         env["MODEL_NAME"] = f"{team}/smol"
     async with running(env) as supervisor:
         with pytest.raises(HostError, match="connection refused"):
-            await supervisor.ready()
+            await supervisor.link.ready()
 
 
 async def test_a_damaged_file_and_an_unknown_flag_are_wrong_settings(env, tmp_path):
@@ -137,7 +137,7 @@ async def test_a_damaged_file_and_an_unknown_flag_are_wrong_settings(env, tmp_pa
     ):
         async with running(env | more) as supervisor:
             with pytest.raises(ConfigError, match=cause):
-                await supervisor.ready()
+                await supervisor.link.ready()
 
 
 async def test_attached_it_pulls_too_and_model_name_is_the_default(env, tmp_path):
@@ -147,11 +147,11 @@ async def test_attached_it_pulls_too_and_model_name_is_the_default(env, tmp_path
     with Child([str(env["ENGINE_COMMAND"]), "serve"], own):
         async with running(env) as supervisor:
             with pytest.raises(ConfigError, match="has no model"):
-                await supervisor.ready()
+                await supervisor.link.ready()
         async with registry(tmp_path) as team:
             for tag in ("a", "b"):
                 async with running(env | {"MODEL_NAME": f"{team}/smol:{tag}"}) as supervisor:
-                    await supervisor.ready()
+                    await supervisor.link.ready()
 
         first, second = (f"{team.removeprefix('http://')}/smol:{tag}" for tag in "ab")
         del env["ENGINE"]  # its list gives it away
@@ -165,7 +165,7 @@ async def test_attached_it_pulls_too_and_model_name_is_the_default(env, tmp_path
 async def test_an_import_links_the_weights_once_and_other_workers_can_attach(env):
     env["MODEL_NAME"] = models.demo_gguf()
     async with running(env | {"MAX_CONCURRENCY": 3}) as supervisor:
-        assert (await supervisor.ready()).slots == 3
+        assert (await supervisor.link.ready()).slots == 3
         files = {path: path.lstat() for path in env["STOKER_CACHE"].rglob("*")}
         assert sum(status.st_size for status in files.values()) < 100_000
 

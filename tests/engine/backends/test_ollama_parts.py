@@ -14,7 +14,7 @@ from engine.runtime.machine import Machine
 from tests.support import models
 from tests.support.hub import Hub
 from utils.errors import ConfigError, InvalidRequest
-from utils.job import CHAT
+from utils.routes import CHAT
 from utils.settings import Settings
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -126,8 +126,9 @@ def test_pictures_keep_their_place_and_need_a_model_that_sees():
 
 @pytest.mark.parametrize(("on_gpu", "said"), [(0, "none of it"), (600, "only 60%"), (1000, None)])
 def test_the_share_on_the_cpu_is_read_from_the_loaded_model(on_gpu, said):
-    profile = Profile({}, 1, details={"loaded": {"size": 1000, "size_vram": on_gpu}})
-    share = Ollama(Settings()).cpu_share(Launch([]), [], profile)
+    ollama = Ollama(Settings())
+    ollama._bytes = (1000, on_gpu)
+    share = ollama.why_on_cpu(Launch([]), [], Profile({}, 1))
     assert said in share if said else share is None
 
 

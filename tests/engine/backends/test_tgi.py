@@ -43,7 +43,7 @@ def planned(env, gpus=0):
 async def test_the_launcher_starts_on_loopback_and_info_gives_the_limits(launcher):
     flags = "--hostname 0.0.0.0 -p 80 --max-concurrent-requests 5"
     async with running({**launcher, "MAX_MODEL_LEN": 300, "ENGINE_ARGS": flags}) as supervisor:
-        profile = await supervisor.ready()
+        profile = await supervisor.link.ready()
         assert (profile.context, profile.slots) == (300, 5)
         assert [entry["id"] for entry in (await call("/v1/models"))["data"]] == ["weights"]
         reply = await chat()
@@ -53,7 +53,7 @@ async def test_the_launcher_starts_on_loopback_and_info_gives_the_limits(launche
 async def test_an_unknown_flag_names_the_setting(launcher):
     async with running({**launcher, "ENGINE_ARGS": "--no-such-flag"}) as supervisor:
         with pytest.raises(ConfigError, match=r"(?s)code 2.*ENGINE_ARGS.*--no-such-flag"):
-            await supervisor.ready()
+            await supervisor.link.ready()
 
 
 def test_shards_follow_the_gpus_and_secrets_stay_off_the_command_line(launcher):
@@ -193,6 +193,6 @@ def test_a_requests_lines_are_cut_unless_content_is_asked_for():
 
 
 def test_running_on_the_cpu_is_noticed():
-    share = Tgi(Settings()).cpu_share
+    share = Tgi(Settings()).why_on_cpu
     assert share(Launch([]), ["INFO text_generation_launcher: Detected system cpu"], None)
     assert share(Launch([]), ["INFO text_generation_launcher: Detected system cuda"], None) is None

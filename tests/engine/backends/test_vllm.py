@@ -4,13 +4,14 @@ import logging
 
 import pytest
 
+from engine.backends.vllm import requests
 from engine.backends.vllm.backend import Vllm
 from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.launch import Launch
 from engine.runtime import diagnosis
 from utils.errors import ConfigError, HostError, InvalidRequest
-from utils.job import CHAT, COMPLETIONS
+from utils.routes import CHAT, COMPLETIONS
 from utils.settings import Settings
 
 API = "(APIServer pid=1) ERROR 01-01 00:00:00 [serving.py:9] "
@@ -18,9 +19,9 @@ CORE = "(EngineCore pid=2) ERROR 01-01 00:00:00 [core.py:9] "
 INFO = "(EngineCore pid=2) INFO 01-01 00:00:00 [core.py:1] "
 
 
-def translated(path=CHAT, details=None, **body):
+def translated(path=CHAT, reads_guided=False, **body):
     request = Request(path, body)
-    Vllm(Settings()).translate(request, Profile({}, 1, details=details or {}))
+    requests.translate(request, reads_guided)
     return request.body
 
 
@@ -43,7 +44,7 @@ def test_no_limit_on_a_completion_does_not_become_sixteen_tokens():
 
 
 def test_an_older_vllm_keeps_its_guided_fields():
-    assert translated(details={"guided": True}, guided_regex="a") == {"guided_regex": "a"}
+    assert translated(reads_guided=True, guided_regex="a") == {"guided_regex": "a"}
 
 
 @pytest.mark.parametrize(
@@ -101,7 +102,7 @@ def test_the_log_is_whole_on_request_and_routine_lines_are_quiet():
     ],
 )
 def test_any_use_of_the_cpu_is_noticed(flags, printed, named):
-    share = Vllm(Settings()).cpu_share(Launch(["vllm", *flags.split()]), [INFO + printed], Profile({}, 1))
+    share = Vllm(Settings()).why_on_cpu(Launch(["vllm", *flags.split()]), [INFO + printed], Profile({}, 1))
     assert named in share if named else share is None
 
 
@@ -118,5 +119,5 @@ def test_any_use_of_the_cpu_is_noticed(flags, printed, named):
 )
 def test_a_failed_start_shows_its_cause_from_under_the_tracebacks(line, kind, setting):
     notes = [INFO + "config: trust_remote_code=True", INFO + "If you run out of memory, lower the share"]
-    error = diagnosis.diagnose("vLLM", 1, [*notes, line, *["  a frame"] * 50])
+    error = diagnosis.diagnose("vLLM", 1, [*notes, line, *["  a frame"] * 50], Vllm.patterns)
     assert type(error) is kind and setting in error.message and line in error.message

@@ -81,4 +81,4 @@ async def test_a_worker_vllm_endpoint_works_with_only_its_image_changed():
 async def test_a_failed_start_names_its_cause(env, cause):
     async with running({**vllm_env(), **env}) as supervisor:
         with pytest.raises(ConfigError, match=f"(?s){cause}"):
-            await supervisor.ready()
+            await supervisor.link.ready()

@@ -1,11 +1,13 @@
-"""Jobs through `edge.answer`, with a handler that says what it is told to."""
+"""Jobs through `Job.outputs`, with a handler that says what it is told to."""
 
 import asyncio
-import types
 
-from engine.calls import link
-from stoker import jobs as edge
+from engine import backends
+from engine.backends.base import Backend
+from engine.pool import Pool
+from stoker.jobs import Job
 from utils import sse
+from utils.job import Shape
 from utils.settings import Settings
 
 
@@ -24,7 +26,7 @@ class Scripted:
         self.inputs.append(job["input"])
         usage = {"prompt_tokens": 3, "completion_tokens": len(self.pieces)}
         indexes = sorted({0, *(index for index, _ in self.pieces)})
-        if not edge.asks_for_stream(job):
+        if not Shape(job["input"]).stream:
             texts = {i: "".join(text for index, text in self.pieces if index == i) for i in indexes}
             choices = [{"index": i, "text": text, "finish_reason": self.reason} for i, text in texts.items()]
             yield {"choices": choices, "usage": usage}
@@ -38,15 +40,13 @@ class Scripted:
         yield sse.DONE
 
 
+async def outputs(handler, fields, pool):
+    return [output async for output in Job({"id": "job", "input": fields}, pool).outputs(handler)]
+
+
 def answer(handler, fields, engine=None):
     """The job's outputs. `engine` is the name of the backend that the dialect should believe in."""
-
-    async def outputs():
-        return [output async for output in edge.answer(handler, {"id": "job", "input": fields})]
-
-    backend = types.SimpleNamespace(name=engine)
-    link.use(engine and types.SimpleNamespace(settings=Settings(), backend=backend, profile=None))
-    try:
-        return asyncio.run(outputs())
-    finally:
-        link.use(None)
+    pool = Pool(Settings())
+    kinds = {kind.name: kind for kind in map(backends.kind, backends.KINDS)}
+    pool.link().backend = kinds.get(engine, Backend)(pool.settings)
+    return asyncio.run(outputs(handler, fields, pool))

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from engine import pool
 from handler import handler
-from stoker import jobs as edge
+from tests.stoker.dialects import rig
 from tests.support.fake_queue import events
 from tests.system.conformance.rig import environment, running
 from utils.errors import StokerError
@@ -14,7 +15,7 @@ COUNTING = "1, 2, 3, 4,"
 
 
 async def outputs(route, **body):
-    return [output async for output in edge.answer(handler, {"input": {"route": route, "body": body}})]
+    return await rig.outputs(handler, {"route": route, "body": body}, pool.started())
 
 
 @pytest.mark.parametrize(

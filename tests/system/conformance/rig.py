@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from engine.runtime.supervisor import Supervisor
+from engine.pool import Pool
 from handler import handler
 from tests.support import models
 from utils import deltas, sse
-from utils.job import CHAT, COMPLETIONS
+from utils.routes import CHAT, COMPLETIONS
 from utils.settings import DEMO_MODEL, Settings
 
 CONTEXT = 256
@@ -112,5 +112,5 @@ async def running(env):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in env.items():
             patch.setenv(name, str(value))
-        async with Supervisor(Settings.load()) as supervisor:
-            yield supervisor
+        async with Pool(Settings.load()) as pool:
+            yield pool.main

@@ -6,9 +6,10 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from engine.apis import Bridge
-from engine.calls.client import Event
-from engine.calls.request import MESSAGES, RESPONSES, Request
+from engine.calls.request import Request
 from utils.errors import IncompleteStream, InvalidRequest
+from utils.routes import MESSAGES, RESPONSES
+from utils.sse import Event
 
 ASKED = {MESSAGES: {"messages": [{"role": "user", "content": "Hi"}]}, RESPONSES: {"input": "Hi"}}
 DELTAS = [

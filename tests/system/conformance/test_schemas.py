@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 from engine.backends.common import fields
 from engine.backends.common.schemas import portable
 from engine.backends.llamacpp import requests
-from engine.calls.profile import Profile
-from engine.calls.request import MESSAGES, Request
+from engine.calls.request import Request
 from utils.errors import InvalidRequest
-from utils.job import CHAT
+from utils.routes import CHAT, MESSAGES
 
 PATTERNS = [
     r"^\d{3}-\d{2}$",
@@ -65,7 +64,7 @@ IMPOSSIBLE = [
 
 def for_llama_cpp(path, **body):
     request = Request(path, body)
-    requests.translate(request, Profile({}, 1, details={"adapters": [], "tools": True}))
+    requests.translate(request, requests.Model())
     return request.fields
 
 

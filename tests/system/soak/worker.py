@@ -13,9 +13,10 @@ import subprocess
 
 import psutil
 
-from engine.calls import link
+from engine import pool
 from handler import handler as stock_handler
 from stoker.entry import main
+from utils.scope import Scope
 
 SABOTAGE = os.environ.get("SABOTAGE")
 _numbers = itertools.count(1)
@@ -29,15 +30,15 @@ def vitals():
 
 
 async def sabotage(job):
-    from stoker.platforms.runpod.queue import Queue
+    from stoker.platforms.runpod.queue import QueueClient
 
     if SABOTAGE == "end-twice":
-        async with Queue() as queue:
+        async with QueueClient() as queue:
             await queue.post_result(job["id"], b'{"output":[]}')
     elif SABOTAGE == "never-end":
         await asyncio.Event().wait()
     elif SABOTAGE == "slot" and not _kept:
-        _kept.append(link.started().slot())
+        _kept.append(pool.started().link().slot(Scope()))
         await _kept[0].__aenter__()
     elif SABOTAGE == "socket":
         _kept.append(socket.socket())

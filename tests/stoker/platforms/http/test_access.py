@@ -3,8 +3,8 @@
 import pytest
 from aiohttp import web
 
-from engine.runtime.supervisor import Supervisor
 from handler import handler
+from stoker.lifecycle import Lifecycle
 from stoker.platforms.http.server import serving, where
 from stoker.platforms.http.settings import HttpSettings
 from tests.support.serving import served
@@ -118,5 +118,5 @@ async def test_listening_beyond_loopback_takes_a_key_or_a_choice(fake, monkeypat
     http = HttpSettings()
     everywhere = where(ServerSettings(), http, "0.0.0.0", 0)
     with pytest.raises(ConfigError, match="Set API_KEY, or ALLOW_NO_KEY"):
-        async with serving(handler, Supervisor(Settings(engine_url=fake.url)), http, everywhere):
+        async with serving(handler, Lifecycle(Settings(engine_url=fake.url)), http, everywhere):
             pass

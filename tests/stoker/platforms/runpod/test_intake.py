@@ -1,6 +1,7 @@
 import asyncio
 import types
 
+from stoker.lifecycle import Lifecycle
 from stoker.platforms.runpod import loop
 from utils.settings import Settings
 
@@ -8,7 +9,8 @@ from utils.settings import Settings
 async def test_short_pauses_of_the_engine_never_cancel_a_poll(monkeypatch):
     """The link is paused whenever it is looked at, yet open often enough for polls to begin."""
     monkeypatch.setattr(loop, "_WATCH_EVERY_S", 0.01)
-    stop, outcomes = asyncio.Event(), []
+    life = Lifecycle(Settings.load({}))
+    stop, outcomes = life.stop, []
 
     async def take(count, busy, on_reply):
         if "cancelled" in outcomes:
@@ -22,7 +24,7 @@ async def test_short_pauses_of_the_engine_never_cancel_a_poll(monkeypatch):
         return []
 
     queue = types.SimpleNamespace(take=take, stops=asyncio.Event().wait, reconnect=lambda: None)
-    link = types.SimpleNamespace(settings=Settings.load({}), is_open=False, waiting=0, running=0)
+    link = life.pool.main.link = types.SimpleNamespace(slots=1, is_open=False, waiting=0, running=0)
     link.opened = lambda: asyncio.sleep(0)
-    await loop.Loop(None, queue, link, 1, set()).run(stop, asyncio.Event())
+    await loop.Loop(None, queue, life, set()).run()
     assert set(outcomes) == {"answered"}

@@ -4,20 +4,20 @@ from stoker.platforms.runpod.prefetch import Prefetch
 
 
 @pytest.mark.parametrize(
-    ("freed", "job_s", "now", "allowed"),
+    ("freed", "job_s", "now", "due"),
     [
-        ([], 0, 10, 0),
-        ([10], 0.1, 10, 0),
-        ([9.6, 9.8, 10], 0.2, 10, 3),
-        ([9.6, 9.8, 10], 0.2, 10.3, 0),
-        ([9.2, 9.6, 10], 0.4, 10, 0),
-        ([9.4, 9.6, 9.8, 10], 30, 10, 3),
-        ([9.98, 9.99, 10, 10], 30, 10, 0),
+        ([], 0, 10, False),
+        ([10], 0.1, 10, False),
+        ([9.6, 9.8, 10], 0.2, 10, True),
+        ([9.6, 9.8, 10], 0.2, 10.3, False),
+        ([9.2, 9.6, 10], 0.4, 10, False),
+        ([9.4, 9.6, 9.8, 10], 30, 10, True),
+        ([9.98, 9.99, 10, 10], 30, 10, False),
     ],
     ids=["idle", "one", "steady", "gone-quiet", "too-slow", "long-but-staggered", "long-and-together"],
 )
-def test_jobs_are_taken_ahead_only_while_slots_free_up_every_250_ms(freed, job_s, now, allowed):
-    prefetch = Prefetch(3)
+def test_jobs_are_taken_ahead_only_while_slots_free_up_every_250_ms(freed, job_s, now, due):
+    prefetch = Prefetch()
     for moment in freed:
         prefetch.slot_freed(moment, job_s)
-    assert prefetch.allowance(now) == allowed
+    assert prefetch.is_due(now) is due

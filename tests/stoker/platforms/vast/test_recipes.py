@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from engine.backends.vllm.log import PATTERNS
 from engine.runtime.install import ensure_program
-from stoker.platforms.vast.logfile import LINES
 from tests.support import models
 from tests.support.net import free_port, serve, until
 from tests.support.tgi import ANSWER, StandIn
@@ -96,9 +96,9 @@ async def test_a_templates_own_tgi_that_starts_late_and_dies():
 async def test_a_vllm_that_stoker_starts():
     async with vast_worker({**vllm_env(), **QUICK}, wait=False) as vast:
         await vast.child.until(lambda: vast.scaler.latest("max_perf"), timeout=800)
-        for lines in (LINES["vllm"].load, LINES["vllm"].info):
-            assert re.search(lines, vast.child.log())
-        assert not re.search(LINES["vllm"].error, vast.child.log())
+        for lines in (PATTERNS.load, PATTERNS.info):
+            assert re.search("|".join(lines), vast.child.log())
+        assert not re.search("|".join(PATTERNS.error), vast.child.log())
         await answers_the_four_routes(vast)
         engines = vast.child.descendants()
         vast.child.process.terminate()

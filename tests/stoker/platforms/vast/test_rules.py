@@ -1,18 +1,24 @@
 """Unwrapping, workload, permanent failures and the benchmark's plan."""
 
 import dataclasses
+import functools
 import time
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from engine.backends.vllm import Vllm
 from engine.calls.profile import Profile
+from engine.calls.request import Request
 from engine.runtime.machine import Machine
+from stoker.dialects import errors
 from stoker.platforms.vast import benchmark, failures
 from stoker.platforms.vast.payload import unwrap, workload
 from stoker.platforms.vast.settings import VastSettings
 from tests.support.vast import CHAT, COMPLETIONS
+from utils.errors import EngineError, EngineUnavailable, IncompleteStream
+from utils.routes import Dialect
 from utils.settings import Settings
 
 DEFAULTS = VastSettings()
@@ -82,28 +88,40 @@ def test_any_payload_has_a_workload_within_the_cap(payload):
 
 
 def test_only_a_retry_of_the_same_request_makes_a_passing_failure_permanent():
-    seen, together = failures.Failures(), time.monotonic()
-    assert [seen.status(503, b"", "a", together) for _ in range(3)] == [503] * 3
-    assert seen.status(503, b"", "b", time.monotonic() + 1) == 503
-    assert seen.status(503, b"", "a", time.monotonic() + 1) == 424
-    assert seen.status(503, b"", "a", time.monotonic() + failures.REMEMBER_S + 1) == 503
+    status, together = (
+        functools.partial(failures.Failures().status, EngineUnavailable(""), 503),
+        time.monotonic(),
+    )
+    assert [status(b"a", together) for _ in range(3)] == [503] * 3
+    assert status(b"b", time.monotonic() + 1) == 503
+    assert status(b"a", time.monotonic() + 1) == 424
+    assert status(b"a", time.monotonic() + failures.REMEMBER_S + 1) == 503
 
 
-def test_tgi_routes_get_the_same_verdicts():
-    status, now = failures.Failures().status, time.monotonic()
-    assert status(424, b'{"error": "bad grammar"}', "a", now) == 424
-    assert status(424, b'{"error": "CUDA out of memory"}', "b", now) == 500
-    assert status(500, b'{"error_type": "incomplete_generation"}', "c", now) == 500
+@pytest.mark.parametrize(
+    ("error", "verdict"),
+    [
+        (EngineError("bad grammar"), 424),
+        (EngineError("CUDA out of memory"), 500),
+        (IncompleteStream(""), 500),
+    ],
+)
+async def test_tgi_routes_get_the_same_verdicts(error, verdict):
+    error = await Vllm(Settings()).explain(error, None, Request(COMPLETIONS, {}), None)
+    shown, _ = errors.reply(Dialect.TGI, error)
+    assert failures.Failures().status(error, shown, b"a", time.monotonic()) == verdict
 
 
 def test_the_benchmark_fits_the_context():
-    assert benchmark.plan(DEFAULTS, "vLLM", 1024) == benchmark.Plan(COMPLETIONS, 250, 500, 10, 3, True)
-    small = benchmark.plan(DEFAULTS, "vLLM", 512)
+    assert benchmark.plan(DEFAULTS, Vllm(Settings()), 1024) == benchmark.Plan(
+        COMPLETIONS, 250, 500, 10, 3, True
+    )
+    small = benchmark.plan(DEFAULTS, Vllm(Settings()), 512)
     assert 400 < small.words * 1.25 + small.tokens < 512
 
 
 def test_a_score_belongs_to_one_model_engine_gpu_and_plan():
-    plan = benchmark.plan(DEFAULTS, "vLLM", None)
+    plan = benchmark.plan(DEFAULTS, Vllm(Settings()), None)
     same = {
         "plan": plan,
         "settings": Settings(model_name="org/a"),

@@ -1,0 +1,25 @@
+"""What llama-server's output and errors mean."""
+
+from engine.backends.common import ggml_log
+from engine.runtime.diagnosis import Cause, Patterns
+
+PATTERNS = Patterns(
+    causes=(
+        *ggml_log.CAUSES,
+        (Cause.FLAG, r"error while handling (argument|environment)"),
+        (Cause.TEMPLATE, r"chat template parsing error|failed to parse (the )?chat template"),
+        (Cause.ADAPTER, r"failed to (load|apply) lora"),
+    ),
+    load=(r"main: model loaded|server is listening on",),
+    error=(
+        r"exiting due to (model loading|HTTP server) error|load_model: failed to load model",
+        r"^error: invalid argument: |^error while handling argument |GGML_ASSERT\(.*\) failed",
+        r"INFO exited: llama",
+    ),
+    info=(r"load_model: (loading model|initializing slots)",),
+    overflows=(
+        r"\((?P<prompt>\d+) tokens\) (exceeds|is larger than) the \w+ context size \((?P<limit>\d+) tokens\)",
+        r"input \((?P<prompt>\d+) tokens\) is too large.{0,80}batch size: (?P<limit>\d+)",
+    ),
+    shared_failures=("context size has been exceeded",),
+)

@@ -1,0 +1,32 @@
+"""What Ollama's output and errors mean, and its lines without the parts that may quote a job."""
+
+import logging
+import re
+
+from engine.backends.common.ggml_log import CAUSES, Redactor
+from engine.runtime.diagnosis import Cause, Patterns
+
+PATTERNS = Patterns(
+    causes=(*CAUSES, (Cause.MEMORY, r"requires more system memory")),
+    load=(r'msg="Listening on ',),
+    error=(
+        r"^Error: (listen tcp |unknown (flag|command)|mkdir |could not create directory)|INFO exited: ollama",
+    ),
+    info=(r'msg="(inference compute|downloading |llama runner started in)',),
+    shared_failures=(r"runner (process )?has (terminated|unexpectedly stopped)",),
+)
+_LOG_LINE = re.compile(r'time=\S+ level=(?P<level>\w+) source=(?P<file>\S+):\d+ msg=("[^":]*|\S+)')
+
+
+class LogFilter(Redactor):
+    def __call__(self, line: str) -> tuple[int, str]:
+        redacted = super().__call__(line)
+        if line.startswith("[GIN]"):
+            return logging.DEBUG, line
+        if not (found := _LOG_LINE.match(line)):
+            return redacted
+        level = {"WARN": logging.WARNING, "ERROR": logging.ERROR}.get(found["level"], logging.INFO)
+        # The scheduler's lines tell why a runner died. Details from elsewhere may quote a job.
+        if self._show_content or (found["file"] == "sched.go" and found["level"] != "TRACE"):
+            return level, line
+        return level, found[0] + '"' * ('msg="' in found[0])

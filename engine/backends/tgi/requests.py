@@ -1,0 +1,80 @@
+"""A job's fields as TGI needs them."""
+
+from engine.backends.common import fields
+from engine.calls.request import Request
+from utils.errors import InvalidRequest, Unsupported
+from utils.routes import CHAT, COMPLETIONS, ENGINE_ROUTES, TOKENIZE
+
+_CHANGES_NOTHING = {
+    "top_p": (1,),
+    "top_k": (-1, 0),
+    "min_p": (0,),
+    "presence_penalty": (0,),
+    "repetition_penalty": (1,),
+    "seed": (-1,),
+    "response_format": ({"type": "text"},),
+}
+_IGNORED = (
+    "top_k min_p presence_penalty logit_bias ignore_eos echo suffix functions guided_choice guided_grammar "
+    "structured_outputs"
+)
+
+
+def translate(request: Request) -> None:
+    body = request.fields
+    if request.path == TOKENIZE:
+        fields.rename(body, "prompt", "inputs")
+        fields.rename(body, "content", "inputs")
+    elif request.generates:
+        fields.normalise(request, penalty="repetition_penalty")
+        _translate_sampling(request)
+        (_translate_chat if request.path == CHAT else _translate_completion)(request)
+        request.default_limit = True  # TGI refuses a limit past the context, so ask again with what fits
+    elif request.path in ENGINE_ROUTES:
+        raise Unsupported(f"TGI has no {request.path}.", param="route")
+
+
+def _translate_sampling(request: Request) -> None:
+    body = request.fields
+    if body.get("temperature") == 0:  # greedy, where these change nothing; yet `top_p` would turn sampling on
+        for name in ("top_p", "top_k", "min_p"):
+            body.pop(name, None)
+    for name, values in _CHANGES_NOTHING.items():
+        if name in body and body[name] in values:
+            del body[name]
+    if "seed" in body:
+        body["seed"] = int(body["seed"]) % 2**63  # TGI takes no negative one
+    fields.refuse(request, "TGI", *_IGNORED.split(), *fields.VLLM_ONLY)
+
+
+def _translate_chat(request: Request) -> None:
+    body = request.fields
+    if "repetition_penalty" in body:  # chat has no such field, but reads `presence_penalty` + 2 as one
+        if type(penalty := body.pop("repetition_penalty")) not in (int, float):
+            raise InvalidRequest("`repetition_penalty` must be a number.", param="repetition_penalty")
+        body["presence_penalty"] = penalty - 2
+    if body.get("tool_choice") == "none":
+        body.pop("tools", None)
+    wanted = body.get("response_format")
+    if isinstance(wanted, dict) and "value" in wanted:  # already in TGI's own form
+        return
+    if schema := fields.json_schema(request):
+        if not isinstance(schema, dict) or "properties" not in schema:
+            raise Unsupported(
+                "`response_format` needs a schema with `properties` on TGI.", param="response_format"
+            )
+        body["response_format"] = {"type": "json", "value": schema}
+    if "guided_regex" in body:
+        if schema:
+            raise InvalidRequest("Give `guided_regex` or a schema, not both.", param="guided_regex")
+        body["response_format"] = {"type": "regex", "value": body.pop("guided_regex")}
+
+
+def _translate_completion(request: Request) -> None:
+    body = request.fields
+    if body.get("logprobs") is False:
+        del body["logprobs"]
+    fields.refuse(request, "TGI", "logprobs", "response_format", "guided_regex", hint=f"Use {CHAT}.")
+    prompt = body.get("prompt")
+    if not all(isinstance(part, str) for part in (prompt if isinstance(prompt, list) else [prompt])):
+        raise Unsupported(f"`prompt` must be text for TGI: {COMPLETIONS} takes no token ids.", param="prompt")

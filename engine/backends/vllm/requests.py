@@ -1,0 +1,41 @@
+"""A job's fields as vLLM needs them."""
+
+from engine.backends.common import fields
+from engine.calls.request import Request
+from utils.errors import InvalidRequest
+from utils.routes import COMPLETIONS, TOKENIZE
+
+# Fields that vLLM has dropped and now ignores -> their keys in `structured_outputs`.
+_GUIDED = {"guided_regex": "regex", "guided_choice": "choice", "guided_grammar": "grammar"}
+
+
+def translate(request: Request, reads_guided: bool) -> None:
+    body = request.fields
+    if request.path == TOKENIZE:
+        fields.rename(body, "content", "prompt")
+    if not request.generates:
+        return
+    fields.normalise(request, penalty="repetition_penalty")
+    if request.path == COMPLETIONS:
+        body.setdefault("max_tokens", None)  # left out, it would mean 16
+    request.default_limit = True  # vLLM refuses a limit past the context, so ask again with what fits
+    if body.get("best_of") == body.get("n"):
+        body.pop("best_of", None)
+    fields.refuse(request, "vLLM", "best_of", "early_stopping", hint="vLLM has dropped it.")
+    fields.refuse(request, "vLLM", "functions", hint="Use `tools`.")
+    if "tools" not in body and body.get("tool_choice") in ("auto", "none"):
+        del body["tool_choice"]
+    if body.get("temperature") == 0 and "n" in body and "use_beam_search" not in body:
+        body.update(temperature=1, top_k=1)  # greedy all the same, but allowed with several choices
+    if not reads_guided:
+        _translate_guided(request)
+
+
+def _translate_guided(request: Request) -> None:
+    body = request.fields
+    fields.refuse(request, "vLLM", "guided_whitespace_pattern", hint="See STRUCTURED_OUTPUTS_CONFIG.")
+    for name, key in _GUIDED.items():
+        if name in body:
+            if "structured_outputs" in body or fields.json_schema(request):
+                raise InvalidRequest(f"`{name}` cannot be joined with another output format.", param=name)
+            body["structured_outputs"] = {key: body.pop(name)}

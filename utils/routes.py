@@ -1,0 +1,50 @@
+"""Every route that a job may name, with what each layer needs to know about it."""
+
+import enum
+from typing import NamedTuple
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+MODELS, EMBEDDINGS, RESPONSES = "/v1/models", "/v1/embeddings", "/v1/responses"
+MESSAGES, COUNT_TOKENS = "/v1/messages", "/v1/messages/count_tokens"
+RERANK, TOKENIZE = ("/v1/rerank", "/rerank"), "/tokenize"
+GENERATE, GENERATE_STREAM, INFO, ROOT = TGI_ROUTES = ("/generate", "/generate_stream", "/info", "/")
+
+
+class Dialect(enum.Enum):
+    OPENAI = enum.auto()
+    ANTHROPIC = enum.auto()
+    TGI = enum.auto()
+    VLLM = enum.auto()  # legacy vLLM's, which shares /generate with TGI's
+    TOKENS = enum.auto()  # worker-vllm's older output, for jobs that name no route
+
+
+class Route(NamedTuple):
+    dialect: Dialect = Dialect.OPENAI
+    method: str = "POST"
+    streams: bool = False  # a job may ask for a stream
+    last_events: tuple[str, ...] = ()  # the stream's events have names, and one of these ends it
+    takes_input: bool = False  # the body has a field called `input`
+    runs_model: bool = True
+
+
+# The routes that the engine classes take. TGI's are translated to completions before the handler.
+ENGINE_ROUTES = {
+    MODELS: Route(method="GET", runs_model=False),
+    CHAT: Route(streams=True),
+    COMPLETIONS: Route(streams=True),
+    EMBEDDINGS: Route(takes_input=True),
+    RESPONSES: Route(
+        streams=True, last_events=("response.completed", "response.incomplete"), takes_input=True
+    ),
+    MESSAGES: Route(Dialect.ANTHROPIC, streams=True, last_events=("message_stop",)),
+    COUNT_TOKENS: Route(Dialect.ANTHROPIC, runs_model=False),
+    **dict.fromkeys(RERANK, Route()),
+    TOKENIZE: Route(runs_model=False),
+}
+ROUTES = ENGINE_ROUTES | {
+    GENERATE: Route(Dialect.TGI),
+    GENERATE_STREAM: Route(Dialect.TGI, streams=True),
+    INFO: Route(Dialect.TGI, method="GET", runs_model=False),
+    ROOT: Route(Dialect.TGI, streams=True),
+}
+OTHER = Route(streams=True)  # what is assumed of one of an engine's own routes
