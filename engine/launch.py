@@ -6,14 +6,13 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from engine import models
+from engine.models import Weights, public_name
+from engine.runtime import install
 from engine.runtime.machine import Machine
 from utils.errors import ConfigError
 from utils.settings import DEMO_MODEL, Settings
-
-if TYPE_CHECKING:
-    from engine.models import Weights
 
 log = logging.getLogger("stoker.engine")
 LOOPBACK = "127.0.0.1"
@@ -25,8 +24,12 @@ class Launch:
     command: list[str]
     env: dict[str, str] = field(default_factory=dict)  # on top of the worker's own
     api_key: str | None = None  # the key that the user's flags make the engine ask for
-    weights: "Weights | None" = None
+    weights: Weights | None = None
     slots: int | None = None  # for an engine that does not report them
+
+
+def whole_number(text: str | None) -> int | None:
+    return int(text) if text and text.strip().isdecimal() else None
 
 
 class Flags:
@@ -48,8 +51,7 @@ class Flags:
         return None
 
     def number(self, *names: str) -> int | None:
-        value = self.value(*names)
-        return int(value) if value and value.isdecimal() else None
+        return whole_number(self.value(*names))
 
     def forbid(self, *names: str) -> None:
         """Drop a flag that Stoker has to set itself, and its value."""
@@ -88,19 +90,15 @@ class Planner:
         return DEMO_MODEL
 
     def served_name(self, model: str) -> str:
-        from engine.models import public_name
-
         return self.settings.served_model_name or public_name(model)
 
     def slots(self, on_gpu: int = 8, on_cpu: int = 2) -> int:
         return self.settings.max_concurrency or (on_gpu if self.machine.usable_gpus else on_cpu)
 
-    def weights(self, name: str, *, gguf: bool, adapter: bool = False) -> "Weights":
-        from engine import models
-
+    def weights(self, name: str, *, gguf: bool, adapter: bool = False) -> Weights:
         settings = self.settings.model_copy(update={"model_revision": None}) if adapter else self.settings
         if self.dry_run:
-            missing = models.Weights(Path(f"<{name}>"), None, "not on disk: it would be downloaded")
+            missing = Weights(Path(f"<{name}>"), None, "not on disk: it would be downloaded")
             return models.locate(name, settings, gguf=gguf) or missing
         return models.find_gguf(name, settings) if gguf else models.find_folder(name, settings)
 
@@ -118,19 +116,19 @@ class Planner:
             return [os.path.expanduser(command[0]), *command[1:]]
         if found := shutil.which(name):
             return [found]
+        if self.dry_run:  # a missing engine is a note, so that an endpoint can be checked on a laptop
+            if package is None:
+                log.warning("%s is not on PATH, so this machine could not start it.", name)
+            return [name]
         if package is None:
             raise ConfigError(f"{name} is not on PATH: install it, use its image, or set ENGINE_COMMAND.")
-        if self.dry_run:
-            return [name]
-        from engine.runtime.install import ensure_program
-
-        return [str(ensure_program(package, name, self.settings.cache_dir, cuda=bool(self.machine.gpus)))]
+        return [
+            str(install.ensure_program(package, name, self.settings.cache_dir, cuda=bool(self.machine.gpus)))
+        ]
 
 
 def adapter_sources(settings: Settings) -> dict[str, str]:
     """LORA_ADAPTERS as name -> source, in order. An entry with no name is named after its source."""
-    from engine.models import public_name
-
     pairs = [entry.rpartition("=") for entry in settings.lora_adapters]
     sources = {name.strip() or public_name(source.strip()): source.strip() for name, _, source in pairs}
     if len(sources) < len(pairs) or not all(sources.values()):

@@ -54,7 +54,7 @@ class Pool:
 
     async def ready(self) -> None:
         """Wait until every engine takes requests. Raises the cause once one never will."""
-        await asyncio.gather(*(supervisor.link.ready() for supervisor in self.supervisors))
+        await aio.all_of(supervisor.link.ready() for supervisor in self.supervisors)
 
     async def failed(self) -> StokerError:
         """Wait until an engine is lost for good, and return why."""

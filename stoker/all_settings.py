@@ -1,15 +1,8 @@
 """Every group of settings, in the order in which `stoker check` and the reference page show them."""
 
-from stoker.dialects.settings import DialectSettings
 from stoker.platforms.http.settings import HttpSettings
 from stoker.platforms.vast.settings import VastSettings
 from utils.settings import ServerSettings, Settings
 from utils.settings.environ import SettingsGroup
 
-GROUPS: tuple[type[SettingsGroup], ...] = (
-    Settings,
-    DialectSettings,
-    ServerSettings,
-    HttpSettings,
-    VastSettings,
-)
+GROUPS: tuple[type[SettingsGroup], ...] = (Settings, ServerSettings, HttpSettings, VastSettings)

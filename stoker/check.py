@@ -2,9 +2,10 @@
 
 import contextlib
 import logging
+import logging.handlers
 import os
 import shlex
-import shutil
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,8 +18,6 @@ from utils import logs
 from utils.settings import Settings, environ, other_workers
 from utils.settings.environ import SettingsGroup
 
-log = logging.getLogger("stoker.engine")
-
 Rows = list[tuple[str, str]]
 
 
@@ -28,9 +27,9 @@ def report() -> str:
     env = environ.environment()
     sections = [(str(group.__doc__).splitlines()[0], _settings(group.load(env), env)) for group in GROUPS]
     settings = Settings.load(env)
-    with _collected_log() as notes:
+    with _collected_log() as records:
         sections.append(("What a start would do", _start(settings, env)))
-    notes[:0] = other_workers.notices(env, settings.engine)
+    notes = [*other_workers.notices(env, settings.engine), *(record.getMessage() for record in records)]
 
     width = max(len(name) for _, rows in sections for name, _ in rows)
     blocks = [[title, *(f"  {name:{width}}  {text}" for name, text in rows)] for title, rows in sections]
@@ -60,22 +59,9 @@ def _shown(value: Any, *, secret: bool) -> str:
         return logs.masked_command(value, {}) if secret else ", ".join(map(str, value))
     if secret:
         return logs.MASK
-    return (
-        str(value).lower()
-        if isinstance(value, bool)
-        else f"{value:g}"
-        if isinstance(value, float)
-        else str(value)
-    )
-
-
-class _DryPlanner(Planner):
-    def program(self, name: str, package: str | None = None) -> list[str]:
-        """A missing engine is a note, so that an endpoint's settings can be checked on a laptop."""
-        if package or self.settings.engine_command or shutil.which(name):
-            return super().program(name, package)
-        log.warning("%s is not on PATH, so this machine could not start it.", name)
-        return [name]
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def _start(settings: Settings, env: Mapping[str, str]) -> Rows:
@@ -84,7 +70,7 @@ def _start(settings: Settings, env: Mapping[str, str]) -> Rows:
         return [("Engine", f"none is started: jobs go to {settings.engine_url}")]
     machine = Machine.detect()
     on_platform = "RUNPOD_WEBHOOK_GET_JOB" in env or EndpointSettings.load(env).load_balanced
-    launch = backend.plan(_DryPlanner(settings, machine, port=0, on_platform=on_platform, dry_run=True))
+    launch = backend.plan(Planner(settings, machine, port=0, on_platform=on_platform, dry_run=True))
     gpus = (
         f"{', '.join(machine.gpus)} ({machine.usable_gpus} usable)" if machine.gpus else "no NVIDIA GPU found"
     )
@@ -118,20 +104,14 @@ def _printable(line: str) -> str:
 
 
 @contextlib.contextmanager
-def _collected_log() -> Iterator[list[str]]:
-    """What planning would log, as a list."""
-    lines: list[str] = []
-
-    class Collector(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            lines.append(record.getMessage())
-
-    logger, collector = logging.getLogger("stoker"), Collector()
+def _collected_log() -> Iterator[list[logging.LogRecord]]:
+    """What planning would log."""
+    logger, collector = logging.getLogger("stoker"), logging.handlers.BufferingHandler(sys.maxsize)
     level = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(collector)
     try:
-        yield lines
+        yield collector.buffer
     finally:
         logger.removeHandler(collector)
         logger.setLevel(level)

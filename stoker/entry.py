@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from stoker.jobs import Handler
+from stoker.platforms import local
 from utils.errors import ConfigError, StokerError
 from utils.settings import environ
 
@@ -19,8 +20,6 @@ def main(handler: Handler) -> None:
         os.environ["RUNPOD_LOG_LEVEL"] = flags.rp_log_level.upper()
     try:
         if flags.test_input is not None:
-            from stoker.platforms import local
-
             sys.exit(local.run(handler, local.parse_job(flags.test_input, "--test_input")))
         elif flags.rp_serve_api:
             from stoker.devqueue import server
@@ -28,8 +27,6 @@ def main(handler: Handler) -> None:
             where = {"host": flags.rp_api_host, "port": flags.rp_api_port}
             server.run(**where, workers=flags.rp_api_concurrency, handler_file=script)
         elif not serve_platform(lambda: handler):
-            from stoker.platforms import local
-
             job_file = Path(local.DEFAULT_JOB)
             job = local.read_job(job_file if job_file.exists() else script.parent / job_file)
             sys.exit(local.run(handler, job))

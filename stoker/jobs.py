@@ -10,9 +10,9 @@ from typing import Any
 
 from engine.pool import Pool
 from stoker.dialects import errors as dialect_errors
-from stoker.dialects.settings import shape_of
 from utils import errors, jsonio, scope, sse
 from utils.errors import HandlerError, InvalidRoute, StokerError
+from utils.job import Shape
 from utils.routes import Dialect
 from utils.scope import HUNG_UP, Scope
 
@@ -40,7 +40,7 @@ class Job:
     def __init__(self, raw: dict[str, Any], pool: Pool, job_scope: Scope | None = None) -> None:
         self.raw, self.pool, self.scope = raw, pool, job_scope or Scope()
         self.id = str(raw.get("id"))
-        self.shape = shape_of(raw.get("input"), pool.settings)
+        self.shape = Shape(raw.get("input"), pool.settings)
         self._log_content = pool.settings.log_content
 
     def __enter__(self) -> "Job":
@@ -84,7 +84,7 @@ class Job:
 
     def error_event(self, error: StokerError) -> Any:
         """The output that tells a stream's reader of a failure, in the stream's own form."""
-        return dialect_errors.event(self.shape, error)
+        return dialect_errors.event(self.shape, error, self.pool.settings)
 
     def _in_dialect(self, handler: Handler) -> AsyncGenerator[Any, None]:
         """The handler itself only ever speaks the engine's dialect."""

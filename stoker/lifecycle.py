@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from engine.pool import Pool
-from stoker.dialects import settings as dialect_settings
 from stoker.jobs import Handler
 from utils import JobInput, aio, logs
 from utils.errors import ConfigError, EngineUnavailable
@@ -80,7 +79,6 @@ def prepare() -> Settings:
     logs.configure("info")
     environ.export_dotenv()
     settings = Settings.load()
-    dialect_settings.current()
     logs.configure(settings.log_level)
     for notice in other_workers.notices(environ.environment(), settings.engine):
         logging.getLogger("stoker.settings").warning("%s", notice)

@@ -1,10 +1,11 @@
 """Waiting: deadlines that survive a frozen process, and threads that never delay an exit."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import sys
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -83,6 +84,22 @@ async def first_of(*waits: Awaitable[Any]) -> None:
         await cancel(*tasks)
 
 
+async def all_of(waits: Iterable[Awaitable[T]]) -> list[T]:
+    """Their results, in order. The first failure cancels the rest."""
+    tasks = [asyncio.ensure_future(wait) for wait in waits]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await cancel(*tasks)
+
+
+async def until(condition: Callable[[], T | None], every_s: float = 0.02) -> T:
+    """The first true value of a condition that sends no signal."""
+    while not (value := condition()):
+        await asyncio.sleep(every_s)
+    return value
+
+
 async def cancel(*tasks: "asyncio.Future[Any]") -> None:
     """Cancel the tasks and wait until they have cleaned up."""
     for task in tasks:
@@ -92,21 +109,14 @@ async def cancel(*tasks: "asyncio.Future[Any]") -> None:
 
 def in_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
     """Like `asyncio.to_thread`, but Ctrl-C does not have to wait for a download to end."""
-    loop = asyncio.get_running_loop()
-    future: asyncio.Future[T] = loop.create_future()
-
-    def settle(setter: Callable[[Any], None], outcome: Any) -> None:
-        if not future.done():
-            setter(outcome)
+    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+    outcome.set_running_or_notify_cancel()
 
     def run() -> None:
-        outcome: tuple[Callable[[Any], None], Any]
         try:
-            outcome = future.set_result, work()
+            outcome.set_result(work())
         except Exception as error:
-            outcome = future.set_exception, error
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(settle, *outcome)
+            outcome.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    return future
+    return asyncio.wrap_future(outcome)

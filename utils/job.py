@@ -1,7 +1,6 @@
 """The one reader of a job's input: `Shape` for the doors, and `JobInput`, which validates, for handlers."""
 
 import contextlib
-from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
@@ -9,19 +8,15 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from utils import jsonio
 from utils.errors import InvalidRequest, first_mistake
 from utils.routes import CHAT, GENERATE, GENERATE_STREAM, OTHER, ROUTES, TGI_ROUTES, Dialect
+from utils.settings import Settings
 
 _YES = ("1", "on", "t", "true", "y", "yes")  # the texts that pydantic reads as true
 
 
 class Shape:
-    """A job's route, body, dialect and stream flag. Reading never fails, so that an error finds its form.
+    """A job's route, body, dialect and stream flag. Reading never fails, so that an error finds its form."""
 
-    `extra_routes` are the engine's own even if TGI has the name. `unrouted` is the dialect of other jobs.
-    """
-
-    def __init__(
-        self, job_input: Any, extra_routes: Collection[str] = (), unrouted: Dialect = Dialect.OPENAI
-    ) -> None:
+    def __init__(self, job_input: Any, settings: Settings | None = None) -> None:
         fields = self.fields = job_input if isinstance(job_input, dict) else {}
         self.body = fields.get("body") if fields.get("openai_input") is None else fields["openai_input"]
         named = fields.get("openai_route") or fields.get("route")
@@ -32,9 +27,11 @@ class Shape:
         flag = fields.get("stream") if self.inner_stream is None else self.inner_stream
         self.asks_for_stream = flag.lower() in _YES if isinstance(flag, str) else bool(flag)
 
-        shadowed = self.route in TGI_ROUTES and self.route in extra_routes
+        # A TGI route in EXTRA_ROUTES means the engine's own route of that name.
+        shadowed = settings and self.route in TGI_ROUTES and self.route in settings.extra_routes
         self.traits = OTHER if shadowed else ROUTES.get(self.route, OTHER)
-        self.dialect = self.traits.dialect if self.route or self.body else unrouted
+        as_tokens = settings and settings.output_format == "tokens" and not (self.route or self.body)
+        self.dialect = Dialect.TOKENS if as_tokens else self.traits.dialect
         self.stream = self.asks_for_stream and self.traits.streams  # whether the answer is a stream
         if self.dialect is Dialect.TGI and self.route == GENERATE_STREAM:
             self.stream = True

@@ -9,6 +9,7 @@ from engine.calls.errors import overflow_in
 from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.launch import Launch, Planner
+from engine.models import public_name
 from engine.runtime.diagnosis import Patterns, first_match
 from utils.errors import StokerError
 from utils.routes import COMPLETIONS
@@ -44,12 +45,14 @@ class Backend:
     extra_fields: frozenset[str] = frozenset()  # optional completions fields that the engine honours
     unfiltered: Mapping[str, Any] = {}  # fields that turn off the sampling filters that it applies unasked
     handles_stops = True  # False has a dialect match stop strings itself, where it can
+    log_filter: type | None = None  # built from LOG_CONTENT, then called as `log_line`
 
     def __init_subclass__(cls) -> None:
         _share_released_names(cls)
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self._log_filter = self.log_filter and self.log_filter(settings.log_content)
 
     @property
     def patterns(self) -> Patterns:
@@ -85,7 +88,7 @@ class Backend:
 
     def log_line(self, line: str) -> tuple[int, str]:
         """The level and text under which to log a line that the engine prints while it serves."""
-        return logging.INFO, line
+        return self._log_filter(line) if self._log_filter else (logging.INFO, line)
 
     # Knowing the engine
 
@@ -99,8 +102,6 @@ class Backend:
         settings, names = self.settings, [entry["id"] for entry in listing]
         public = settings.served_model_name
         if settings.model_name and not public:
-            from engine.models import public_name
-
             public = public_name(settings.model_name)
         own = next((name for name in (public, settings.model_name, *names) if name in names), public)
         models = {public or own: own} if own else {}
@@ -134,9 +135,7 @@ class Backend:
             body["stream_options"] = {**(body.get("stream_options") or {}), "include_usage": True}
         return body
 
-    async def explain(
-        self, error: StokerError, client: Client, request: Request, profile: Profile
-    ) -> StokerError:
+    async def explain(self, error: StokerError, client: Client, request: Request) -> StokerError:
         """The error to report for a failure of `send` or `stream`."""
         patterns = self.patterns
         shared = ("out of memory|CUDA error", *patterns.shared_failures)

@@ -52,6 +52,13 @@ class Client:
         except ValueError:
             return response.status, None
 
+    async def facts(self, path: str) -> dict[str, Any]:
+        """What the engine says of itself at `path`; nothing if it has no such route."""
+        status, reply = await self.probe(path)
+        if status in (0, 503):
+            raise EngineUnavailable(f"The engine at {self.url} did not answer {path}.")
+        return reply if isinstance(reply, dict) else {}
+
     async def json(self, path: str, body: Any) -> Any:
         """The reply to a request that is not streamed. A `body` of None makes it a GET."""
         with (

@@ -12,7 +12,7 @@ from engine.calls.client import END
 from engine.calls.link import Link
 from engine.calls.profile import Profile
 from engine.calls.request import Request
-from utils import deltas, sse
+from utils import aio, deltas, sse
 from utils.errors import ContextOverflow, EngineError, IncompleteStream, StokerError
 from utils.routes import COUNT_TOKENS, ENGINE_ROUTES, MODELS, OTHER
 from utils.scope import Scope
@@ -41,7 +41,7 @@ async def outputs(link: Link, request: Request) -> AsyncGenerator[Any, None]:
         elif len(parts) == 1:
             yield await _reply(link, parts[0], profile)
         else:
-            yield await fanout.gather(request, [_reply(link, part, profile) for part in parts])
+            yield fanout.joined(request, await aio.all_of(_reply(link, part, profile) for part in parts))
     except StokerError:
         raise
     except (LookupError, TypeError, AttributeError, ValueError) as error:  # its text may quote the answer
@@ -91,12 +91,12 @@ def _translated(link: Link, request: Request, profile: Profile) -> list[Request]
 
 
 @contextlib.asynccontextmanager
-async def _in_slot(link: Link, request: Request, profile: Profile) -> AsyncIterator[None]:
+async def _in_slot(link: Link, request: Request) -> AsyncIterator[None]:
     async with link.slot(request.scope):
         try:
             yield
         except StokerError as error:
-            raise await link.backend.explain(error, link.client, request, profile) from None
+            raise await link.backend.explain(error, link.client, request) from None
 
 
 def _second_try(request: Request, error: StokerError, profile: Profile) -> Request | None:
@@ -123,7 +123,7 @@ async def _reply(link: Link, request: Request, profile: Profile) -> Any:
                 deltas.add(whole, event.data)
         return deltas.as_reply(whole)
     try:
-        async with _in_slot(link, request, profile):
+        async with _in_slot(link, request):
             data = await link.backend.send(link.client, request, profile)
     except StokerError as error:
         if again := _second_try(request, error, profile):
@@ -141,7 +141,7 @@ async def _events(link: Link, request: Request, profile: Profile) -> AsyncGenera
     scope, progress = request.scope, _Progress(request)
     try:
         async with (
-            _in_slot(link, request, profile),
+            _in_slot(link, request),
             contextlib.aclosing(link.backend.stream(link.client, request, profile)) as events,
         ):
             async for event in events:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncGenerator, Coroutine, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 from engine.calls.request import MAX_CHOICES, Request
@@ -36,13 +36,8 @@ def split(request: Request) -> list[Request]:
     return parts
 
 
-async def gather(request: Request, calls: Sequence[Coroutine[Any, Any, Any]]) -> dict[str, Any]:
-    """One reply from the parts' replies. The first failure stops the others."""
-    tasks = [asyncio.ensure_future(call) for call in calls]
-    try:
-        replies = await asyncio.gather(*tasks)
-    finally:
-        await aio.cancel(*tasks)
+def joined(request: Request, replies: Sequence[Any]) -> dict[str, Any]:
+    """One reply from the parts' replies."""
     choices = [{**reply["choices"][0], "index": index} for index, reply in enumerate(replies)]
     usage = _total(request, [reply.get("usage") for reply in replies])
     return {**replies[0], "choices": choices, "usage": usage}

@@ -1,6 +1,5 @@
 """Looks on disk first, and sends a child process for what is not there."""
 
-import json
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -34,7 +33,7 @@ def find_folder(name: str, settings: Settings) -> Weights:
 
 def locate(name: str, settings: Settings, *, gguf: bool) -> Weights | None:
     """The weights, if they are ready on disk. Never downloads, converts or writes."""
-    found = _search(_reference(name, settings), settings.cache_dir, gguf).found
+    found, _ = _search(_reference(name, settings), settings.cache_dir, gguf)
     return found if isinstance(found, Weights) else None
 
 
@@ -44,10 +43,7 @@ class _Conversion:
     target: Path
 
 
-@dataclass(frozen=True)
-class _Result:
-    found: Weights | _Conversion | None
-    refusal: ConfigError | None = None  # why a whole copy on disk would not do
+_Found = Weights | _Conversion | None
 
 
 def _reference(name: str, settings: Settings) -> Reference:
@@ -57,8 +53,8 @@ def _reference(name: str, settings: Settings) -> Reference:
 
 def _find(ref: Reference, settings: Settings, *, gguf: bool) -> Weights:
     cache = settings.cache_dir
-    result = _search(ref, cache, gguf)
-    if isinstance(found := result.found, Weights):
+    found, refusal = _search(ref, cache, gguf)
+    if isinstance(found, Weights):
         return found
     from engine.models import task_runner
 
@@ -67,8 +63,8 @@ def _find(ref: Reference, settings: Settings, *, gguf: bool) -> Weights:
         try:
             folder = task_runner.run("engine.models.hub:fetch", f"download {ref.repo}", **request)
         except HostError as error:
-            if result.refusal:
-                raise HostError(f"{error} The copy on disk does not do: {result.refusal}") from None
+            if refusal:
+                raise HostError(f"{error} The copy on disk does not do: {refusal}") from None
             raise
         found = _examine(ref, store.Snapshot(Path(folder), "a download from the Hub"), cache, gguf)
         if found is None:
@@ -80,7 +76,8 @@ def _find(ref: Reference, settings: Settings, *, gguf: bool) -> Weights:
     return Weights(found.target, None, "a new conversion to GGUF")
 
 
-def _search(ref: Reference, cache: Path, gguf: bool) -> _Result:
+def _search(ref: Reference, cache: Path, gguf: bool) -> tuple[_Found, ConfigError | None]:
+    """The best that the disk has, and why a whole copy there would not do."""
     conversion = refusal = None
     for snapshot in store.snapshots(ref, cache):
         try:
@@ -95,14 +92,12 @@ def _search(ref: Reference, cache: Path, gguf: bool) -> _Result:
                 raise HostError(f"Cannot read {ref.name!r} ({ref.setting}): {error}.") from None
         else:
             if isinstance(found, Weights):
-                return _Result(found)
+                return found, None
             conversion = conversion or found
-    return _Result(conversion, refusal)
+    return conversion, refusal
 
 
-def _examine(
-    ref: Reference, snapshot: store.Snapshot, cache: Path, gguf: bool
-) -> Weights | _Conversion | None:
+def _examine(ref: Reference, snapshot: store.Snapshot, cache: Path, gguf: bool) -> _Found:
     """What this snapshot can give; None if files that it needs have yet to be fetched."""
     folder = snapshot.folder
     listing = snapshot.listing() if ref.repo else None
@@ -157,10 +152,8 @@ def _check_shards(ref: Reference, folder: Path) -> None:
     present = store.files_in(folder, depth=1)
     used = set(weights_in(present))
     for index in (name for name in present if name.endswith(".index.json")):
-        try:
-            shards = set(json.loads((folder / index).read_bytes())["weight_map"].values())
-        except (ValueError, KeyError, TypeError, AttributeError):
-            continue
+        places = store.read_json(folder / index).get("weight_map")
+        shards = set(map(str, places.values())) if isinstance(places, dict) else set()
         # An index that names none of the files in use describes another form of the weights.
         if shards & used and (missing := sorted(shards - used)):
             raise ref.refuse(f"these shards, listed in {index}, are missing: {', '.join(missing)}.")

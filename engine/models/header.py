@@ -14,36 +14,29 @@ _MAX_STRING_BYTES = 64 << 20
 
 
 def gguf_metadata(path: Path) -> dict[str, Any]:
-    """The scalar keys that precede the tokenizer's arrays.
-
-    A damaged file gives what could be read of it: the engine is the judge of what loads.
-    """
-    return dict(_scalars(path, past_tokenizer=False))
+    """The scalar keys that precede the tokenizer's arrays."""
+    return {key: value for key, value in entries(path, past_tokenizer=False) if not isinstance(value, list)}
 
 
 def context_length(path: Path) -> int | None:
     """The context that the model was trained for, if its header says."""
     seen: dict[str, Any] = {}
-    for key, value in _scalars(path, past_tokenizer=True):
+    for key, value in entries(path):
         seen[key] = value
         if isinstance(length := seen.get(f"{seen.get('general.architecture')}.context_length"), int):
             return length or None
     return None
 
 
-def _scalars(path: Path, *, past_tokenizer: bool) -> Iterator[tuple[str, Any]]:
+def entries(path: Path, *, past_tokenizer: bool = True) -> Iterator[tuple[str, Any]]:
+    """Each key and value. A damaged file gives what could be read: the engine judges what loads."""
     with contextlib.suppress(OSError, ValueError, KeyError, struct.error), path.open("rb") as file:
         magic, version, _tensors, keys = struct.unpack("<4sIQQ", file.read(24))
-        if magic != MAGIC or version not in (2, 3):
-            return
-        for _ in range(keys):
+        for _ in range(keys if magic == MAGIC and version in (2, 3) else 0):
             key, kind = _value(file, _STRING), _number(file, "I")
-            if kind != _ARRAY:
-                yield key, _value(file, kind)
-            elif past_tokenizer or not key.startswith("tokenizer."):
-                _skip_array(file)
-            else:
+            if kind == _ARRAY and key.startswith("tokenizer.") and not past_tokenizer:
                 return
+            yield key, _array(file) if kind == _ARRAY else _value(file, kind)
 
 
 def _number(file: BinaryIO, code: str) -> Any:
@@ -59,10 +52,6 @@ def _value(file: BinaryIO, kind: int) -> Any:
     return raw.decode(errors="replace")
 
 
-def _skip_array(file: BinaryIO) -> None:
+def _array(file: BinaryIO) -> list[Any]:
     kind, count = _number(file, "I"), _number(file, "Q")
-    if kind == _STRING:
-        for _ in range(count):
-            _value(file, kind)
-    else:
-        file.seek(count * struct.calcsize(_SCALARS[kind]), 1)
+    return [_value(file, kind) for _ in range(count)]

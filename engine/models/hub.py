@@ -14,7 +14,8 @@ from engine.models import store
 from engine.models.download import Download, download, retrying, status_of
 from engine.models.names import FORMS, Reference, is_inside
 from engine.models.plan import make_plan, weights_in
-from engine.models.task import atomic, locked
+from engine.models.store import atomic
+from engine.models.task import locked
 from engine.models.task_runner import log
 from utils.errors import ConfigError, HostError, StartupError
 

@@ -1,6 +1,7 @@
 """Where weights lie on disk. The layout is a stored format: see docs/models.md before changing it."""
 
 import contextlib
+import glob
 import hashlib
 import json
 import os
@@ -8,6 +9,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from engine.models.names import Reference, public_name
 from utils.settings import VOLUME
@@ -34,10 +36,8 @@ class Snapshot:
     def listing(self) -> list[str] | None:
         """Every file of the commit, fetched or not, where Stoker or huggingface_hub has recorded that."""
         own = listing_path(self.folder)
-        for path in (own, own.parent.with_name("trees") / own.name):
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                return list(json.loads(path.read_bytes())["files"])
-        return None
+        files = (read_json(own) or read_json(own.parent.with_name("trees") / own.name)).get("files")
+        return list(files) if isinstance(files, dict | list) else None
 
 
 def repo_folder(cache: Path, repo: str) -> Path:
@@ -75,6 +75,37 @@ def snapshots(ref: Reference, cache: Path) -> Iterator[Snapshot]:
             if repo.name.lower() == _folder_name(ref.repo):
                 for folder in _revisions(repo, ref.revision, guess=not partial):
                     yield Snapshot(folder, source, partial)
+
+
+@contextlib.contextmanager
+def atomic(target: Path, *, locked: bool = True) -> Iterator[Path]:
+    """Yield a path to write, which becomes `target` only once whole.
+
+    The caller that has `locked` out other writers also clears away the drafts of killed ones.
+    """
+    target.parent.mkdir(parents=True, exist_ok=True)
+    for abandoned in target.parent.glob(f".{glob.escape(target.name)}.*.tmp") if locked else ():
+        abandoned.unlink(missing_ok=True)
+    # The name is unique because some network volumes grant every lock.
+    draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        yield draft
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except FileNotFoundError:
+        if not target.exists():
+            raise
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a file; an empty one if the file is missing or damaged."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 def files_in(folder: Path, depth: int = _MAX_DEPTH) -> list[str]:

@@ -1,8 +1,7 @@
-"""The child's side of task_runner.py, and what its tasks share: locks, atomic files and progress."""
+"""The child's side of task_runner.py, and what its tasks share: locks and progress."""
 
 import contextlib
 import errno
-import glob
 import importlib
 import json
 import logging
@@ -12,7 +11,6 @@ import shutil
 import sys
 import threading
 import time
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -80,26 +78,6 @@ def locked(path: Path, purpose: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-@contextlib.contextmanager
-def atomic(target: Path) -> Iterator[Path]:
-    """Yield a path to write, which becomes `target` only once whole. Call it under a lock."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    for abandoned in target.parent.glob(f".{glob.escape(target.name)}.*.tmp"):
-        abandoned.unlink(missing_ok=True)
-    # The name is unique because some network volumes grant every lock.
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
-    try:
-        yield draft
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except FileNotFoundError:
-        if not target.exists():
-            raise
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def require_space(folder: Path, needed: int, purpose: str) -> None:

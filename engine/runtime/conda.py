@@ -14,7 +14,8 @@ from rattler.exceptions import SolverError
 from rattler.install import InstallerReporter
 
 from engine.models.progress import size
-from engine.models.task import Meter, atomic, locked, require_space
+from engine.models.store import atomic
+from engine.models.task import Meter, locked, require_space
 from engine.models.task_runner import log
 from engine.runtime.install import MARKER, TESTED, read_marker
 from utils.errors import HostError, StartupError

@@ -4,7 +4,6 @@ A conda prefix holds its own path and cannot be renamed into place. So it is bui
 lock, and counts as installed only once its marker exists.
 """
 
-import json
 import logging
 import os
 import platform
@@ -58,8 +57,8 @@ def prefix_of(package: str, cache: Path, *, cuda: bool) -> Path:
 
 def read_marker(prefix: Path, program: str) -> dict[str, str] | None:
     """The record of a finished install, unless the prefix has since been moved or emptied."""
+    marker = store.read_json(prefix / MARKER)
     try:
-        marker = dict(json.loads((prefix / MARKER).read_bytes()))
         in_place = os.path.samefile(marker["prefix"], prefix)
     except (OSError, ValueError, KeyError, TypeError):
         return None

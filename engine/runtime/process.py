@@ -9,8 +9,10 @@ import signal
 import subprocess
 import threading
 from collections.abc import Callable
+from typing import NoReturn
 
 from engine.launch import Launch
+from engine.runtime.diagnosis import Patterns, diagnose
 from utils import aio, logs, reaper
 from utils.errors import ConfigError
 
@@ -53,6 +55,10 @@ class Process:
     async def exited(self) -> int:
         """The exit code, once the last output has been read."""
         return await asyncio.shield(self._exit)
+
+    async def fails(self, name: str, patterns: Patterns) -> NoReturn:
+        """Raise the cause if the program exits. Wait on this while it starts."""
+        raise diagnose(name, await self.exited(), self.output, patterns)
 
     async def stop(self, *, force: bool = False) -> None:
         """End the whole process group: SIGTERM, a bounded wait, SIGKILL."""

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import itertools
 import logging
 import math
 import socket
@@ -130,21 +131,14 @@ class Supervisor:
         self.launched.set()
 
         def too_slow() -> StartupError:
+            late = f"was not ready in {limit_s:g} s (STARTUP_TIMEOUT)"
             if process is None:
-                url = self.link.client.url
-                return HostError(f"The engine at {url} was not ready in {limit_s:g} s (STARTUP_TIMEOUT).")
-            tail = diagnosis.last_output(process.output)
-            return HostError(
-                f"{name} was not ready in {limit_s:g} s (STARTUP_TIMEOUT) and was stopped. {tail}"
-            )
-
-        async def early_exit() -> None:
-            assert process
-            raise diagnosis.diagnose(name, await process.exited(), process.output, self.link.backend.patterns)
+                return HostError(f"The engine at {self.link.client.url} {late}.")
+            return HostError(f"{name} {late} and was stopped. {diagnosis.last_output(process.output)}")
 
         try:
-            waits = (early_exit(), self._come_up()) if process else (self._come_up(),)
-            await aio.within(limit_s, aio.first_of(*waits), too_slow)
+            waits = [process.fails(name, self.link.backend.patterns)] if process else []
+            await aio.within(limit_s, aio.first_of(*waits, self._come_up()), too_slow)
         except StokerError:
             if process:
                 await process.stop(force=True)
@@ -157,15 +151,11 @@ class Supervisor:
         self.link.open()
 
     async def _come_up(self) -> None:
-        attempts = 0
-        while True:
+        for attempts in itertools.count(1):
             if await self.answers(_HEALTH_INTERVAL_S):
-                try:
+                with contextlib.suppress(EngineUnavailable):
                     await self.link.look_up(launch=self._launch)
                     return
-                except EngineUnavailable:
-                    pass
-            attempts += 1
             if self._launch is None and attempts == 50:
                 log.warning("Waiting for the engine at %s (ENGINE_URL) to answer.", self.link.client.url)
             await asyncio.sleep(_READY_POLL_S if attempts < 1000 else 5 * _READY_POLL_S)
@@ -227,14 +217,13 @@ class Supervisor:
                     cause = failure.message
 
     async def _until_lost(self) -> EngineUnavailable:
-        async def exits(process: Process) -> None:
-            raise EngineUnavailable(f"The engine {reaper.ending(await process.exited())}.")
-
+        process = self._process
         try:
-            await aio.first_of(*([exits(self._process)] if self._process else []), self._follow_health())
+            await aio.first_of(*([process.exited()] if process else []), self._follow_health())
         except EngineUnavailable as error:
             return error
-        raise AssertionError("both waits end by raising")
+        assert process
+        return EngineUnavailable(f"The engine {reaper.ending(await process.exited())}.")
 
     def _suspect(self, error: StokerError) -> None:
         """A request lost the engine. Hold the others back until a check says whether it is alive."""
@@ -271,11 +260,7 @@ class Supervisor:
                 self.link.pause()
                 await asyncio.sleep(0.1)
 
-        async def progresses() -> None:
-            while client.reads == reads:
-                await asyncio.sleep(0.1)
-
-        await aio.first_of(passes(), progresses())
+        await aio.first_of(passes(), aio.until(lambda: client.reads != reads, 0.1))
         return was_down
 
     async def _generates(self, timeout_s: float) -> bool:

@@ -1,15 +1,12 @@
 """What the commands that run a worker share."""
 
-import functools
-from collections.abc import Callable
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import ParamSpec
 
 import click
 
 from utils.errors import StokerError
-
-P = ParamSpec("P")
 
 handler_option = click.option(
     "--handler",
@@ -19,14 +16,10 @@ handler_option = click.option(
 )
 
 
-def reports_errors(command: Callable[P, None]) -> Callable[P, None]:
-    """Turn Stoker's errors into one message on stderr and exit code 1."""
-
-    @functools.wraps(command)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> None:
-        try:
-            command(*args, **kwargs)
-        except StokerError as error:
-            raise click.ClickException(error.message) from error
-
-    return wrapper
+@contextlib.contextmanager
+def reports_errors() -> Iterator[None]:
+    """Decorates a command: Stoker's errors become one message on stderr and exit code 1."""
+    try:
+        yield
+    except StokerError as error:
+        raise click.ClickException(error.message) from error

@@ -5,7 +5,7 @@ from stoker.commands._common import reports_errors
 
 
 @click.command("check")
-@reports_errors
+@reports_errors()
 def command() -> None:
     """Show the settings, the model's source and the engine's command.
 

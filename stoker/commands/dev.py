@@ -1,22 +1,20 @@
 """`stoker dev`"""
 
 import math
-import shlex
-from pathlib import Path
+from typing import Any
 
 import click
 
 from stoker.commands._common import handler_option, reports_errors
+from utils.settings.environ import split_words
 
 
 def _words(context: click.Context, option: click.Parameter, value: str | None) -> list[str] | None:
-    if value is None:
-        return None
     try:
-        words = shlex.split(value)
+        words: list[str] | None = split_words(value)
     except ValueError as error:
-        raise click.BadParameter(f"it is split as a shell would split it ({str(error).lower()}).") from None
-    if not words:
+        raise click.BadParameter(f"{error}.") from None
+    if words == []:
         raise click.BadParameter("it is empty.")
     return words
 
@@ -46,15 +44,8 @@ def _words(context: click.Context, option: click.Parameter, value: str | None) -
     help="Run this worker, built on the runpod SDK, in place of Stoker's. No engine is started.",
 )
 @handler_option
-@reports_errors
-def command(
-    host: str | None,
-    port: int | None,
-    workers: int,
-    latency_ms: float,
-    program: list[str] | None,
-    handler_file: Path | None,
-) -> None:
+@reports_errors()
+def command(program: list[str] | None, **options: Any) -> None:
     """Run RunPod's queue API on this machine, with real workers behind it.
 
     \b
@@ -62,17 +53,10 @@ def command(
     stoker dev --workers 2 --latency-ms 30
     stoker dev --command "python my_worker.py"
     """
-    if program and handler_file:
+    if program and options["handler_file"]:
         raise click.UsageError("--handler is for Stoker's own worker, which --command replaces: give one.")
-    if math.isnan(latency_ms):
+    if math.isnan(options["latency_ms"]):
         raise click.BadParameter("it must be a number.", param_hint="--latency-ms")
     from stoker.devqueue import server
 
-    server.run(
-        host=host,
-        port=port,
-        workers=workers,
-        latency_ms=latency_ms,
-        command=program,
-        handler_file=handler_file,
-    )
+    server.run(command=program, **options)

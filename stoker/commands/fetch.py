@@ -22,7 +22,7 @@ _MAX_TOKEN_BYTES = 8192
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="A file that holds the Hub token, in place of HF_TOKEN.",
 )
-@reports_errors
+@reports_errors()
 def command(model: str | None, token_file: Path | None) -> None:
     """Put a model on disk, so that a worker starts without the network.
 

@@ -13,7 +13,7 @@ from stoker.platforms import local
 @click.option("--chat", metavar="TEXT", help="Send this as a user's message, in place of a job file.")
 @click.option("--stream", is_flag=True, help="With --chat: stream the answer.")
 @handler_option
-@reports_errors
+@reports_errors()
 def command(file: Path | None, chat: str | None, stream: bool, handler_file: Path | None) -> None:
     """Run one job on a real engine and print its result as JSON.
 

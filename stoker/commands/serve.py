@@ -12,7 +12,7 @@ from stoker.commands._common import handler_option, reports_errors
 @click.option("--host", help="Beyond loopback it needs API_KEY. Default: HOST, else loopback.")
 @click.option("--port", type=click.IntRange(0, 65535), help="0 picks a free one. Default: PORT, else 8000.")
 @handler_option
-@reports_errors
+@reports_errors()
 def command(host: str | None, port: int | None, handler_file: Path | None) -> None:
     """Serve the OpenAI, Anthropic, TGI and legacy vLLM APIs over HTTP.
 

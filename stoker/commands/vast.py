@@ -8,7 +8,7 @@ from stoker.platforms.vast import worker
 
 @click.command("vast")
 @handler_option
-@reports_errors
+@reports_errors()
 def command(handler_file: Path | None) -> None:
     """Serve a Vast.ai serverless endpoint, as `python -m worker` does there.
 

@@ -8,7 +8,7 @@ from stoker.commands._common import handler_option, reports_errors
 
 @click.command("worker")
 @handler_option
-@reports_errors
+@reports_errors()
 def command(handler_file: Path | None) -> None:
     """Work on RunPod's queue, or behind its load balancer, as `python handler.py` does there."""
     if not entry.serve_platform(lambda: lifecycle.load_handler(handler_file)):

@@ -9,19 +9,15 @@ from utils.errors import InvalidRequest, StokerError
 
 @web.middleware
 async def refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
+    headers = {}
     try:
         return await handler(request)
     except web.HTTPMethodNotAllowed as wrong:
-        allowed = ", ".join(sorted(wrong.allowed_methods))
-        response = _refusal(InvalidRequest(f"This route takes {allowed}, not {wrong.method}.", status=405))
-        response.headers["Allow"] = allowed
-        return response
+        allowed = headers["Allow"] = ", ".join(sorted(wrong.allowed_methods))
+        error: StokerError = InvalidRequest(f"This route takes {allowed}, not {wrong.method}.", status=405)
     except web.HTTPNotFound:
         message = "There is no such route. Try POST /runsync, or /openai/v1 as an OpenAI client's base URL."
-        return _refusal(InvalidRequest(message, status=404, type="route_not_found"))
-    except StokerError as error:
-        return _refusal(error)
-
-
-def _refusal(error: StokerError) -> web.Response:
-    return json_reply({"error": error.details()}, error.status)
+        error = InvalidRequest(message, status=404, type="route_not_found")
+    except StokerError as raised:
+        error = raised
+    return json_reply({"error": error.details()}, error.status, headers)

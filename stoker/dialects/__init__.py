@@ -1,4 +1,1 @@
-"""The APIs that Stoker speaks besides OpenAI's, each translated to and from a completions job.
-
-Every job passes `settings` and `errors`, so they stay light; a translator is imported by its first job.
-"""
+"""The APIs besides OpenAI's. Each is translated to a completions job, and imported on first use."""

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from stoker.dialects import settings
 from utils import errors, jsonio, sse
 from utils.errors import StokerError
 from utils.job import Shape
 from utils.routes import Dialect
+from utils.settings import Settings
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -30,13 +30,13 @@ def reply(dialect: Dialect, error: StokerError) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"param": None, **error.details(), "status": status, "code": error.type}}
 
 
-def event(shape: Shape, error: StokerError) -> str | dict[str, Any]:
+def event(shape: Shape, error: StokerError, settings: Settings) -> str | dict[str, Any]:
     """The last output of a stream that broke."""
     dialect = shape.dialect
     if dialect is Dialect.TGI:
         return sse.frame(reply(dialect, error)[1])
     if dialect is Dialect.VLLM:
-        return jsonio.dumps({"error": error.details()}).decode() + settings.current().delimiter
+        return jsonio.dumps({"error": error.details()}).decode() + settings.delimiter
     if dialect is Dialect.TOKENS:
         # Its readers index `choices` without looking, and the stock SDK fails the job with this `error`.
         return {"choices": [{"tokens": []}], "error": jsonio.dumps(error.details()).decode()}

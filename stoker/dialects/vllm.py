@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from engine.calls.request import MAX_CHOICES
-from stoker.dialects import completions, settings
+from stoker.dialects import completions
 from stoker.dialects.merging import Snapshot
 from stoker.jobs import Call, Job
 from utils import deltas, jsonio
@@ -18,7 +18,7 @@ _DROPPED = ("logprobs", "prompt_logprobs", "echo", "stream_options")
 
 async def translate(job: Job, call: Call) -> AsyncGenerator[Any, None]:
     body, stream = _translated(completions.body_of(job)), job.shape.stream
-    backend, delimiter = await completions.backend_of(job), settings.current().delimiter
+    backend, delimiter = await completions.backend_of(job), job.pool.settings.delimiter
     own_stops = [] if backend.handles_stops else _take_stops(body)
     stops, keeps_stop = Stops(own_stops), bool(own_stops and body.pop("include_stop_str_in_output", False))
     texts, shown = [body["prompt"]] * body.get("n", 1), None

@@ -13,8 +13,9 @@ from utils.errors import InvalidRequest, TooLarge
 BODY_TIMEOUT_S = 60
 
 
-def json_reply(value: Any, status: int = 200) -> web.Response:
-    return web.Response(body=jsonio.dumps(value), status=status, content_type="application/json")
+def json_reply(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
+    body = jsonio.dumps(value)
+    return web.Response(body=body, status=status, headers=headers, content_type="application/json")
 
 
 async def read_json(

@@ -17,7 +17,7 @@ from utils.errors import EngineUnavailable, Overloaded, StokerError
 from utils.routes import Dialect
 from utils.scope import HUNG_UP, Scope
 
-RETRY_AFTER_S = 1
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _LOOK_EVERY_S = 0.25
 
 
@@ -57,12 +57,7 @@ async def respond(
 def refusal(dialect: Dialect, error: StokerError) -> web.Response:
     """The error as the clients of this dialect expect it."""
     status, said = errors.reply(dialect, error)
-    response = json_reply(said, status)
-    if status in (429, 503):
-        response.headers["Retry-After"] = str(RETRY_AFTER_S)
-    elif status == 401:
-        response.headers["WWW-Authenticate"] = "Bearer"
-    return response
+    return json_reply(said, status, _HEADERS.get(status))
 
 
 async def _send(

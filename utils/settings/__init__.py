@@ -102,6 +102,12 @@ class Settings(SettingsGroup):
     extra_routes: Items = setting(
         (), "More engine routes that jobs may call, comma-separated, such as `/detokenize`."
     )
+    output_format: Annotated[Literal["openai", "tokens"], Lower] = setting(
+        "openai", "`tokens` answers `prompt` and `messages` jobs with worker-vllm's older `choices[].tokens`."
+    )
+    generate_delimiter: Annotated[Literal["newline", "nul"], Lower] = setting(
+        "newline", "What ends each object in a legacy vLLM `/generate` stream: `newline` or `nul`."
+    )
     startup_timeout: float = setting(1200, "Seconds that the engine may take to become ready.", gt=0)
     stall_timeout: float = setting(300, "Seconds of silence from the engine that fail a stream.", gt=0)
     request_timeout: float | None = setting(
@@ -168,6 +174,10 @@ class Settings(SettingsGroup):
     def reply_timeout(self) -> float:
         """Seconds to wait for a reply that is not streamed, during which silence is normal."""
         return self.request_timeout or (self.stall_timeout if self.is_set("stall_timeout") else 3600)
+
+    @property
+    def delimiter(self) -> str:
+        return "\0" if self.generate_delimiter == "nul" else "\n"
 
     def is_set(self, name: str) -> bool:
         return name in self.model_fields_set

@@ -85,7 +85,7 @@ def boolean(value: Any) -> Any:
     return value.lower() in ("true", "1", "yes", "on")
 
 
-def _words(value: Any) -> Any:
+def split_words(value: Any) -> Any:
     try:
         return shlex.split(value) if isinstance(value, str) else value
     except ValueError as error:
@@ -99,7 +99,7 @@ def _items(value: Any) -> Any:
 
 
 Flag = Annotated[bool, BeforeValidator(boolean)]
-Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
+Words = Annotated[tuple[str, ...], BeforeValidator(split_words)]
 Items = Annotated[tuple[str, ...], BeforeValidator(_items)]
 Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 

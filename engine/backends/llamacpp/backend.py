@@ -16,25 +16,19 @@ from engine.calls.client import END, Client
 from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.launch import Flags, Launch, Planner, adapter_sources
-from utils.errors import EngineUnavailable
 from utils.routes import MESSAGES
-from utils.settings import Settings
 from utils.sse import Event
 
 
 class LlamaCpp(Backend):
     name = "llama.cpp"
-    patterns = PATTERNS
+    patterns, log_filter = PATTERNS, Redactor
     normalised = reports_slots = True
     fans_out = True  # llama-server refuses `n` above its slots, and counts the usage of one choice
     extra_fields = frozenset({"logprobs", "ignore_eos", "typical_p", "truncate_prompt_tokens"})
     unfiltered: Mapping[str, Any] = {"top_k": 0, "min_p": 0}
     handles_stops = False  # given stop strings, it drops text from a stream and runs on when a caller leaves
     _model = requests.Model()
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self._redact = Redactor(settings.log_content)
 
     def plan(self, planner: Planner) -> Launch:
         return plan(planner)
@@ -60,19 +54,13 @@ class LlamaCpp(Backend):
             return f"ENGINE_ARGS sets the GPU layers to {layers}, which may not be all of them"
         return None
 
-    def log_line(self, line: str) -> tuple[int, str]:
-        return self._redact(line)
-
     @staticmethod
     def recognises(entry: dict[str, Any]) -> bool:
         return entry.get("owned_by") == "llamacpp"
 
     async def inspect(self, client: Client, listing: list[dict[str, Any]], launch: Launch | None) -> Profile:
         profile = await super().inspect(client, listing, launch)
-        status, props = await client.probe("/props")
-        if status in (0, 503):  # the defaults would pass for its answer
-            raise EngineUnavailable(f"The engine at {client.url} did not give its properties.")
-        props = props if isinstance(props, dict) else {}
+        props = await client.facts("/props")
         if slots := props.get("total_slots"):
             profile.slots = min(self.settings.max_concurrency or slots, slots)
         profile.context = (props.get("default_generation_settings") or {}).get("n_ctx") or profile.context

@@ -4,6 +4,7 @@ import logging
 import os
 from pathlib import Path
 
+from engine import models
 from engine.launch import LOOPBACK, MAX_DEFAULT_CONTEXT, Flags, Launch, Planner
 
 log = logging.getLogger("stoker.engine")
@@ -65,8 +66,6 @@ def plan(planner: Planner) -> Launch:
 
 def _header(path: Path) -> tuple[int | None, int | None]:
     """The context that the model was trained for, and its pooling if it is an embedding model."""
-    from engine import models
-
     if not os.path.isfile(path):
         return None, None
     header = models.gguf_metadata(path)

@@ -20,24 +20,19 @@ from engine.launch import Launch, Planner
 from engine.models import public_name
 from utils.errors import ConfigError, InvalidRequest, StokerError, Unsupported
 from utils.routes import EMBEDDINGS, RERANK, TOKENIZE
-from utils.settings import Settings
 from utils.sse import Event
 
 
 class Ollama(Backend):
     name = requests.NAME
-    patterns = PATTERNS
+    patterns, log_filter = PATTERNS, LogFilter
     normalised = fans_out = True
     extra_fields = frozenset({"logprobs"})
     health_path = "/api/version"
     _origin: Origin
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self._filter = LogFilter(settings.log_content)
-        self._cards: dict[str, server.Card] = {}
-        self._options: dict[str, Any] = {}  # of the load; a request with others would load the model again
-        self._bytes = (0, 0)  # of the loaded model: in all, and on the GPU
+    _cards: dict[str, server.Card]
+    _options: dict[str, Any]  # of the load; a request with others would load the model again
+    _loaded: dict[str, Any]  # the default model's entry in /api/ps
 
     def plan(self, planner: Planner) -> Launch:
         launch, self._origin = plan(planner)
@@ -79,15 +74,12 @@ class Ollama(Backend):
         return Origin(name, name)
 
     def why_on_cpu(self, launch: Launch, output: Sequence[str], profile: Profile) -> str | None:
-        size, on_gpu = self._bytes
+        size, on_gpu = self._loaded.get("size", 0), self._loaded.get("size_vram", 0)
         if not on_gpu:
             return "Ollama put none of it on the GPU: it may be a CPU build, or the driver may be too old"
         if on_gpu < size:
             return f"only {on_gpu * 100 // size}% of it is on the GPU. Lower MAX_MODEL_LEN or MAX_CONCURRENCY"
         return None
-
-    def log_line(self, line: str) -> tuple[int, str]:
-        return self._filter(line)
 
     @staticmethod
     def recognises(entry: dict[str, Any]) -> bool:
@@ -103,12 +95,9 @@ class Ollama(Backend):
         for name in names if launch is None else ():
             if name != own:
                 profile.models.setdefault(name.removesuffix(":latest"), name)
-        loaded = await _in_memory(client, own)
+        loaded = self._loaded = await _in_memory(client, own)
         profile.context = loaded.get("context_length") or profile.context
-        profile.digest, self._bytes = (
-            loaded.get("digest"),
-            (loaded.get("size", 0), loaded.get("size_vram", 0)),
-        )
+        profile.digest = loaded.get("digest")
         self._cards = {own: await server.card(client, own)}
         profile.slots = profile.slots if self._cards[own].parallel else 1
         return profile
@@ -155,14 +144,12 @@ class Ollama(Backend):
                 yield Event(None, choice.repair(chunks.of(line)))
         chunks.check_end()
 
-    async def explain(
-        self, error: StokerError, client: Client, request: Request, profile: Profile
-    ) -> StokerError:
+    async def explain(self, error: StokerError, client: Client, request: Request) -> StokerError:
         if "input length exceeds" in error.message:
             loaded = await _in_memory(client, request.fields.get("model", ""))
-            if limit := loaded.get("context_length") or profile.context:
+            if limit := loaded.get("context_length") or self._loaded.get("context_length"):
                 return replies.overflow(limit)
-        return await super().explain(replies.reclassified(error), client, request, profile)
+        return await super().explain(replies.reclassified(error), client, request)
 
 
 def _kept(body: dict[str, Any], profile: Profile) -> dict[str, Any]:

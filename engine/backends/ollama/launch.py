@@ -8,7 +8,7 @@ from typing import Any
 
 from engine.backends.ollama import store
 from engine.backends.ollama.template import ChatTemplate
-from engine.launch import LOOPBACK, MAX_DEFAULT_CONTEXT, Flags, Launch, Planner
+from engine.launch import LOOPBACK, MAX_DEFAULT_CONTEXT, Flags, Launch, Planner, whole_number
 from engine.models import Weights, gguf_metadata
 from utils import text
 from utils.errors import ConfigError, InvalidRequest
@@ -46,9 +46,11 @@ def plan(planner: Planner) -> tuple[Launch, Origin]:
             f"{_TEMPLATE_FLAG} in ENGINE_ARGS needs a GGUF: {origin.name} brings its own template."
         )
 
-    slots = settings.max_concurrency or _users_number("OLLAMA_NUM_PARALLEL") or planner.slots()
+    slots = settings.max_concurrency or whole_number(os.getenv("OLLAMA_NUM_PARALLEL")) or planner.slots()
     # Ollama lowers the context to what the model was trained for.
-    context = settings.max_model_len or _users_number("OLLAMA_CONTEXT_LENGTH") or MAX_DEFAULT_CONTEXT
+    context = (
+        settings.max_model_len or whole_number(os.getenv("OLLAMA_CONTEXT_LENGTH")) or MAX_DEFAULT_CONTEXT
+    )
     env = {
         "OLLAMA_HOST": f"{LOOPBACK}:{planner.port}",
         "OLLAMA_MODELS": str(origin.store),
@@ -129,8 +131,3 @@ def _read_template(path: str | None) -> str | None:
     if not source.strip():
         raise ConfigError(f"Cannot use {path!r} ({_TEMPLATE_FLAG} in ENGINE_ARGS): the file is empty.")
     return source
-
-
-def _users_number(name: str) -> int | None:
-    value = os.environ.get(name, "").strip()
-    return int(value) if value.isdecimal() else None

@@ -1,6 +1,5 @@
 """Calls that manage an Ollama server: pulling, loading, and asking what a model can do."""
 
-import asyncio
 import contextlib
 import logging
 import re
@@ -17,7 +16,6 @@ from engine.calls.client import Client
 from engine.calls.errors import error_from
 from engine.launch import Launch
 from engine.models.progress import Display
-from engine.runtime import diagnosis
 from engine.runtime.process import Process
 from utils import aio, jsonio
 from utils.errors import ConfigError, EngineError, EngineUnavailable, HostError, StartupError, StokerError
@@ -79,8 +77,7 @@ async def card(client: Client, model: str) -> Card:
 
 async def loaded(client: Client) -> list[dict[str, Any]]:
     """The models in memory, with `name`, `context_length`, `size` and `size_vram`."""
-    reply = (await client.probe("/api/ps"))[1]
-    return list(reply.get("models") or ()) if isinstance(reply, dict) else []
+    return list((await client.facts("/api/ps")).get("models") or ())
 
 
 async def load(client: Client, origin: Origin, options: dict[str, Any]) -> None:
@@ -151,12 +148,8 @@ async def pull_alone(launch: Launch, origin: Origin, settings: Settings) -> None
     """Pull with a server that lives only for that, and never loads the model. `launch` names port 0."""
     process = Process(launch)
 
-    async def exits() -> None:
-        raise diagnosis.diagnose("Ollama", await process.exited(), process.output, PATTERNS)
-
     async def pulls() -> None:
-        while not (found := re.search(r"Listening on ([\d.:]+)", "\n".join(list(process.output)))):
-            await asyncio.sleep(0.02)
+        found = await aio.until(lambda: re.search(r"Listening on ([\d.:]+)", "\n".join(list(process.output))))
         process.log_line = lambda line: (logging.DEBUG, line)
         client = Client(f"http://{found[1]}", None, settings)
         try:
@@ -165,6 +158,6 @@ async def pull_alone(launch: Launch, origin: Origin, settings: Settings) -> None
             await client.close()
 
     try:
-        await aio.first_of(exits(), pulls())
+        await aio.first_of(process.fails("Ollama", PATTERNS), pulls())
     finally:
         await process.stop()

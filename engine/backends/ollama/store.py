@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import re
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 from engine.models import Weights, gguf_metadata, public_name
 from engine.models.names import FORMS as FILE_FORMS
 from engine.models.names import GGUF_ENDING
-from engine.models.store import BAKED
+from engine.models.store import BAKED, atomic
 from utils.errors import ConfigError, HostError
 
 FORMS = (
@@ -81,7 +80,6 @@ def write_import(store: Path, name: str, weights: Weights, template: str, config
     family = gguf_metadata(weights.path).get("general.architecture", "")
     about = {"model_format": "gguf", "model_family": family, "model_families": [family], **config}
     try:
-        (store / "blobs").mkdir(parents=True, exist_ok=True)
         layers = [_layer(store, "model", weights.path), _layer(store, "template", template.encode())]
         if weights.projector:
             layers.append(_layer(store, "projector", weights.projector))
@@ -89,7 +87,7 @@ def write_import(store: Path, name: str, weights: Weights, template: str, config
         head["mediaType"] = "application/vnd.docker.container.image.v1+json"
         kind = "application/vnd.docker.distribution.manifest.v2+json"
         manifest = {"schemaVersion": 2, "mediaType": kind, "config": head, "layers": layers}
-        _put(store, _manifest(store, name), json.dumps(manifest).encode())
+        _put(_manifest(store, name), json.dumps(manifest).encode())
     except OSError as error:
         raise HostError(f"Cannot import the model into {store}: {error}. Check STOKER_CACHE.") from None
 
@@ -104,20 +102,18 @@ def refuse_shards(name: str, weights: Weights) -> None:
 
 def _layer(store: Path, kind: str, content: Path | bytes) -> dict[str, Any]:
     digest = _sha256(content if isinstance(content, bytes) else os.fsencode(_identity(content)))
-    _put(store, store / "blobs" / f"sha256-{digest}", content)
+    _put(store / "blobs" / f"sha256-{digest}", content)
     size = len(content) if isinstance(content, bytes) else content.stat().st_size
     return {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}", "size": size}
 
 
-def _put(store: Path, target: Path, content: Path | bytes) -> None:
+def _put(target: Path, content: Path | bytes) -> None:
     """Write bytes or a link in one step, since workers that share a volume may import at the same time."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = store / f".{uuid.uuid4().hex}.tmp"
-    if isinstance(content, bytes):
-        draft.write_bytes(content)
-    else:
-        draft.symlink_to(content.absolute())
-    draft.replace(target)
+    with atomic(target, locked=False) as draft:
+        if isinstance(content, bytes):
+            draft.write_bytes(content)
+        else:
+            draft.symlink_to(content.absolute())
 
 
 def _identity(path: Path) -> str:

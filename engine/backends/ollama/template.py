@@ -13,17 +13,16 @@ import datetime
 import functools
 import json
 import re
-import struct
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from engine.models import header
 from utils.errors import ConfigError, InvalidRequest
 
 if TYPE_CHECKING:
     import jinja2
 
 _CARRIED = re.compile(r"\{\{/\* stoker ([\w+/=]+) \*/\}\}")
-_HEADER_BYTES = 32 << 20
 _CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -40,12 +39,11 @@ class ChatTemplate:
     @classmethod
     def of_gguf(cls, path: Path, source: str | None = None) -> "ChatTemplate":
         """`source` replaces the file's template. With neither it is ChatML, as in llama.cpp."""
-        tokenizer = _Tokenizer(path)
-        source = source or tokenizer.text("chat_template") or _CHATML
-        adds_bos = tokenizer.number("add_bos_token", "?")
-        if adds_bos is None:
-            adds_bos = tokenizer.text("model") == "llama" or tokenizer.text("pre") == "llama-bpe"
-        return cls(source, tokenizer.token("bos"), tokenizer.token("eos"), bool(adds_bos))
+        keys = {key.removeprefix("tokenizer.ggml."): value for key, value in header.entries(path)}
+        tokens = dict(enumerate(keys.get("tokens", ())))
+        bos, eos = (tokens.get(keys.get(f"{kind}_token_id", -1), "") for kind in ("bos", "eos"))
+        adds_bos = keys.get("add_bos_token", keys.get("model") == "llama" or keys.get("pre") == "llama-bpe")
+        return cls(source or keys.get("tokenizer.chat_template") or _CHATML, bos, eos, bool(adds_bos))
 
     @classmethod
     def carried_by(cls, go_template: str) -> "ChatTemplate | None":
@@ -120,37 +118,3 @@ def _compiled(source: str) -> "jinja2.Template":
     # These tags only mark the answer for training.
     source = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", source)
     return jinja.from_string(re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", source))
-
-
-class _Tokenizer:
-    """Looks up `tokenizer.` keys in a GGUF. The `gguf` package takes seconds to walk a vocabulary."""
-
-    def __init__(self, path: Path) -> None:
-        with path.open("rb") as file:
-            self._head = file.read(_HEADER_BYTES)
-
-    def number(self, name: str, code: str) -> int | None:
-        start = self._find(name)
-        return None if start is None else struct.unpack_from(f"<{code}", self._head, start)[0]
-
-    def text(self, name: str) -> str:
-        start = self._find(name)
-        return "" if start is None else self._string(start)
-
-    def token(self, kind: str) -> str:
-        start, index = self._find("tokens"), self.number(f"{kind}_token_id", "I")
-        if start is None or index is None or index >= struct.unpack_from("<Q", self._head, start + 4)[0]:
-            return ""
-        start += 12  # the array's type and length
-        for _ in range(index):
-            start += 8 + int.from_bytes(self._head[start : start + 8], "little")
-        return self._string(start)
-
-    def _find(self, name: str) -> int | None:
-        key = ("tokenizer." + (name if name == "chat_template" else f"ggml.{name}")).encode()
-        at = self._head.find(len(key).to_bytes(8, "little") + key, 0, len(self._head) - 16)
-        return None if at < 0 else at + 8 + len(key) + 4  # past the key and the value's type
-
-    def _string(self, start: int) -> str:
-        size = int.from_bytes(self._head[start : start + 8], "little")
-        return self._head[start + 8 : start + 8 + size].decode(errors="replace")

@@ -12,7 +12,8 @@ from engine.calls.client import END, Client
 from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.launch import Launch, Planner, adapter_sources
-from utils.errors import EngineError, EngineUnavailable, InvalidRequest, Overloaded, StokerError
+from engine.models import public_name
+from utils.errors import EngineError, InvalidRequest, Overloaded, StokerError
 from utils.routes import CHAT, GENERATE, INFO, TGI_ROUTES, TOKENIZE
 from utils.sse import Event
 
@@ -23,7 +24,7 @@ _REFUSALS = {"Input validation error": InvalidRequest, "Model is overloaded": Ov
 
 class Tgi(Backend):
     name = "TGI"
-    patterns = log.PATTERNS
+    patterns, log_filter = log.PATTERNS, log.LogFilter
     benchmark = Benchmark(GENERATE, tokens=128, concurrency=50)
     native_routes = TGI_ROUTES
     normalised = reports_slots = True
@@ -38,20 +39,12 @@ class Tgi(Backend):
         found = any(re.search(r"Detected system (cpu|ipex)", line) for line in output)
         return "TGI found no GPU: it may be a CPU build, or the driver may be too old" if found else None
 
-    def log_line(self, line: str) -> tuple[int, str]:
-        return log.filtered(line, self.settings.log_content)
-
     @staticmethod
     def recognises(entry: dict[str, Any]) -> bool:
         return entry.get("created") == 0 and entry.get("owned_by") == entry.get("id")
 
     async def inspect(self, client: Client, listing: list[dict[str, Any]], launch: Launch | None) -> Profile:
-        from engine.models import public_name
-
-        settings, (status, info) = self.settings, await client.probe(INFO)
-        if status in (0, 503):  # the defaults would pass for its answer
-            raise EngineUnavailable(f"The engine at {client.url} did not answer {INFO}.")
-        info = info if isinstance(info, dict) else {}
+        settings, info = self.settings, await client.facts(INFO)
         # TGI has no served name of its own, and reports the path that it loaded.
         named = launch is not None and launch.weights is not None and settings.model_name
         name = settings.served_model_name or public_name(named or info.get("model_id") or _BASE_MODEL)
@@ -77,30 +70,21 @@ class Tgi(Backend):
         return reply
 
     def stream(self, client: Client, request: Request, profile: Profile) -> AsyncGenerator[Event, None]:
-        if not request.generates:
-            return super().stream(client, request, profile)
-        if "tools" in request.fields:
-            return self._replayed(client, request, profile)
-        return self._tidied(client, request, profile)
+        return (self._generate if request.generates else super().stream)(client, request, profile)
 
-    async def explain(
-        self, error: StokerError, client: Client, request: Request, profile: Profile
-    ) -> StokerError:
+    async def explain(self, error: StokerError, client: Client, request: Request) -> StokerError:
         for words, kind in _REFUSALS.items():
             if type(error) is EngineError and error.message.startswith(words):
                 error = kind(error.message)
-        return await super().explain(error, client, request, profile)
+        return await super().explain(error, client, request)
 
-    async def _replayed(
+    async def _generate(
         self, client: Client, request: Request, profile: Profile
     ) -> AsyncGenerator[Event, None]:
-        """TGI's streamed tool calls end with no finish reason, so the whole reply is sent as one chunk."""
-        plain = Request(request.path, {**request.fields, "stream": False})
-        yield Event(None, replies.as_chunk(await self.send(client, plain, profile)))
-
-    async def _tidied(
-        self, client: Client, request: Request, profile: Profile
-    ) -> AsyncGenerator[Event, None]:
+        if "tools" in request.fields:  # TGI's streamed calls have no finish reason, so a reply stands in
+            plain = Request(request.path, {**request.fields, "stream": False})
+            yield Event(None, replies.as_chunk(await self.send(client, plain, profile)))
+            return
         body = self.streamed(request)
         answer = replies.Answer(body.get("stop", ()), streamed=True)
         if "stop" in body:

@@ -24,12 +24,16 @@ PATTERNS = Patterns(
 )
 
 
-def filtered(line: str, log_content: bool) -> tuple[int, str]:
-    """A request's lines carry its parameters, and errors and tool calls carry its text."""
-    level = logging.WARNING if re.search(r"\b(ERROR|WARN)\b", line[:80]) else logging.INFO
-    if not (span := re.search(r"\b(chat_completions|completions|(compat_)?generate\w*)[{:]", line)):
-        return level, line
-    level = logging.DEBUG if level == logging.INFO else level
-    if log_content:
-        return level, line
-    return level, f"{line[: span.end(1)]} (the rest may quote a job: see LOG_CONTENT)"
+class LogFilter:
+    def __init__(self, log_content: bool) -> None:
+        self._log_content = log_content
+
+    def __call__(self, line: str) -> tuple[int, str]:
+        """A request's lines carry its parameters, and errors and tool calls carry its text."""
+        level = logging.WARNING if re.search(r"\b(ERROR|WARN)\b", line[:80]) else logging.INFO
+        if not (span := re.search(r"\b(chat_completions|completions|(compat_)?generate\w*)[{:]", line)):
+            return level, line
+        level = logging.DEBUG if level == logging.INFO else level
+        if self._log_content:
+            return level, line
+        return level, f"{line[: span.end(1)]} (the rest may quote a job: see LOG_CONTENT)"

@@ -14,7 +14,6 @@ from engine.calls.request import Request
 from engine.launch import Launch, Planner
 from utils.errors import StokerError
 from utils.routes import CHAT, RESPONSES
-from utils.settings import Settings
 from utils.sse import Event
 
 _TOOLS_TRIAL = {
@@ -26,15 +25,11 @@ _TOOLS_TRIAL = {
 
 class Vllm(Backend):
     name = "vLLM"
-    patterns = PATTERNS
+    patterns, log_filter = PATTERNS, LogFilter
     normalised = True
     default_slots = 64
     extra_fields = frozenset({"logprobs", "ignore_eos", "truncate_prompt_tokens"})
     _reads_guided = _has_parser = False
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self._filter = LogFilter(settings.log_content)
 
     def plan(self, planner: Planner) -> Launch:
         from engine.backends.vllm.launch import plan
@@ -49,9 +44,6 @@ class Vllm(Backend):
         if offload := re.search(r"(cpu.offload.gb|offload.group.size)[': =]+[\d.]*[1-9]", text):
             return f"{offload[1].upper().replace('-', '_')} keeps some of the weights in main memory"
         return None
-
-    def log_line(self, line: str) -> tuple[int, str]:
-        return self._filter(line)
 
     @staticmethod
     def recognises(entry: dict[str, Any]) -> bool:
@@ -87,7 +79,5 @@ class Vllm(Backend):
             await client.json(CHAT, {**_TOOLS_TRIAL, "model": request.fields.get("model")})
             self._has_parser = True
 
-    async def explain(
-        self, error: StokerError, client: Client, request: Request, profile: Profile
-    ) -> StokerError:
-        return await super().explain(replies.reworded(error, request.path), client, request, profile)
+    async def explain(self, error: StokerError, client: Client, request: Request) -> StokerError:
+        return await super().explain(replies.reworded(error, request.path), client, request)

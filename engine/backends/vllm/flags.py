@@ -33,17 +33,15 @@ def installed(program: Sequence[str], cache: Path, *, derive: bool) -> Table | N
     python = interpreter(program)
     name = Path("vllm", f"flags-{_ask(python, 'version')}.json")
     for root in (store.BAKED, cache):
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            return dict(json.loads((root / name).read_bytes()))
+        if saved := store.read_json(root / name):
+            return saved
     if not derive:
         return None
     log.info("Asking vLLM for its flags, once for this version.")
     table: Table = _ask(python, "flags")
-    with contextlib.suppress(OSError):  # a read-only cache costs only the same wait next time
-        (cache / name).parent.mkdir(parents=True, exist_ok=True)
-        draft = (cache / name).with_suffix(f".{os.urandom(4).hex()}")
+    # A read-only cache costs only the same wait next time.
+    with contextlib.suppress(OSError), store.atomic(cache / name, locked=False) as draft:
         draft.write_text(json.dumps(table, indent=0))
-        draft.replace(cache / name)
     return table
 
 

@@ -8,12 +8,12 @@ import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from engine.backends.vllm import flags, variables
 from engine.backends.vllm.options import Options
 from engine.launch import LOOPBACK, Launch, Planner
 from engine.models import Weights
+from engine.models.store import read_json
 from utils.errors import HostError
 from utils.settings import environ
 
@@ -103,7 +103,7 @@ def _parallelism(options: Options, gpus: int, weights: Weights | None) -> list[s
     )
     if free < 2:
         return []
-    config = _json(weights.path / "config.json") if weights else {}
+    config = read_json(weights.path / "config.json") if weights else {}
     heads = (config.get("text_config") or config).get("num_attention_heads") or free
     size = max(count for count in range(1, free + 1) if heads % count == 0)
     if size < free:
@@ -120,7 +120,7 @@ def _parallelism(options: Options, gpus: int, weights: Weights | None) -> list[s
 def _adapters(options: Options, adapters: Mapping[str, Path]) -> list[str]:
     if not adapters:
         return []
-    rank = max(_json(path / "adapter_config.json").get("r") or 0 for path in adapters.values())
+    rank = max(read_json(path / "adapter_config.json").get("r") or 0 for path in adapters.values())
     modules = [json.dumps({"name": name, "path": str(path)}) for name, path in adapters.items()]
     return [
         *options.insist("enable-lora"),
@@ -128,14 +128,6 @@ def _adapters(options: Options, adapters: Mapping[str, Path]) -> list[str]:
         *options.default("max-lora-rank", next((size for size in _LORA_RANKS if size >= rank), rank)),
         *options.default("max-loras", min(len(adapters), _MAX_LORAS_AT_ONCE)),
     ]
-
-
-def _json(path: Path) -> dict[str, Any]:
-    """A file of the model's. If it is missing or broken, vLLM says so."""
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
 
 
 def _environment(planner: Planner, env: Mapping[str, str]) -> dict[str, str]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from engine.launch import Flags
+from engine.launch import Flags, whole_number
 from utils.errors import ConfigError
 
 # Where an image built on worker-vllm's could keep its configuration without naming it.
@@ -44,8 +44,7 @@ class Options:
         return None if value is None else str(value[0] if isinstance(value, list) and value else value)
 
     def number(self, flag: str) -> int | None:
-        value = self.value(flag)
-        return int(value) if value and value.isdecimal() else None
+        return whole_number(self.value(flag))
 
     def take(self, flag: str, setting: str | None = None) -> str | None:
         """The value, which is kept off the command line. Only ENGINE_ARGS beat Stoker's own `setting`."""

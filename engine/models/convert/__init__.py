@@ -17,7 +17,8 @@ from engine.models.convert.llama import Llama
 from engine.models.convert.source import Checkpoint, Recipe, Tensor, Untested
 from engine.models.names import Reference
 from engine.models.plan import weights_in
-from engine.models.task import Meter, atomic, locked, require_space
+from engine.models.store import atomic
+from engine.models.task import Meter, locked, require_space
 from engine.models.task_runner import log
 from utils.errors import ConfigError
 

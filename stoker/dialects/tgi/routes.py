@@ -1,6 +1,5 @@
 """Answers TGI's routes on any engine."""
 
-import asyncio
 import contextlib
 import importlib.metadata
 from collections.abc import AsyncGenerator
@@ -8,12 +7,12 @@ from typing import Any
 
 from engine.backends.base import Backend
 from stoker.dialects import completions
-from stoker.dialects.tgi import native, parameters
+from stoker.dialects.tgi import parameters
 from stoker.dialects.tgi.parameters import Parameters
 from stoker.dialects.tgi.sequence import Sequence
 from stoker.jobs import Call, Job
 from utils import aio, sse
-from utils.errors import StokerError, Unsupported
+from utils.errors import IncompleteStream, InvalidRequest, StokerError, Unsupported
 from utils.routes import COMPLETIONS, INFO, MODELS, ROOT
 
 # What the caller named, for a completions field that an engine refuses.
@@ -31,7 +30,7 @@ async def translate(job: Job, call: Call) -> AsyncGenerator[Any, None]:
     if job.shape.route == INFO and not is_native:
         yield await _info(job, call)
         return
-    outputs = native.translate(job, call) if is_native else _generate(job, call, backend)
+    outputs = _passed_through(job, call) if is_native else _generate(job, call, backend)
     try:
         async with contextlib.aclosing(outputs):
             async for output in outputs:
@@ -41,6 +40,25 @@ async def translate(job: Job, call: Call) -> AsyncGenerator[Any, None]:
             name = _TGI_NAMES[error.param]
             raise Unsupported(f"This `{name}` is not supported by {backend.name}.", param=name) from None
         raise
+
+
+async def _passed_through(job: Job, call: Call) -> AsyncGenerator[Any, None]:
+    """With TGI as the engine, bodies and replies stay as they are."""
+    route, stream = job.shape.route, job.shape.stream
+    body = None
+    if route != INFO:
+        body = completions.body_of(job)
+        if "inputs" not in body:  # an empty body would become a GET
+            raise InvalidRequest("`inputs` is missing.", param="inputs")
+        if stream or "stream" in body:
+            body = {**body, "stream": stream}
+    last = None
+    async with contextlib.aclosing(call(completions.rerouted(job, route, body))) as outputs:
+        async for last in outputs:
+            yield last
+    for _, event in sse.decoded(last)[-1:] if isinstance(last, str) else ():
+        if isinstance(event, dict) and event.get("generated_text", "") is None:
+            raise IncompleteStream("The engine's stream ended before its last token.")
 
 
 async def _generate(job: Job, call: Call, backend: Backend) -> AsyncGenerator[Any, None]:
@@ -80,11 +98,8 @@ async def _reply(call: Call, job_input: dict[str, Any], params: Parameters, open
                 sequence.add(chunk)
         return sequence
 
-    tasks = [asyncio.create_task(one()) for _ in range(params.best_of)]
-    try:
-        best, *others = sorted(await asyncio.gather(*tasks), key=lambda sequence: -sequence.mean_logprob)
-    finally:
-        await aio.cancel(*tasks)
+    sequences = await aio.all_of(one() for _ in range(params.best_of))
+    best, *others = sorted(sequences, key=lambda sequence: -sequence.mean_logprob)
     reply: dict[str, Any] = {"generated_text": opening + best.text}
     if params.details:
         reply["details"] = best.details()

@@ -4,7 +4,6 @@ from typing import Any
 
 from aiohttp import web
 
-from stoker.dialects.settings import shape_of
 from stoker.jobs import Handler
 from stoker.lifecycle import Lifecycle
 from stoker.platforms.http import metrics
@@ -14,6 +13,7 @@ from stoker.web.admission import admit
 from stoker.web.bodies import json_reply, read_json
 from stoker.web.respond import job_for, refusal, respond
 from utils.errors import InvalidRequest, StokerError, Unauthorized
+from utils.job import Shape
 from utils.routes import ENGINE_ROUTES, ROOT, ROUTES
 from utils.scope import HUNG_UP, Scope
 
@@ -100,7 +100,7 @@ class Api:
             return await respond(request, self._handler, job, self._settings.wait_timeout)
 
     def _refusal(self, route: str, error: StokerError) -> web.Response:
-        return refusal(shape_of({"route": route}, self._life.settings).dialect, error)
+        return refusal(Shape({"route": route}, self._life.settings).dialect, error)
 
     def _health(self, request: web.Request) -> web.Response:
         """RunPod reads 204 as "starting". Other probes read every 2xx as ready, so only /ping says it."""

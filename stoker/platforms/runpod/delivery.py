@@ -27,7 +27,8 @@ class Delivery:
             await self._post_outputs(result)
             error = self._outbox.error
         except Exception as failure:
-            error = _as_stoker_error(failure)
+            unprepared = f"The job's outputs could not be prepared for the queue ({type(failure).__name__})."
+            error = failure if isinstance(failure, StokerError) else DeliveryError(unprepared)
             await self._outbox.close()
             if self._outbox.streamed:
                 with contextlib.suppress(DeliveryError):
@@ -64,22 +65,11 @@ class Delivery:
             return None
 
 
-def _as_stoker_error(failure: Exception) -> StokerError:
-    if isinstance(failure, StokerError):
-        return failure
-    return DeliveryError(f"The job's outputs could not be prepared for the queue ({type(failure).__name__}).")
-
-
 async def fail(queue: QueueClient, job_id: str, error: StokerError) -> None:
-    async def post(reported: StokerError) -> None:
-        await queue.post_result(job_id, jsonio.dumps({"error": error_text(reported)}))
-
+    shortened = DeliveryError(f"The queue refused the job's error, which began: {error.message[:200]}")
     try:
-        try:
-            await post(error)
-        except PostRefused:
-            await post(
-                DeliveryError(f"The queue refused the job's error, which began: {error.message[:200]}")
-            )
+        with contextlib.suppress(PostRefused):
+            return await queue.post_result(job_id, jsonio.dumps({"error": error_text(error)}))
+        await queue.post_result(job_id, jsonio.dumps({"error": error_text(shortened)}))
     except DeliveryError as failure:
         log.error("job %s: its failure could not be reported. %s", job_id, failure.message)

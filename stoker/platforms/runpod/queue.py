@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import aiohttp
+from aiohttp import BytesPayload
 
 from stoker.platforms.runpod import sdk
 from utils import aio, jsonio
@@ -43,10 +44,7 @@ class QueueClient:
         self._sessions: list[aiohttp.ClientSession] = []
         self.reconnect()
 
-    async def __aenter__(self) -> "QueueClient":
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
+    async def aclose(self) -> None:
         for session in self._sessions:
             await session.close()
 
@@ -123,10 +121,12 @@ class QueueClient:
         timeout_s = self._post_timeout_s + len(body) / 250_000
 
         async def call() -> aiohttp.ClientResponse:
-            async with self._sessions[-1].post(
-                url, data=aiohttp.BytesPayload(body), headers=headers
-            ) as response:
-                return await _drained(response)
+            async with self._sessions[-1].post(url, data=BytesPayload(body), headers=headers) as response:
+                try:  # reading keeps the connection; the status has already settled the post's fate
+                    await response.read()
+                except aiohttp.ClientError:
+                    response.close()
+                return response
 
         def timed_out() -> PostTimedOut:
             return PostTimedOut(f"The queue did not answer a post within {timeout_s:.0f} s (POST_TIMEOUT).")
@@ -155,15 +155,6 @@ class QueueClient:
         raise DeliveryError(
             f"The queue did not take a post in {len(delays_s) + 1} tries; the last gave {reason}."
         )
-
-
-async def _drained(response: aiohttp.ClientResponse) -> aiohttp.ClientResponse:
-    """Read the body so that the connection can be kept. The status has already settled the post's fate."""
-    try:
-        await response.read()
-    except aiohttp.ClientError:
-        response.close()
-    return response
 
 
 def _url(name: str) -> str:

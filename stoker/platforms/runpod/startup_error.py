@@ -19,23 +19,16 @@ _WAIT_S = 3
 
 
 def report(error: ConfigError) -> None:
-    if _wanted():
+    name, wanted = "REPORT_STARTUP_ERROR", True
+    with contextlib.suppress(ConfigError):  # it is read apart from the others, which may be the error
+        wanted = Settings.load({name: environ.lenient_environment().get(name, "")}).report_startup_error
+    if wanted:
         log.error("The worker cannot start, and fails one waiting job to say so.")
-        lifecycle.run(_fail_one_job(error))
-
-
-def _wanted() -> bool:
-    """Read apart from the other settings, since one of them may be the error."""
-    name, env = "REPORT_STARTUP_ERROR", environ.lenient_environment()
-    with contextlib.suppress(ConfigError):
-        return Settings.load({name: env.get(name, "")}).report_startup_error
-    return True
+        lifecycle.run(_fail_one_job(ConfigError(f"The worker cannot start: {error.message}")))
 
 
 async def _fail_one_job(error: ConfigError) -> None:
     with contextlib.suppress(TimeoutError, PollFailed, ConfigError):
-        async with QueueClient() as queue:
+        async with contextlib.aclosing(QueueClient()) as queue:
             for job in await aio.within(_WAIT_S, queue.take(1, busy=False)):
-                await delivery.fail(
-                    queue, job["id"], ConfigError(f"The worker cannot start: {error.message}")
-                )
+                await delivery.fail(queue, job["id"], error)

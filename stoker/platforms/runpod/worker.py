@@ -1,5 +1,6 @@
 """A queue worker's life: start the engine, check the machine while it loads, work, drain, stop."""
 
+import contextlib
 import gc
 import logging
 import time
@@ -39,7 +40,7 @@ async def _work(handler: Handler, settings: Settings) -> None:
 
         # The heartbeat is a fork, so it starts while no connection is open for it to keep alive.
         with sdk.heartbeat() as pinged:
-            async with QueueClient(settings.post_timeout) as queue:
+            async with contextlib.aclosing(QueueClient(settings.post_timeout)) as queue:
                 log.info("Start-up: taking jobs after %.2f s", time.monotonic() - began)
                 await Loop(handler, queue, life, pinged).run()
         if life.pool.failure:

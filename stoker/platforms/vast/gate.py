@@ -8,17 +8,18 @@ from typing import Any
 
 from aiohttp import ClientResponse, web
 
-from stoker.dialects.settings import shape_of
 from stoker.lifecycle import Lifecycle
 from stoker.web.admission import admit
 from stoker.web.bodies import read_json
 from stoker.web.respond import refusal
 from utils.errors import EngineUnavailable, InvalidRequest, StokerError, Unsupported
+from utils.job import Shape
 from utils.routes import Dialect
 from utils.scope import Scope
 
 Route = Callable[[Any], Awaitable[web.StreamResponse]]
 
+_NO_SESSIONS = "This worker keeps no sessions: use `endpoint.request`."
 # The SDK hashes and compares these unchecked, even for an unsigned request.
 _AUTH_FIELDS: dict[str, tuple[type, ...]] = {
     "signature": (str,),
@@ -59,7 +60,7 @@ class Gate:
                 with admit(self._life, Scope(), max_waiting=math.inf):  # the SDK refuses by expected wait
                     return await sdk_route(Admitted(request, envelope))
             except StokerError as error:
-                return refusal(shape_of({"route": request.path}, self._life.settings).dialect, error)
+                return refusal(Shape({"route": request.path}, self._life.settings).dialect, error)
 
         return guarded
 
@@ -80,11 +81,7 @@ class Gate:
 
 async def refuse_session(request: web.Request) -> web.StreamResponse:
     """The SDK opens a session with no signature, and at its end posts wherever its opener said."""
-    return refusal(Dialect.OPENAI, _no_sessions())
-
-
-def _no_sessions() -> StokerError:
-    return Unsupported("This worker keeps no sessions: use `endpoint.request`.", param="session_id")
+    return refusal(Dialect.OPENAI, Unsupported(_NO_SESSIONS, param="session_id"))
 
 
 def _check(envelope: dict[str, Any]) -> None:
@@ -97,4 +94,4 @@ def _check(envelope: dict[str, Any]) -> None:
             message = f"`auth_data.{name}` is missing or wrong: send the reply of Vast's /route/ unchanged."
             raise InvalidRequest(message, param="auth_data", status=422)
     if envelope.get("session_id") is not None:
-        raise _no_sessions()
+        raise Unsupported(_NO_SESSIONS, param="session_id")

@@ -7,7 +7,7 @@ import importlib.metadata
 import logging
 import os
 import secrets
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +28,6 @@ log = logging.getLogger("stoker")
 TESTED = "1.9.1"
 _REPORT_WAIT_S = 10
 _MAX_REPORT_CHARS = 4000
-_POLL_S = 0.02
 
 
 def check() -> None:
@@ -135,7 +134,7 @@ class Worker:
         server.log.addFilter(complaints.append)
         task = asyncio.create_task(self._sdk.run_async(host=host, backlog=2048))
         try:
-            await _until(lambda: self._listening or complaints)
+            await aio.until(lambda: self._listening or complaints)
             server.log.removeFilter(complaints.append)
             if not self._listening:
                 raise HostError(
@@ -156,7 +155,7 @@ class Worker:
         self._backend.benchmark_handler = worker.EndpointHandlerFactory(config).get_benchmark_handler()
         worker.backend.BENCHMARK_INDICATOR_FILE = str(saved_in)
         self._may_benchmark.set()
-        await _until(lambda: self._metrics.system_metrics.model_is_loaded)
+        await aio.until(lambda: self._metrics.system_metrics.model_is_loaded)
         return float(self._metrics.model_metrics.max_throughput)
 
     async def report(self) -> None:
@@ -169,7 +168,7 @@ class Worker:
 
     async def has_key(self) -> None:
         """Wait for Vast's public key. The SDK would be ready without it and answer 401, which is final."""
-        await _until(lambda: self.error or self._backend._pubkey is not None or self._backend.unsecured)
+        await aio.until(lambda: self.error or self._backend._pubkey is not None or self._backend.unsecured)
         if self.error:
             raise HostError(f"{self.error}. Check REPORT_ADDR and this machine's network.")
 
@@ -192,8 +191,3 @@ class Worker:
         self._listening = True
         await self._may_benchmark.wait()
         yield
-
-
-async def _until(condition: Callable[[], object]) -> None:
-    while not condition():
-        await asyncio.sleep(_POLL_S)

@@ -127,7 +127,7 @@ def test_pictures_keep_their_place_and_need_a_model_that_sees():
 @pytest.mark.parametrize(("on_gpu", "said"), [(0, "none of it"), (600, "only 60%"), (1000, None)])
 def test_the_share_on_the_cpu_is_read_from_the_loaded_model(on_gpu, said):
     ollama = Ollama(Settings())
-    ollama._bytes = (1000, on_gpu)
+    ollama._loaded = {"size": 1000, "size_vram": on_gpu}
     share = ollama.why_on_cpu(Launch([]), [], Profile({}, 1))
     assert said in share if said else share is None
 

@@ -46,7 +46,7 @@ async def outputs(handler, fields, pool):
 
 def answer(handler, fields, engine=None):
     """The job's outputs. `engine` is the name of the backend that the dialect should believe in."""
-    pool = Pool(Settings())
+    pool = Pool(Settings.load())
     kinds = {kind.name: kind for kind in map(backends.kind, backends.KINDS)}
     pool.link().backend = kinds.get(engine, Backend)(pool.settings)
     return asyncio.run(outputs(handler, fields, pool))

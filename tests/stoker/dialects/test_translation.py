@@ -2,10 +2,10 @@
 
 import pytest
 
-from stoker.dialects import settings
 from tests.stoker.dialects.rig import Scripted, answer
 from tests.support.fake_queue import events
 from utils.errors import StokerError
+from utils.settings import Settings
 
 SCHEMA = {"type": "object", "properties": {}}
 FORMAT = {"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}}
@@ -157,4 +157,4 @@ def test_output_format_leaves_routed_jobs_and_a_handlers_own_outputs_alone(monke
     assert answer(lambda job: {"answer": 1}, {"prompt": "Hi"}) == [{"answer": 1}]
     monkeypatch.setenv("OUTPUT_FORMAT", "token")
     with pytest.raises(StokerError, match="OUTPUT_FORMAT='token' is not accepted"):
-        settings.current()
+        Settings.load()

@@ -4,6 +4,7 @@ SABOTAGE names one guarantee to break on purpose, to show that the campaign noti
 """
 
 import asyncio
+import contextlib
 import gc
 import itertools
 import logging
@@ -33,7 +34,7 @@ async def sabotage(job):
     from stoker.platforms.runpod.queue import QueueClient
 
     if SABOTAGE == "end-twice":
-        async with QueueClient() as queue:
+        async with contextlib.aclosing(QueueClient()) as queue:
             await queue.post_result(job["id"], b'{"output":[]}')
     elif SABOTAGE == "never-end":
         await asyncio.Event().wait()

@@ -107,7 +107,7 @@ def test_only_a_retry_of_the_same_request_makes_a_passing_failure_permanent():
     ],
 )
 async def test_tgi_routes_get_the_same_verdicts(error, verdict):
-    error = await Vllm(Settings()).explain(error, None, Request(COMPLETIONS, {}), None)
+    error = await Vllm(Settings()).explain(error, None, Request(COMPLETIONS, {}))
     shown, _ = errors.reply(Dialect.TGI, error)
     assert failures.Failures().status(error, shown, b"a", time.monotonic()) == verdict
 
