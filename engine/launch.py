@@ -122,9 +122,8 @@ class Planner:
             return [name]
         if package is None:
             raise ConfigError(f"{name} is not on PATH: install it, use its image, or set ENGINE_COMMAND.")
-        return [
-            str(install.ensure_program(package, name, self.settings.cache_dir, cuda=bool(self.machine.gpus)))
-        ]
+        cuda = bool(self.machine.gpus)
+        return [str(install.ensure_program(package, name, self.settings.cache_dir, cuda=cuda))]
 
 
 def adapter_sources(settings: Settings) -> dict[str, str]:

@@ -71,11 +71,9 @@ def _start(settings: Settings, env: Mapping[str, str]) -> Rows:
     machine = Machine.detect()
     on_platform = "RUNPOD_WEBHOOK_GET_JOB" in env or EndpointSettings.load(env).load_balanced
     launch = backend.plan(Planner(settings, machine, port=0, on_platform=on_platform, dry_run=True))
-    gpus = (
-        f"{', '.join(machine.gpus)} ({machine.usable_gpus} usable)" if machine.gpus else "no NVIDIA GPU found"
-    )
+    gpus = f"{', '.join(machine.gpus)} ({machine.usable_gpus} usable)"
     return [
-        ("GPUs", gpus),
+        ("GPUs", gpus if machine.gpus else "no NVIDIA GPU found"),
         ("Cache", str(settings.cache_dir)),
         ("Model", _model(launch, backend.name)),
         *([("Slots", str(launch.slots))] if launch.slots else []),
@@ -93,9 +91,8 @@ def _model(launch: Launch, engine: str) -> str:
 
 def _variables(env: Mapping[str, str]) -> str:
     secrets = logs.secrets_in([], env)
-    return " ".join(
-        f"{name}={logs.MASK if text in secrets else shlex.quote(text)}" for name, text in env.items()
-    )
+    shown = {name: logs.MASK if text in secrets else shlex.quote(text) for name, text in env.items()}
+    return " ".join(f"{name}={text}" for name, text in shown.items())
 
 
 def _printable(line: str) -> str:

@@ -102,9 +102,8 @@ class Job:
         """Run the handler. An error that it yields is raised, and the end marker gets its blank line."""
         try:
             called = handler({"input": None, **raw})
-            async with contextlib.aclosing(
-                called if inspect.isasyncgen(called) else _adapted(called)
-            ) as items:
+            items = called if inspect.isasyncgen(called) else _adapted(called)
+            async with contextlib.aclosing(items):
                 async for item in items:
                     if isinstance(item, dict) and item.get("error"):
                         is_route = item == errors.INVALID_ROUTE

@@ -65,11 +65,9 @@ class Lifecycle:
         if finish and self.running and self.pool.slots:  # an engine that is still loading is not waited for
             log.info("Stopping: running jobs get up to %g s to finish (SHUTDOWN_TIMEOUT).", limit_s)
             await aio.first_of(self._idle.wait(), self._hurry.wait(), asyncio.sleep(limit_s))
-        cause = f"it is shutting down (SHUTDOWN_TIMEOUT is {limit_s:g} s)"
+        stopped = f"The worker was stopped before the job finished (SHUTDOWN_TIMEOUT is {limit_s:g} s)."
         for scope in self.running:
-            scope.tripwire.trip(
-                EngineUnavailable(f"The worker was stopped before the job finished: {cause}.")
-            )
+            scope.tripwire.trip(EngineUnavailable(f"{stopped} It is shutting down."))
         if self.running:
             await aio.first_of(self._idle.wait(), asyncio.sleep(last_words_s))
 

@@ -63,6 +63,10 @@ def add_typed(held: dict[str, Any], later: dict[str, Any]) -> bool:
     return False
 
 
+def usage(prompt: int, completion: int) -> dict[str, int]:
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+
 def choice_text(choice: dict[str, Any]) -> str:
     """The text of a choice of a completion, a chat or a chunk of either."""
     said = choice.get("delta") or choice.get("message") or {}

@@ -39,9 +39,8 @@ class Bridge:
                     finish_reason = choice.get("finish_reason") or finish_reason
                     delta = choice["delta"]
                     thought = delta.get("reasoning") or delta.get("reasoning_content")
-                    for event in self._writer.add(
-                        thought, delta.get("content"), delta.get("tool_calls") or ()
-                    ):
+                    text, calls = delta.get("content"), delta.get("tool_calls") or ()
+                    for event in self._writer.add(thought, text, calls):
                         yield Event(event["type"], event)
         if finish_reason is None:
             raise IncompleteStream("The engine's stream ended early, with no finish reason.")

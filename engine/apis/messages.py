@@ -58,10 +58,8 @@ def _turns(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
             parts = [_part(inner) for inner in _blocks(block.get("content") or "")]
             yield {"role": "tool", "tool_call_id": block["tool_use_id"], "content": _plain(parts)}
         elif block["type"] == "tool_use":
-            function = {"name": block["name"], "arguments": jsonio.dumps(block["input"]).decode()}
-            turn.setdefault("tool_calls", []).append(
-                {"id": block["id"], "type": "function", "function": function}
-            )
+            call = fields.tool_call(block["id"], block["name"], jsonio.dumps(block["input"]).decode())
+            turn.setdefault("tool_calls", []).append(call)
         elif block["type"] == "thinking":
             turn["reasoning_content"] = block["thinking"]
         elif block["type"] != "redacted_thinking":

@@ -55,10 +55,8 @@ def _add(turns: list[dict[str, Any]], item: dict[str, Any]) -> None:
     elif kind == "function_call":
         if not turns or turns[-1]["role"] != "assistant":
             turns.append({"role": "assistant", "content": ""})
-        function = {"name": item["name"], "arguments": item["arguments"]}
-        turns[-1].setdefault("tool_calls", []).append(
-            {"id": item["call_id"], "type": "function", "function": function}
-        )
+        call = fields.tool_call(item["call_id"], item["name"], item["arguments"])
+        turns[-1].setdefault("tool_calls", []).append(call)
     elif kind != "reasoning":
         raise Unsupported(
             f"`input` holds an item of type {str(kind)[:40]!r}, which this engine cannot read.", param="input"
@@ -67,11 +65,9 @@ def _add(turns: list[dict[str, Any]], item: dict[str, Any]) -> None:
 
 def _content(content: Any) -> Any:
     kinds = {"input_text": "text", "output_text": "text", "input_image": "image_url"}
-    return (
-        content
-        if isinstance(content, str)
-        else [{**p, "type": kinds.get(p["type"], p["type"])} for p in content]
-    )
+    if isinstance(content, str):
+        return content
+    return [{**part, "type": kinds.get(part["type"], part["type"])} for part in content]
 
 
 class Writer:
@@ -128,9 +124,7 @@ class Writer:
         if not self._items or self._items[-1]["type"] != kind:
             own: dict[str, Any] = {"role": "assistant"} if kind == "message" else {"summary": []}
             yield from self._open(kind, content=[], **own)
-            part: dict[str, Any] = {"type": part_kind, "text": ""} | (
-                {"annotations": []} if kind == "message" else {}
-            )
+            part = {"type": part_kind, "text": "", **({"annotations": []} if kind == "message" else {})}
             self._items[-1]["content"].append(part)
             yield self._within("content_part.added", content_index=0, part=part)
         self._items[-1]["content"][0]["text"] += piece

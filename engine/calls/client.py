@@ -126,9 +126,8 @@ class Client:
     def _watch(self, seconds: float, setting: str, report: bool = True) -> Iterator[Watchdog]:
         import aiohttp
 
-        watchdog = Watchdog(
-            seconds, lambda: EngineTimeout(f"The engine sent nothing for {seconds:g} s ({setting}).")
-        )
+        silent = f"The engine sent nothing for {seconds:g} s ({setting})."
+        watchdog = Watchdog(seconds, lambda: EngineTimeout(silent))
         self._watchdogs.add(watchdog)
         try:
             try:
@@ -136,10 +135,8 @@ class Client:
             except aiohttp.ClientConnectorError as error:
                 raise EngineUnavailable(f"Cannot connect to the engine at {self.url}.") from error
             except (aiohttp.ClientError, OSError) as error:
-                message = (
-                    f"The engine closed the connection before its answer ended ({type(error).__name__})."
-                )
-                raise EngineUnavailable(message) from error
+                cut = f"The engine closed the connection before its answer ended ({type(error).__name__})."
+                raise EngineUnavailable(cut) from error
         except (EngineUnavailable, EngineTimeout) as error:
             if report:
                 self.on_trouble(error)

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 from engine.calls.request import MAX_CHOICES, Request
-from utils import aio
+from utils import aio, deltas
 from utils.errors import InvalidRequest
 from utils.routes import COMPLETIONS
 from utils.sse import Event
@@ -21,10 +21,8 @@ def split(request: Request) -> list[Request]:
     if n == 1 and not several:
         return [request]
     variants = [{"prompt": one} for one in body["prompt"]] if several else [{}]
-    if len(variants) * n > MAX_CHOICES:
-        message = (
-            f"The job asks for {len(variants) * n} choices (prompts times `n`); the limit is {MAX_CHOICES}."
-        )
+    if (choices := len(variants) * n) > MAX_CHOICES:
+        message = f"The job asks for {choices} choices (prompts times `n`); the limit is {MAX_CHOICES}."
         raise InvalidRequest(message, param="prompt")
     parts = []
     for variant in variants:
@@ -86,4 +84,4 @@ def _total(request: Request, usages: Sequence[Any]) -> dict[str, int]:
     n = request.fields.get("n") or 1
     prompt = sum((usage or {}).get("prompt_tokens", 0) for usage in usages[::n])
     completion = sum((usage or {}).get("completion_tokens", 0) for usage in usages)
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    return deltas.usage(prompt, completion)

@@ -99,10 +99,8 @@ class Link:
             raise EngineUnavailable(f"Cannot connect to the engine at {self.client.url}. Is it running?")
         if status >= 500 and status != NOT_IMPLEMENTED:
             raise EngineUnavailable(f"The engine at {self.client.url} is not ready (status {status}).")
-        entries = reply.get("data") if isinstance(reply, dict) else None
-        return [
-            entry for entry in entries or () if isinstance(entry, dict) and isinstance(entry.get("id"), str)
-        ]
+        entries = (reply.get("data") if isinstance(reply, dict) else None) or ()
+        return [entry for entry in entries if isinstance(entry, dict) and isinstance(entry.get("id"), str)]
 
     @contextlib.asynccontextmanager
     async def slot(self, scope: Scope) -> AsyncIterator[None]:

@@ -93,11 +93,8 @@ def check(request: Request) -> None:
         messages = body.get("messages")
         valid = isinstance(messages, list) and bool(messages) and all(isinstance(m, dict) for m in messages)
         require("messages", valid, "a list of one or more messages")
-        require(
-            "messages",
-            all(isinstance(m.get("role"), str) for m in body["messages"]),
-            "a list in which each has a `role`",
-        )
+        have_roles = all(isinstance(message.get("role"), str) for message in body["messages"])
+        require("messages", have_roles, "a list in which each has a `role`")
     else:
         prompt = body.get("prompt")
         valid = isinstance(prompt, str) or (isinstance(prompt, list) and bool(prompt))
@@ -107,11 +104,8 @@ def check(request: Request) -> None:
     penalties = ("presence_penalty", "frequency_penalty", "repetition_penalty", "repeat_penalty")
     for name in ("temperature", "top_p", "top_k", "min_p", "seed", *penalties):
         value = body.get(name)
-        require(
-            name,
-            value is None or type(value) is int or (type(value) is float and math.isfinite(value)),
-            "a number",
-        )
+        valid = value is None or type(value) is int or (type(value) is float and math.isfinite(value))
+        require(name, valid, "a number")
     stop = body.get("stop")
     valid = isinstance(stop, str | None) or (isinstance(stop, list) and all(isinstance(s, str) for s in stop))
     require("stop", valid, "a string or a list of strings")

@@ -84,8 +84,8 @@ def retrying(call: Callable[[], T], attempts: int) -> T:
             local = isinstance(error, StartupError) or (isinstance(error, OSError) and error.errno)
             if local or (status < 500 and status not in (408, 429)):
                 raise
-            asked = getattr(getattr(error, "response", None), "headers", {}).get("Retry-After", "")
-            time.sleep(min(int(asked), _MAX_PAUSE_S) if asked.isdigit() else 0.25 * 2**attempt)
+            retry_after = getattr(getattr(error, "response", None), "headers", {}).get("Retry-After", "")
+            time.sleep(min(int(retry_after), _MAX_PAUSE_S) if retry_after.isdigit() else 0.25 * 2**attempt)
     return call()
 
 
@@ -159,9 +159,8 @@ class _Partial:
             retrying(lambda: self._fetch(fd, start, meter, on_range), attempts=5)
 
         def fan_out() -> None:
-            pending.update(
-                {start: pool.submit(fetch, start) for start in missing[1:] if start not in pending}
-            )
+            later = [start for start in missing[1:] if start not in pending]
+            pending.update({start: pool.submit(fetch, start) for start in later})
 
         # The first answer shows whether the server honours ranges. If not, it carries the whole file.
         if missing:

@@ -115,9 +115,8 @@ def _examine(ref: Reference, snapshot: store.Snapshot, cache: Path, gguf: bool) 
         return None
     if plan.kind == "gguf":
         _check_gguf(ref, folder / plan.files[0])
-        return Weights(
-            folder / plan.files[0], folder / plan.projector if plan.projector else None, snapshot.source
-        )
+        projector = folder / plan.projector if plan.projector else None
+        return Weights(folder / plan.files[0], projector, snapshot.source)
     _check_shards(ref, folder / ref.inner)
     if plan.kind == "convert":
         return _Conversion(folder / ref.inner, cache / converted)
@@ -130,13 +129,11 @@ def _looks_whole(ref: Reference, plan: Plan) -> bool:
         # What happens to be here must not stand in for the default that the Hub would give.
         return bool(ref.quant or ref.inner) or quants.quant_of(plan.files[0]) == quants.PREFERRED[0]
     names = {file.removeprefix(f"{ref.inner}/") for file in plan.files}
-    if any("-of-" in name for name in weights_in(names)) and not any(
-        n.endswith(".index.json") for n in names
-    ):
+    is_split = any("-of-" in name for name in weights_in(names))
+    if is_split and not any(name.endswith(".index.json") for name in names):
         return False
-    return "adapter_config.json" in names or (
-        "tokenizer_config.json" in names and bool(names & {*_TOKENIZERS})
-    )
+    has_tokenizer = "tokenizer_config.json" in names and bool(names & {*_TOKENIZERS})
+    return has_tokenizer or "adapter_config.json" in names
 
 
 def _check_gguf(ref: Reference, path: Path) -> None:

@@ -90,8 +90,9 @@ def atomic(target: Path, *, locked: bool = True) -> Iterator[Path]:
     draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
     try:
         yield draft
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
+        if not draft.is_symlink():
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
         draft.replace(target)
     except FileNotFoundError:
         if not target.exists():

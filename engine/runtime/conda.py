@@ -1,4 +1,4 @@
-"""Solves and installs a conda-forge package with rattler. Runs in the child, for engine/install.py."""
+"""Solves and installs a conda-forge package with rattler. Runs in the child, for install.py."""
 
 import asyncio
 import itertools
@@ -49,9 +49,7 @@ def install(package: str, program: str, prefix: str, cuda: bool) -> None:
         shutil.rmtree(downloads, ignore_errors=True)
         build = f"{record.name.normalized} {record.version} {record.build}"
         with atomic(target / MARKER) as draft:
-            draft.write_text(
-                json.dumps({"prefix": prefix, "build": build, "cuda": "cuda" in str(record.build)})
-            )
+            draft.write_text(json.dumps({"prefix": prefix, "build": build, "cuda": "cuda" in build}))
         log.info("Installed %s in %.1f s", build, time.monotonic() - started)
         if (tested := TESTED.get(package)) and tested != str(record.version):
             log.warning(

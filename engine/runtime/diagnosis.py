@@ -33,9 +33,7 @@ class Cause(enum.Enum):
     PARSER = "a parser is unknown or missing. Check TOOL_CALL_PARSER and REASONING_PARSER"
     DRIVER = "the GPU, its driver or a library is missing or too old. Check the endpoint's CUDA version"
     MODEL = "the model is missing or is not a valid model file. Check MODEL_NAME"
-    OPTION = (
-        "the engine refused one of its options. Check ENGINE_ARGS, and any variable named like that option"
-    )
+    OPTION = "the engine refused one of its options. Check ENGINE_ARGS, and any variable named like it"
 
 
 _OF_THIS_HOST = (Cause.DISK, Cause.PORT, Cause.MEMORY, Cause.DRIVER)  # another machine might not have them

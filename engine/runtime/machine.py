@@ -26,10 +26,8 @@ def _listed() -> tuple[str, ...]:
     if not (program := shutil.which("nvidia-smi")):
         return ()
     try:
-        listing = subprocess.run(
-            [program, "-L"], capture_output=True, text=True, timeout=20, check=True
-        ).stdout
+        run = subprocess.run([program, "-L"], capture_output=True, text=True, timeout=20, check=True)
     except (OSError, subprocess.SubprocessError):
         return ()
-    lines = [line for line in listing.splitlines() if line.startswith("GPU ")]
+    lines = [line for line in run.stdout.splitlines() if line.startswith("GPU ")]
     return tuple(line.partition(": ")[2].partition(" (UUID")[0] for line in lines)

@@ -179,15 +179,11 @@ class Supervisor:
         facts = f"{profile.served}, {profile.slots} slots, {context}, {where}"
         log.info("Start-up: %s ready in %.2f s: %s", backend.name, seconds, facts)
         if on_cpu:
-            log.warning(
-                "*** THE MODEL RUNS WHOLLY OR PARTLY ON THE CPU, though this machine has a GPU: %s ***",
-                on_cpu,
-            )
-        wanted = self.settings.max_model_len
-        if wanted and profile.context and profile.context < wanted:
-            log.warning(
-                "MAX_MODEL_LEN is %d, but the engine gives a request only %d.", wanted, profile.context
-            )
+            warning = "THE MODEL RUNS WHOLLY OR PARTLY ON THE CPU, though this machine has a GPU"
+            log.warning("*** %s: %s ***", warning, on_cpu)
+        wanted, given = self.settings.max_model_len, profile.context
+        if wanted and given and given < wanted:
+            log.warning("MAX_MODEL_LEN is %d, but the engine gives a request only %d.", wanted, given)
 
     # Staying up
 

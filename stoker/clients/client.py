@@ -126,8 +126,8 @@ class Client:
             try:
                 return await with_retries(attempt, self._retries, self._reached)
             except RequestFailed as failure:
-                asked = limit or body.get(name)
-                limit = lowered(failure, asked if isinstance(asked, int) else None)
+                tried = limit or body.get(name)
+                limit = lowered(failure, tried if isinstance(tried, int) else None)
                 if limit is None or lowerings == MAX_LOWERINGS:
                     raise
             lowerings += 1

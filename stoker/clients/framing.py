@@ -15,8 +15,7 @@ class Decoder:
     """Reads server-sent events, values ended by newline or NUL, or one JSON document, whichever comes."""
 
     def __init__(self) -> None:
-        self.done = False
-        """Whether `data: [DONE]` has come."""
+        self.done = False  # whether `data: [DONE]` has come
         self._line = bytearray()
         self._document = bytearray()
         self._data = bytearray()

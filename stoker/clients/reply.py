@@ -24,12 +24,9 @@ class Reply:
     choices: dict[int, Choice] = field(default_factory=dict)
     usage: dict[str, Any] | None = None
     metric: Any = None
-    response: Any = None
-    """The server's whole reply; of a stream, the last event."""
-    text_times: list[float] = field(default_factory=list)
-    """When each event that had text arrived."""
-    gaps_s: list[float] = field(default_factory=list)
-    """The waits between such events of the same choice."""
+    response: Any = None  # the server's whole reply; of a stream, the last event
+    text_times: list[float] = field(default_factory=list)  # when each event that had text arrived
+    gaps_s: list[float] = field(default_factory=list)  # the waits between such events of the same choice
     queue_delay_ms: float | None = None
     lowered_max_tokens: int | None = None
     """The limit that was sent, if the one asked for overflowed the context."""

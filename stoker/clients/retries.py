@@ -41,12 +41,9 @@ async def with_retries(
         try:
             return await attempt()
         except RequestFailed as failure:
+            most = retries if patient() else min(retries, 2)
             # A gateway may report an overflow as a 500, and waiting does not cure one.
-            if (
-                not failure.passing
-                or is_overflow(failure)
-                or tried >= (retries if patient() else min(retries, 2))
-            ):
+            if not failure.passing or is_overflow(failure) or tried >= most:
                 raise
             delay_s = max(FIRST_DELAY_S * 2**tried * random.uniform(0.75, 1.25), failure.retry_after_s or 0)
         tried += 1

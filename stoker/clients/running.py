@@ -18,7 +18,7 @@ def block_on(work: Coroutine[Any, Any, T]) -> T:
     """
     loop = _new_loop()
     task = loop.create_task(work)
-    over: Future[None] = Future()
+    ended: Future[None] = Future()
 
     def run() -> None:
         try:
@@ -26,15 +26,15 @@ def block_on(work: Coroutine[Any, Any, T]) -> T:
             loop.run_until_complete(loop.shutdown_asyncgens())
         finally:
             loop.close()
-            over.set_result(None)
+            ended.set_result(None)
 
     threading.Thread(target=run, name="stoker-client", daemon=True).start()
     try:
-        over.result()
+        ended.result()
     except KeyboardInterrupt:
         with contextlib.suppress(RuntimeError):  # the loop has just closed
             loop.call_soon_threadsafe(task.cancel)
-        over.result()
+        ended.result()
         raise
     return task.result()
 

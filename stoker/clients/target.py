@@ -22,13 +22,11 @@ _ROUTE_DIALECTS: dict[str, Dialect] = {
 
 @dataclass(frozen=True)
 class Target:
-    base: str
-    """The URL that routes are added to. It has no query, so it is safe to show and to store."""
+    base: str  # the URL that routes are added to. It has no query, so it is safe to show and to store
     query: str
     host: str
     dialect: Dialect
-    guessed: bool
-    """TGI and legacy vLLM share `/generate`, so that route alone does not settle the dialect."""
+    guessed: bool  # TGI and legacy vLLM share `/generate`, so that route alone does not settle the dialect
     chat: bool
 
     @classmethod

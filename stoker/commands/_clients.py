@@ -79,7 +79,6 @@ def _allow_many_sockets() -> None:
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 <= soft < OPEN_FILES:
+            wanted = OPEN_FILES if hard < 0 else min(OPEN_FILES, hard)
             with contextlib.suppress(ValueError, OSError):
-                resource.setrlimit(
-                    resource.RLIMIT_NOFILE, (OPEN_FILES if hard < 0 else min(OPEN_FILES, hard), hard)
-                )
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

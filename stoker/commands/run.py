@@ -31,8 +31,6 @@ def command(file: Path | None, chat: str | None, stream: bool, handler_file: Pat
     elif file:
         raise click.UsageError("Give FILE or --chat, not both.")
     else:
-        job = {
-            "id": "local_test",
-            "input": {"messages": [{"role": "user", "content": chat}], "stream": stream},
-        }
+        messages = [{"role": "user", "content": chat}]
+        job = {"id": "local_test", "input": {"messages": messages, "stream": stream}}
     sys.exit(local.run(lifecycle.load_handler(handler_file), job))

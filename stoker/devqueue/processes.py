@@ -73,9 +73,7 @@ class Workers:
                 if process.returncode is None:
                     await self._ask_to_stop(worker, process)
             finally:
-                reaper.signal_group(
-                    process.pid, signal.SIGKILL
-                )  # the SDK's heartbeat outlives a worker that crashed
+                reaper.signal_group(process.pid, signal.SIGKILL)  # the SDK's heartbeat outlives a crash
                 unwatch()
                 self._queue.remove_worker(worker)
                 await process.wait()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -59,9 +60,7 @@ def run(
             places = [site.queue.add_worker() for _ in range(workers)]
 
             async def run_workers(program: Sequence[str], extra: Mapping[str, str]) -> None:
-                processes = Workers(
-                    site.queue, program, lambda w: _environment(extra, site.worker_variables(w))
-                )
+                processes = Workers(site.queue, program, functools.partial(_environment, extra, site))
                 await processes.run(places, lambda: print(_banner(site.url, server), flush=True))
 
             if command:  # at the SDK's default level, it would log every answer
@@ -111,13 +110,11 @@ def _own_worker(handler_file: Path | None) -> list[str]:
     handler = ["--handler", str(handler_file)] if handler_file else []
     # `-m stoker` would look in the working directory first, where a project's own `utils` hides Stoker's.
     root = str(Path(lifecycle.__file__).parents[1])
-    program = (
-        f"import sys; sys.path[:] = [{root!r}, *filter(None, sys.path)]; import stoker.cli as c; c.main()"
-    )
-    return [sys.executable, "-c", program, "worker", *handler]
+    path = f"import sys; sys.path[:] = [{root!r}, *filter(None, sys.path)]"
+    return [sys.executable, "-c", f"{path}; from stoker.cli import main; main()", "worker", *handler]
 
 
-def _environment(extra: Mapping[str, str], runpod: Mapping[str, str]) -> dict[str, str]:
+def _environment(extra: Mapping[str, str], site: Site, worker: Worker) -> dict[str, str]:
     env = {"PYTHONUNBUFFERED": "1", **os.environ}
     # The heartbeat would go to the user's proxy, and long jobs would count as lost.
     bypass = ",".join(filter(None, (env.get("no_proxy") or env.get("NO_PROXY"), LOOPBACK)))
@@ -125,7 +122,7 @@ def _environment(extra: Mapping[str, str], runpod: Mapping[str, str]) -> dict[st
         env["no_proxy"] = env["NO_PROXY"] = bypass
     # The SDK's checks dial a public address and ask for 4 GB of free memory.
     skips = {"RUNPOD_SKIP_AUTO_SYSTEM_CHECKS": "true", "RUNPOD_SKIP_GPU_CHECK": "true"}
-    return {**env, **extra, **runpod, **skips}
+    return {**env, **extra, **site.worker_variables(worker), **skips}
 
 
 def _banner(url: str, settings: ServerSettings) -> str:

@@ -1,5 +1,6 @@
 """How the dialects' stream outputs become fewer: in one post to the queue, and in an oversize result."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,10 +37,8 @@ def join_encoded(earlier: bytes, later: bytes) -> bytes | None:
         if earlier.startswith(_TOKENS_START) and later.startswith(_TOKENS_START):
             both = [jsonio.loads(earlier), jsonio.loads(later)]
             if all(set(part) == {"choices", "usage"} for part in both):
-                choices = _all_tokens(both)["choices"]
-                return jsonio.dumps(
-                    {**both[1], "choices": [{"tokens": ["".join(c["tokens"])]} for c in choices]}
-                )
+                choices = [{"tokens": ["".join(one["tokens"])]} for one in _all_tokens(both)["choices"]]
+                return jsonio.dumps({**both[1], "choices": choices})
     except (ValueError, LookupError, TypeError, AttributeError):
         pass
     return None
@@ -53,22 +52,14 @@ def join_tgi(held: dict[str, Any], new: dict[str, Any]) -> bool:
             return False
         if event.get("generated_text") is not None or event.get("top_tokens"):
             return False
-    held["token"] = {
-        "id": 0,
-        "text": held["token"]["text"] + new["token"]["text"],
-        "logprob": None,
-        "special": False,
-    }
+    text = held["token"]["text"] + new["token"]["text"]
+    held["token"] = {"id": 0, "text": text, "logprob": None, "special": False}
     held["index"] = new.get("index")
     return True
 
 
 def _all_tokens(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    choices: list[dict[str, list[str]]] = [
-        {"tokens": []} for _ in range(max(len(p["choices"]) for p in parts))
-    ]
-    for part in parts:
-        for held, choice in zip(choices, part["choices"], strict=False):
-            held["tokens"] += choice["tokens"]
-    choices = [{"tokens": [token for token in choice["tokens"] if token] or [""]} for choice in choices]
+    columns = itertools.zip_longest(*(part["choices"] for part in parts), fillvalue={"tokens": []})
+    texts = [[token for choice in column for token in choice["tokens"] if token] for column in columns]
+    choices = [{"tokens": tokens or [""]} for tokens in texts]
     return {"choices": choices, "usage": parts[-1]["usage"]}

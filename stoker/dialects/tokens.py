@@ -25,10 +25,8 @@ async def translate(job: Job, call: Call) -> AsyncGenerator[Any, None]:
                 width = max(width, max(pieces, default=0) + 1)
                 counts, made = chunk.get("usage"), sum(map(bool, pieces.values()))
                 if counts:
-                    usage = {
-                        "input": counts.get("prompt_tokens", 0),
-                        "output": counts.get("completion_tokens", 0),
-                    }
+                    read, written = counts.get("prompt_tokens", 0), counts.get("completion_tokens", 0)
+                    usage = {"input": read, "output": written}
                 else:
                     usage = {**usage, "output": usage["output"] + made}
                 if made or counts or not stream:

@@ -76,9 +76,8 @@ async def _send(
         async for later in outputs:
             await stream.write(_wire(later))
         return stream
-    response = web.Response(
-        body=encoded(held[0] if len(held) == 1 else held), content_type="application/json"
-    )
+    body = encoded(held[0] if len(held) == 1 else held)
+    response = web.Response(body=body, content_type="application/json")
     if job.shape.dialect is Dialect.TGI and job.scope.prompt_tokens:
         response.headers["x-prompt-tokens"] = str(job.scope.prompt_tokens)
         response.headers["x-generated-tokens"] = str(job.scope.completion_tokens)

@@ -30,18 +30,9 @@ NEUTRAL: Mapping[str, tuple[Any, ...]] = {
     "bad_words": ([],),
 }
 # vLLM's fields that change an answer, and that llama.cpp and Ollama would accept and ignore.
-VLLM_ONLY = (
-    "best_of",
-    "use_beam_search",
-    "min_tokens",
-    "stop_token_ids",
-    "prompt_logprobs",
-    "prompt_embeds",
-    "bad_words",
-    "allowed_token_ids",
-    "include_stop_str_in_output",
-    "truncate_prompt_tokens",
-)
+_VLLM_SAMPLING = ("best_of", "use_beam_search", "min_tokens", "bad_words", "allowed_token_ids")
+_VLLM_PROMPTS = ("prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens")
+VLLM_ONLY = (*_VLLM_SAMPLING, *_VLLM_PROMPTS, "stop_token_ids", "include_stop_str_in_output")
 GUIDED = ("guided_regex", "guided_grammar", "structured_outputs")
 
 _MAX_WINDOW_TOKENS = 1 << 20
@@ -62,10 +53,8 @@ def normalise(request: Request, penalty: str) -> None:
     limit = next((value for value in limits if value is not None), -1)
     if limit != -1:
         body["max_tokens"] = limit
-    if isinstance(body.get("stop"), str):
-        body["stop"] = [body["stop"]]
-    if "" in body.get("stop", ()):  # it would end the answer before its first token
-        body["stop"] = [text for text in body["stop"] if text]
+    if "stop" in body:  # an empty one would end the answer before its first token
+        body["stop"] = [text for text in listed(body["stop"]) if text]
     for name in ("repeat_last_n", "dry_penalty_last_n"):  # the sampler allocates the whole window
         if isinstance(body.get(name), int | float):
             body[name] = min(body[name], _MAX_WINDOW_TOKENS)
@@ -76,6 +65,15 @@ def normalise(request: Request, penalty: str) -> None:
             raise InvalidRequest("Give `guided_json` or `response_format`, not both.", param="guided_json")
         schema = {"name": "answer", "schema": _schema(body.pop("guided_json"))}
         body["response_format"] = {"type": "json_schema", "json_schema": schema}
+
+
+def listed(value: Any) -> list[Any]:
+    """For fields that take one value or a list of them."""
+    return value if isinstance(value, list) else [value]
+
+
+def tool_call(call_id: str, name: str, arguments: str) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def rename(body: dict[str, Any], old: str, new: str) -> None:
@@ -101,8 +99,8 @@ def reading(*names: str) -> Iterator[None]:
         raise
     except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
         fault = f"{error} is missing" if isinstance(error, KeyError) else "a value has the wrong form"
-        listed = " or ".join(f"`{name}`" for name in names)
-        raise InvalidRequest(f"{listed} is not accepted: {fault}.", param=names[0]) from None
+        either = " or ".join(f"`{name}`" for name in names)
+        raise InvalidRequest(f"{either} is not accepted: {fault}.", param=names[0]) from None
 
 
 def narrow_tools(body: dict[str, Any]) -> None:
@@ -118,21 +116,21 @@ def narrow_tools(body: dict[str, Any]) -> None:
 def check_echo(request: Request, engine: str) -> None:
     """Refuse an `echo` that Stoker cannot make by putting the prompt's text in front of the answer."""
     prompt = request.fields.get("prompt") if request.path == COMPLETIONS else None
-    is_text = all(isinstance(one, str) for one in (prompt if isinstance(prompt, list) else [prompt]))
+    is_text = all(isinstance(one, str) for one in listed(prompt))
     if not is_text or top_logprobs(request) is not None:
         refuse(request, engine, "echo", hint="It works on a text prompt, without `logprobs`.")
 
 
 def top_logprobs(request: Request) -> int | None:
     """How many alternatives to give with each token's log-probability; None if none is asked for."""
-    name, asked = "logprobs", request.fields.get("logprobs")
-    if asked is None or asked is False:
+    name, count = "logprobs", request.fields.get("logprobs")
+    if count is None or count is False:
         return None
-    if asked is True or request.path != COMPLETIONS:
-        name, asked = "top_logprobs", request.fields.get("top_logprobs") or 0
-    if type(asked) is not int or asked < 0:
+    if count is True or request.path != COMPLETIONS:
+        name, count = "top_logprobs", request.fields.get("top_logprobs") or 0
+    if type(count) is not int or count < 0:
         raise InvalidRequest(f"`{name}` is not accepted: it must be a whole number, 0 or more.", param=name)
-    return asked
+    return count
 
 
 def json_schema(request: Request) -> dict[str, Any] | None:

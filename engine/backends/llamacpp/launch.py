@@ -41,9 +41,8 @@ def plan(planner: Planner) -> Launch:
     own += flags.unless_given("--jinja --no-jinja")
     if pooling:  # an embedding model reads each input in one batch
         own += flags.unless_given("--reranking --rerank" if pooling == _RANK_POOLING else "--embeddings")
-        own += flags.unless_given("-b --batch-size", context) + flags.unless_given(
-            "-ub --ubatch-size", context
-        )
+        own += flags.unless_given("-b --batch-size", context)
+        own += flags.unless_given("-ub --ubatch-size", context)
     for path in planner.adapters(gguf=True).values():
         own += ["--lora", str(path)]
 

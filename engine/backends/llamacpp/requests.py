@@ -83,9 +83,8 @@ async def as_sent(client: Client, request: Request, body: dict[str, Any] | None)
     if most := body.get(_TRUNCATE):
         tokens = (await client.json(TOKENIZE, {"content": body["prompt"]}))["tokens"]
         if len(tokens) > most:  # as text, so that the server adds the tokens that begin a prompt
-            body = body | {
-                "prompt": (await client.json("/detokenize", {"tokens": tokens[-most:]}))["content"]
-            }
+            kept = await client.json("/detokenize", {"tokens": tokens[-most:]})
+            body = body | {"prompt": kept["content"]}
     body = {name: value for name, value in body.items() if name not in ("echo", _TRUNCATE)}
     if (top := fields.top_logprobs(request)) is not None:  # with 0 alternatives it gives nothing at all
         wanted = {"logprobs": True, "top_logprobs": top or 1}

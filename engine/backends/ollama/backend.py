@@ -18,8 +18,8 @@ from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.launch import Launch, Planner
 from engine.models import public_name
-from utils.errors import ConfigError, InvalidRequest, StokerError, Unsupported
-from utils.routes import EMBEDDINGS, RERANK, TOKENIZE
+from utils.errors import ConfigError, StokerError
+from utils.routes import EMBEDDINGS
 from utils.sse import Event
 
 
@@ -103,18 +103,7 @@ class Ollama(Backend):
         return profile
 
     def translate(self, request: Request, profile: Profile) -> None:
-        if request.path in (TOKENIZE, *RERANK):
-            raise Unsupported(
-                f"{request.path} is not supported by Ollama. Use ENGINE=llama.cpp.", param="route"
-            )
-        if request.generates:
-            requests.check(request)
-        elif request.path == EMBEDDINGS:
-            given = request.fields.get("input")
-            if not given or not all(
-                t and isinstance(t, str) for t in (given if isinstance(given, list) else [given])
-            ):
-                raise InvalidRequest("`input` must be text, or a list of texts, on Ollama.", param="input")
+        requests.translate(request)
 
     def runs_as_chat(self, request: Request, profile: Profile) -> bool:
         return request.path in apis.ROUTES  # Ollama's own cannot be kept from cutting a prompt

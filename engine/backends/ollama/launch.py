@@ -48,14 +48,12 @@ def plan(planner: Planner) -> tuple[Launch, Origin]:
 
     slots = settings.max_concurrency or whole_number(os.getenv("OLLAMA_NUM_PARALLEL")) or planner.slots()
     # Ollama lowers the context to what the model was trained for.
-    context = (
-        settings.max_model_len or whole_number(os.getenv("OLLAMA_CONTEXT_LENGTH")) or MAX_DEFAULT_CONTEXT
-    )
+    context = settings.max_model_len or whole_number(os.getenv("OLLAMA_CONTEXT_LENGTH"))
     env = {
         "OLLAMA_HOST": f"{LOOPBACK}:{planner.port}",
         "OLLAMA_MODELS": str(origin.store),
         "OLLAMA_NUM_PARALLEL": str(slots),
-        "OLLAMA_CONTEXT_LENGTH": str(context),
+        "OLLAMA_CONTEXT_LENGTH": str(context or MAX_DEFAULT_CONTEXT),
         "OLLAMA_KEEP_ALIVE": "-1",
         "OLLAMA_LOAD_TIMEOUT": str(round(settings.startup_timeout)),
         "OLLAMA_NO_CLOUD": "1",

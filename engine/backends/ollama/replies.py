@@ -7,9 +7,10 @@ import time
 import uuid
 from typing import Any
 
+from engine.backends.common import fields
 from engine.backends.ollama import requests
 from engine.calls.request import Request
-from utils import jsonio
+from utils import deltas, jsonio
 from utils.errors import (
     ContextOverflow,
     EngineUnavailable,
@@ -54,12 +55,7 @@ class Chunks:
         if self._done:
             ended = "tool_calls" if self._calls else "stop"
             choice["finish_reason"] = "length" if line.get("done_reason") == "length" else ended
-            read, written = line.get("prompt_eval_count", 0), line.get("eval_count", 0)
-            chunk["usage"] = {
-                "prompt_tokens": read,
-                "completion_tokens": written,
-                "total_tokens": read + written,
-            }
+            chunk["usage"] = deltas.usage(line.get("prompt_eval_count", 0), line.get("eval_count", 0))
         return chunk
 
     def check_end(self) -> None:
@@ -93,14 +89,9 @@ class Chunks:
         return delta
 
     def _call(self, function: dict[str, Any]) -> dict[str, Any]:
-        made = {"name": function["name"], "arguments": jsonio.dumps(function.get("arguments") or {}).decode()}
+        call_id, arguments = f"call_{uuid.uuid4().hex[:24]}", jsonio.dumps(function.get("arguments") or {})
         self._calls += 1
-        return {
-            "index": self._calls - 1,
-            "id": f"call_{uuid.uuid4().hex[:24]}",
-            "type": "function",
-            "function": made,
-        }
+        return {"index": self._calls - 1, **fields.tool_call(call_id, function["name"], arguments.decode())}
 
 
 def embeddings(reply: dict[str, Any], body: dict[str, Any]) -> dict[str, Any]:

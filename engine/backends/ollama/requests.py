@@ -8,26 +8,30 @@ from engine.backends.ollama.server import Card
 from engine.calls.request import Request
 from utils import jsonio
 from utils.errors import InvalidRequest, Unsupported
-from utils.routes import CHAT
+from utils.routes import CHAT, EMBEDDINGS, RERANK, TOKENIZE
 
 NAME = "Ollama"
 _PENALTIES = {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
-_OPTIONS = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "typical_p",
-    "seed",
-    "stop",
-    "repeat_last_n",
-    *_PENALTIES,
-)
+_FILTERS = ("top_p", "top_k", "min_p", "typical_p")
+_OPTIONS = ("temperature", "seed", "stop", "repeat_last_n", *_FILTERS, *_PENALTIES)
 _TRANSLATED = {"max_tokens", "messages", "prompt", "tools", "logprobs", "top_logprobs", "options", *_OPTIONS}
 _MAX_TOP_LOGPROBS = 20
 
 
-def check(request: Request) -> None:
+def translate(request: Request) -> None:
+    if request.path in (TOKENIZE, *RERANK):
+        raise Unsupported(f"{request.path} is not supported by Ollama. Use ENGINE=llama.cpp.", param="route")
+    if request.generates:
+        _check(request)
+    elif request.path == EMBEDDINGS and not _is_text(request.fields.get("input")):
+        raise InvalidRequest("`input` must be text, or a list of texts, on Ollama.", param="input")
+
+
+def _is_text(given: Any) -> bool:
+    return bool(given) and all(text and isinstance(text, str) for text in fields.listed(given))
+
+
+def _check(request: Request) -> None:
     """Normalise a chat or completions body, and refuse what no model on Ollama would honour."""
     body = request.fields
     fields.normalise(request, penalty="repeat_penalty")
@@ -46,9 +50,7 @@ def check(request: Request) -> None:
         raise InvalidRequest(message, param="options")
     if request.path == CHAT:
         fields.narrow_tools(body)
-        return
-    prompts = body.get("prompt") if isinstance(body.get("prompt"), list) else [body.get("prompt")]
-    if not all(prompt and isinstance(prompt, str) for prompt in prompts or ()):
+    elif not _is_text(body.get("prompt")):
         raise Unsupported("`prompt` must be text on Ollama: not empty, and not token ids.", param="prompt")
 
 

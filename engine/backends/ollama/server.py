@@ -109,10 +109,8 @@ async def pull(client: Client, origin: Origin) -> None:
                 async with contextlib.aclosing(lines(client, "/api/pull", body)) as steps:
                     async for step in steps:
                         status = step.get("status")
-                        if step.get("total", 0) > 1e6:
-                            display.update(
-                                f"{origin.name}, {status}", step.get("completed", 0), step["total"]
-                            )
+                        if (total := step.get("total", 0)) > 1e6:
+                            display.update(f"{origin.name}, {status}", step.get("completed", 0), total)
         except StokerError as error:
             raise _pull_failure(origin, error.message) from None
         if status != "success":

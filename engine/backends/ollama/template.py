@@ -12,6 +12,7 @@ import dataclasses
 import datetime
 import functools
 import json
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -85,17 +86,15 @@ class ChatTemplate:
     def _call_tag(self) -> str | None:
         """What precedes a tool call, if the template writes calls as the JSON that Ollama can parse."""
         function = {"name": "probe_name", "description": "probe_about", "parameters": {"properties": {}}}
-        tools, asked = [{"type": "function", "function": function}], [{"role": "user", "content": "Hi"}]
+        tools, question = [{"type": "function", "function": function}], [{"role": "user", "content": "Hi"}]
         made = {"name": "probe_call", "arguments": {"probe_key": 1}}
         calls = [{"id": "probe1234", "type": "function", "function": made}]
         with contextlib.suppress(InvalidRequest):
             turn = {"role": "assistant", "content": "", "tool_calls": calls}
-            prompt, whole = self.render(asked, tools=tools), self.render([*asked, turn], tools=tools)
+            prompt, whole = self.render(question, tools=tools), self.render([*question, turn], tools=tools)
             if "probe_about" in prompt and re.search(r'probe_call.*"probe_key":', whole, re.DOTALL):
-                shared = next(
-                    (i for i, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b), None
-                )
-                before = whole[len(prompt) if shared is None else shared :].partition("probe_call")[0]
+                shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071 - these are not paths
+                before = whole.removeprefix(shared).partition("probe_call")[0]
                 tags = re.findall(r"<[^<>{}]*(?:tool|function|python)[^<>{}]*>|\[TOOL_CALLS\]", before, re.I)
                 return tags[0] if tags else ""
         return None

@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from utils.deltas import Stops
+from utils.deltas import Stops, usage
 
 _FINISH_REASONS = {"": None, "eos_token": "stop", "stop_sequence": "stop"}
 
@@ -55,8 +55,7 @@ class Answer:
 
     def usage(self, prompt_tokens: int) -> dict[str, Any]:
         """The last chunk of a stream that was cut short. TGI sends one chunk for each token."""
-        counts = {"prompt_tokens": prompt_tokens, "completion_tokens": self._tokens}
-        return {**self._head, "choices": [], "usage": {**counts, "total_tokens": sum(counts.values())}}
+        return {**self._head, "choices": [], "usage": usage(prompt_tokens, self._tokens)}
 
     def _release(self, text: str, last: bool) -> tuple[str, bool]:
         """The text that is safe to send, and whether a stop string came after it."""

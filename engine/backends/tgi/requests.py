@@ -75,6 +75,5 @@ def _translate_completion(request: Request) -> None:
     if body.get("logprobs") is False:
         del body["logprobs"]
     fields.refuse(request, "TGI", "logprobs", "response_format", "guided_regex", hint=f"Use {CHAT}.")
-    prompt = body.get("prompt")
-    if not all(isinstance(part, str) for part in (prompt if isinstance(prompt, list) else [prompt])):
+    if not all(isinstance(part, str) for part in fields.listed(body.get("prompt"))):
         raise Unsupported(f"`prompt` must be text for TGI: {COMPLETIONS} takes no token ids.", param="prompt")

@@ -88,19 +88,17 @@ def _with_model_from(options: Options, planner: Planner) -> Planner:
 
 
 def _fetches_itself(name: str, options: Options, env: Mapping[str, str]) -> bool:
-    elsewhere = (
-        re.match(r"(?!https?:|hf:)\w+://", name) or env.get("VLLM_USE_MODELSCOPE", "").lower() == "true"
-    )
-    return bool(elsewhere) or options.value("load-format") in _OWN_DOWNLOADS
+    elsewhere = re.match(r"(?!https?:|hf:)\w+://", name)
+    modelscope = env.get("VLLM_USE_MODELSCOPE", "").lower() == "true"
+    return bool(elsewhere) or modelscope or options.value("load-format") in _OWN_DOWNLOADS
 
 
 def _parallelism(options: Options, gpus: int, weights: Weights | None) -> list[str]:
     """Split the model over every GPU that the other kinds of parallelism leave, as far as it divides."""
     if options.has("tensor-parallel-size"):
         return []
-    free = (
-        gpus // (options.number("pipeline-parallel-size") or 1) // (options.number("data-parallel-size") or 1)
-    )
+    stages, copies = options.number("pipeline-parallel-size"), options.number("data-parallel-size")
+    free = gpus // (stages or 1) // (copies or 1)
     if free < 2:
         return []
     config = read_json(weights.path / "config.json") if weights else {}

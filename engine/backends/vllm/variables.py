@@ -82,10 +82,8 @@ def _words(flag: str, kind: str, text: str) -> list[str]:
 
 def _speculative(env: Mapping[str, str]) -> dict[str, Any] | None:
     """The one object that has replaced these variables. vLLM tells a draft model's method from its name."""
-    if not any(
-        env.get(name, "0") != "0"
-        for name in ("SPECULATIVE_METHOD", "SPECULATIVE_MODEL", "NGRAM_PROMPT_LOOKUP_MAX")
-    ):
+    switches = ("SPECULATIVE_METHOD", "SPECULATIVE_MODEL", "NGRAM_PROMPT_LOOKUP_MAX")
+    if all(env.get(name, "0") == "0" for name in switches):
         return None
     read = {key: _read(name, env[name], kind) for name, (key, kind) in _SPECULATIVE.items() if name in env}
     config = {key: value for key, value in read.items() if value}

@@ -12,8 +12,7 @@ class Jobs:
     def __init__(self, output: Path, stamp: Stamp, url: str, results: Results) -> None:
         self._path = output.with_name(f"{output.name}.jobs")
         self._stamp, self._url = stamp, url
-        self.open: dict[int, dict[str, Any]] = {}
-        """By row, the latest job that has not been seen to end."""
+        self.open: dict[int, dict[str, Any]] = {}  # by row, the latest job that has not been seen to end
         for _, entry in stamped_lines(self._path):
             stamp.adopt(entry["batch"], self._path)
             row = entry["batch"]["row"]
@@ -21,13 +20,8 @@ class Jobs:
                 self.open[row] = entry
 
     def add(self, row: int, job: str, lowered_max_tokens: int | None) -> None:
-        entry = {
-            "id": job,
-            "url": self._url,
-            "lowered_max_tokens": lowered_max_tokens,
-            "batch": self._stamp.on(row),
-        }
-        self.open[row] = entry
+        entry = {"id": job, "url": self._url, "lowered_max_tokens": lowered_max_tokens}
+        entry = self.open[row] = {**entry, "batch": self._stamp.on(row)}
         with self._path.open("ab") as file:
             file.write(codec.line(entry))
 

@@ -27,8 +27,7 @@ class Stamp:
 
     input: str
     parameters: str
-    model: str | None = None
-    """None until the server or an earlier line has named it."""
+    model: str | None = None  # None until the server or an earlier line has named it
 
     def on(self, row: int) -> dict[str, Any]:
         return {"version": VERSION, "row": row, **asdict(self)}

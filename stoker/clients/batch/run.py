@@ -73,8 +73,7 @@ class BatchSummary:
     failed: int = 0
     cut_by_length: int = 0
     lowered: int = 0
-    resumed: int = 0
-    """Answered by an earlier run."""
+    resumed: int = 0  # answered by an earlier run
 
     def __str__(self) -> str:
         text = f"{self.rows:,} rows: {self.rows - self.failed:,} answered, {self.failed:,} failed, "

@@ -32,8 +32,7 @@ class Sample:
 class Measured:
     samples: list[Sample] = field(default_factory=list)
     most_in_flight: int = 0
-    cpu_share: float = 0.0
-    """Of one core, used by the thread that sends and reads."""
+    cpu_share: float = 0.0  # of one core, used by the thread that sends and reads
     loop_lags_s: list[float] = field(default_factory=list)
     """How late a timer fired, which is also how late an event may have been noticed."""
 

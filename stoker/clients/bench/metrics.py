@@ -85,11 +85,9 @@ def level_record(measured: Measured, price_per_hour: float | None) -> Record:
         return None if count is None else round(count / duration_s, 4)
 
     def cost(tokens: int | None) -> float | None:
-        return (
-            price_per_hour * duration_s / 3600 * 1e6 / tokens
-            if tokens and price_per_hour is not None
-            else None
-        )
+        if not tokens or price_per_hour is None:
+            return None
+        return price_per_hour * duration_s / 3600 * 1e6 / tokens
 
     return {
         "completed": len(good),

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from stoker.clients import codec
 from stoker.clients.bench.metrics import Record
@@ -20,15 +21,14 @@ def save_report(report: Record, path: Path) -> None:
 def load_report(path: str | os.PathLike[str]) -> Record:
     """Open a report that this or any earlier release wrote."""
     try:
-        report = codec.loads(Path(path).read_text("utf-8-sig"))
+        report: Any = codec.loads(Path(path).read_text("utf-8-sig"))
     except OSError as error:
         raise ClientError(f"Cannot read {path}: {error.strerror}.") from None
     except ValueError:
         report = None
-    if not (
-        isinstance(report, dict) and report.get("format") == FORMAT and isinstance(report.get("version"), int)
-    ):
+    ours = isinstance(report, dict) and report.get("format") == FORMAT
+    if not (ours and isinstance(report.get("version"), int)):
         raise ClientError(f"{path} is not a report of `stoker bench`.")
     if report["version"] > VERSION:
         raise ClientError(f"{path} has format version {report['version']}, which takes a newer Stoker.")
-    return report
+    return dict(report)

@@ -57,11 +57,10 @@ def _load(level: Record) -> str:
 
 
 def _cold_start(cold: Record) -> str:
+    first_ms, all_ms = _number(cold["ttft_ms"]), _number(cold["latency_ms"])
     if cold["error"]:
-        return f"Cold start: failed after {_number(cold['latency_ms'])} ms: {cold['error']['message'][:300]}"
-    return (
-        f"Cold start: first token in {_number(cold['ttft_ms'])} ms, all in {_number(cold['latency_ms'])} ms"
-    )
+        return f"Cold start: failed after {all_ms} ms: {cold['error']['message'][:300]}"
+    return f"Cold start: first token in {first_ms} ms, all in {all_ms} ms"
 
 
 def _throughput(levels: list[Record], priced: bool) -> Iterator[list[str]]:
@@ -69,16 +68,9 @@ def _throughput(levels: list[Record], priced: bool) -> Iterator[list[str]]:
     headings = [_heading(levels), "OK", "Failed", "Req/s", "Out tok/s", "All tok/s"]
     yield headings + (["Cost/1M out", "Cost/1M all"] if priced else [])
     for level in levels:
-        rates = (
-            _number(level[name]) for name in ("requests_per_s", "output_tokens_per_s", "total_tokens_per_s")
-        )
-        yield [
-            _load(level),
-            str(level["completed"]),
-            str(level["failed"]),
-            *rates,
-            *(_money(level[c]) for c in costs),
-        ]
+        rates = (level[name] for name in ("requests_per_s", "output_tokens_per_s", "total_tokens_per_s"))
+        counts = (str(level["completed"]), str(level["failed"]))
+        yield [_load(level), *counts, *map(_number, rates), *(_money(level[cost]) for cost in costs)]
 
 
 def _times(levels: list[Record]) -> Iterator[list[str]]:

@@ -40,8 +40,7 @@ class QueueDialect:
         self._transport = transport
         self._retries = retries
         self._submitting: set[asyncio.Task[str]] = set()
-        self.outstanding: set[str] = set()
-        """The jobs that have not been seen to end."""
+        self.outstanding: set[str] = set()  # the jobs that have not been seen to end
 
     async def models(self) -> list[str]:
         status = await self._wait(await self._submit({"openai_route": "/v1/models"}, None))
@@ -62,7 +61,7 @@ class QueueDialect:
         if isinstance(delay := status.get("delayTime"), int | float):
             reply.queue_delay_ms = delay
         if reply.response is None:
-            _pour(status.get("output") or [], reader)
+            _feed_outputs(status.get("output") or [], reader)
         reader.close()
 
     async def finish_submitting(self) -> None:
@@ -133,7 +132,7 @@ class QueueDialect:
         while True:
             answer = await self._ask("stream", job)
             items = answer.get("stream") or []
-            _pour([item.get("output") if isinstance(item, dict) else item for item in items], reader)
+            _feed_outputs([item.get("output") if isinstance(item, dict) else item for item in items], reader)
             if answer.get("status") in _FINAL and (reader.decoder.done or not items):
                 return
             since = time.monotonic() if items else since
@@ -151,7 +150,7 @@ class QueueDialect:
         return max(MIN_PAUSE_S, jobs / RUNPOD_POLLS_PER_S if limited else 0)
 
 
-def _pour(output: Any, reader: OpenAIReader) -> None:
+def _feed_outputs(output: Any, reader: OpenAIReader) -> None:
     for item in output if isinstance(output, list) else [output]:
         if isinstance(item, str):
             reader.feed(item.encode(errors="replace"))

@@ -72,11 +72,8 @@ def _elements(text: IO[str]) -> Values:
     line = start = 1
     size, previous, in_array = 0, "", False
     for token in _tokens(text):
-        if (
-            not token.strip("\ufeff\x1a\x00").strip()
-            or token.startswith(("//", "#"))
-            or FENCE.fullmatch(token)
-        ):
+        blank = not token.strip("\ufeff\x1a\x00").strip()
+        if blank or token.startswith(("//", "#")) or FENCE.fullmatch(token):
             line += token.count("\n")
             parts += " " if parts and size <= MAX_ROW_CHARS else ""
             continue

@@ -19,14 +19,8 @@ _AMOUNTS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_pena
 _KNOWN_KEYS = {"id", "custom_id", "input", "prompt", "messages", "system", "sampling_params", "stop"}
 _KNOWN_KEYS |= {*_COUNTS, *_AMOUNTS}
 # These say how a worker delivers an answer, which is the client's to choose.
-_DELIVERY_KEYS = {
-    "stream",
-    "stream_options",
-    "max_batch_size",
-    "min_batch_size",
-    "batch_size_growth_factor",
-    "use_openai_format",
-}
+_BATCHING_KEYS = ("max_batch_size", "min_batch_size", "batch_size_growth_factor")
+_DELIVERY_KEYS = {"stream", "stream_options", "use_openai_format", *_BATCHING_KEYS}
 
 
 class BadRow(ValueError):
@@ -35,16 +29,14 @@ class BadRow(ValueError):
 
 @dataclass
 class Row:
-    index: int
-    """Its place among the file's rows, from 0. Blank lines are not rows."""
+    index: int  # its place among the file's rows, from 0. Blank lines are not rows
     line: int
     id: str | int | float
     problem: str | None = None
     content: str | list[Any] = ""
     parameters: dict[str, Any] = field(default_factory=dict)
     system: str | None = None
-    chat: bool | None = None
-    """Whether the row itself asks for chat; None leaves that to the options."""
+    chat: bool | None = None  # whether the row itself asks for chat; None leaves that to the options
 
     def body(self, defaults: dict[str, Any], chat: bool, system: str | None = None) -> dict[str, Any]:
         """The OpenAI request. What the row says wins over the arguments."""

@@ -29,8 +29,7 @@ class InputFile:
 
     def __init__(self, path: Path, text: IO[str], digest: str, options: Options) -> None:
         self.path = path
-        self.digest = digest
-        """SHA-256 of the file's bytes."""
+        self.digest = digest  # SHA-256 of the file's bytes
         self._text = text
         self._column = options.column
         self._format = options.format or _SUFFIXES.get(path.suffix.lower()) or self._sniff()

@@ -12,6 +12,7 @@ from utils.errors import InvalidRequest, Unsupported, first_mistake
 MAX_BEST_OF = 2
 MAX_TOP_N = 5
 _ADDED_TOKENS = 2  # a tokenizer may add this many to a text, which has no more tokens than bytes
+_SAME_NAME = {"top_k", "top_p", "typical_p", "repetition_penalty", "frequency_penalty"}
 _SEEDS = 2**31 - 1  # TGI's seeds have 64 bits, and every engine takes one below this
 
 
@@ -90,9 +91,7 @@ def translated(inputs: str, params: Parameters, backend: Backend) -> dict[str, A
         "seed": None if params.seed is None else params.seed % _SEEDS,
         "logprobs": params.top_n_tokens or (1 if scored else None),
         "truncate_prompt_tokens": params.truncate if cuts else None,
-        **params.model_dump(
-            include={"top_k", "top_p", "typical_p", "repetition_penalty", "frequency_penalty"}
-        ),
+        **params.model_dump(include=_SAME_NAME),
         **(_constraint(params.grammar) if params.grammar else {}),
     }
     return {name: value for name, value in body.items() if value is not None}

@@ -68,10 +68,9 @@ class _Worker:
             async with serving(self.handler, life) as server:
                 worker = sdk.Worker(routes, self.vast, gate, server.session)
                 async with worker.running(self.server.host, self.began):
+                    ends = (self._engine_fails(), self._serve(worker, gate, server), life.stop.wait())
                     try:
-                        await aio.first_of(
-                            self._engine_fails(), self._serve(worker, gate, server), life.stop.wait()
-                        )
+                        await aio.first_of(*ends)
                     finally:
                         await life.drain(finish=gate.open and life.stop.is_set())
 
