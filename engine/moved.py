@@ -3,6 +3,8 @@
 import importlib
 import sys
 
+from utils import job, routes
+
 _MOVED = {
     "engine.client": "engine.calls.client",
     "engine.profile": "engine.calls.profile",
@@ -16,3 +18,6 @@ for _old, _new in _MOVED.items():
     _package, _, _name = _old.rpartition(".")
     sys.modules[_old] = importlib.import_module(_new)
     setattr(sys.modules[_package], _name, sys.modules[_old])
+
+for _name in ("COMPLETIONS", "EMBEDDINGS", "RESPONSES", "MESSAGES", "COUNT_TOKENS", "RERANK", "TOKENIZE"):
+    vars(job)[_name] = vars(sys.modules["engine.request"])[_name] = getattr(routes, _name)

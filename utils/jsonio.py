@@ -79,16 +79,16 @@ def too_wide(text: str) -> bool:
     return any(total > MAX_VALUES for total in itertools.accumulate(counts))
 
 
-def read_object(text: str, name: str, example: str = "") -> dict[str, Any]:
+def read_object(text: str, name: str, hint: str = "") -> dict[str, Any]:
     """A caller's JSON object, or InvalidRequest. `name` says what the text is, for the error."""
     if too_wide(text):
         raise TooLarge(f"{name} holds more than the limit of {MAX_VALUES:,} JSON values.")
     try:
         value = loads(text)
     except ValueError as error:
-        raise InvalidRequest(f"{name} is not valid JSON: {error}.") from None
+        raise InvalidRequest(f"{name} is not JSON: {error}.") from None
     if not isinstance(value, dict):
-        raise InvalidRequest(f"{name} must be one JSON object{example and f', such as {example}'}.")
+        raise InvalidRequest(f"{name} must be a JSON object.{hint}")
     return value
 
 

@@ -12,6 +12,7 @@ class Profile:
     slots: int
     context: int | None = None  # tokens per request
     listing: list[dict[str, Any]] = field(default_factory=list)  # the engine's own /v1/models entries
+    details: dict[str, Any] = field(default_factory=dict)  # for released backends; Stoker never reads it
     digest: str | None = None  # of the default model, where the engine gives one
 
     @property

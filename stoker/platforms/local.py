@@ -34,7 +34,7 @@ def read_job(path: Path) -> dict[str, Any]:
 
 def parse_job(source: str, name: str) -> dict[str, Any]:
     """`{"input": {...}}`, as RunPod takes it, or the input alone."""
-    given = jsonio.read_object(source, name, example='{"input": {"prompt": "Hello"}}')
+    given = jsonio.read_object(source, name, hint=' Give one object, such as {"input": {"prompt": "Hi"}}.')
     return {"id": "local_test", **(given if "input" in given else {"input": given})}
 
 

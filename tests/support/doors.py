@@ -148,7 +148,8 @@ class RawQueue(FakeQueue):
             return web.Response(status=204)
         one = b'{"input":%b,"id":"%b"}' % (job.input, job.id.encode())
         job.input = None
-        return web.Response(body=b"[%b]" % one if "batch_size" in request.query else one)
+        body = b"[%b]" % one if "batch_size" in request.query else one
+        return web.Response(body=body, content_type="application/json")
 
 
 @contextlib.asynccontextmanager

@@ -46,6 +46,7 @@ class FakeEngine:
         self.gate = asyncio.Semaphore(slots)
         self.calls, self.other_calls = [], []
         self.inside = self.most_inside = 0
+        self.health_fault = None  # "hang", or a status
 
     def routes(self):
         return [
@@ -59,6 +60,10 @@ class FakeEngine:
         ]
 
     async def health(self, _):
+        if self.health_fault == "hang":
+            await asyncio.Event().wait()
+        if self.health_fault:
+            return web.Response(status=self.health_fault)
         if time.perf_counter() < self.ready_at:
             return web.json_response({"error": {"message": "Loading model", "code": 503}}, status=503)
         return web.json_response({"status": "ok"})

@@ -252,3 +252,51 @@ asyncio.run(main())
         command = [sys.executable, "-W", "error::ResourceWarning", "-c", program]
         done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == (" w0\n w0\n", "")
+
+
+@pytest.mark.parametrize(
+    ("reused", "works_s", "sent"), [(True, 0, 2), (True, 0.5, 1), (False, 0, 1), (False, 0.5, 1)]
+)
+@pytest.mark.parametrize("stream", [False, True])
+async def test_only_a_reused_connection_that_fails_at_once_is_tried_again(
+    fake, monkeypatch, stream, reused, works_s, sent
+):
+    arrivals = []
+
+    async def complete(request):
+        if (await request.json())["prompt"] == "cut":
+            arrivals.append(request)
+            await asyncio.sleep(works_s)
+            request.transport.abort()
+        reply = web.json_response({"choices": []})
+        if not reused:
+            reply.force_close()
+        return reply
+
+    async with serve([web.post("/v1/completions", complete)]) as url:
+        monkeypatch.setenv("ENGINE_URL", url)
+        await generate({"prompt": "first"})
+        (error,) = await generate({"prompt": "cut", "stream": stream})
+    assert (error["type"], len(arrivals)) == ("engine_unavailable", sent)
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/v1/responses", {"input": "Hi"}),
+        ("/v1/messages", {"messages": HI, "tool_choice": {"type": "none"}}),
+    ],
+)
+@pytest.mark.parametrize(
+    "choice", [{}, {"delta": None}, {"delta": {"tool_calls": [{}]}}, {"delta": "secret"}]
+)
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_malformed_chunk_is_the_engines_error(monkeypatch, route, body, choice, stream):
+    async def chat(_):
+        return web.Response(text=f"data: {json.dumps({'choices': [choice]})}\n\n{FINISHED}")
+
+    async with serve([web.post("/v1/chat/completions", chat)]) as url:
+        monkeypatch.setenv("ENGINE_URL", url)
+        monkeypatch.setenv("ENGINE", "llama.cpp")
+        error = (await generate({"route": route, "body": {**body, "stream": stream}}))[-1]
+    assert (error["status"], error["type"]) == (502, "engine_error") and "secret" not in error["error"]

@@ -36,7 +36,7 @@ async def start(tmp_path_factory):
                 await stack.aclose()
                 env = environment(kind, setup, tmp_path_factory.mktemp(setup))
                 current[kind, setup] = await stack.enter_async_context(running(env))
-            await current[kind, setup].ready()
+            await current[kind, setup].link.ready()
 
         yield switch
 

@@ -28,3 +28,17 @@ async def test_short_pauses_of_the_engine_never_cancel_a_poll(monkeypatch):
     link.opened = lambda: asyncio.sleep(0)
     await loop.Loop(None, queue, life, set()).run()
     assert set(outcomes) == {"answered"}
+
+
+async def test_stop_signals_are_still_followed_after_a_fault(monkeypatch):
+    life, logged = Lifecycle(Settings.load({})), []
+    monkeypatch.setattr(loop.log, "exception", logged.append)
+
+    async def stops():
+        if not logged:
+            raise RuntimeError
+        life.stop.set()
+        return []
+
+    await loop.Loop(None, types.SimpleNamespace(stops=stops), life, set()).run()
+    assert "stop signals" in logged[0]

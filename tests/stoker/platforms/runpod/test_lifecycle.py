@@ -261,3 +261,22 @@ async def test_a_worker_that_was_frozen_past_its_deadlines_carries_on(fake):
         await worker.until(lambda: job.results and worker.queue.polls > polls)
         assert text("".join(job.output)) == words(40)
         assert (await worker.run(SHORT)).output
+
+
+@pytest.mark.parametrize("loop", ["stoker", "sdk"])
+async def test_either_loop_counts_tokens_as_health(fake, loop):
+    async with queue_worker({"ENGINE_URL": fake.url, "WORKER_LOOP": loop, "STALL_TIMEOUT": 1}) as worker:
+        job = worker.queue.put({"prompt": "Hi", "max_tokens": 400, "stream": True, "fake": {"gap": 0.02}})
+        await worker.until(lambda: job.posts)
+        fake.health_fault = 503  # the stream outlasts the next check and its patience
+        await worker.until(lambda: job.results)
+        fake.health_fault = None
+        assert text(job.sse) == words(400) and "health check" not in worker.log()
+
+
+async def test_the_sdk_loop_frees_the_slot_of_a_cancelled_job(fake):
+    async with queue_worker({"ENGINE_URL": fake.url, "WORKER_LOOP": "sdk"}) as worker:
+        job = worker.queue.put(STALLS)
+        await worker.until(lambda: job.posts)
+        worker.queue.stop(job)
+        await worker.until(lambda: fake.calls[0].cut and f"job {job.id} cancelled" in worker.log())

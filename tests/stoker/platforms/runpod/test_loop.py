@@ -49,7 +49,8 @@ async def test_a_broken_stream_posts_an_error_event_and_then_fails(worker):
 async def test_the_first_token_goes_at_once_and_the_rest_merge_behind_it(worker, fake):
     worker.queue.faults["stream"].append(held := asyncio.Event())
     job = worker.queue.put(stream(20, gap=0.02))
-    await worker.until(lambda: f"job {job.id} completed" in worker.log())
+    await worker.until(lambda: fake.calls and fake.calls[0].ended)
+    await worker.run({"prompt": "Hi", "max_tokens": 1})  # by its end, the worker has read the first answer
     held.set()
     await worker.until(lambda: job.results)
     assert len(job.posts) == 2
@@ -222,6 +223,7 @@ async def test_the_log_has_timings_and_content_only_on_request(fake, log_content
     }
     async with queue_worker(env) as worker:
         job = await worker.run({**stream(3, token="answer-word"), "prompt": "prompt-word"})
+        await worker.until(lambda: f"job {job.id} completed" in worker.log())
         log = worker.log()
     (line,) = [line for line in log.splitlines() if f"job {job.id} completed" in line]
     assert all(part in line for part in ("wait", "first token", "tokens/s"))

@@ -1,0 +1,145 @@
+"""A pool of engines, and the supervisor of each."""
+
+import asyncio
+import contextlib
+import errno
+import socket
+import threading
+
+import psutil
+import pytest
+from aiohttp import web
+
+from engine import LlamaCPPEngine
+from engine.backends.llamacpp import LlamaCpp
+from engine.pool import Pool
+from engine.runtime import supervisor
+from engine.runtime.supervisor import Supervisor
+from tests.support import models
+from tests.support.fake_engine import FakeEngine, words
+from tests.support.fake_queue import text
+from tests.support.net import free_port, serve, until
+from tests.support.worker import FAKE_ENGINE, Child, alive
+from utils import JobInput
+from utils.errors import ConfigError
+from utils.routes import EMBEDDINGS
+from utils.settings import Settings
+
+SHORT = {"prompt": "Hi", "max_tokens": 1}
+OWN_ENGINE = {"ENGINE_COMMAND": FAKE_ENGINE, "ENGINE_ARGS": "-m paced"}
+
+
+@pytest.fixture(autouse=True)
+def _checks_often(monkeypatch):
+    monkeypatch.setattr(supervisor, "_HEALTH_INTERVAL_S", 0.05)
+
+
+async def generate(fields):
+    return [output async for output in LlamaCPPEngine().generate(JobInput(fields))]
+
+
+async def test_each_route_has_its_engine_and_that_engines_slots(fake):
+    embedder = FakeEngine()
+    async with serve(embedder.routes()) as url:
+        pool = Pool(Settings(engine_url=fake.url, max_concurrency=1))
+        pool.add(Supervisor(Settings(engine_url=url, max_concurrency=2, served_model_name="e")), [EMBEDDINGS])
+        async with pool:
+            await pool.ready()
+            stuck = asyncio.create_task(generate({"prompt": "Hi", "fake": {"fault": "silent"}}))
+            await until(lambda: fake.inside)
+            (reply,) = await generate({"route": EMBEDDINGS, "body": {"input": "Hi"}})
+            assert (reply["model"], pool.slots, embedder.calls) == ("e", 3, [])
+    assert (await stuck)[0]["status"] == 503
+
+
+async def test_a_real_engine_stops_and_starts_again_and_jobs_wait_meanwhile():
+    async with Pool(Settings(max_model_len=256)) as pool:
+        await pool.ready()
+        first = psutil.Process(pool.main._process.pid)
+        await pool.main.stop()
+        assert not alive([first]) and not pool.is_open and not pool.failure
+        waiting = asyncio.create_task(generate(SHORT))
+        pool.main.start()
+        pool.main.start()
+        assert (await waiting)[0]["usage"]["completion_tokens"] == 1
+        second = psutil.Process(pool.main._process.pid)
+        assert [child for child in psutil.Process().children() if "llama" in child.name()].count(second) == 1
+    assert not alive([second]) and pool.main.restarts == 0
+
+
+async def test_a_supervisor_that_gave_up_can_start_again(tmp_path):
+    program = tmp_path / "engine"
+    async with Pool(Settings.load({**OWN_ENGINE, "ENGINE_COMMAND": str(program)})) as pool:
+        assert isinstance(await pool.failed(), ConfigError)
+        program.write_text(f'#!/bin/sh\nexec {FAKE_ENGINE} "$@"\n')
+        program.chmod(0o755)
+        pool.main.start()
+        assert (await generate(SHORT))[0]["choices"][0]["text"] == words(1)
+
+
+async def test_the_port_is_held_while_the_model_is_fetched(monkeypatch):
+    ports, fetched, plan = [], threading.Event(), LlamaCpp.plan
+
+    def slow_plan(self, planner):
+        ports.append(planner.port)
+        fetched.wait(60)
+        return plan(self, planner)
+
+    monkeypatch.setattr(LlamaCpp, "plan", slow_plan)
+    async with Pool(Settings.load(OWN_ENGINE)) as pool:
+        await until(lambda: ports)
+        with pytest.raises(OSError) as taken:
+            socket.create_server(("127.0.0.1", ports[0])).close()
+        fetched.set()
+        await pool.ready()
+    assert taken.value.errno == errno.EADDRINUSE
+
+
+@pytest.mark.parametrize("fault", ["hang", 503])
+async def test_progress_counts_as_health(fake, fault):
+    async with Pool(Settings(engine_url=fake.url, stall_timeout=1)) as pool:
+        await pool.ready()
+        fake.health_fault = fault
+        outputs = await generate({"prompt": "Hi", "max_tokens": 150, "stream": True, "fake": {"gap": 0.02}})
+        assert (text("".join(outputs)), pool.main.restarts) == (words(150), 0)
+        await until(lambda: pool.main.restarts)  # with no progress, the check counts again
+
+
+@pytest.mark.parametrize(("before", "after"), [(3, 1), (1, 2)])
+async def test_a_server_that_comes_back_is_used_with_its_new_slots(before, after):
+    port = free_port()
+
+    @contextlib.contextmanager
+    def server(slots):
+        flags = ("-m", models.demo_gguf(), "--port", port, "-np", slots, "-c", 256 * slots)
+        with Child([str(word) for word in (models.llama_server(), *flags)]) as child:
+            yield child
+
+    async with Pool(Settings(engine_url=f"http://127.0.0.1:{port}")) as pool:
+        link, most = pool.link(), 0
+        with server(before) as child:
+            await child.until(lambda: pool.is_open)
+            await generate(SHORT)
+            assert link.slots == before
+        with server(after) as child:
+            await child.until(lambda: pool.is_open and link.slots == after)
+            jobs = asyncio.gather(*(generate({**SHORT, "max_tokens": 8}) for _ in range(4)))
+            while not jobs.done():
+                most = max(most, link.running)
+                await asyncio.sleep(0.001)
+    assert most == after and all("choices" in reply for (reply,) in jobs.result())
+
+
+async def test_new_slots_are_noticed_though_no_check_saw_the_server_away(fake):
+    props = {"total_slots": 4}
+
+    async def report(_):
+        return web.json_response(props)
+
+    async with (
+        serve([web.get("/props", report), *fake.routes()]) as url,
+        Pool(Settings(engine_url=url, engine="llama.cpp")) as pool,
+    ):
+        await until(lambda: pool.slots == 4)
+        props["total_slots"] = 2
+        await until(lambda: pool.slots == 2)
