@@ -85,7 +85,7 @@ async def first_of(*waits: Awaitable[Any]) -> None:
 
 
 async def all_of(waits: Iterable[Awaitable[T]]) -> list[T]:
-    """Their results, in order. The first failure cancels the rest."""
+    """The results, in order. The first failure cancels the rest."""
     tasks = [asyncio.ensure_future(wait) for wait in waits]
     try:
         return await asyncio.gather(*tasks)

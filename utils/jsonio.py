@@ -27,7 +27,7 @@ def loads(raw: bytes | str) -> Any:
     """
     if len(raw) < _LARGE_BYTES or not gc.isenabled():
         return _parsed(raw)
-    gc.disable()  # it would walk the growing document again and again, for several times the parser's cost
+    gc.disable()  # the collector would walk the growing document repeatedly, at several times the cost
     try:
         return _parsed(raw)
     finally:

@@ -44,7 +44,7 @@ async def outputs(link: Link, request: Request) -> AsyncGenerator[Any, None]:
             yield fanout.joined(request, await aio.all_of(_reply(link, part, profile) for part in parts))
     except StokerError:
         raise
-    except (LookupError, TypeError, AttributeError, ValueError) as error:  # its text may quote the answer
+    except (LookupError, TypeError, AttributeError, ValueError) as error:  # which may quote the answer
         message = f"The engine's answer on {request.path} has the wrong form ({type(error).__name__})."
         raise EngineError(message, status=502) from error
 

@@ -123,7 +123,7 @@ class _Partial:
 
     def complete(self, pool: ThreadPoolExecutor, meter: Meter) -> None:
         name, resumed = self.item.target.name, self.bytes_done > 0
-        # It stays open after a failure: threads may still write to it, and its number must not be reused.
+        # The file stays open after a failure: threads may still write, so its number must not be reused.
         fd = os.open(self._data, os.O_RDWR | os.O_CREAT, 0o666)
         intact = self._fill(fd, pool, meter)
         if not intact and resumed:  # a power cut can lose data that the journal counts

@@ -33,7 +33,7 @@ def run(function: str, purpose: str, /, **arguments: Any) -> Any:
     request = json.dumps({"function": function, "purpose": purpose, "arguments": arguments})
     pipe = subprocess.PIPE
     try:
-        # Its own session keeps Ctrl-C for the parent; the request goes by pipe because it holds a token.
+        # A new session keeps Ctrl-C for the parent; the request goes by pipe because it holds a token.
         process = subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, env=_env(), start_new_session=True
         )

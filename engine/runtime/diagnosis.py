@@ -64,8 +64,8 @@ class Patterns(NamedTuple):
     notes: tuple[str, ...] = ()  # lines that name no cause, though they may seem to
     exceptions: tuple[str, ...] = ()  # the line to quote when the cause is unknown
     # In the log of a server that Stoker did not start:
-    load: tuple[str, ...] = ()  # it is ready
-    error: tuple[str, ...] = ()  # its last words: never a bare "Error:" or a traceback
+    load: tuple[str, ...] = ()  # the server is ready
+    error: tuple[str, ...] = ()  # the server has failed: never a bare "Error:" or a traceback
     info: tuple[str, ...] = ()  # progress
     # In a failed request's message:
     overflows: tuple[str, ...] = ()  # with the groups `limit`, and perhaps `prompt` and `output`

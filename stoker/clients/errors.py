@@ -23,7 +23,7 @@ _TGI_STATUSES = {"validation": 422, "overloaded": 429, "generation": 424, "incom
 
 
 class ClientError(Exception):
-    """Its text is one sentence that names the cause."""
+    """The text is one sentence that names the cause."""
 
 
 class RequestFailed(ClientError):

@@ -75,7 +75,7 @@ class Transport(ABC):
             return RequestFailed(f"Cannot reach {base}: {reason}.", errors.UNREACHABLE)
         if isinstance(error, asyncio.TimeoutError):
             return RequestFailed(f"{base} was silent for {self.timeout_s:g} s (--timeout).", errors.TIMEOUT)
-        if isinstance(error, aiohttp.ClientResponseError):  # its text holds the URL's query
+        if isinstance(error, aiohttp.ClientResponseError):  # this error's text holds the URL's query
             reason = error.message
         return RequestFailed(f"The connection to {base} was lost: {reason}.", errors.CONNECTION_LOST)
 

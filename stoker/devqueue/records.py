@@ -34,7 +34,7 @@ class Worker:
     has_polled: bool = False
     has_finished_a_job: bool = False
     unhealthy: bool = False
-    retiring: bool = False  # it is given no more jobs
+    retiring: bool = False  # the worker is given no more jobs
 
 
 @dataclass(slots=True)

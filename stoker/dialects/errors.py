@@ -38,7 +38,7 @@ def event(shape: Shape, error: StokerError, settings: Settings) -> str | dict[st
     if dialect is Dialect.VLLM:
         return jsonio.dumps({"error": error.details()}).decode() + settings.delimiter
     if dialect is Dialect.TOKENS:
-        # Its readers index `choices` without looking, and the stock SDK fails the job with this `error`.
+        # Old clients index `choices` without looking, and the stock SDK fails the job with this `error`.
         return {"choices": [{"tokens": []}], "error": jsonio.dumps(error.details()).decode()}
     if shape.traits.last_events:
         return sse.frame({"error": error.details(), "type": "error"}, "error")

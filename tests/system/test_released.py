@@ -37,8 +37,8 @@ CLIENT_FLAGS = "--chat --extra-body --model --api-key --dialect --timeout --form
 COMMANDS = {
     "batch": f"{CLIENT_FLAGS} --url --output -o --concurrency --system --n --max-tokens --temperature --stop "
     "--retries",
-    "bench": f"{CLIENT_FLAGS} --concurrency --rate --requests --input-tokens --output-tokens --prompts --seed "
-    "--warmup --ignore-eos --best-of --logprobs --max-ttft-ms --price-per-hour --json --plot",
+    "bench": f"{CLIENT_FLAGS} --concurrency --rate --requests --input-tokens --output-tokens --prompts "
+    "--seed --warmup --ignore-eos --best-of --logprobs --max-ttft-ms --price-per-hour --json --plot",
     "check": "",
     "dev": "--host --port --workers --latency-ms --command --handler",
     "fetch": "--token-file",

@@ -81,7 +81,7 @@ def _lora_modules(text: str, _: Mapping[str, str]) -> list[str]:
 
 _Reader = Callable[[str, Mapping[str, str]], Any]
 
-# Their variable -> Stoker's field, the engine that it applies to (None for any), and how its value is read.
+# A variable -> Stoker's field, the engine that it applies to (None for any), and how its value is read.
 _ALIASES: dict[str, tuple[str, str | None, _Reader | None]] = {
     "OPENAI_SERVED_MODEL_NAME_OVERRIDE": ("served_model_name", None, None),
     "HUGGING_FACE_HUB_TOKEN": ("hf_token", None, None),

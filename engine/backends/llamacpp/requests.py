@@ -14,7 +14,7 @@ _NAME, _TRUNCATE = "llama.cpp", "truncate_prompt_tokens"
 
 
 class Model(NamedTuple):
-    takes_tools: bool = True  # its chat template has a place for them
+    takes_tools: bool = True  # the chat template has a place for them
     adapters: tuple[str, ...] = ()
 
 

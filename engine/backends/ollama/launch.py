@@ -62,7 +62,7 @@ def plan(planner: Planner) -> tuple[Launch, Origin]:
     if origin.weights:
         env["OLLAMA_GO_TEMPLATE"] = "1"  # from 0.30 on it may prefer the GGUF's, which Stoker has applied
     if not os.access(os.environ.get("HOME", ""), os.W_OK):
-        env["HOME"] = str(settings.cache_dir / "ollama")  # it writes a key there, or exits
+        env["HOME"] = str(settings.cache_dir / "ollama")  # Ollama writes a key there, or exits
     serve = [] if "serve" in program[1:] else ["serve"]
     return Launch([*program, *serve, *flags.words], env, weights=origin.weights, slots=slots), origin
 

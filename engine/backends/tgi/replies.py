@@ -70,5 +70,5 @@ def _tidy_calls(choice: dict[str, Any], message: dict[str, Any]) -> None:
     if choice["finish_reason"] == "stop":
         choice["finish_reason"] = "tool_calls"
     for call in message["tool_calls"]:
-        call["id"] = f"call_{os.urandom(8).hex()}"  # its own is always "0"
+        call["id"] = f"call_{os.urandom(8).hex()}"  # TGI's own is always "0"
         call["function"].pop("description", None)

@@ -137,7 +137,7 @@ def _environment(planner: Planner, env: Mapping[str, str]) -> dict[str, str]:
         "TRITON_CACHE_DIR": str(kept / "triton"),
         "FLASHINFER_WORKSPACE_BASE": str(kept / "flashinfer"),
     }
-    if sys.platform == "linux":  # its workers would otherwise listen for each other on every interface
+    if sys.platform == "linux":  # vLLM's workers would otherwise listen for each other on every interface
         wanted |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     if not {"HF_HOME", "HUGGINGFACE_HUB_CACHE"} & env.keys():  # for draft models and tokenizers
         wanted["HF_HUB_CACHE"] = str(kept / "hub")

@@ -18,7 +18,7 @@ PATTERNS = Patterns(
         (Cause.MODEL, r"Invalid repository ID|failed to load model"),
         (Cause.OPTION, r"validation errors? for \w+Config"),
     ),
-    notes=(r"\b(DEBUG|INFO|WARNING) \d\d-\d\d \d\d:",),  # they list options and give advice on memory
+    notes=(r"\b(DEBUG|INFO|WARNING) \d\d-\d\d \d\d:",),  # these list options and give advice on memory
     exceptions=(r"\bERROR .*\] [\w.]+(Error|Exception): ",),
     load=(r"Application startup complete\.",),
     error=(

@@ -24,12 +24,12 @@ _DELIVERY_KEYS = {"stream", "stream_options", "use_openai_format", *_BATCHING_KE
 
 
 class BadRow(ValueError):
-    """Its text finishes the sentence "Line 7 is skipped: ..."."""
+    """The text finishes the sentence "Line 7 is skipped: ..."."""
 
 
 @dataclass
 class Row:
-    index: int  # its place among the file's rows, from 0. Blank lines are not rows
+    index: int  # the place among the file's rows, from 0. Blank lines are not rows
     line: int
     id: str | int | float
     problem: str | None = None

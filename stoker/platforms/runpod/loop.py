@@ -183,7 +183,7 @@ class Loop:
             if task := self._tasks_by_id.pop(job_id, None):
                 self._pinged.remove(job_id)
                 task.cancel()
-            else:  # it may have overtaken the reply that brings its job
+            else:  # the signal may have overtaken the reply that brings its job
                 self._early_stops[job_id] = now + _EARLY_STOP_MEMORY_S
         if not ids:
             await asyncio.sleep(0.5 - (now - began))

@@ -20,7 +20,7 @@ _WAIT_S = 3
 
 def report(error: ConfigError) -> None:
     name, wanted = "REPORT_STARTUP_ERROR", True
-    with contextlib.suppress(ConfigError):  # it is read apart from the others, which may be the error
+    with contextlib.suppress(ConfigError):  # read alone, since another setting may be the error
         wanted = Settings.load({name: environ.lenient_environment().get(name, "")}).report_startup_error
     if wanted:
         log.error("The worker cannot start, and fails one waiting job to say so.")

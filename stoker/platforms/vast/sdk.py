@@ -65,7 +65,7 @@ def load() -> None:
 
 
 def _without_signature(record: logging.LogRecord) -> bool:
-    if str(record.msg).startswith("Signature error"):  # it quotes the caller at any length
+    if str(record.msg).startswith("Signature error"):  # the SDK quotes the caller at any length
         record.msg = "Refused a request with a bad signature."
     return True
 
@@ -110,7 +110,7 @@ class Worker:
             self._sdk = vastai.Worker(vastai.WorkerConfig(handlers=handlers, lifecycle=self._lifecycle()))
         except ValueError as error:
             raise ConfigError(f"Vast's SDK does not accept a variable, likely UNSECURED: {error}.") from None
-        finally:  # it turns on debug logging for the whole process
+        finally:  # the SDK turns on debug logging for the whole process
             root.setLevel(level)
             root.handlers[:] = outputs
         self._sdk.routes = [web.post(route.path, gate.guard(route.handler)) for route in self._sdk.routes]
