@@ -34,7 +34,8 @@ class _Engine:
                 self._settings = self._settings or Settings.load()
                 link = pool.attached(self._settings)
             checked = request.build(job_input, link.settings, link.backend.native_routes)
-            checked.scope = scope.current.get() or checked.scope
+            if (job := scope.current.get()) and not job.ended:
+                checked.scope = job
             call = Call(exchange.outputs(link, checked), checked.scope, link.calls)
             try:
                 async for output in call:

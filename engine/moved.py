@@ -19,5 +19,6 @@ for _old, _new in _MOVED.items():
     sys.modules[_old] = importlib.import_module(_new)
     setattr(sys.modules[_package], _name, sys.modules[_old])
 
+vars(sys.modules["engine.request"])["ROUTES"] = tuple(routes.ENGINE_ROUTES)
 for _name in ("COMPLETIONS", "EMBEDDINGS", "RESPONSES", "MESSAGES", "COUNT_TOKENS", "RERANK", "TOKENIZE"):
     vars(job)[_name] = vars(sys.modules["engine.request"])[_name] = getattr(routes, _name)

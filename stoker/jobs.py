@@ -64,6 +64,11 @@ class Job:
         level = logging.WARNING if self.scope.error else logging.INFO
         log.log(level, "job %s %s: %s", self.id, outcome, self.scope.summary())
 
+    def abandon(self) -> None:
+        """Stop the handler if it still runs. A job that has not ended counts as cancelled."""
+        self.scope.tripwire.trip(errors.EngineUnavailable("The job was stopped."))
+        self.end(ConnectionResetError())
+
     async def outputs(self, handler: Handler) -> AsyncGenerator[Any, None]:
         """The outputs in the job's own dialect, or a StokerError. Afterwards the job holds no slot."""
         scope.current.set(self.scope)

@@ -34,8 +34,16 @@ class Tripwire:
         """Make the block that is waiting now, or else the next one, raise `error`."""
         if not self._tripped:
             self._tripped = error
-            if self._task:
-                self._task.cancel()
+            self._interrupt()
+
+    def _interrupt(self) -> None:
+        if self._task:
+            self._task.cancel()
+            if sys.version_info < (
+                3,
+                11,
+            ):  # cancellations are not counted, so an inner block may take this one
+                asyncio.get_running_loop().call_later(0.5, self._interrupt)
 
 
 class Watchdog(Tripwire):
@@ -63,9 +71,7 @@ class Watchdog(Tripwire):
     def _tick(self) -> None:
         self._ticks += 1
         self._timer = asyncio.get_running_loop().call_later(self._tick_s, self._tick)
-        if self._task and self._tripped and sys.version_info < (3, 11):
-            self._task.cancel()  # cancellations are not counted yet, so an inner watchdog may have taken ours
-        elif self._task and self._ticks > self._allowed_ticks:
+        if self._task and self._ticks > self._allowed_ticks:
             self.trip(self._error())
 
 

@@ -37,7 +37,6 @@ class ErrorItem(dict[str, Any]):
 class StokerError(Exception):
     status = 500
     type = "internal_error"
-    hits_every_request = False  # the engine failed all that it held, so this request may not be to blame
 
     def __init__(
         self, message: str, *, param: str | None = None, status: int | None = None, type: str | None = None

@@ -1,6 +1,7 @@
 """The one reader of a job's input: `Shape` for the doors, and `JobInput`, which validates, for handlers."""
 
 import contextlib
+import copy
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
@@ -101,7 +102,7 @@ class JobInput:
         self.method = fields.method
 
         self.openai_route = shape.route or None
-        self.openai_input: dict[str, Any] | None = shape.body
+        self.openai_input: dict[str, Any] | None = copy.copy(shape.body)
         if self.openai_route is None and fields.body is not None and self.llm_input is None:
             raise InvalidRequest("`route` is missing: `body` needs a route to go to.", param="route")
 

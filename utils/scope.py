@@ -1,5 +1,6 @@
 """What belongs to one job: its open calls to the engine, its timings and counts, and how it ended."""
 
+import asyncio
 import time
 from contextvars import ContextVar
 from typing import Protocol
@@ -24,6 +25,7 @@ class Scope:
         self.released: float | None = None  # the job last gave a slot back
         self.prompt_tokens = self.completion_tokens = 0
         self.calls: set[Stoppable] = set()
+        self.ended = False  # the handler is done, so a later call belongs to no job
         self.tripwire = Tripwire()  # the door runs the handler inside it, so tripping it fails the job
         self.delivering = False  # the handler is paused because the door is busy with its last output
         self.status: int | None = None  # the outcome: 200, HUNG_UP, or the status of `error`
@@ -31,8 +33,9 @@ class Scope:
 
     async def stop_calls(self) -> None:
         """End every call that the handler has left open, which frees its slot and counts its tokens."""
-        while self.calls:
-            await self.calls.pop().stop()
+        self.ended = True
+        if self.calls:  # in tasks, which a cancellation of the job cannot interrupt
+            await asyncio.shield(asyncio.gather(*(call.stop() for call in self.calls)))
 
     def summary(self) -> str:
         parts = [f"total {time.perf_counter() - self.received:.2f} s"]

@@ -137,18 +137,21 @@ class Backend:
 
     async def explain(self, error: StokerError, client: Client, request: Request) -> StokerError:
         """The error to report for a failure of `send` or `stream`."""
-        patterns = self.patterns
-        shared = ("out of memory|CUDA error", *patterns.shared_failures)
-        error.hits_every_request = bool(first_match(shared, [error.message]))
-        return overflow_in(error.message, patterns.overflows) or error
+        return overflow_in(error.message, self.patterns.overflows) or error
+
+    def hits_every_request(self, error: StokerError) -> bool:
+        """Whether this failure hits all that the engine holds, so that a request may not be to blame."""
+        return bool(
+            first_match(("out of memory|CUDA error", *self.patterns.shared_failures), [error.message])
+        )
 
 
 def _share_released_names(backend: type[Backend]) -> None:
-    own = dict(vars(backend))
     for pair in _RELEASED_NAMES.items():
-        for defined, other in (pair, pair[::-1]):
-            if defined in own and other not in own:
-                setattr(backend, other, own[defined])
+        nearest = next(vars(base)[name] for base in backend.__mro__ for name in pair if name in vars(base))
+        for name in pair:
+            if name not in vars(backend):
+                setattr(backend, name, nearest)
 
 
 _share_released_names(Backend)

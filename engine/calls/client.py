@@ -55,7 +55,7 @@ class Client:
     async def facts(self, path: str) -> dict[str, Any]:
         """What the engine says of itself at `path`; nothing if it has no such route."""
         status, reply = await self.probe(path)
-        if status in (0, 503):
+        if status in (0, 429, 502, 503, 504):
             raise EngineUnavailable(f"The engine at {self.url} did not answer {path}.")
         return reply if isinstance(reply, dict) else {}
 

@@ -18,6 +18,8 @@ from utils.routes import COUNT_TOKENS, ENGINE_ROUTES, MODELS, OTHER
 from utils.scope import Scope
 from utils.sse import Event
 
+_OBJECTS = ("delta", "message", "logprobs")
+
 
 async def outputs(link: Link, request: Request) -> AsyncGenerator[Any, None]:
     """The whole reply, or each event as text. A stream that does not reach its proper end raises."""
@@ -129,9 +131,9 @@ async def _reply(link: Link, request: Request, profile: Profile) -> Any:
         if again := _second_try(request, error, profile):
             return await _reply(link, again, profile)
         raise
+    if request.generates:
+        _choices(data["choices"])
     if isinstance(data, dict):
-        if request.generates:
-            _choices(data)
         _rename(data, request.model)
         _count(request.scope, data.get("usage"), 0)
     return data
@@ -185,7 +187,8 @@ class _Progress:
             return
         self.usage = data.get("usage") or self.usage
         if self._generates:
-            for choice in _choices(data):
+            data["choices"] = data.get("choices") or []
+            for choice in _choices(data["choices"]):
                 (self._finished if choice.get("finish_reason") else self._begun).add(choice.get("index", 0))
             return
         self._last_type = data.get("type") or event.name
@@ -206,14 +209,16 @@ class _Progress:
             )
 
 
-def _choices(data: dict[str, Any]) -> list[dict[str, Any]]:
-    choices = data.get("choices") or []
+def _choices(choices: Any) -> list[dict[str, Any]]:
+    """The choices, if the layers above can rely on their form."""
     for choice in choices if isinstance(choices, list) else [None]:
-        if not isinstance(choice, dict):
-            raise EngineError("The engine sent `choices` that are not a list of objects.", status=502)
+        if not isinstance(choice, dict) or not all(
+            isinstance(choice.get(key) or {}, dict) for key in _OBJECTS
+        ):
+            raise EngineError("The engine sent `choices` that are not in OpenAI's form.", status=502)
         if choice.get("finish_reason") in ("error", "abort"):
             raise EngineError(f"The engine gave up on the answer (finish reason {choice['finish_reason']}).")
-    return choices
+    return list(choices)
 
 
 def _rename(data: Any, model: str | None) -> None:

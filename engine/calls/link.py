@@ -18,12 +18,13 @@ from utils.settings import Settings
 
 DEFAULT_URL = "http://localhost:3098"
 _IDLE_CALL_S = 0.05
+_FRESH_S = 5  # with no supervisor, a request refreshes slots that are older
 
 
 class Link:
     """Belongs to one event loop. A supervisor, if there is one, opens and pauses it."""
 
-    def __init__(self, settings: Settings, *, open: bool = True) -> None:
+    def __init__(self, settings: Settings, *, supervised: bool = False) -> None:
         self.settings = settings
         self.client = Client(settings.engine_url or DEFAULT_URL, settings.engine_api_key, settings)
         self.backend = backends.configured(settings)
@@ -35,7 +36,8 @@ class Link:
         self._looks_for_idle_calls = False
         self._open = asyncio.Event()
         self._looking = asyncio.Lock()
-        if open:
+        self._supervised, self._refreshed = supervised, time.monotonic()
+        if not supervised:
             self._open.set()
 
     @property
@@ -78,6 +80,12 @@ class Link:
         if self.profile is None:
             async with self._looking:
                 return self.profile or await self.look_up()
+        if (
+            not self._supervised
+            and self.backend.reports_slots
+            and time.monotonic() > self._refreshed + _FRESH_S
+        ):
+            await self.refresh()
         return self.profile
 
     async def look_up(self, launch: Launch | None = None) -> Profile:
@@ -88,8 +96,15 @@ class Link:
             listing = await self._listing()
         profile = await backend.inspect(self.client, listing, launch)
         self.backend, self.profile = backend, profile
-        self._give_turns()
         return profile
+
+    async def refresh(self) -> None:
+        """Ask again for the slots of a server that may have restarted. A failure changes nothing."""
+        self._refreshed = time.monotonic()
+        with contextlib.suppress(StokerError):
+            if listing := await self._listing():
+                self.profile = await self.backend.inspect(self.client, listing, None)
+                self._give_turns()
 
     async def _listing(self) -> list[dict[str, Any]]:
         status, reply = await self.client.probe("/v1/models")

@@ -38,7 +38,7 @@ class Supervisor:
 
     def __init__(self, settings: Settings, *, on_platform: bool = False) -> None:
         self.settings, self._on_platform = settings, on_platform
-        self.link = Link(settings, open=False)
+        self.link = Link(settings, supervised=True)
         self.link.client.on_trouble = self._suspect
         self.machine = Machine()
         self.restarts = 0
@@ -238,9 +238,7 @@ class Supervisor:
             if isinstance(trouble, EngineTimeout) and self._process and not await self._generates(patience_s):
                 raise EngineUnavailable("The engine hangs: it passes its health check but generates nothing.")
             if self.settings.engine_url and (was_down or self.link.backend.reports_slots):
-                # Someone else may have started the server anew, with other slots, even between two checks.
-                with contextlib.suppress(StokerError):
-                    await aio.first_of(self.link.look_up(), self._check_now.wait())
+                await aio.first_of(self.link.refresh(), self._check_now.wait())
             if not self._check_now.is_set():
                 self.link.open()
 

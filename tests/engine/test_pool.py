@@ -12,7 +12,7 @@ from aiohttp import web
 
 from engine import LlamaCPPEngine
 from engine.backends.llamacpp import LlamaCpp
-from engine.pool import Pool
+from engine.pool import Pool, attached
 from engine.runtime import supervisor
 from engine.runtime.supervisor import Supervisor
 from tests.support import models
@@ -130,16 +130,31 @@ async def test_a_server_that_comes_back_is_used_with_its_new_slots(before, after
     assert most == after and all("choices" in reply for (reply,) in jobs.result())
 
 
-async def test_new_slots_are_noticed_though_no_check_saw_the_server_away(fake):
-    props = {"total_slots": 4}
+@pytest.mark.parametrize("supervised", [True, False])
+async def test_slots_stay_as_known_through_bad_replies_and_then_follow_the_server(
+    fake, monkeypatch, supervised
+):
+    state, refused = {"total_slots": 4, "status": 200}, []
 
-    async def report(_):
-        return web.json_response(props)
+    async def report(request):
+        if state["status"] != 200:
+            refused.append(request.path)
+        listing = {"data": [{"id": "m", "owned_by": "llamacpp"}]}
+        return web.json_response(state if request.path == "/props" else listing, status=state["status"])
 
-    async with (
-        serve([web.get("/props", report), *fake.routes()]) as url,
-        Pool(Settings(engine_url=url, engine="llama.cpp")) as pool,
-    ):
-        await until(lambda: pool.slots == 4)
-        props["total_slots"] = 2
-        await until(lambda: pool.slots == 2)
+    async def slots_become(count):
+        while await generate(SHORT) and link.slots != count:
+            await asyncio.sleep(0.01)
+
+    monkeypatch.setattr("engine.calls.link._FRESH_S", 0)
+    async with serve([web.get("/props", report), web.get("/v1/models", report), *fake.routes()]) as url:
+        monkeypatch.setenv("ENGINE_URL", url)
+        async with Pool(Settings.load()) if supervised else contextlib.nullcontext() as pool:
+            link = pool.link() if supervised else attached(Settings.load())
+            await slots_become(4)
+            state["status"] = 429
+            while len(refused) < 3:
+                await generate(SHORT)
+            assert (link.slots, link.backend.name) == (4, "llama.cpp")
+            state.update(status=200, total_slots=2)
+            await slots_become(2)

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import contextvars
 import gc
 import logging
 
 import pytest
+from aiohttp import web
 
 from engine import LlamaCPPEngine
 from engine.pool import Pool
@@ -13,11 +15,11 @@ from handler import handler as stock_handler
 from stoker.jobs import Job
 from tests.support.fake_engine import words
 from tests.support.fake_queue import text
-from tests.support.net import until
+from tests.support.net import serve, until
 from tests.support.serving import served
 from tests.support.worker import queue_worker
 from utils import JobInput, jsonio, sse
-from utils.errors import EngineUnavailable, InvalidRequest, StokerError
+from utils.errors import EngineError, EngineUnavailable, InvalidRequest, StokerError
 from utils.job import Shape
 from utils.routes import COMPLETIONS
 from utils.settings import Settings
@@ -249,3 +251,46 @@ async def test_truncate_reaches_llama_cpp_only_by_way_of_the_handler(llama_url, 
         )
     assert (reply.said, reply.headers["x-prompt-tokens"]) == ({"generated_text": " 5"}, "9")
     assert "a word" in str(sent) and "Rumpel" not in str(sent)
+
+
+async def test_a_task_that_outlives_its_job_and_calls_again_does_not_keep_the_job_open(pool, fake):
+    async def insists():
+        while "error" in (await anext(generate({"prompt": "Hi", "fake": {"fault": "silent"}}))):
+            pass
+
+    async def handler(job):
+        job["input"]["task"] = asyncio.create_task(insists())
+        await until(lambda: fake.inside)
+        yield "done"
+
+    fields = {}
+    assert await answer(pool, handler, fields) == ["done"]
+    await until(lambda: len(fake.calls) == 2)
+    fields["task"].cancel()
+    assert [call.cut for call in fake.calls] == [True, False]
+
+
+async def test_a_task_started_outside_every_job_serves_them_all(pool):
+    async def handler(job):
+        call = anext(generate({"prompt": "Hi", "max_tokens": 2, "fake": {"gap": 0.05}}))
+        job["input"]["task"] = contextvars.Context().run(asyncio.ensure_future, call)
+        await until(lambda: pool.link().running)
+        yield "done"
+
+    await answer(pool, handler, fields := {})
+    assert (await fields["task"])["choices"][0]["text"] == words(2)
+
+
+@pytest.mark.parametrize(
+    "reply", [{"id": "x"}, {"choices": None}, [1], {"choices": [{"text": "a", "logprobs": "x"}]}]
+)
+@pytest.mark.parametrize("body", [{"inputs": "Hi"}, {"prompt": "Hi"}, {"prompt": "Hi", "stream": True}])
+async def test_a_dialect_blames_a_malformed_reply_on_the_engine(reply, body):
+    async def complete(request):
+        streams = (await request.json())["stream"]
+        return web.Response(text=sse.frame(reply)) if streams else web.json_response(reply)
+
+    async with serve([web.post(COMPLETIONS, complete)]) as url, engines(url, 1) as pool:
+        with pytest.raises(EngineError) as caught:
+            await answer(pool, stock_handler, {"route": "/generate", "body": body})
+    assert caught.value.status == 502

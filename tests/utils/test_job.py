@@ -90,3 +90,9 @@ def test_json_survives_a_round_trip(value):
 def test_json_that_orjson_refuses_still_passes():
     assert jsonio.loads(b'"\\ud83d"') == "\ud83d"
     assert jsonio.dumps(["\ud83d", 2**70]) == b'["\\ud83d",1180591620717411303424]'
+
+
+def test_changing_one_job_input_leaves_another_of_the_same_job_alone():
+    given_input = {"openai_route": CHAT, "openai_input": {"max_tokens": 1}}
+    JobInput(given_input).openai_input["max_tokens"] = 2
+    assert JobInput(given_input).openai_input == {"max_tokens": 1}

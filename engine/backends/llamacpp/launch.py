@@ -48,11 +48,7 @@ def plan(planner: Planner) -> Launch:
 
     # Variables, because builds that lack these options ignore a variable but stop at a flag.
     # With layers and context given, "fitting" them is a trial load that can change nothing.
-    env = {
-        "LLAMA_ARG_WEBUI": "0",
-        "LLAMA_ARG_UI": "0",
-        "LLAMA_CACHE": str(settings.cache_dir / "llama.cpp"),
-    }
+    env = {"LLAMA_ARG_WEBUI": "0", "LLAMA_ARG_UI": "0", "LLAMA_CACHE": str(settings.cache_dir / "llama.cpp")}
     if not flags.has(*LAYERS.split(), "-c", "--ctx-size", "-fit", "--fit"):
         env["LLAMA_ARG_FIT"] = "off"
     if settings.lora_adapters:  # that cache does not tell one adapter's prompts from another's

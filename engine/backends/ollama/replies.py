@@ -11,13 +11,7 @@ from engine.backends.common import fields
 from engine.backends.ollama import requests
 from engine.calls.request import Request
 from utils import deltas, jsonio
-from utils.errors import (
-    ContextOverflow,
-    EngineUnavailable,
-    IncompleteStream,
-    InvalidRequest,
-    StokerError,
-)
+from utils.errors import ContextOverflow, EngineUnavailable, IncompleteStream, InvalidRequest, StokerError
 from utils.routes import CHAT
 
 _MAX_REPEATS = 30  # beyond this many equal tokens Ollama drops a request, without a word

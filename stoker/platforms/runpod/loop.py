@@ -15,7 +15,7 @@ from stoker.platforms.runpod.outbox import Outbox
 from stoker.platforms.runpod.prefetch import Prefetch
 from stoker.platforms.runpod.queue import PollFailed, QueueClient
 from utils import aio
-from utils.errors import EngineUnavailable, StokerError
+from utils.errors import StokerError
 
 log = logging.getLogger("stoker.queue")
 
@@ -148,16 +148,15 @@ class Loop:
 
     def _ended(self, job: Job, task: "asyncio.Task[None]") -> None:
         del self._deliveries[task]
-        # A task that is cancelled before its first step never reaches its own clean-up.
-        job.scope.tripwire.trip(EngineUnavailable("The job was stopped."))
-        job.end(asyncio.CancelledError() if task.cancelled() else task.exception())
+        if not task.cancelled() and (error := task.exception()):
+            log.error("job %s was lost to a fault in Stoker.", job.id, exc_info=error)
+            job.end(error)
+        job.abandon()  # a task that is cancelled before its first step never reaches its own clean-up
         self._life.release(job.scope)
         if self._tasks_by_id.get(job.id) is task:
             del self._tasks_by_id[job.id]
             self._pinged.remove(job.id)
         self._room.set()
-        if not task.cancelled() and (error := task.exception()):
-            log.error("job %s was lost to a fault in Stoker.", job.id, exc_info=error)
 
     # Signals from outside
 

@@ -54,6 +54,12 @@ def check_fitness() -> None:
     asyncio.run(load().serverless.modules.rp_fitness.run_fitness_checks())
 
 
+def schedule_on(loop: asyncio.AbstractEventLoop) -> None:
+    """Have the stock scheduler run on this loop, where it would make a new one."""
+    patched = types.SimpleNamespace(**{**vars(asyncio), "run": loop.run_until_complete})
+    load().serverless.modules.rp_scale.asyncio = patched
+
+
 def credentials() -> tuple[str, dict[str, str]]:
     """The worker's id, and the headers of its calls."""
     runpod = load()

@@ -19,11 +19,11 @@ class Failures:
     def __init__(self) -> None:
         self._failed_at: dict[bytes, float] = {}
 
-    def status(self, error: StokerError, shown: int, request: bytes, began: float) -> int:
-        """The status in place of the dialect's `shown`. `began` is the request's `time.monotonic()`."""
+    def status(self, error: StokerError, shown: int, shared: bool, request: bytes, began: float) -> int:
+        """In place of the dialect's `shown`. A `shared` failure hit others too; `began` is monotonic."""
         if error.status < 500 and error.status != 408:
             return shown
-        if error.status in (500, 501) and not error.hits_every_request:
+        if error.status in (500, 501) and not shared:
             return PERMANENT
         status = 500 if shown == PERMANENT else shown  # TGI's dialect says 424 for 500
         key = hashlib.sha256(request).digest()

@@ -42,10 +42,11 @@ async def serving(handler: Handler, life: Lifecycle) -> AsyncIterator[ModelServe
             response = await respond(request, handler, job)
         finally:
             life.release(job.scope)
-        if job.scope.error and isinstance(response, web.Response):
+        if (error := job.scope.error) and isinstance(response, web.Response):
             server.last_refusal = f"{response.status} {response.text}"
-            fingerprint = request.path.encode() + body
-            response.set_status(failures.status(job.scope.error, response.status, fingerprint, began))
+            sent = request.path.encode() + body
+            shared = life.pool.link(request.path).backend.hits_every_request(error)
+            response.set_status(failures.status(error, response.status, shared, sent, began))
         return response
 
     app = web.Application()

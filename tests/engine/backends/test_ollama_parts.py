@@ -105,7 +105,7 @@ def test_tools_are_offered_only_if_ollama_could_parse_the_calls():
 
 def sent(body, *capabilities, template=None, penalises=True):
     request = Request(CHAT, {"messages": HI, **body})
-    requests.check(request)
+    requests.translate(request)
     return requests.call(request, Card(frozenset(capabilities), frozenset(), template, penalises), {})[1]
 
 

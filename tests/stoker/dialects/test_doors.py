@@ -81,11 +81,8 @@ async def test_a_local_run_names_the_route(fake):
 
 
 @pytest.mark.parametrize(("setting", "delimiter"), [("", "\n"), ("nul", "\0")])
-async def test_a_vllm_stream_over_http_ends_each_object_as_the_setting_says(
-    fake, monkeypatch, setting, delimiter
-):
-    monkeypatch.setenv("GENERATE_DELIMITER", setting)
-    async with served(fake.url) as server:
+async def test_a_vllm_stream_over_http_ends_each_object_as_the_setting_says(fake, setting, delimiter):
+    async with served(fake.url, GENERATE_DELIMITER=setting) as server:
         *texts, error, rest = (await server.call("/generate", {**VLLM["body"], **BREAKS})).said.split(
             delimiter
         )

@@ -280,3 +280,15 @@ async def test_the_sdk_loop_frees_the_slot_of_a_cancelled_job(fake):
         await worker.until(lambda: job.posts)
         worker.queue.stop(job)
         await worker.until(lambda: fake.calls[0].cut and f"job {job.id} cancelled" in worker.log())
+
+
+@pytest.mark.parametrize("loop", ["stoker", "sdk"])
+async def test_the_handler_runs_on_the_thread_that_imported_it(fake, tmp_path, loop):
+    source = "import sqlite3\ndb = sqlite3.connect('')\nhandler = lambda _: next(db.execute('select 7'))[0]"
+    (tmp_path / "handler.py").write_text(source)
+    async with queue_worker(
+        {"ENGINE_URL": fake.url, "WORKER_LOOP": loop}, command=[*STOKER, "worker"]
+    ) as worker:
+        assert (await worker.run(SHORT)).output == [7]
+        worker.process.terminate()
+        assert await worker.exited() == 0 and "Traceback" not in worker.log()

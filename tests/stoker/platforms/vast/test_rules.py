@@ -10,14 +10,13 @@ from hypothesis import strategies as st
 
 from engine.backends.vllm import Vllm
 from engine.calls.profile import Profile
-from engine.calls.request import Request
 from engine.runtime.machine import Machine
 from stoker.dialects import errors
 from stoker.platforms.vast import benchmark, failures
 from stoker.platforms.vast.payload import unwrap, workload
 from stoker.platforms.vast.settings import VastSettings
 from tests.support.vast import CHAT, COMPLETIONS
-from utils.errors import EngineError, EngineUnavailable, IncompleteStream
+from utils.errors import EngineError, EngineUnavailable, HandlerError, IncompleteStream
 from utils.routes import Dialect
 from utils.settings import Settings
 
@@ -89,7 +88,7 @@ def test_any_payload_has_a_workload_within_the_cap(payload):
 
 def test_only_a_retry_of_the_same_request_makes_a_passing_failure_permanent():
     status, together = (
-        functools.partial(failures.Failures().status, EngineUnavailable(""), 503),
+        functools.partial(failures.Failures().status, EngineUnavailable(""), 503, False),
         time.monotonic(),
     )
     assert [status(b"a", together) for _ in range(3)] == [503] * 3
@@ -104,12 +103,13 @@ def test_only_a_retry_of_the_same_request_makes_a_passing_failure_permanent():
         (EngineError("bad grammar"), 424),
         (EngineError("CUDA out of memory"), 500),
         (IncompleteStream(""), 500),
+        (HandlerError("The handler raised OutOfMemoryError: CUDA out of memory"), 500),
     ],
 )
-async def test_tgi_routes_get_the_same_verdicts(error, verdict):
-    error = await Vllm(Settings()).explain(error, None, Request(COMPLETIONS, {}))
+def test_tgi_routes_get_the_same_verdicts(error, verdict):
+    shared = Vllm(Settings()).hits_every_request(error)
     shown, _ = errors.reply(Dialect.TGI, error)
-    assert failures.Failures().status(error, shown, b"a", time.monotonic()) == verdict
+    assert failures.Failures().status(error, shown, shared, b"a", time.monotonic()) == verdict
 
 
 def test_the_benchmark_fits_the_context():
