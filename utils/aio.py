@@ -62,8 +62,9 @@ class Watchdog(Tripwire):
         self._timer = asyncio.get_running_loop().call_later(self._tick_s, self._tick)
 
     def __enter__(self) -> None:
-        self._ticks = 0
-        super().__enter__()
+        if self._tripped:
+            raise self._tripped
+        self._task, self._ticks = asyncio.current_task(), 0
 
     def close(self) -> None:
         self._timer.cancel()

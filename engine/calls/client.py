@@ -22,6 +22,7 @@ MAX_REPLY_BYTES = 256_000_000
 # llama.cpp and vLLM close an idle connection after 5 s; letting go first avoids racing them.
 _KEEP_ALIVE_S = 3
 _AT_ONCE_S = 0.2  # a connection that fails later than this may have been read from
+_ENDS = (b"\n\n", b"\r\n\r\n")
 _COMMENTS = re.compile(rb"(?::[^\r\n]*[\r\n]+)+")
 
 
@@ -82,10 +83,10 @@ class Client:
                     _parsed(raw, response.status, path)
                 chunk = b"\n\n"
                 while True:
-                    between_events = chunk.endswith((b"\n\n", b"\r\n\r\n"))
                     with watchdog:
-                        chunk = await response.content.readany()
-                        while between_events and _COMMENTS.fullmatch(chunk):  # a keep-alive is no progress
+                        before, chunk = chunk, await response.content.readany()
+                        # A keep-alive between two events is no progress.
+                        while chunk[:1] == b":" and before.endswith(_ENDS) and _COMMENTS.fullmatch(chunk):
                             chunk = await response.content.readany()
                     if not chunk:
                         return

@@ -18,8 +18,6 @@ from utils.routes import COUNT_TOKENS, ENGINE_ROUTES, MODELS, OTHER
 from utils.scope import Scope
 from utils.sse import Event
 
-_OBJECTS = ("delta", "message", "logprobs")
-
 
 async def outputs(link: Link, request: Request) -> AsyncGenerator[Any, None]:
     """The whole reply, or each event as text. A stream that does not reach its proper end raises."""
@@ -30,49 +28,39 @@ async def outputs(link: Link, request: Request) -> AsyncGenerator[Any, None]:
     _choose_model(link, request, profile)
     bridge = Bridge(request) if link.backend.runs_as_chat(request, profile) else None
     sent = bridge.chat if bridge else request
+    options = request.fields.get("stream_options") or {}
     parts = _translated(link, sent, profile)
     try:
-        if request.stream:
-            events = _stream(link, sent, parts, profile)
-            async with contextlib.aclosing(bridge.events(events) if bridge else events) as events:
-                async for event in events:
-                    yield sse.DONE if event is END else sse.typed_frame(event)
-        elif bridge:
-            reply = await bridge.reply(_stream(link, sent, parts, profile))
+        if not (request.stream or bridge):
+            calls = [_reply(link, part, profile) for part in parts]
+            yield await calls[0] if len(parts) == 1 else fanout.joined(request, await aio.all_of(calls))
+            return
+        streams = [_events(link, part, profile) for part in parts]
+        events = streams[0] if len(parts) == 1 else fanout.interleave(sent, streams)
+        if bridge and not request.stream:
+            reply = await bridge.reply(events)
             yield {"input_tokens": reply["usage"]["input_tokens"]} if request.path == COUNT_TOKENS else reply
-        elif len(parts) == 1:
-            yield await _reply(link, parts[0], profile)
-        else:
-            yield fanout.joined(request, await aio.all_of(_reply(link, part, profile) for part in parts))
+            return
+        tidy = request.generates and link.backend.normalised and not options.get("continuous_usage_stats")
+        usage = None
+        async with contextlib.aclosing(bridge.events(events) if bridge else events) as events:
+            async for event in events:
+                # Engines put usage in different chunks. OpenAI sends it last, alone, and only on request.
+                if tidy and "usage" in event.data:
+                    usage = {**event.data, "choices": []} if event.data["usage"] else usage
+                    del event.data["usage"]
+                    if not event.data["choices"]:
+                        continue
+                yield sse.typed_frame(event)
+        if usage and options.get("include_usage"):
+            yield sse.typed_frame(Event(None, usage))
+        if request.generates:
+            yield sse.DONE
     except StokerError:
         raise
     except (LookupError, TypeError, AttributeError, ValueError) as error:  # which may quote the answer
         message = f"The engine's answer on {request.path} has the wrong form ({type(error).__name__})."
         raise EngineError(message, status=502) from error
-
-
-async def _stream(
-    link: Link, request: Request, parts: list[Request], profile: Profile
-) -> AsyncGenerator[Event, None]:
-    options = request.fields.get("stream_options") or {}
-    streams = [_events(link, part, profile) for part in parts]
-    events = streams[0] if len(parts) == 1 else fanout.interleave(request, streams)
-    tidy = request.generates and link.backend.normalised and not options.get("continuous_usage_stats")
-    usage = None
-    async with contextlib.aclosing(events):
-        async for event in events:
-            # Engines put usage in different chunks. OpenAI sends it last, alone, and only on request.
-            if tidy and "usage" in event.data:
-                if event.data["usage"]:
-                    usage = {**event.data, "choices": []}
-                del event.data["usage"]
-                if not event.data.get("choices"):
-                    continue
-            yield event
-    if usage and options.get("include_usage"):
-        yield Event(None, usage)
-    if request.generates:
-        yield END
 
 
 def _choose_model(link: Link, request: Request, profile: Profile) -> None:
@@ -132,7 +120,7 @@ async def _reply(link: Link, request: Request, profile: Profile) -> Any:
             return await _reply(link, again, profile)
         raise
     if request.generates:
-        _choices(data["choices"])
+        list(map(deltas.choice_text, _choices(data["choices"])))  # raises if a text cannot be read
     if isinstance(data, dict):
         _rename(data, request.model)
         _count(request.scope, data.get("usage"), 0)
@@ -152,7 +140,8 @@ async def _events(link: Link, request: Request, profile: Profile) -> AsyncGenera
                 if scope.first_token is None:
                     scope.first_token = time.perf_counter()
                 progress.see(event)
-                _rename(event.data, request.model)
+                if request.model:
+                    _rename(event.data, request.model)
                 yield event
         progress.check()
     except StokerError as error:
@@ -209,16 +198,14 @@ class _Progress:
             )
 
 
-def _choices(choices: Any) -> list[dict[str, Any]]:
+def _choices(choices: Any) -> Any:
     """The choices, if the layers above can rely on their form."""
     for choice in choices if isinstance(choices, list) else [None]:
-        if not isinstance(choice, dict) or not all(
-            isinstance(choice.get(key) or {}, dict) for key in _OBJECTS
-        ):
+        if type(choice) is not dict or type(choice.get("logprobs") or choice.get("delta") or {}) is not dict:
             raise EngineError("The engine sent `choices` that are not in OpenAI's form.", status=502)
         if choice.get("finish_reason") in ("error", "abort"):
             raise EngineError(f"The engine gave up on the answer (finish reason {choice['finish_reason']}).")
-    return list(choices)
+    return choices
 
 
 def _rename(data: Any, model: str | None) -> None:

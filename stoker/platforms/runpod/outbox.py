@@ -32,7 +32,7 @@ class Outbox:
         self.job, self.streamed = job, job.shape.stream
         self.error: StokerError | None = None
         self._max_events = job.shape.max_batch_size
-        self._waiting: collections.deque[tuple[Any, int]] = collections.deque()
+        self._waiting: collections.deque[tuple[Any, int, type]] = collections.deque()
         self._waiting_bytes = 0
         self._arrived, self._drained = asyncio.Event(), asyncio.Event()
         self._pump = asyncio.create_task(self._read(handler))
@@ -80,24 +80,23 @@ class Outbox:
         size = len(raw := encoded(output))
         if size > MAX_RESULT_BYTES:
             raise too_large(size)
-        self.streamed = self.streamed or is_framed(output)
-        # Copies: the handler may change its object before it is posted, and a frame holds its event too.
-        if type(output) in (dict, list):
+        if (kind := type(output)) is Frame or is_framed(output):
+            self.streamed, kind, output = True, Frame, str(output)  # without the event that it carries
+        elif kind in (dict, list):  # a copy, since the handler may change its object before it is posted
             output = jsonio.loads(raw)
-        self._waiting.append((str(output) if isinstance(output, Frame) else output, size))
+        self._waiting.append((output, size, kind))
         self._waiting_bytes += size
-        self._arrived.set()
+        if len(self._waiting) == 1:
+            self._arrived.set()
         return size
 
     def _next_batch(self) -> Any:
-        first, size = self._waiting.popleft()
-        parts = [first]
-        events, replaces = is_framed(first), isinstance(first, merging.Snapshot)
-        merges = events or replaces or isinstance(first, merging.Tokens)
+        first, size, kind = self._waiting.popleft()
+        parts, replaces = [first], kind is merging.Snapshot
+        merges = kind in (Frame, merging.Snapshot, merging.Tokens)
         while merges and self._waiting and len(parts) != self._max_events:
-            following, more = self._waiting[0]
-            alike = is_framed(following) if events else type(following) is type(first)
-            if not alike or (size + more > MAX_POST_BYTES and not replaces):
+            _, more, next_kind = self._waiting[0]
+            if next_kind is not kind or (size + more > MAX_POST_BYTES and not replaces):
                 break
             parts.append(self._waiting.popleft()[0])
             size += more
