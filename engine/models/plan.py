@@ -21,7 +21,7 @@ _WEIGHTS = (
 )
 _UNUSED = re.compile(
     r"^\.|\.(safetensors|bin|pth?|ckpt|gguf|onnx|onnx_data|h5|msgpack|ot|tflite|mlmodel|nemo|npz|pkl|zip|tar|gz"
-    r"|parquet|md|pdf|ipynb|png|jpe?g|gif|svg|webp|mp[34]|wav)$|\.tfevents\.",
+    r"|parquet|md|pdf|ipynb|png|jpe?g|gif|svg|webp|mp[34]|wav)$|\.tfevents\.|\.gguf[._-]",
     re.IGNORECASE,
 )
 # The folders that loaders read: sentence-transformers' numbered modules, and named chat templates.
@@ -39,10 +39,12 @@ def make_plan(ref: Reference, files: Collection[str], *, gguf: bool) -> Plan:
     """Choose among `files`, which are relative to the repository or folder."""
     prefix = f"{ref.inner}/" if ref.inner else ""
     below = [file.removeprefix(prefix) for file in files if file.startswith(prefix)]
-    has_gguf = bool(quants.models_in(below))
     is_folder = any(name in below for name in CONFIGS) and bool(weights_in(below))
+    # With nothing else to serve, `choose` also explains GGUF files that are of no use.
+    has_gguf = bool(quants.models_in(below)) if is_folder else quants.has_gguf(below)
+    names_file = ref.names_file or quants.PART_ENDING.search(ref.inner)
 
-    if ref.names_file or (has_gguf and (gguf or ref.quant or not is_folder)):
+    if names_file or (has_gguf and (gguf or ref.quant or not is_folder)):
         shards = quants.choose(ref, files)
         projector = quants.projector(ref, shards[0], files)
         return Plan("gguf", [*shards, projector] if projector else shards, projector)

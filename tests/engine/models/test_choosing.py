@@ -62,7 +62,7 @@ def test_a_link_keeps_a_revision_that_has_slashes():
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("o/r:Q4_K", "no quantisation Q4_K.*BF16, F16, IQ4_XS, Q2_K, Q2_K_L, Q4_K_M, Q6_K, Q8_0, UD-Q4_K_XL"),
+        ("o/r:Q4_K", "no quantisation Q4_K.*BF16, F16, IQ4_XS, Q2_K, Q2_K_L, Q4_K_M, Q8_0, UD-Q4_K_XL"),
         ("o/r:Q6_K", "missing: Q6_K/m-Q6_K-00002-of-00003.gguf"),
         ("o/r/other.gguf", "no file other.gguf.*m-BF16.gguf"),
         ("o/r/README.md", "neither a GGUF file nor a folder"),
