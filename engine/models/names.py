@@ -13,6 +13,9 @@ GGUF_ENDING = re.compile(r"(?:-(\d{5})-of-(\d{5}))?\.gguf$", re.IGNORECASE)
 
 _LINK = re.compile(r"hf://|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/", re.IGNORECASE)
 _REPOSITORY = re.compile(r"(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+# Any other word after a colon is a quantisation, or a piece of a file's name.
+_COLON_REVISION = re.compile(r":(main|master|[0-9a-f]{7,40}|refs/[\w./-]+)(?=:|$)", re.IGNORECASE)
+_AT_REVISION = re.compile(r"^([\w.-]+/[\w.-]+)@(refs/(?:pr|convert)/[\w.-]+|[^/:@]+)")
 _CACHED = re.compile(r"(?:^|/)models--([^/]+)")
 
 
@@ -54,6 +57,8 @@ def parse(name: str, revision: str | None = None, setting: str = "MODEL_NAME") -
     if link := _LINK.match(name):
         text, linked_revision = _read_link(name[link.end() :])
         revision = revision or linked_revision
+    text, own_revision = _without_revision(text)
+    revision = _agreed(blank, own_revision, revision or "")
     text, _, quant = text.partition(":")
     parts = text.removesuffix("/").split("/")
     if quant.lower().endswith(".gguf") and "/" in text:
@@ -62,18 +67,21 @@ def parse(name: str, revision: str | None = None, setting: str = "MODEL_NAME") -
     if quant and re.fullmatch(r"[\w.-]+:[\w.-]+", name):
         raise blank.refuse(f"it looks like an Ollama name, which needs ENGINE=ollama. Otherwise use {FORMS}.")
     valid = _REPOSITORY.fullmatch(repo) and not re.search(r"--|\.\.", repo) and is_inside("/".join(parts))
-    if not valid or "/" in quant:
+    if not valid or "/" in quant or (own_revision and not is_inside(own_revision)):
         raise blank.refuse(f"it is not a model name. Use {FORMS}.")
     if revision and not is_inside(revision):
         raise ConfigError(f"MODEL_REVISION={revision!r} is not accepted: it must be a branch, tag or commit.")
     quant = "" if quant.lower() == "latest" else quant.strip()
-    return Reference(name, setting, repo, inner="/".join(parts[2:]), quant=quant, revision=revision or "")
+    return Reference(name, setting, repo, inner="/".join(parts[2:]), quant=quant, revision=revision)
 
 
 def public_name(name: str) -> str:
-    """The name that clients see by default: the configured one, unless that is a path on this machine."""
+    """The name that clients see by default: the configured one without a revision, and never a path."""
     if not (local := _local(name)):
-        return name
+        link = _LINK.match(name)
+        text, revision = _without_revision(name[link.end() :] if link else name)
+        # Without an owner, or with a host, the name may be Ollama's, and the ending its tag.
+        return text if revision and re.match(r"[\w-]+/", text) else name
     path, _ = local
     if cached := _CACHED.search(path.as_posix()):
         return cached[1].replace("--", "/")
@@ -83,6 +91,27 @@ def public_name(name: str) -> str:
 def is_inside(path: str) -> bool:
     """Whether joining `path` to a folder stays below that folder."""
     return "\0" not in path and not {"", ".", ".."} & set(path.split("/"))
+
+
+def _without_revision(text: str) -> tuple[str, str]:
+    """Take out `:main` or `:COMMIT`, as RunPod writes them, or the `@REVISION` of an hf:// path."""
+    if found := _AT_REVISION.match(text):
+        return found[1] + text[found.end() :], unquote(found[2])
+    if found := _COLON_REVISION.search(text):
+        return text[: found.start()] + text[found.end() :], found[1] if "/" in found[1] else found[1].lower()
+    return text, ""
+
+
+def _agreed(ref: Reference, own: str, configured: str) -> str:
+    """The name's revision or MODEL_REVISION. `main` yields, because forms fill it in unasked."""
+    if own in ("", "main"):
+        return configured or own
+    if configured in ("", "main"):
+        return own
+    shorter, longer = sorted((own, configured), key=len)
+    if shorter == longer or (re.fullmatch(r"[0-9a-f]{7,}", shorter) and longer.startswith(shorter)):
+        return longer
+    raise ref.refuse(f"it names the revision {own}, and MODEL_REVISION is {configured}. Keep one of them.")
 
 
 def _read_link(address: str) -> tuple[str, str]:

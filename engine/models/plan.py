@@ -54,7 +54,10 @@ def make_plan(ref: Reference, files: Collection[str], *, gguf: bool) -> Plan:
         raise ref.refuse("it holds no GGUF file, and no config.json with weights beside it.")
     if ref.quant and not (gguf and ref.quant.upper() in CONVERTED_TYPES):
         choices = f"one of {', '.join(CONVERTED_TYPES)}, which Stoker can convert to" if gguf else "none"
-        raise ref.refuse(f"it holds no GGUF files, so no {ref.quant}. Name a GGUF repository, or {choices}.")
+        raise ref.refuse(
+            f"it holds no GGUF files, so no {ref.quant}. Name a GGUF repository, or {choices}. "
+            "A branch or tag goes after an @, or in MODEL_REVISION."
+        )
     return Plan("convert" if gguf else "folder", [prefix + file for file in _folder_files(below)])
 
 

@@ -35,6 +35,7 @@ def plan(name, files=REPOSITORY, gguf=True):
     [
         ("o/r", ["m-Q4_K_M.gguf"]),
         ("o/r:latest", ["m-Q4_K_M.gguf"]),
+        ("o/r:main", ["m-Q4_K_M.gguf"]),
         ("o/r:q2_k", ["m-Q2_K.gguf"]),
         ("o/r:F16", ["m.fp16.gguf"]),
         ("o/r:Q4_K_XL", ["m-UD-Q4_K_XL.gguf"]),
@@ -59,6 +60,40 @@ def test_a_link_keeps_a_revision_that_has_slashes():
     assert (ref.revision, ref.inner) == ("refs/pr/1", "m.gguf")
 
 
+SHA = "0c351dd" + "a" * 33
+
+
+@pytest.mark.parametrize(
+    ("name", "configured", "revision", "rest", "served"),
+    [
+        ("o/r:main", None, "main", "", "o/r"),
+        (f"o/r:{SHA}", None, SHA, "", "o/r"),
+        ("o/r:0C351DD", None, "0c351dd", "", "o/r"),
+        (f"https://huggingface.co/o/r:{SHA}", None, SHA, "", "o/r"),
+        ("o/r:refs/pr/2", None, "refs/pr/2", "", "o/r"),
+        ("o/r:Q8_0:main", None, "main", "Q8_0", "o/r:Q8_0"),
+        (f"o/r:{SHA}:BF16", None, SHA, "BF16", "o/r:BF16"),
+        ("o/r/m.gguf:main", None, "main", "m.gguf", "o/r/m.gguf"),
+        ("o/r@v1.0:Q8_0", None, "v1.0", "Q8_0", "o/r:Q8_0"),
+        ("hf://o/r@refs/pr/2/m.gguf", None, "refs/pr/2", "m.gguf", "o/r/m.gguf"),
+        ("o/r:main", "v2", "v2", "", "o/r"),
+        (f"o/r:{SHA}", "main", SHA, "", "o/r"),
+        ("o/r:0c351dd", SHA, SHA, "", "o/r"),
+        ("o/r:bf16", None, "", "bf16", "o/r:bf16"),
+        ("o/r:main-Q8_0", "v2", "v2", "main-Q8_0", "o/r:main-Q8_0"),
+    ],
+)
+def test_a_name_may_carry_a_revision_which_clients_do_not_see(name, configured, revision, rest, served):
+    ref = parse(name, configured)
+    assert (ref.repo, ref.revision, ref.inner + ref.quant) == ("o/r", revision, rest)
+    assert public_name(name) == served
+
+
+def test_two_revisions_are_not_guessed_between():
+    with pytest.raises(ConfigError, match="revision 0c351dd, and MODEL_REVISION is v2"):
+        parse("o/r:0c351dd", "v2")
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [
@@ -69,6 +104,8 @@ def test_a_link_keeps_a_revision_that_has_slashes():
         ("llama3:8b", "ENGINE=ollama"),
         ("my model", "not a model name.*owner/repository:QUANT"),
         ("o/r/../x.gguf", "not a model name"),
+        ("o/r:refs/../../x", "not a model name"),
+        ("o/r@..%2Fx", "not a model name"),
         ("s3://bucket/model", "not a model name"),
         ("/no/such/folder", "no such file or folder"),
         ("absent.gguf", "no such file or folder"),
@@ -119,6 +156,8 @@ def test_a_quantisation_of_a_safetensors_repository_names_what_can_be_had():
     [
         ("Org/Repo:Q8_0", "Org/Repo:Q8_0"),
         ("llama3:8b", "llama3:8b"),
+        ("llama3:main", "llama3:main"),
+        ("models.example.com/user/model:main", "models.example.com/user/model:main"),
         ("/models/Qwen2.5-7B.gguf", "Qwen2.5-7B"),
         ("./big-00001-of-00003.gguf", "big"),
         ("/models/Qwen2.5-7B/", "Qwen2.5-7B"),
