@@ -5,6 +5,7 @@ import errno
 import importlib
 import json
 import logging
+import math
 import os
 import select
 import shutil
@@ -20,8 +21,10 @@ from filelock import FileLock, Timeout
 from engine.models.progress import size
 from engine.models.task_runner import MARK, log
 from utils.errors import ConfigError, HostError, StartupError
+from utils.settings.environ import lenient_environment
 
 LOCK_TIMEOUT_S = 3600
+SDK_MIN_DISK_PERCENT = 10.0  # the default of RUNPOD_MIN_DISK_PERCENT
 
 _sending = threading.Lock()
 
@@ -81,12 +84,40 @@ def locked(path: Path, purpose: str) -> Iterator[None]:
 
 
 def require_space(folder: Path, needed: int, purpose: str) -> None:
+    """Refuse to write `needed` bytes that do not fit, or after which RunPod's SDK would end the worker."""
     usage = shutil.disk_usage(folder)
-    if usage.total and usage.free < needed:  # some network file systems report no size at all
+    if not usage.total:  # some network file systems report no size at all
+        return
+    percent = _percent_to_keep_free(folder)
+    if percent and usage.free - needed < usage.total * percent / 100:
+        # Every worker of an endpoint gets a container disk of the same size.
+        enough_gb = math.ceil((usage.total - usage.free + needed) / (1 - percent / 100) / 1e9)
+        raise ConfigError(
+            f"Cannot {purpose}: it needs {size(needed)}, the container disk has {size(usage.free)} free of "
+            f"{size(usage.total)}, and RunPod's fitness check stops a worker with under {percent:g}% free "
+            f"(RUNPOD_MIN_DISK_PERCENT). Raise the container disk to {enough_gb} GB or more, or put "
+            "STOKER_CACHE on a network volume."
+        )
+    if usage.free < needed:
         raise HostError(
             f"Cannot {purpose}: it needs {size(needed)}, and the disk of {folder} has {size(usage.free)} "
             "free. Free some space, or set STOKER_CACHE to a larger disk."
         )
+
+
+def _percent_to_keep_free(folder: Path) -> float:
+    """What the SDK's fitness check demands of the disk of `folder`. It runs on the queue, and looks at /."""
+    env = lenient_environment()
+    load_balanced = env.get("ENDPOINT_TYPE", "").lower().startswith("l")  # it has several spellings
+    on_queue = bool(env.get("RUNPOD_WEBHOOK_GET_JOB")) and not load_balanced
+    skipped = os.environ.get("RUNPOD_SKIP_AUTO_SYSTEM_CHECKS", "").lower() == "true"
+    if not on_queue or skipped or folder.stat().st_dev != os.stat("/").st_dev:
+        return 0
+    try:
+        percent = float(env.get("RUNPOD_MIN_DISK_PERCENT", SDK_MIN_DISK_PERCENT))
+    except ValueError:  # the SDK cannot read it either
+        return 0
+    return percent if 0 < percent < 100 else 0
 
 
 class _ToParent(logging.Handler):

@@ -1,16 +1,22 @@
 """Downloads, through the real huggingface_hub from a hub on loopback."""
 
+import dataclasses
 import os
 import pty
 import random
 import shutil
 import subprocess
 import sys
+import types
+from pathlib import Path
 
 import pytest
 
+from engine.backends.ollama import launch as ollama
+from engine.launch import Planner
 from engine.models import find_folder, find_gguf, locate, store
-from engine.models.task import require_space
+from engine.models.task import SDK_MIN_DISK_PERCENT, require_space
+from engine.runtime.machine import Machine
 from tests.engine.models.helpers import GGUF, TRANSFORMERS, hub_cache, kill, result, start, write
 from tests.support.net import until
 from utils.errors import ConfigError, HostError
@@ -87,6 +93,60 @@ def test_a_cache_that_cannot_be_written_or_is_full_names_the_setting(hub, settin
         find_gguf("o/r", settings)
     with pytest.raises(HostError, match=r"needs 1000000.0 GB.*STOKER_CACHE"):
         require_space(tmp_path, 10**15, "download o/r")
+
+
+def test_a_revision_in_the_name_holds_for_adapters_and_for_ollamas_imports(hub, settings, tmp_path):
+    old = hub.add("o/r", {"m.gguf": GGUF + b" old"})
+    hub.add("o/r", {"m.gguf": GGUF + b" new"})
+
+    def planner(**own):
+        changed = settings.model_copy(update={"engine_command": (sys.executable,), **own})
+        return Planner(changed, Machine((), 0), port=1)
+
+    adapters = planner(model_revision="v9", lora_adapters=(f"a=o/r:{old}", "o/r:main")).adapters(gguf=True)
+    assert {name: path.read_bytes()[-3:] for name, path in adapters.items()} == {"a": b"old", "o/r": b"new"}
+    dry = dataclasses.replace(planner(model_name=f"o/r:{old}"), dry_run=True)
+    _, origin = ollama.plan(dry)
+    assert (origin.stored_as, origin.weights.path) == ("stoker/o-r:latest", adapters["a"])
+
+
+@pytest.fixture
+def on_the_queue(monkeypatch):
+    """Only Stoker's own reading of these is tested: no SDK runs."""
+    monkeypatch.setenv("RUNPOD_WEBHOOK_GET_JOB", "http://127.0.0.1:9/job-take/$ID")
+    monkeypatch.delenv("RUNPOD_SKIP_AUTO_SYSTEM_CHECKS")
+    usage = types.SimpleNamespace(total=20 * 10**9, free=19 * 10**9)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+
+
+def test_the_disk_that_runpods_fitness_check_demands_is_kept_free(on_the_queue):
+    require_space(Path("/"), 17 * 10**9, "download o/r")
+    with pytest.raises(ConfigError, match=r"needs 17.1 GB.*19.0 GB free.*10% free.*container disk to 21 GB"):
+        require_space(Path("/"), 171 * 10**8, "download o/r")
+
+
+@pytest.mark.parametrize(
+    ("folder", "env"),
+    [
+        ("/dev", {}),  # another file system, as a network volume is
+        ("/", {"RUNPOD_WEBHOOK_GET_JOB": ""}),
+        ("/", {"ENDPOINT_TYPE": "lb"}),
+        ("/", {"RUNPOD_SKIP_AUTO_SYSTEM_CHECKS": "True"}),
+        ("/", {"RUNPOD_MIN_DISK_PERCENT": "2"}),
+    ],
+)
+def test_where_that_check_would_pass_or_not_run_the_disk_may_be_filled(
+    on_the_queue, monkeypatch, folder, env
+):
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    require_space(Path(folder), 18 * 10**9, "download o/r")
+
+
+def test_the_share_of_free_disk_is_the_sdks():
+    from runpod.serverless.modules.rp_system_fitness import MIN_DISK_PERCENT
+
+    assert SDK_MIN_DISK_PERCENT == MIN_DISK_PERCENT
 
 
 @pytest.mark.parametrize("ranges", [True, False])
