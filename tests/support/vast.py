@@ -36,7 +36,7 @@ class Autoscaler:
         self.port, self.second_port = free_port(), free_port()
         self.worker_url = f"http://127.0.0.1:{self.port}"
         self.reports, self.routed = [], 0
-        self.has_key = True
+        self.has_key = self.takes_reports = True
         self._numbers = itertools.count(1)
 
     def routes(self):
@@ -91,6 +91,8 @@ class Autoscaler:
         return web.json_response(self.auth_data())
 
     async def _status(self, request):
+        if not self.takes_reports:
+            raise web.HTTPServiceUnavailable()
         self.reports.append(await request.json())
         return await self._accept(request)
 
@@ -107,9 +109,9 @@ class Vast:
     async def ready(self):
         await self.child.until(lambda: self.scaler.latest("max_perf"))
 
-    async def failure(self):
+    async def failure(self, status=1):
         """The cause that Vast was given, once the worker has exited with it."""
-        assert await self.child.exited() == 1, self.child.log()
+        assert await self.child.exited() == status, self.child.log()
         cause = self.scaler.latest("error_msg")
         assert cause and f"Error: {cause}" in self.child.log(), self.child.log()
         assert "Traceback" not in self.child.log()

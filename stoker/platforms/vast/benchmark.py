@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from engine.backends.base import Backend
+from engine.backends.base import Backend, Benchmark
 from engine.calls.profile import Profile
 from engine.runtime.machine import Machine
 from stoker.platforms.vast.settings import VastSettings
@@ -22,6 +22,7 @@ from utils.settings import Settings
 log = logging.getLogger("stoker")
 
 _TEMPLATE_TOKENS = 64  # room for a chat template
+_MAX_DEFAULT_CONCURRENCY = 256  # more would lengthen the start, and no longer raise the score
 _TOKENS_PER_WORD = 1.25
 _WORDS = """
     air animal answer apple autumn bank bird black blue boat book box bread bridge bright build carry chair
@@ -54,7 +55,7 @@ class Plan:
         return {**prompt, "max_tokens": self.tokens, **({"ignore_eos": True} if self.ignore_eos else {})}
 
 
-def plan(settings: VastSettings, backend: Backend, context: int | None) -> Plan:
+def plan(settings: VastSettings, backend: Backend, context: int | None, slots: int) -> Plan:
     """A plan that the context cannot hold is scaled down to fit."""
     usual = backend.benchmark
     route = settings.vast_benchmark_route or usual.route
@@ -62,7 +63,9 @@ def plan(settings: VastSettings, backend: Backend, context: int | None) -> Plan:
     needed = words * _TOKENS_PER_WORD + (0 if route == EMBEDDINGS else tokens)
     if context and (share := max(context - _TEMPLATE_TOKENS, context / 2) / needed) < 1:
         words, tokens = max(1, int(words * share)), max(1, int(tokens * share))
-    concurrency, runs = settings.vast_benchmark_concurrency or usual.concurrency, settings.vast_benchmark_runs
+    # With fewer requests than slots the engine idles, and with more, the last ones run nearly alone.
+    most = _MAX_DEFAULT_CONCURRENCY if usual.concurrency == Benchmark().concurrency else usual.concurrency
+    concurrency, runs = settings.vast_benchmark_concurrency or min(slots, most), settings.vast_benchmark_runs
     return Plan(route, words, tokens, concurrency, runs, "ignore_eos" in backend.extra_fields)
 
 

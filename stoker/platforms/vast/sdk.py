@@ -70,16 +70,18 @@ def _without_signature(record: logging.LogRecord) -> bool:
     return True
 
 
-async def report_failure(message: str) -> None:
-    """Put the worker in error on Vast's console, with the cause."""
+async def report_failure(message: str) -> bool:
+    """Put the worker in error on Vast's console, with the cause. True if Vast took the report."""
     load()
     from vastai.serverless.server.lib.backend import VERSION
     from vastai.serverless.server.lib.metrics import Metrics
 
     metrics = Metrics(version=VERSION, mtoken=os.environ.get("MASTER_TOKEN", ""))
     metrics._model_errored(message[:_MAX_REPORT_CHARS])
+    metrics.update_pending = True  # the SDK clears this once a report has arrived
     async with contextlib.aclosing(metrics):
         await _report(metrics)
+    return not metrics.update_pending
 
 
 async def _report(metrics: Any) -> None:

@@ -36,7 +36,7 @@ class VastSettings(SettingsGroup):
         None, "Tokens that each benchmark request asks for.", "500; 128 for TGI", gt=0, le=100_000
     )
     vast_benchmark_concurrency: int | None = setting(
-        None, "Benchmark requests at once.", "10; 50 for TGI", gt=0, le=4096
+        None, "Benchmark requests at once.", "the engine's slots, up to 256; up to 50 for TGI", gt=0, le=4096
     )
     vast_benchmark_runs: int = setting(3, "Benchmark runs. The best one is the score.", gt=0, le=100)
     vast_log_file: Path | None = setting(

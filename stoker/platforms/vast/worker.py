@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import logging
+import os
+import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -28,20 +30,40 @@ log = logging.getLogger("stoker")
 
 _LAUNCH_WAIT_S = 2
 _HEALTH_WAIT_S = 10
+# Vast's engine templates copy MODEL_NAME into one of these, and start a server of their own with it.
+_TEMPLATE_PORTS = {"LLAMA_MODEL": 18000, "VLLM_MODEL": 18000, "OLLAMA_MODEL": 11434}
 
 
-def run(handler_file: Path | None) -> None:
-    """Return after SIGTERM or SIGINT. A worker that cannot start or go on tells Vast why, and raises it."""
+def run(handler_file: Path | None, *, under_start_script: bool = False) -> None:
+    """Return after SIGTERM or SIGINT. A worker that cannot start or go on tells Vast why, and raises it.
+
+    Vast's start script answers a failing exit with a report of its own, which would replace the cause. So
+    `under_start_script`, a cause that has reached Vast is printed and not raised.
+    """
     try:
         environ.export_dotenv()
         sdk.check()
         settings = lifecycle.prepare()
+        _warn_of_a_second_engine(settings)
         lifecycle.run(_Worker(lifecycle.load_handler(handler_file), settings).run())
     except StokerError as error:
         with contextlib.suppress(ConfigError):  # with no SDK, or away from Vast, there is no one to tell
             sdk.check()
-            lifecycle.run(sdk.report_failure(error.message))
+            if lifecycle.run(sdk.report_failure(error.message)) and under_start_script:
+                print(f"Error: {error.message}", file=sys.stderr)
+                return
         raise
+
+
+def _warn_of_a_second_engine(settings: Settings) -> None:
+    for variable, port in _TEMPLATE_PORTS.items():
+        if os.environ.get(variable) and not settings.engine_url:
+            log.warning(
+                "%s is set, so this template starts a server of its own, and Stoker's engine will share the "
+                "GPU with it. To use the template's, set ENGINE_URL=http://127.0.0.1:%d.",
+                variable,
+                port,
+            )
 
 
 class _Worker:
@@ -81,7 +103,7 @@ class _Worker:
         if self.log_file:
             await self.log_file.loaded()
         backend = self.pool.link().backend
-        plan = benchmark.plan(self.vast, backend, profile.context)
+        plan = benchmark.plan(self.vast, backend, profile.context, profile.slots)
         saved_in = benchmark.score_file(plan, self.settings, backend.name, profile, machine)
         if saved_in.exists():
             log.info("Start-up: using the score saved in %s", saved_in)

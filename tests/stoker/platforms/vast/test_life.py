@@ -3,6 +3,7 @@
 import asyncio
 import math
 import socket
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 from stoker.platforms.vast import sdk
 from tests.support import models
 from tests.support.vast import COMPLETIONS, QUICK, Autoscaler, vast_worker
-from tests.support.worker import FAKE_ENGINE, alive
+from tests.support.worker import FAKE_ENGINE, ROOT, alive
 from utils.errors import ConfigError
 
 HI = {"prompt": "Hi", "max_tokens": 2}
@@ -26,7 +27,7 @@ async def test_the_default_benchmark_runs_once_the_engine_and_the_key_are_there_
     scaler = Autoscaler()
     scaler.has_key = False
     async with vast_worker(
-        {"ENGINE_URL": fake.url, "MAX_CONCURRENCY": 64}, wait=False, scaler=scaler
+        {"ENGINE_URL": fake.url, "MAX_CONCURRENCY": 12}, wait=False, scaler=scaler
     ) as vast:
         await vast.child.until(lambda: scaler.reports)
         fake.ready_at = 0
@@ -36,15 +37,15 @@ async def test_the_default_benchmark_runs_once_the_engine_and_the_key_are_there_
         scaler.has_key = True
         await vast.ready()
     prompts = {call.body["prompt"] for call in fake.calls}
-    assert len(prompts) == len(fake.calls) == 1 + 3 * 10
+    assert len(prompts) == len(fake.calls) == 1 + 3 * 12
     assert {len(prompt.split()) for prompt in prompts} == {250}
     assert {call.body["max_tokens"] for call in fake.calls} == {500}
-    assert 1 < fake.most_inside <= 10
-    assert 1 < scaler.latest("max_perf") <= 10 * 500 / 0.2
+    assert 1 < fake.most_inside <= 12
+    assert 1 < scaler.latest("max_perf") <= 12 * 500 / 0.2
 
-    async with vast_worker({"ENGINE_URL": fake.url, "MAX_CONCURRENCY": 64}) as again:
+    async with vast_worker({"ENGINE_URL": fake.url, "MAX_CONCURRENCY": 12}) as again:
         assert again.scaler.latest("max_perf") == scaler.latest("max_perf")
-        assert len(fake.calls) == 31
+        assert len(fake.calls) == 1 + 3 * 12
 
 
 async def test_a_failed_benchmark_names_the_cause(fake):
@@ -62,6 +63,26 @@ async def test_a_failed_benchmark_names_the_cause(fake):
 async def test_a_wrong_setting_reaches_vast(env, cause):
     async with vast_worker(env, wait=False) as vast:
         assert cause in await vast.failure()
+
+
+async def test_the_start_script_is_given_no_failure_to_report_over_the_cause():
+    async with vast_worker({}, command=[sys.executable, ROOT / "worker.py"], wait=False) as vast:
+        assert "MODEL_NAME" in await vast.failure(status=0)
+
+
+async def test_the_start_script_is_left_to_report_a_failure_that_vast_has_not_heard_of():
+    scaler = Autoscaler()
+    scaler.takes_reports = False
+    async with vast_worker(
+        {}, command=[sys.executable, ROOT / "worker.py"], wait=False, scaler=scaler
+    ) as vast:
+        assert await vast.child.exited() == 1
+        assert "MODEL_NAME" in vast.child.log()
+
+
+async def test_an_engine_beside_a_templates_own_is_warned_of():
+    async with vast_worker(started(LLAMA_MODEL="o/r")) as vast:
+        assert "share the GPU with it. To use the template's, set ENGINE_URL=" in vast.child.log()
 
 
 async def test_a_busy_port_ends_the_worker(fake):

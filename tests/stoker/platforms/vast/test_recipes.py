@@ -1,6 +1,7 @@
 """Other engines. The recipes are read from docs/vast.md, and only the port and the log's place change."""
 
 import re
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -24,8 +25,23 @@ def recipe(engine, usual_port, port):
     page = (ROOT / "docs/vast.md").read_text()
     block = re.search(rf"### A template's own {engine}\s+```sh\n(.*?)```", page, re.DOTALL)[1]
     assert f":{usual_port}\n" in block
-    env = dict(line.split("=") for line in block.replace(f":{usual_port}", f":{port}").splitlines())
+    env = dict(word.split("=", 1) for word in shlex.split(block.replace(str(usual_port), str(port))))
     return {**env, "VAST_LOG_FILE": Path(env["VAST_LOG_FILE"]).name}
+
+
+def as_the_template_starts(command, env, **own):
+    """A server that reads the recipe's variables, and writes to the recipe's log."""
+    log = Path(env["VAST_LOG_FILE"])
+    log.touch()
+    return Child(["sh", "-c", 'exec "$@" >"$0" 2>&1', log, *command], {**env, **own})
+
+
+async def leaves_the_engine_to_the_template(vast, server):
+    assert not vast.child.descendants()
+    assert "share the GPU" not in vast.child.log()
+    vast.child.process.terminate()
+    assert await vast.child.exited() == 0
+    assert server.process.poll() is None
 
 
 async def answers_the_four_routes(vast):
@@ -41,6 +57,30 @@ async def answers_the_four_routes(vast):
     assert "no load line" not in vast.child.log()
 
 
+async def test_a_templates_own_llama_cpp():
+    env = recipe("llama.cpp", 18000, free_port())
+    # The template's `-hf MODEL_NAME` also names the model after it.
+    model = ["-m", models.demo_gguf(), "--alias", env["MODEL_NAME"]]
+    command = [models.llama_server(), *model, *env["LLAMA_ARGS"].split(), "--offline"]
+    quick = {**QUICK, "VAST_BENCHMARK_CONCURRENCY": None, "LLAMA_MODEL": env["MODEL_NAME"]}
+    with as_the_template_starts(command, env) as server:
+        async with vast_worker({**env, **quick}) as vast:
+            assert "8 at once" in vast.child.log()
+            await answers_the_four_routes(vast)
+            await leaves_the_engine_to_the_template(vast, server)
+
+
+async def test_a_templates_own_vllm_is_benchmarked_at_its_own_limit(fake):
+    env = recipe("vLLM", 18000, fake.url.rpartition(":")[2])
+    flags = env["VLLM_ARGS"].split()
+    host, port, sequences = (flags[flags.index(f) + 1] for f in ("--host", "--port", "--max-num-seqs"))
+    assert env["ENGINE_URL"] == f"http://{host}:{port}"
+    Path(env["VAST_LOG_FILE"]).write_text("INFO:     Application startup complete.\n")
+    async with vast_worker({**env, **QUICK, "VAST_BENCHMARK_CONCURRENCY": None}) as vast:
+        assert len(fake.calls) == 1 + int(sequences)
+        assert not vast.child.descendants()
+
+
 async def test_a_templates_own_ollama(tmp_path):
     port = free_port()
     env = recipe("Ollama", 11434, port)
@@ -52,17 +92,15 @@ async def test_a_templates_own_ollama(tmp_path):
         "OLLAMA_NO_CLOUD": "1",
     }
     log = Path(env["VAST_LOG_FILE"])
-    log.touch()
     Path("Modelfile").write_text(f"FROM {models.demo_gguf()}\nPARAMETER num_thread 1\n")
-    with Child(["sh", "-c", 'exec "$0" serve >"$1" 2>&1', ollama, log], own) as server:
+    with as_the_template_starts([ollama, "serve"], env, **own) as server:
         await server.until(lambda: "Listening on" in log.read_text())
         # The demo model takes the recipe's name, so that nothing is pulled.
         subprocess.run([ollama, "create", env["MODEL_NAME"]], env=own, check=True, capture_output=True)
-        async with vast_worker({**env, **QUICK}) as vast:
+        assert f"OLLAMA_NUM_PARALLEL:{env['MAX_CONCURRENCY']} " in log.read_text()
+        async with vast_worker({**env, **QUICK, "OLLAMA_MODEL": env["MODEL_NAME"]}) as vast:
             await answers_the_four_routes(vast)
-            vast.child.process.terminate()
-            assert await vast.child.exited() == 0
-        assert server.process.poll() is None
+            await leaves_the_engine_to_the_template(vast, server)
 
 
 async def test_a_templates_own_tgi_that_starts_late_and_dies():

@@ -8,6 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from engine.backends.llamacpp import LlamaCpp
+from engine.backends.tgi import Tgi
 from engine.backends.vllm import Vllm
 from engine.calls.profile import Profile
 from engine.runtime.machine import Machine
@@ -113,15 +115,32 @@ def test_tgi_routes_get_the_same_verdicts(error, verdict):
 
 
 def test_the_benchmark_fits_the_context():
-    assert benchmark.plan(DEFAULTS, Vllm(Settings()), 1024) == benchmark.Plan(
+    assert benchmark.plan(DEFAULTS, Vllm(Settings()), 1024, 10) == benchmark.Plan(
         COMPLETIONS, 250, 500, 10, 3, True
     )
-    small = benchmark.plan(DEFAULTS, Vllm(Settings()), 512)
+    small = benchmark.plan(DEFAULTS, Vllm(Settings()), 512, 10)
     assert 400 < small.words * 1.25 + small.tokens < 512
 
 
+@pytest.mark.parametrize(
+    ("backend", "slots", "asked", "sent"),
+    [
+        (LlamaCpp, 1, None, 1),
+        (LlamaCpp, 8, None, 8),
+        (LlamaCpp, 32, None, 32),
+        (LlamaCpp, 8, 10, 10),
+        (Vllm, 4096, None, 256),
+        (Tgi, 64, None, 50),
+        (Tgi, 16, None, 16),
+    ],
+)
+def test_the_benchmark_fills_the_slots_once_unless_told_otherwise(backend, slots, asked, sent):
+    settings = VastSettings(vast_benchmark_concurrency=asked)
+    assert benchmark.plan(settings, backend(Settings()), None, slots).concurrency == sent
+
+
 def test_a_score_belongs_to_one_model_engine_gpu_and_plan():
-    plan = benchmark.plan(DEFAULTS, Vllm(Settings()), None)
+    plan = benchmark.plan(DEFAULTS, Vllm(Settings()), None, 8)
     same = {
         "plan": plan,
         "settings": Settings(model_name="org/a"),
