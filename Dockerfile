@@ -6,14 +6,14 @@ ARG ENGINE=llama.cpp
 # In place of the engine's own image. Any Debian or Ubuntu whose Python is 3.10 or newer will do.
 ARG BASE_IMAGE=""
 
-FROM ${BASE_IMAGE:-ghcr.io/ggml-org/llama.cpp:server-cuda-b9246} AS engine-llama.cpp
+FROM ${BASE_IMAGE:-ghcr.io/ggml-org/llama.cpp:server-cuda-b12679} AS engine-llama.cpp
 # The server and its libraries lie in /app, where that image finds them only as its working directory.
 ENV PATH="${PATH}:/app" \
     LD_LIBRARY_PATH="/app${LD_LIBRARY_PATH:+:}${LD_LIBRARY_PATH}"
 
-FROM ${BASE_IMAGE:-docker.io/vllm/vllm-openai:v0.32.0} AS engine-vllm
+FROM ${BASE_IMAGE:-docker.io/vllm/vllm-openai:v0.34.0} AS engine-vllm
 
-FROM ${BASE_IMAGE:-docker.io/ollama/ollama:0.24.0} AS engine-ollama
+FROM ${BASE_IMAGE:-docker.io/ollama/ollama:0.33.3} AS engine-ollama
 
 FROM ${BASE_IMAGE:-ghcr.io/huggingface/text-generation-inference:3.3.7} AS engine-tgi
 # That image has TGI's venv last on PATH, and leaves it to its entry point to put it first.

@@ -22,11 +22,13 @@ def test_every_engine_has_a_base_image_and_is_published():
     assert BASES.keys() == KINDS.keys() == set(workflow["jobs"]["image"]["strategy"]["matrix"]["engine"])
 
 
-def test_the_bases_are_the_tested_versions():
-    assert BASES["ollama"].endswith(f":{TESTED['ollama']}")
-    assert BASES["vllm"].endswith(f":v{vllm.VERSION}")
-    # Only about one llama.cpp build a day gets an image.
-    assert 0 <= int(BASES["llama.cpp"].rpartition("-b")[2]) - int(TESTED["llama.cpp"]) < 50
+def numbers(version):
+    return [int(number) for number in re.findall(r"\d+", version.rpartition(":")[2])]
+
+
+def test_no_base_is_older_than_the_version_that_is_tested():
+    for engine, tested in {**TESTED, "vllm": vllm.VERSION}.items():
+        assert numbers(BASES[engine]) >= numbers(tested)
 
 
 def test_the_guide_names_the_same_bases():

@@ -70,3 +70,11 @@ def test_the_hub_builds_the_default_engine_and_tests_it_where_it_is_deployed():
     assert re.search(r"^ARG ENGINE=(.*)", (ROOT / "Dockerfile").read_text(), re.M)[1] == Settings().engine
     for name in ("allowedCudaVersions", "gpuCount"):
         assert TESTS["config"][name] == HUB["config"][name]
+
+
+def test_the_hub_allows_the_images_cuda_and_each_newer_one():
+    """RunPod matches the list exactly, so a version that is left out rules out its hosts."""
+    guide = (ROOT / "docs/deploy.md").read_text()
+    oldest = re.search(r"^\| `llama.cpp` \|.* ([\d.]+) \|$", guide, re.M)[1]
+    released = ["12.4", "12.5", "12.6", "12.8", "12.9", "13.0", "13.1", "13.2", "13.3"]
+    assert HUB["config"]["allowedCudaVersions"] == released[released.index(oldest) :]
