@@ -2,10 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo --preserve-env)
+apt-install = dpkg -s $(1) >/dev/null 2>&1 || { \
+  $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends $(1); }
 # TGI's own client pins huggingface-hub below 1, so it stays out of the venv's resolution.
 TEXT_GENERATION := $(VENV)/text-generation-client
 
-.PHONY: run test lint lint-dockerfile test-conformance test-dialects test-vast test-vllm image-test bench soak docs pins
+.PHONY: run test lint lint-dockerfile test-conformance test-dialects test-vast test-vllm test-offload image-test bench soak docs pins
 
 run: $(VENV)/.runtime  ## Run test_input.json through handler.py on a real engine
 	@$(BIN)/python handler.py
@@ -35,9 +37,12 @@ test-vllm: $(VENV)/.dev  ## Run the tests that need a real vLLM: a CPU build, or
 	$(BIN)/python -m tests.support.vllm
 	$(BIN)/pytest -m vllm --timeout 1200 $(ARGS)
 
+test-offload: $(VENV)/.dev  ## Offload a real model to Mesa's software GPU. Needs Debian or Ubuntu
+	@$(call apt-install,mesa-vulkan-drivers)
+	$(BIN)/pytest -m offload tests/system/test_starting.py $(ARGS)
+
 image-test: $(VENV)/.dev  ## Build the Dockerfile on a local base and run it. Needs Debian or Ubuntu, and root
-	@dpkg -s buildah debootstrap netavark >/dev/null 2>&1 || { \
-	  $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends buildah debootstrap netavark; }
+	@$(call apt-install,buildah debootstrap netavark)
 	$(if $(SUDO),$(SUDO) --set-home) $(BIN)/python -B -m pytest -p no:cacheprovider --timeout 1800 -v tests/system/image/built_image.py $(ARGS)
 
 bench: $(VENV)/.dev  ## Measure the queue worker; ARGS=--help lists the options

@@ -3,20 +3,26 @@
 import logging
 import os
 import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 from engine import models
+from engine.fitting import FIRST_CONTEXT, Fit, card
 from engine.models import Weights, public_name
+from engine.models.find import survey_of
+from engine.models.survey import Survey
 from engine.runtime import install
-from engine.runtime.machine import Machine
+from engine.runtime.machine import Gpu, Machine
 from utils.errors import ConfigError
 from utils.settings import DEMO_MODEL, Settings
 
 log = logging.getLogger("stoker.engine")
 LOOPBACK = "127.0.0.1"
-MAX_DEFAULT_CONTEXT = 8192
+MAX_DEFAULT_CONTEXT = FIRST_CONTEXT
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -26,6 +32,7 @@ class Launch:
     api_key: str | None = None  # the key that the user's flags make the engine ask for
     weights: Weights | None = None
     slots: int | None = None  # for an engine that does not report them
+    fit: Fit | None = None  # how the engine was sized to its memory
 
 
 def whole_number(text: str | None) -> int | None:
@@ -44,11 +51,16 @@ class Flags:
     def has(self, *names: str) -> bool:
         return bool(self._positions(names))
 
-    def value(self, *names: str) -> str | None:
-        for i in reversed(self._positions(names)):
+    def values(self, *names: str) -> list[str]:
+        """Of a flag that may be repeated."""
+        found = []
+        for i in self._positions(names):
             _, equals, value = self.words[i].partition("=")
-            return value if equals else next(iter(self.words[i + 1 :]), None)
-        return None
+            found += [value] if equals else self.words[i + 1 : i + 2]
+        return found
+
+    def value(self, *names: str) -> str | None:
+        return next(reversed(self.values(*names)), None)
 
     def number(self, *names: str) -> int | None:
         return whole_number(self.value(*names))
@@ -80,27 +92,55 @@ class Planner:
     port: int
     on_platform: bool = False
     dry_run: bool = False
+    fetching: bool = False  # the weights are for another machine, so this one's memory does not count
+    shrinks: int = 0  # how often the engine has run out of memory
+    text_only: bool = False  # the engine has refused the model's projector
+    learnt: dict[Any, Any] = field(default_factory=dict)  # see `once`
+
+    def once(self, key: object, find_out: Callable[[], T]) -> T:
+        """For what is slow to find out, and holds when the same start is planned again."""
+        if key not in self.learnt:
+            self.learnt[key] = find_out()
+        return cast(T, self.learnt[key])
+
+    def gpus(self, measure: Callable[[], list[Gpu]] | None = None) -> list[Gpu]:
+        """The GPUs to fit the model to: as GPU_MEMORY_GB states, else by `measure` or the driver."""
+        if self.fetching:
+            return []
+        stated = [gpu for size in self.settings.gpu_memory_gb for gpu in card(size)]
+        return stated or self.once("gpus", measure or self.machine.memory)
+
+    def survey(self, name: str, *, gguf: bool, adapter: bool = False, stub: Path | None = None) -> Survey:
+        settings = self._for_adapters() if adapter else self.settings
+        return self.once(("survey", name), lambda: survey_of(name, settings, gguf=gguf, stub=stub))
+
+    def _for_adapters(self) -> Settings:
+        return self.settings.model_copy(update={"model_revision": None})
 
     def model_name(self) -> str:
         if self.settings.model_name:
             return self.settings.model_name
         if self.on_platform:
             raise ConfigError("No model is named: set MODEL_NAME, for example to a Hugging Face repository.")
-        log.info("MODEL_NAME is not set, so the demo model %s is used.", DEMO_MODEL)
+        self.once(
+            "demo", lambda: log.info("MODEL_NAME is not set, so the demo model %s is used.", DEMO_MODEL)
+        )
         return DEMO_MODEL
 
     def served_name(self, model: str) -> str:
         return self.settings.served_model_name or public_name(model)
 
     def slots(self, on_gpu: int = 8, on_cpu: int = 2) -> int:
-        return self.settings.max_concurrency or (on_gpu if self.machine.usable_gpus else on_cpu)
+        has_gpu = self.machine.usable_gpus or self.settings.gpu_memory_gb
+        return self.settings.max_concurrency or (on_gpu if has_gpu else on_cpu)
 
     def weights(self, name: str, *, gguf: bool, adapter: bool = False) -> Weights:
-        settings = self.settings.model_copy(update={"model_revision": None}) if adapter else self.settings
+        settings = self._for_adapters() if adapter else self.settings
         if self.dry_run:
             missing = Weights(Path(f"<{name}>"), None, "not on disk: it would be downloaded")
             return models.locate(name, settings, gguf=gguf) or missing
-        return models.find_gguf(name, settings) if gguf else models.find_folder(name, settings)
+        weights = models.find_gguf(name, settings) if gguf else models.find_folder(name, settings)
+        return replace(weights, projector=None) if self.text_only else weights
 
     def adapters(self, *, gguf: bool) -> dict[str, Path]:
         sources = adapter_sources(self.settings)

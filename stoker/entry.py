@@ -8,7 +8,7 @@ from pathlib import Path
 
 from stoker.jobs import Handler
 from stoker.platforms import local
-from utils.errors import ConfigError, StokerError
+from utils.errors import FaultyHost, StartupError, StokerError
 from utils.settings import environ
 
 
@@ -51,8 +51,8 @@ def serve_platform(load_handler: Callable[[], Handler]) -> bool:
 
             worker.run(load_handler())
         return on_queue
-    except ConfigError as error:
-        if on_queue:
+    except StartupError as error:
+        if on_queue and not isinstance(error, FaultyHost):
             from stoker.platforms.runpod import startup_error
 
             startup_error.report(error)

@@ -96,7 +96,7 @@ def load_handler(path: Path | None) -> Handler:
     sys.path.append(str(path.parent))  # last, so that its neighbours import but cannot hide Stoker's `utils`
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise ConfigError(f"{path} failed to load: {type(error).__name__}: {error}") from error
     found: Handler | None = getattr(module, "handler", None)
     if found is None or not callable(found):

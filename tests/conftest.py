@@ -3,7 +3,9 @@ import os
 import pytest
 from hypothesis import settings as hypothesis_settings
 
+from engine.models import store
 from tests.support.fake_engine import FakeEngine
+from tests.support.hub import Hub
 from tests.support.net import serve
 from tests.support.worker import llama_cpp
 from utils.settings import ServerSettings, Settings
@@ -11,10 +13,12 @@ from utils.settings import ServerSettings, Settings
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
 
+_OTHERS = ("RUNPOD_", "OPENAI_", "ANTHROPIC_", "VAST_", "LLAMA_ARG_")
+
 # Tests share the developer's cache of engines and models, and none of their other settings or keys.
 for _name in {*Settings.model_fields, *ServerSettings.model_fields} - {"stoker_cache"}:
     os.environ.pop(_name.upper(), None)
-for _name in [name for name in os.environ if name.startswith(("RUNPOD_", "OPENAI_", "ANTHROPIC_", "VAST_"))]:
+for _name in [name for name in os.environ if name.startswith(_OTHERS)]:
     del os.environ[_name]
 os.environ.update(
     # The SDK's own checks dial a public address.
@@ -43,3 +47,22 @@ async def fake():
     engine = FakeEngine(slots=64)
     async with serve(engine.routes()) as engine.url:
         yield engine
+
+
+@pytest.fixture
+def settings(tmp_path, monkeypatch):
+    """An empty cache, with every other place that is searched moved into the test's folder."""
+    monkeypatch.setattr(store, "BAKED", tmp_path / "baked")
+    monkeypatch.setattr(store, "RUNPOD_CACHE", tmp_path / "runpod")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    for name in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE"):
+        monkeypatch.delenv(name, raising=False)
+    return Settings(stoker_cache=tmp_path / "cache")
+
+
+@pytest.fixture
+def hub(settings, monkeypatch):
+    with Hub() as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HUB_DISABLE_XET", "1")
+        yield hub

@@ -15,9 +15,12 @@ StokerError
         EngineTimeout
     HandlerError          the user's handler raised, or yielded what JSON cannot hold
     DeliveryError         the queue did not take the answer
-    StartupError
+    StartupError          a waiting job is told, unless it is a FaultyHost
         ConfigError       every worker would fail this way
+            OutOfMemory
+            BadProjector
         HostError         this machine may be at fault
+            FaultyHost    there is evidence against this machine, so another may do better
 """
 
 from collections.abc import Mapping
@@ -162,8 +165,20 @@ class ConfigError(StartupError):
     status, type = 500, "configuration_error"
 
 
+class OutOfMemory(ConfigError):
+    pass
+
+
+class BadProjector(ConfigError):
+    pass
+
+
 class HostError(StartupError):
     status, type = 503, "host_error"
+
+
+class FaultyHost(HostError):
+    pass
 
 
 def first_mistake(failure: ValidationError) -> tuple[list[str], str]:

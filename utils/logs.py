@@ -44,6 +44,10 @@ def masked(text: str, secrets: Iterable[str]) -> str:
     return _URL_CREDENTIALS.sub(MASK, text)
 
 
-def masked_command(command: Sequence[str], env: Mapping[str, str]) -> str:
+def masked_words(command: Sequence[str], env: Mapping[str, str]) -> list[str]:
     secrets = secrets_in(command, env)
-    return shlex.join(MASK if word in secrets else masked(word, secrets) for word in command)
+    return [MASK if word in secrets else masked(word, secrets) for word in command]
+
+
+def masked_command(command: Sequence[str], env: Mapping[str, str]) -> str:
+    return shlex.join(masked_words(command, env))

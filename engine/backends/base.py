@@ -1,5 +1,6 @@
 """What Stoker asks of a kind of engine. On its own, this class is a plain OpenAI server."""
 
+import dataclasses
 import logging
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -45,6 +46,7 @@ class Backend:
     extra_fields: frozenset[str] = frozenset()  # optional completions fields that the engine honours
     unfiltered: Mapping[str, Any] = {}  # fields that turn off the sampling filters that it applies unasked
     handles_stops = True  # False has a dialect match stop strings itself, where it can
+    variable_prefixes: tuple[str, ...] = ()  # of the variables that change how much memory the engine takes
     log_filter: type | None = None  # built from LOG_CONTENT, then called as `log_line`
 
     def __init_subclass__(cls) -> None:
@@ -69,7 +71,7 @@ class Backend:
 
     def fetch(self, planner: Planner) -> Launch:
         """Put everything that a start needs on disk, so that it needs no network. It blocks."""
-        return self.plan(planner)
+        return self.plan(dataclasses.replace(planner, fetching=True))
 
     async def load(self, client: Client, launch: Launch | None) -> bool:
         """Make a server that answers ready for its first job. True if that changed its list of models.
@@ -83,7 +85,11 @@ class Backend:
         return False
 
     def why_on_cpu(self, launch: Launch, output: Sequence[str], profile: Profile) -> str | None:
-        """Why some or all of the model runs on the CPU, or None if all of it is on the GPU."""
+        """Why some or all of the model runs on the CPU, or None. A `NoGpu` ends the start on a platform."""
+        return None
+
+    def advice(self, output: Sequence[str]) -> str | None:
+        """A warning that follows from the output of an engine that has started."""
         return None
 
     def log_line(self, line: str) -> tuple[int, str]:

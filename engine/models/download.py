@@ -178,7 +178,7 @@ class _Partial:
         offset = min(self._reached[start], end - 1)
         headers = {**self._headers, "Range": f"bytes={offset}-{end - 1}"}
         with get_session().stream("GET", self.item.url, headers=headers, follow_redirects=True) as response:
-            if ranged := _is_ranged(response, offset):
+            if ranged := is_ranged(response, offset):
                 on_range()
             else:
                 offset, end = 0, self.item.size
@@ -196,7 +196,7 @@ class _Partial:
             raise ValueError(f"{self.item.target.name} does not have the size that the Hub lists")
 
 
-def _is_ranged(response: Any, position: int) -> bool:
+def is_ranged(response: Any, position: int) -> bool:
     if response.status_code >= 400:
         response.read()
         hf_raise_for_status(response)

@@ -1,13 +1,15 @@
 """Looks on disk first, and sends a child process for what is not there."""
 
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from engine.models import quants, store
+from engine.models import quants, store, survey
 from engine.models.header import MAGIC
 from engine.models.names import Reference, parse
 from engine.models.plan import Plan, make_plan, weights_in
+from engine.models.survey import Survey
 from utils.errors import ConfigError, HostError
 from utils.settings import Settings
 
@@ -35,6 +37,33 @@ def locate(name: str, settings: Settings, *, gguf: bool) -> Weights | None:
     """The weights, if they are ready on disk. Never downloads, converts or writes."""
     found, _ = _search(_reference(name, settings), settings.cache_dir, gguf)
     return found if isinstance(found, Weights) else None
+
+
+def survey_of(name: str, settings: Settings, *, gguf: bool, stub: Path | None = None) -> Survey:
+    """What the name's weights are made of. Those that are not on disk cost a few megabytes of download.
+
+    The header of such a GGUF is saved as `stub`, for an engine to try.
+    """
+    ref = _reference(name, settings)
+    found, _ = _search(ref, settings.cache_dir, gguf)
+    if isinstance(found, Weights):
+        return replace(survey.of_disk(found.path, found.projector), others=_others(ref, found.path))
+    from engine.models import task_runner
+
+    request: dict[str, Any] = {"gguf": gguf, "token": settings.hf_token, "stub": stub and str(stub)}
+    if found:
+        request = {"folder": str(found.folder), "weights": survey.of_disk(found.folder).tensors}
+    function = f"engine.models.remote:{'of_conversion' if found else 'of_hub'}"
+    return Survey(**task_runner.run(function, f"read {ref.name}", reference=asdict(ref), **request))
+
+
+def _others(ref: Reference, path: Path) -> dict[str, int]:
+    """The sizes of a repository's quantisations, by the listing that was saved with its download."""
+    snapshot = next((folder for folder in path.parents if folder.parent.name == "snapshots"), None)
+    sizes = store.read_json(store.listing_path(snapshot)).get("files", {}) if snapshot and ref.repo else {}
+    return {
+        ending: sum(sizes[file] for file in files) for ending, files in quants.variants(ref, sizes).items()
+    }
 
 
 @dataclass(frozen=True)

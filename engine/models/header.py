@@ -1,16 +1,56 @@
-"""Reads the start of a GGUF file. The `gguf` package would take seconds, as it parses the vocabulary."""
+"""Reads the header of a GGUF file. The `gguf` package would take seconds, as it builds the vocabulary."""
 
 import contextlib
+import itertools
+import mmap
 import struct
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 MAGIC = b"GGUF"
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
-_MAX_STRING_BYTES = 64 << 20
+_MAX_KEPT_ITEMS = 1024  # an array with an item for each layer is kept, and a vocabulary only counted
+_DAMAGED = (OSError, ValueError, KeyError, OverflowError)
+
+
+class CutShort(ValueError):
+    """The header goes on past the bytes that were given."""
+
+
+@dataclass
+class Header:
+    keys: dict[str, Any] = field(default_factory=dict)  # a long array stands here as its length
+    tensors: dict[str, int] = field(default_factory=dict)  # name -> bytes
+    types: set[int] = field(default_factory=set)  # ggml's numbers for the tensors' types
+    keys_end: int = 0  # the offset at which the keys end
+
+
+def parse(start: bytes | mmap.mmap, file_bytes: int) -> Header:
+    """`start` is the beginning of a file of `file_bytes`. Raises ValueError if it holds no whole header."""
+    reader, header = _Reader(start), Header()
+    try:
+        header.keys = dict(reader.entries(keep_all=False))
+        header.keys_end, offsets = reader.at, {}
+        for _ in range(reader.tensor_count):
+            name, dimensions = reader.value(_STRING), reader.unpack("I")[0]
+            *_, kind, offsets[name] = reader.unpack(f"{dimensions}QIQ")
+            header.types.add(kind)
+    except (KeyError, OverflowError) as error:
+        raise ValueError("the header is damaged") from error
+    # A tensor ends where the next begins, which holds for types that are newer than this code too.
+    places = [*sorted(offsets.items(), key=lambda item: item[1]), ("", file_bytes - reader.at)]
+    header.tensors = {name: max(end - at, 0) for (name, at), (_, end) in itertools.pairwise(places)}
+    return header
+
+
+def read(path: Path) -> Header:
+    """Raises OSError or ValueError."""
+    with _mapped(path) as content:
+        return parse(content, len(content))
 
 
 def gguf_metadata(path: Path) -> dict[str, Any]:
@@ -30,28 +70,71 @@ def context_length(path: Path) -> int | None:
 
 def entries(path: Path, *, past_tokenizer: bool = True) -> Iterator[tuple[str, Any]]:
     """Each key and value. A damaged file gives what could be read: the engine judges what loads."""
-    with contextlib.suppress(OSError, ValueError, KeyError, struct.error), path.open("rb") as file:
-        magic, version, _tensors, keys = struct.unpack("<4sIQQ", file.read(24))
-        for _ in range(keys if magic == MAGIC and version in (2, 3) else 0):
-            key, kind = _value(file, _STRING), _number(file, "I")
+    with contextlib.suppress(*_DAMAGED), _mapped(path) as content:
+        yield from _Reader(content).entries(keep_all=True, past_tokenizer=past_tokenizer)
+
+
+def without_tensors(start: bytes, header: Header) -> bytes:
+    """A file with this header's keys and an empty tensor of each type: an engine reads it, then gives up."""
+    keys = start[24 : header.keys_end].replace(b"split.count", b"split.COUNT")  # it stands alone
+    tensors = [struct.pack("<Q4sIQIQ", 4, b"t%03d" % (kind % 1000), 1, 0, kind, 0) for kind in header.types]
+    counts = struct.pack("<Q", len(tensors)) + start[16:24]
+    return start[:8] + counts + keys + b"".join(tensors) + bytes(64)
+
+
+@contextlib.contextmanager
+def _mapped(path: Path) -> Iterator[mmap.mmap]:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        yield content
+
+
+class _Reader:
+    def __init__(self, content: bytes | mmap.mmap) -> None:
+        self._content, self.at = content, 0
+        magic, version, self.tensor_count, self._key_count = self.unpack("4sIQQ")
+        if magic != MAGIC or version not in (2, 3):
+            raise ValueError("it is not a GGUF file of version 2 or 3")
+
+    def entries(self, *, keep_all: bool, past_tokenizer: bool = True) -> Iterator[tuple[str, Any]]:
+        for _ in range(self._key_count):
+            key, (kind,) = self.value(_STRING), self.unpack("I")
             if kind == _ARRAY and key.startswith("tokenizer.") and not past_tokenizer:
                 return
-            yield key, _array(file) if kind == _ARRAY else _value(file, kind)
+            yield key, self._array(keep_all) if kind == _ARRAY else self.value(kind)
 
+    def unpack(self, form: str) -> tuple[Any, ...]:
+        try:
+            start = self._skip(struct.calcsize(f"<{form}"))
+        except struct.error:
+            raise ValueError("the header is damaged") from None
+        return struct.unpack_from(f"<{form}", self._content, start)
 
-def _number(file: BinaryIO, code: str) -> Any:
-    return struct.unpack(f"<{code}", file.read(struct.calcsize(code)))[0]
+    def value(self, kind: int) -> Any:
+        if kind != _STRING:
+            return self.unpack(_SCALARS[kind])[0]
+        start = self._skip(self.unpack("Q")[0])
+        return self._content[start : self.at].decode(errors="replace")
 
+    def _array(self, keep_all: bool) -> list[Any] | int:
+        kind, count = self.unpack("IQ")
+        if keep_all or count <= _MAX_KEPT_ITEMS:
+            return [self.value(kind) for _ in range(count)]
+        if kind != _STRING:
+            self._skip(count * struct.calcsize(_SCALARS[kind]))
+            return int(count)
+        # A start walks up to a million strings here, so the loop does the least that it can.
+        at, content, length_at = self.at, self._content, struct.Struct("<Q").unpack_from
+        try:
+            for _ in range(count):
+                at += 8 + length_at(content, at)[0]
+        except struct.error:
+            raise CutShort from None
+        self._skip(at - self.at)
+        return int(count)
 
-def _value(file: BinaryIO, kind: int) -> Any:
-    if kind != _STRING:
-        return _number(file, _SCALARS[kind])
-    size = _number(file, "Q")
-    if size > _MAX_STRING_BYTES or len(raw := file.read(size)) < size:
-        raise ValueError("the string is cut short")
-    return raw.decode(errors="replace")
-
-
-def _array(file: BinaryIO) -> list[Any]:
-    kind, count = _number(file, "I"), _number(file, "Q")
-    return [_value(file, kind) for _ in range(count)]
+    def _skip(self, count: int) -> int:
+        """Move on by `count` bytes, and return where they began."""
+        start, self.at = self.at, self.at + count
+        if self.at > len(self._content):
+            raise CutShort
+        return start

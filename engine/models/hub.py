@@ -1,8 +1,10 @@
 """Asks the Hub what a repository holds, and fetches the part that a name needs. Runs in the child."""
 
+import contextlib
 import json
 import posixpath
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +22,28 @@ from engine.models.task_runner import log
 from utils.errors import ConfigError, HostError, StartupError
 
 
-def fetch(reference: dict[str, Any], cache: str, gguf: bool, token: str | None) -> str:
-    """Download what `reference` needs into the cache, and return the snapshot's folder."""
-    ref = Reference(**reference)
+class Listing:
+    """The files of the commit that a name means. Build it inside `explained`."""
+
+    def __init__(self, ref: Reference, token: str | None) -> None:
+        self._repo = ref.repo
+        self.commit, self.files = retrying(lambda: _list(ref, token), attempts=3)
+        self.headers = build_hf_headers(token=token, library_name="stoker")
+
+    def url(self, name: str) -> str:
+        return hf_hub_url(self._repo, name, revision=self.commit)
+
+
+@contextlib.contextmanager
+def explained(ref: Reference, token: str | None) -> Iterator[None]:
+    """Around calls to the Hub: their failures become start-up errors that name the cause."""
     if constants.HF_HUB_OFFLINE:
         raise ref.refuse("it is not on disk, and HF_HUB_OFFLINE forbids downloading it.")
     if token and not (token.isascii() and token.isprintable() and " " not in token):
         raise ConfigError("HF_TOKEN is not accepted: it holds a space or a character that no token has.")
     get_session().timeout = max(30, constants.HF_HUB_DOWNLOAD_TIMEOUT)
     try:
-        return str(_fetch(ref, store.repo_folder(Path(cache), ref.repo), gguf, token))
+        yield
     except StartupError:
         raise
     except Exception as error:
@@ -38,19 +52,25 @@ def fetch(reference: dict[str, Any], cache: str, gguf: bool, token: str | None) 
         raise _explain(ref, error, token) from None
 
 
-def _fetch(ref: Reference, repo: Path, gguf: bool, token: str | None) -> Path:
-    commit, listing = retrying(lambda: _list(ref, token), attempts=3)
+def fetch(reference: dict[str, Any], cache: str, gguf: bool, token: str | None) -> str:
+    """Download what `reference` needs into the cache, and return the snapshot's folder."""
+    ref = Reference(**reference)
+    with explained(ref, token):
+        return str(_fetch(ref, store.repo_folder(Path(cache), ref.repo), gguf, Listing(ref, token)))
+
+
+def _fetch(ref: Reference, repo: Path, gguf: bool, remote: Listing) -> Path:
+    commit, listing = remote.commit, remote.files
     plan = make_plan(ref, listing, gguf=gguf)
     snapshot = repo / "snapshots" / commit
-    headers = build_hf_headers(token=token, library_name="stoker")
 
     def get(names: list[str]) -> None:
         wanted = []
         for name in names:
-            file, url = listing[name], hf_hub_url(ref.repo, name, revision=commit)
+            file, url = listing[name], remote.url(name)
             digest = file.lfs.sha256 if file.lfs else None
             wanted.append(Download(url, snapshot / name, file.size, digest))
-        download(wanted, repo / "partial" / commit, headers, ref.repo)
+        download(wanted, repo / "partial" / commit, remote.headers, ref.repo)
 
     with locked(repo / "download.lock", f"download {ref.repo}"):
         started = time.monotonic()
@@ -90,9 +110,8 @@ def _explain(ref: Reference, error: Exception, token: str | None) -> StartupErro
             f"the repository is gated, and {access}. Accept its terms on the Hub with that account."
         )
     if isinstance(error, errors.RevisionNotFoundError):
-        return ref.refuse(
-            f"it has no branch, tag or commit {ref.revision or 'main'!r}. Check MODEL_REVISION."
-        )
+        where = "the name" if ref.revision and ref.revision in ref.name else "MODEL_REVISION"
+        return ref.refuse(f"it has no branch, tag or commit {ref.revision or 'main'!r}. Check {where}.")
     if isinstance(error, errors.EntryNotFoundError):
         return HostError(f"Cannot download {ref.repo}: the Hub lists a file that it does not serve.")
     if isinstance(error, errors.HFValidationError):

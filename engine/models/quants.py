@@ -84,7 +84,7 @@ def variants(ref: Reference, files: Collection[str]) -> dict[str, list[str]]:
     folder, everywhere = "" if ref.names_file else ref.inner, models_in(_offered("", files))
     found: dict[str, list[str]] = {}
     for file in _offered(folder, files):
-        shards, tag = _all_shards(file), quant_of(file)
+        shards, tag = all_shards(file), quant_of(file)
         if PART_ENDING.search(file) or tag in _WITHDRAWN or not _is_whole(file, files):
             continue
         tagged = None
@@ -179,7 +179,7 @@ def _others(folder: str, files: Collection[str]) -> list[str]:
 def _firsts(files: Iterable[str]) -> list[str]:
     firsts: dict[tuple[str, bool], str] = {}
     for file in sorted(files):
-        firsts.setdefault((_all_shards(PART_ENDING.sub("", file))[0], bool(PART_ENDING.search(file))), file)
+        firsts.setdefault((all_shards(PART_ENDING.sub("", file))[0], bool(PART_ENDING.search(file))), file)
     return list(firsts.values())
 
 
@@ -223,7 +223,7 @@ def _default(models: list[str], *, alone: bool) -> list[str]:
     tag = next((tag for tag in (*PREFERRED, *rest, *_UNQUANTISED) if tag in tags), None)
     found = _matching(tag, models) if tag else []
     # Nor is a model so large that it is split, if the publisher offers smaller ones.
-    huge = tag in _UNQUANTISED and quantised and all(len(_all_shards(file)) > 1 for file in found)
+    huge = tag in _UNQUANTISED and quantised and all(len(all_shards(file)) > 1 for file in found)
     return [] if huge else found
 
 
@@ -266,7 +266,7 @@ def _in_parts(what: str) -> str:
 
 
 def _shards(ref: Reference, file: str, files: Collection[str]) -> list[str]:
-    shards = _all_shards(file)
+    shards = all_shards(file)
     if missing := [shard for shard in shards if shard not in files]:
         shown = ", ".join(missing[:5]) + (" and more" if len(missing) > 5 else "")
         raise ref.refuse(f"the model is split into {len(shards)} shards, and these are missing: {shown}.")
@@ -276,7 +276,7 @@ def _shards(ref: Reference, file: str, files: Collection[str]) -> list[str]:
 # Reading one file name
 
 
-def _all_shards(file: str) -> list[str]:
+def all_shards(file: str) -> list[str]:
     ending = GGUF_ENDING.search(file)
     if not ending or not ending[2]:
         return [file]
@@ -285,7 +285,7 @@ def _all_shards(file: str) -> list[str]:
 
 
 def _is_whole(file: str, files: Collection[str]) -> bool:
-    return all(shard in files for shard in _all_shards(file))
+    return all(shard in files for shard in all_shards(file))
 
 
 def _stem(file: str) -> str:

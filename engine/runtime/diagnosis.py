@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from utils.errors import ConfigError, HostError, StartupError
+from utils.errors import BadProjector, ConfigError, FaultyHost, HostError, OutOfMemory, StartupError
 from utils.reaper import ending
 
 _TAIL_LINES = 20
@@ -14,6 +14,9 @@ _TAIL_LINES = 20
 class Cause(enum.Enum):
     """Why a start failed. The first that the output shows wins."""
 
+    # A driver's faults come first, since an engine goes on to say that it could not allocate memory.
+    DRIVER = "the GPU, its driver or a library is missing or too old. Check the endpoint's CUDA version"
+    BUSY = "the GPU is busy or unavailable: another program holds it, or it has failed"
     FLAG = (
         "an unknown flag, or a value that a flag does not take. Check ENGINE_ARGS, and any variable "
         "named like that flag"
@@ -24,34 +27,59 @@ class Cause(enum.Enum):
         "it ran out of memory. Lower MAX_MODEL_LEN or MAX_CONCURRENCY, choose a smaller quantisation in "
         "MODEL_NAME, or use a larger GPU"
     )
+    FILE_SYSTEM = "the file system refused a call, as some network volumes do. Move STOKER_CACHE or the model"
+    PROJECTOR = "the engine cannot load the model's vision projector. Use a newer engine, or leave it out"
     GATED = "the model is gated or private. Accept its terms on the Hub and set HF_TOKEN"
-    ARCHITECTURE = "this engine does not support the model's architecture. Change MODEL_NAME or ENGINE"
+    TOO_OLD = (
+        "the engine is too old: it does not support the model's architecture, tensor types or tokenizer. "
+        "Build the image with a newer BASE_IMAGE, or put a newer engine on PATH or in ENGINE_COMMAND; "
+        "else change MODEL_NAME or ENGINE"
+    )
     REMOTE_CODE = "the model needs its own code. If you trust it, set TRUST_REMOTE_CODE=true"
     CONTEXT = "the context is longer than the model allows. Lower MAX_MODEL_LEN"
     TEMPLATE = "the chat template does not parse. Check the template in ENGINE_ARGS"
     ADAPTER = "an adapter does not fit the model. Check LORA_ADAPTERS"
     PARSER = "a parser is unknown or missing. Check TOOL_CALL_PARSER and REASONING_PARSER"
-    DRIVER = "the GPU, its driver or a library is missing or too old. Check the endpoint's CUDA version"
+    LIBRARY = "a library that the engine needs is missing. Check the image, or ENGINE_COMMAND"
     MODEL = "the model is missing or is not a valid model file. Check MODEL_NAME"
     OPTION = "the engine refused one of its options. Check ENGINE_ARGS, and any variable named like it"
 
 
-_OF_THIS_HOST = (Cause.DISK, Cause.PORT, Cause.MEMORY, Cause.DRIVER)  # another machine might not have them
+_KINDS: dict[Cause, type[StartupError]] = {
+    **dict.fromkeys((Cause.DRIVER, Cause.BUSY, Cause.PORT), FaultyHost),
+    **dict.fromkeys((Cause.DISK, Cause.FILE_SYSTEM), HostError),
+    Cause.MEMORY: OutOfMemory,
+    Cause.PROJECTOR: BadProjector,
+}
 
 # What any engine may print: the words of the system, CUDA, argument parsers and Hugging Face's libraries.
 _ANY_ENGINE = (
-    (Cause.FLAG, r"invalid argument: |unrecognized arguments|unknown (flag|argument|shorthand)"),
+    (Cause.FLAG, r"(?<!\] )invalid argument: |unrecognized arguments|unknown (flag|argument|shorthand)"),
     (Cause.FLAG, r"unexpected argument|error: argument -|invalid value .* for|cannot be used multiple times"),
     (Cause.DISK, r"No space left on device|Disk quota exceeded"),
     (Cause.PORT, r"couldn't bind|address already in use"),
     (Cause.MEMORY, r"out of memory|OutOfMemory|(failed|unable) to allocate|cudaMalloc failed|bad_alloc"),
+    (Cause.MEMORY, r"Cannot allocate memory|\bMemoryError|CUBLAS_STATUS_ALLOC_FAILED|OutOfDeviceMemory"),
     (Cause.GATED, r"gated ?repo|Access to model .* is restricted|401 (Client Error|Unauthorized)"),
-    (Cause.ARCHITECTURE, r"(unknown|unsupported) (model )?architecture|does not recognize this architecture"),
+    (Cause.TOO_OLD, r"(unknown|unsupported) (model )?architecture|does not recognize this architecture"),
     (Cause.REMOTE_CODE, r"`trust_remote_code=True`"),
+    (Cause.DRIVER, r"driver version is insufficient|driver on your system is too old|no CUDA-capable device"),
+    (Cause.DRIVER, r"\berror:? 80[234]\b|unsupported display driver|forward compatibility was attempted"),
     (
         Cause.DRIVER,
-        r"driver version is insufficient|no CUDA-capable device|CUDA error|loading shared libraries",
+        r"failed to initialize (CUDA|ROCm)(?!: out of memory)|CUDA unknown error|no NVIDIA driver",
     ),
+    (
+        Cause.DRIVER,
+        r"uncorrectable ECC|fallen off the bus|library version mismatch|libcuda\.so\S*: cannot open",
+    ),
+    (Cause.DRIVER, r"no kernel image is available|system not yet initialized"),
+    (Cause.BUSY, r"busy or unavailable"),
+    (
+        Cause.FILE_SYSTEM,
+        r"\[Errno (5|22|116)\]|mmap failed: (Invalid argument|No such device)|Stale file handle",
+    ),
+    (Cause.LIBRARY, r"error while loading shared libraries"),
     (Cause.MODEL, r"Repo id must be in the form|Repository Not Found|is not a local folder"),
     (Cause.MODEL, r"outgoing traffic has been disabled"),
 )
@@ -81,17 +109,36 @@ def last_output(output: Sequence[str]) -> str:
     return "Its last output:\n" + "\n".join(f"  {line}" for line in lines) if lines else "It printed nothing."
 
 
-def diagnose(name: str, code: int, output: Sequence[str], patterns: Patterns) -> StartupError:
+def find_cause(output: Sequence[str], patterns: Patterns) -> tuple[Cause, str] | None:
+    """The cause that the output shows, and the line that shows it."""
     lines = [line for line in output if not first_match(patterns.notes, [line])]
-    opening = f"{name} {ending(code)} while starting."
     for cause in Cause:
         signs = [pattern for meaning, pattern in (*_ANY_ENGINE, *patterns.causes) if meaning is cause]
         if telling := first_match(signs, lines):
-            kind = HostError if cause in _OF_THIS_HOST else ConfigError
-            return kind(f"{opening} Likely cause: {cause.value}. {_evidence(telling, output)}")
-    if code in (-9, 137):  # the kernel's out-of-memory killer leaves no message
-        return HostError(f"{opening} Likely cause: {Cause.MEMORY.value}. {last_output(output)}")
-    return HostError(f"{opening} {_evidence(first_match(patterns.exceptions, lines), output)}")
+            return cause, telling
+    return None
+
+
+def diagnose(name: str, code: int, output: Sequence[str], patterns: Patterns) -> StartupError:
+    opening = f"{name} {ending(code)} while starting."
+    killed = (Cause.MEMORY, "") if code in (-9, 137) else None  # the kernel's killer leaves no message
+    if found := find_cause(output, patterns) or killed:
+        cause, telling = found
+        return _KINDS.get(cause, ConfigError)(
+            f"{opening} Likely cause: {cause.value}. {_evidence(telling, output)}"
+        )
+    return HostError(f"{opening} {_evidence(first_match(patterns.exceptions, output), output)}")
+
+
+class NoGpu(str):
+    """Why an engine uses none of the machine's GPUs, though nobody asked for that."""
+
+    def refusal(self, output: Sequence[str]) -> StartupError:
+        found = find_cause(output, Patterns())
+        fault = found[1] if found and found[0] in (Cause.DRIVER, Cause.BUSY) else None
+        said = f" It said: {fault.strip()}" if fault else ""
+        message = f"The engine cannot use this machine's GPU: {self}. To run on the CPU, set ALLOW_CPU=true."
+        return (FaultyHost if fault else ConfigError)(message + said)
 
 
 def _evidence(telling: str | None, output: Sequence[str]) -> str:

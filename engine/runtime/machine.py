@@ -1,10 +1,25 @@
-"""The GPUs of this machine."""
+"""This machine's GPUs and memory."""
 
+import contextlib
 import os
 import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
+
+_LIMIT_FILES = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_OWN_USE = 2 << 30  # a driver, and the context of whoever asks, take less than this
+
+
+class Gpu(NamedTuple):
+    free: int  # bytes
+    total: int
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether another program holds some of its memory."""
+        return self.total - self.free > _OWN_USE
 
 
 @dataclass(frozen=True)
@@ -14,20 +29,48 @@ class Machine:
 
     @classmethod
     def detect(cls) -> "Machine":
-        gpus = _listed() or tuple("NVIDIA GPU" for _ in Path("/dev").glob("nvidia[0-9]*"))
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        if visible is None:
-            return cls(gpus, len(gpus))
-        chosen = [entry for entry in visible.split(",") if entry.strip() not in ("", "-1")]
-        return cls(gpus, min(len(gpus), len(chosen)))
+        lines = [line for line in _nvidia_smi("-L") if line.startswith("GPU ")]
+        gpus = tuple(line.partition(": ")[2].partition(" (UUID")[0] for line in lines)
+        gpus = gpus or tuple("NVIDIA GPU" for _ in Path("/dev").glob("nvidia[0-9]*"))
+        visible = _visible()
+        return cls(gpus, len(gpus) if visible is None else min(len(gpus), len(visible)))
+
+    def memory(self) -> list[Gpu]:
+        """Of each usable GPU, as the driver tells it; none if it does not, as for a MIG slice."""
+        query = ("--query-gpu=index,uuid,memory.free,memory.total", "--format=csv,noheader,nounits")
+        rows = [line.split(", ") for line in _nvidia_smi(*query)] if self.usable_gpus else []
+        rows = [row for row in rows if len(row) == 4 and row[2].isdecimal() and row[3].isdecimal()]
+        if (visible := _visible()) is not None:
+            rows = [row for name in visible for row in rows if name == row[0] or row[1].startswith(name)]
+        return [Gpu(int(free) << 20, int(total) << 20) for _, _, free, total in rows]
 
 
-def _listed() -> tuple[str, ...]:
+def ram_bytes() -> int:
+    """The main memory that this process and its children may use: the container's limit, if it has one."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for path in _LIMIT_FILES:
+        with contextlib.suppress(OSError, ValueError):  # "max" stands for no limit
+            limits.append(int(path.read_text()))
+    return min(limits)
+
+
+def has_avx2() -> bool:
+    with contextlib.suppress(OSError):
+        return "avx2" in Path("/proc/cpuinfo").read_text().split()
+    return False
+
+
+def _visible() -> list[str] | None:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return None
+    return [entry.strip() for entry in visible.split(",") if entry.strip() not in ("", "-1")]
+
+
+def _nvidia_smi(*arguments: str) -> list[str]:
     if not (program := shutil.which("nvidia-smi")):
-        return ()
+        return []
     try:
-        run = subprocess.run([program, "-L"], capture_output=True, text=True, timeout=20, check=True)
+        run = subprocess.run([program, *arguments], capture_output=True, text=True, timeout=20, check=True)
     except (OSError, subprocess.SubprocessError):
-        return ()
-    lines = [line for line in run.stdout.splitlines() if line.startswith("GPU ")]
-    return tuple(line.partition(": ")[2].partition(" (UUID")[0] for line in lines)
+        return []
+    return run.stdout.splitlines()

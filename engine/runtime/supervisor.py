@@ -14,10 +14,12 @@ from engine.calls.link import Link
 from engine.calls.request import Request
 from engine.launch import LOOPBACK, Launch, Planner
 from engine.runtime import diagnosis
+from engine.runtime.diagnosis import NoGpu
 from engine.runtime.machine import Machine
+from engine.runtime.planning import Planning
 from engine.runtime.process import Process
 from utils import aio, reaper
-from utils.errors import EngineTimeout, EngineUnavailable, HostError, StartupError, StokerError
+from utils.errors import EngineTimeout, EngineUnavailable, HostError, OutOfMemory, StartupError, StokerError
 from utils.routes import COMPLETIONS
 from utils.settings import Settings
 
@@ -27,6 +29,7 @@ _READY_POLL_S = 0.02
 _HEALTH_INTERVAL_S = 5
 _HEALTH_PATIENCE_S = 30
 _RESTART_WINDOW_S = 3600
+_LAST_LINES = 100  # of a dead engine's output, in which the cause stands before a backtrace
 
 
 class Supervisor:
@@ -45,10 +48,14 @@ class Supervisor:
         self.launched = asyncio.Event()  # the program runs, or never will
         self.gave_up = asyncio.Event()  # `link.failure` says why
         self._task: asyncio.Task[None] | None = None
-        self._launch: Launch | None = None
+        self._planning: Planning | None = None
         self._process: Process | None = None
         self._trouble: StokerError | None = None
         self._check_now = asyncio.Event()
+
+    @property
+    def _launch(self) -> Launch | None:
+        return self._planning.launch if self._planning else None
 
     def start(self) -> None:
         """Plan and start the engine, unless it runs. An earlier failure is forgotten."""
@@ -101,29 +108,38 @@ class Supervisor:
         if self.settings.engine_url:
             return
 
-        def plan(port: int) -> Launch:
+        def plan(port: int) -> Planning:
             self.machine = Machine.detect()
-            return self.link.backend.plan(Planner(self.settings, self.machine, port, self._on_platform))
+            return Planning(self.link.backend, Planner(self.settings, self.machine, port, self._on_platform))
 
         began = time.monotonic()
         with socket.socket() as reserved:  # through a download of minutes, no other program can take it
             reserved.bind((LOOPBACK, 0))
             port = reserved.getsockname()[1]
-            self._launch = await aio.in_thread(lambda: plan(port))
+            self._planning = await aio.in_thread(lambda: plan(port))
+        launch = self._planning.launch
         self.link.client.url = f"http://{LOOPBACK}:{port}"
-        self.link.client.api_key = self._launch.api_key or self.link.client.api_key
-        source = f" (weights: {self._launch.weights.source})" if self._launch.weights else ""
+        self.link.client.api_key = launch.api_key or self.link.client.api_key
+        source = f" (weights: {launch.weights.source})" if launch.weights else ""
         log.info("Start-up: program and model found in %.2f s%s", time.monotonic() - began, source)
 
     async def _first_start(self) -> None:
-        try:
-            await self._start()
-        except HostError:
-            run, backend = self._process, self.link.backend
-            if not (run and await run.exited() == 1 and backend.exited_silently(list(run.output))):
-                raise
-            log.warning("The engine exited without saying why, and is started once more.")
-            await self._start()
+        may_repeat = True
+        while True:
+            try:
+                return await self._start()
+            except StartupError as error:
+                run, backend = self._process, self.link.backend
+                silent = run and await run.exited() == 1 and backend.exited_silently(list(run.output))
+                if silent and may_repeat and type(error) is HostError:
+                    log.warning("The engine exited without saying why, and is started once more.")
+                    may_repeat = False
+                elif not await self._cured(error):
+                    raise self._planning.verdict(error) if self._planning else error from None
+
+    async def _cured(self, error: StartupError) -> bool:
+        planning = self._planning
+        return planning is not None and await aio.in_thread(lambda: planning.cure(error))
 
     async def _start(self) -> None:
         began, limit_s, name = time.monotonic(), self.settings.startup_timeout, self.link.backend.name
@@ -139,12 +155,13 @@ class Supervisor:
         try:
             waits = [process.fails(name, self.link.backend.patterns)] if process else []
             await aio.within(limit_s, aio.first_of(*waits, self._come_up()), too_slow)
+            self._announce(time.monotonic() - began)
         except StokerError:
             if process:
                 await process.stop(force=True)
             raise
-        self._announce(time.monotonic() - began)
-        if process:
+        if process and self._planning:
+            self._planning.remember()
             process.log_line = self.link.backend.log_line
         self._trouble = None
         self._check_now.clear()
@@ -170,10 +187,16 @@ class Supervisor:
         assert profile
         where, on_cpu = f"at {self.link.client.url}", None
         if self._launch and self._process:
-            where = "on the CPU (no NVIDIA GPU found)"
+            output, fit = list(self._process.output), self._launch.fit
+            measured = fit and fit.gpus and not self.settings.gpu_memory_gb
+            where = "on the GPU" if measured else "on the CPU (no NVIDIA GPU found)"
+            if advice := backend.advice(output):
+                log.warning("%s", advice)
             if self.machine.gpus:
                 hidden = None if self.machine.usable_gpus else "CUDA_VISIBLE_DEVICES hides every GPU"
-                on_cpu = hidden or backend.why_on_cpu(self._launch, list(self._process.output), profile)
+                on_cpu = hidden or backend.why_on_cpu(self._launch, output, profile)
+                if isinstance(on_cpu, NoGpu) and self._on_platform and not self.settings.allow_cpu:
+                    raise on_cpu.refusal(output)
                 where = "NOT fully on the GPU" if on_cpu else f"on the GPU ({', '.join(self.machine.gpus)})"
         context = f"context {profile.context} tokens per request" if profile.context else "context unknown"
         facts = f"{profile.served}, {profile.slots} slots, {context}, {where}"
@@ -197,6 +220,11 @@ class Supervisor:
             if self._process:
                 await self._process.stop(force=True)
                 cause += f" {diagnosis.last_output(self._process.output)}"
+                found = diagnosis.find_cause(
+                    list(self._process.output)[-_LAST_LINES:], self.link.backend.patterns
+                )
+                if found and found[0] is diagnosis.Cause.MEMORY:
+                    await self._cured(OutOfMemory(cause))
             while recent and recent[0] < time.monotonic() - _RESTART_WINDOW_S:
                 recent.popleft()
             while True:  # failures in a row all count, however long each takes

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import mmap
 import re
 import threading
 from dataclasses import dataclass, field
@@ -58,9 +59,13 @@ class Hub:
         """Publish files (bytes, or a Path to read) as a new commit, and return that commit."""
         repo = self.repos.setdefault(name.lower(), Repo(token=token, gated=gated))
         commit = hashlib.sha1(f"{name} {len(repo.commits)}".encode()).hexdigest()
-        repo.commits[commit] = {k: v.read_bytes() if isinstance(v, Path) else v for k, v in files.items()}
+        repo.commits[commit] = {name: _content(file) for name, file in files.items()}
         repo.refs[revision] = commit
         return commit
+
+    @property
+    def bytes_served(self):
+        return sum(count for _, _, count in self.served)
 
     @property
     def downloaded(self):
@@ -110,7 +115,7 @@ class _Handler(BaseHTTPRequestHandler):
         if content is None:
             return self._error(404, "EntryNotFound")
         if "cdn" not in asked:
-            about = {"X-Linked-Etag": hashlib.sha256(content).hexdigest(), "X-Linked-Size": len(content)}
+            about = {"X-Linked-Etag": _digest(content), "X-Linked-Size": len(content)}
             return self._send(
                 302, b"", {"Location": f"{hub.cdn}/cdn{self.path}", "X-Repo-Commit": commit, **about}
             )
@@ -148,8 +153,22 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
 
+def _content(file):
+    """A sparse file of gigabytes is mapped, and is never meant to be downloaded whole."""
+    if not isinstance(file, Path):
+        return file
+    if file.stat().st_size < 1 << 30:
+        return file.read_bytes()
+    with file.open("rb") as opened:
+        return mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _digest(content):
+    return hashlib.sha256(content if isinstance(content, bytes) else content[:4096]).hexdigest()
+
+
 def _entry(path, content):
-    digest = hashlib.sha256(content).hexdigest()
+    digest = _digest(content)
     entry = {"type": "file", "path": path, "size": len(content), "oid": digest[:40]}
     if path.endswith((".gguf", ".safetensors", ".bin")):
         entry["lfs"] = {"oid": digest, "size": len(content), "pointerSize": 133}

@@ -140,3 +140,14 @@ async def queue_worker(env=None, *, command=HANDLER, queue=None, wait=True):
                 await child.until(lambda: queue.polls)
             yield child
             assert not queue.breaches, queue.breaches
+
+
+async def failed_start(env, **options):
+    """Start a worker with two jobs waiting. Returns its log and the jobs that it failed."""
+    queue = FakeQueue()
+    jobs = [queue.put({"prompt": "Hi", "max_tokens": 1}) for _ in range(2)]
+    async with queue_worker(env, queue=queue, wait=False, **options) as worker:
+        assert await worker.exited() == 1
+        assert "Traceback" not in worker.log()
+        assert all(job.results for job in jobs if job.taken)
+        return worker.log(), [job for job in jobs if job.taken]

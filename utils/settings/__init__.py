@@ -10,11 +10,12 @@ from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator
 
-from utils.settings import other_workers
+from utils.settings import other_workers, shell
 from utils.settings.environ import Borrowed, Flag, Items, Lower, SettingsGroup, Words, clean
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOLUME = Path("/runpod-volume")
+_MAX_GPU_GB = 1000  # a larger figure is megabytes, given by mistake
 
 
 def setting(default: Any, description: str, shown: str | None = None, **rules: Any) -> Any:
@@ -35,6 +36,19 @@ def _tokens(value: Any) -> Any:
     if short := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", value):
         return int(float(short[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[short[2]])
     return None if value.lower() in ("auto", "0", "-1") else value
+
+
+def gigabytes(value: Any) -> Any:
+    """`24`, `24GB`, `24,48` or `2x24`, as one figure for each GPU."""
+    if not isinstance(value, str):
+        return value
+    sizes: list[float] = []
+    for part in re.split(r"[,;+]", value):
+        found = re.fullmatch(r"\s*(?:([1-9]\d?)\s*[x×*]\s*)?(\d+\.?\d*)\s*(g|gi?b)?\s*", part, re.I | re.A)
+        if not found or not 0 < float(found[2]) <= _MAX_GPU_GB:
+            raise ValueError(f"it must be gigabytes, up to {_MAX_GPU_GB}, such as 24, or 2x24 for two GPUs")
+        sizes += [float(found[2])] * int(found[1] or 1)
+    return sizes
 
 
 def _level_name(value: str) -> str:
@@ -60,8 +74,14 @@ class Settings(SettingsGroup):
     max_model_len: Annotated[PositiveInt | None, BeforeValidator(_tokens)] = setting(
         None,
         "Context per request in tokens, on every engine. `8k` is 8,000 and `8K` 8,192; `auto` is unset.",
-        "llama.cpp and Ollama: the model's, up to 8192; otherwise the engine's",
+        "[what fits](memory.md) the GPU; on a CPU, the model's, up to 8192 on llama.cpp and Ollama",
     )
+    gpu_memory_gb: Annotated[tuple[float, ...], BeforeValidator(gigabytes)] = setting(
+        (),
+        "The GPU memory to fit the model to, such as `24`; for several GPUs, `24,48` or `2x24`.",
+        "what is free on the GPUs that the engine can use",
+    )
+    allow_cpu: Flag = setting(False, "On a platform, run on the CPU if the engine cannot use the GPU.")
     engine: Annotated[str, BeforeValidator(_engine_name)] = setting(
         "llama.cpp",
         "`llama.cpp`, `vllm`, `ollama`, `tgi`, or `module:Class` for yours. An image sets its own.",
@@ -72,10 +92,10 @@ class Settings(SettingsGroup):
         "found on `PATH`; llama.cpp and Ollama are otherwise installed into the cache",
         repr=False,
     )
-    engine_args: Words = setting(
+    engine_args: Annotated[tuple[str, ...], BeforeValidator(shell.arguments)] = setting(
         (),
-        "More engine flags, shell-split and never run by a shell. They win over Stoker's own, "
-        "except host and port.",
+        "More engine flags, or a whole command from a guide. They are "
+        "[read as a shell would](engines.md#flags) and win over Stoker's own, except host and port.",
         repr=False,
     )
     engine_url: str | None = setting(
@@ -85,7 +105,7 @@ class Settings(SettingsGroup):
     max_concurrency: int | None = setting(
         None,
         "Most requests inside the engine at once. Sets the slots of an engine that Stoker starts.",
-        "what the engine reports; else 8 (2 on a CPU, 64 for vLLM and TGI)",
+        "what fits the GPU, or what the engine reports; else 8 (2 on a CPU, 64 for vLLM and TGI)",
         gt=0,
         le=4096,
     )
@@ -124,7 +144,7 @@ class Settings(SettingsGroup):
         3, "Times in an hour that a dead or hung engine is started again before the worker exits.", ge=0
     )
     report_startup_error: Flag = setting(
-        True, "When every worker would fail to start alike, fail one waiting job with the cause."
+        True, "Fail one waiting job with the cause of a failed start, unless this machine is to blame."
     )
     worker_loop: Annotated[Literal["stoker", "sdk"], Lower] = setting(
         "stoker", "`sdk` leaves scheduling to the stock `runpod.serverless.start`."

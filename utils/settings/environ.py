@@ -1,5 +1,6 @@
 """Where settings come from, and how what people typed becomes a validated group of them."""
 
+import contextlib
 import io
 import os
 import shlex
@@ -11,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from utils import text
 from utils.errors import ConfigError, InvalidRequest, first_mistake
+from utils.settings import shell
 
 G = TypeVar("G", bound="SettingsGroup")
 Borrowed = dict[str, tuple[str, Any]]  # field -> the variable that stands in for it, and the value
@@ -61,7 +63,10 @@ def lenient_environment() -> dict[str, str]:
 
 
 def export_dotenv() -> None:
-    """Put .env into the process environment, for the libraries and engines that read it themselves."""
+    """Put .env, and any variables that ENGINE_ARGS begins with, into the process environment.
+
+    Libraries and engines read them there themselves.
+    """
     for name, raw in dotenv().items():
         if (value := clean(raw)) is not None and clean(os.environ.get(name)) is None:
             try:
@@ -74,6 +79,8 @@ def export_dotenv() -> None:
                 raise ConfigError(
                     f".env cannot set {name!r}: it holds a character that no variable may."
                 ) from None
+    with contextlib.suppress(ValueError):  # reading the setting reports it
+        os.environ.update(shell.variables(clean(os.environ.get("ENGINE_ARGS")) or ""))
 
 
 def boolean(value: Any) -> Any:

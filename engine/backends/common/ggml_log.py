@@ -6,7 +6,8 @@ import re
 from engine.runtime.diagnosis import Cause
 
 CAUSES = (
-    (Cause.ARCHITECTURE, r"unknown pre-tokenizer"),
+    (Cause.TOO_OLD, r"unknown (pre-)?tokenizer|has invalid ggml type"),
+    (Cause.PROJECTOR, r"unknown projector type|failed to load multimodal model"),
     (Cause.MODEL, r"failed to open GGUF|invalid magic|failed to load model"),
 )
 _QUOTES_A_JOB = re.compile(r"got exception|error: |[Ff]ailed to parse|error parsing|Unsupported pattern")

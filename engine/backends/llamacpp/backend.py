@@ -10,12 +10,14 @@ from engine.backends.common import fields
 from engine.backends.common.ggml_log import Redactor
 from engine.backends.common.repairs import Choice
 from engine.backends.llamacpp import replies, requests
-from engine.backends.llamacpp.launch import LAYERS, plan
+from engine.backends.llamacpp.launch import NO_GPU, plan
 from engine.backends.llamacpp.log import PATTERNS
+from engine.backends.llamacpp.options import Options
 from engine.calls.client import END, Client
 from engine.calls.profile import Profile
 from engine.calls.request import Request
-from engine.launch import Flags, Launch, Planner, adapter_sources
+from engine.launch import Launch, Planner, adapter_sources
+from engine.runtime.machine import has_avx2
 from utils.routes import MESSAGES
 from utils.sse import Event
 
@@ -28,10 +30,13 @@ class LlamaCpp(Backend):
     extra_fields = frozenset({"logprobs", "ignore_eos", "typical_p", "truncate_prompt_tokens"})
     unfiltered: Mapping[str, Any] = {"top_k": 0, "min_p": 0}
     handles_stops = False  # given stop strings, it drops text from a stream and runs on when a caller leaves
+    variable_prefixes = ("LLAMA_ARG_",)
     _model = requests.Model()
+    _sees_no_gpu = False
 
     def plan(self, planner: Planner) -> Launch:
-        return plan(planner)
+        launch, self._sees_no_gpu = plan(planner)
+        return launch
 
     def exited_silently(self, output: Sequence[str]) -> bool:
         # llama-server does not wait for its logging thread on exit, so now and then no error line arrives.
@@ -39,19 +44,31 @@ class LlamaCpp(Backend):
         return bool(levels) and "E" not in levels
 
     def why_on_cpu(self, launch: Launch, output: Sequence[str], profile: Profile) -> str | None:
-        text, flags = "\n".join(output), Flags(launch.command)
-        if flags.has("-cmoe", "--cpu-moe", "-ncmoe", "--n-cpu-moe", "-ot", "--override-tensor"):
+        """Silence proves nothing: a current llama-server names its devices only at the level `trace`."""
+        text, options = "\n".join(output), Options(launch.command)
+        layers = options.number("N_GPU_LAYERS")
+        if options.wants_cpu():
+            return "ENGINE_ARGS has --device none" if layers != 0 else "ENGINE_ARGS sets the GPU layers to 0"
+        if self._sees_no_gpu or re.search(r"no usable GPU|failed to initialize (CUDA|ROCm)", text):
+            return NO_GPU
+        if options.tensors_on_cpu():
             return "ENGINE_ARGS keeps some tensors on the CPU"
         if counts := re.findall(r"offloaded (\d+)/(\d+) layers", text):
             on_gpu, total = map(int, counts[-1])
             return f"only {on_gpu} of {total} layers are on the GPU" if on_gpu < total else None
-        if "no usable GPU" in text or not re.search(r"\b(CUDA|ROCm|Vulkan|SYCL|MTL)\d", text):
-            return "this llama-server found no GPU: it may be a CPU build, or the driver may be too old"
-        if flags.value("-dev", "--device") == "none":
-            return "ENGINE_ARGS has --device none"
-        layers = flags.value(*LAYERS.split())
-        if layers not in ("all", "-1") and (flags.number(*LAYERS.split()) or 0) < 99:
+        if layers is not None and layers < 99:
             return f"ENGINE_ARGS sets the GPU layers to {layers}, which may not be all of them"
+        return None
+
+    def advice(self, output: Sequence[str]) -> str | None:
+        built_for = next((line for line in output if "system_info" in line and "SSE3 = 1" in line), "")
+        on_gpu = any(re.search(r"- (CUDA|ROCm|Vulkan|SYCL)\d", line) for line in output)
+        if built_for and "AVX2 = 1" not in built_for and not on_gpu and has_avx2():
+            return (
+                "This llama-server was built without AVX2, which this processor has, so it is about three "
+                "times slower than it could be. Put a build from llama.cpp's own releases on PATH, or in "
+                "ENGINE_COMMAND."
+            )
         return None
 
     @staticmethod

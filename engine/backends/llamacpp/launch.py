@@ -1,68 +1,153 @@
-"""llama-server's command."""
+"""llama-server's command, sized to the memory that it will have."""
 
+import dataclasses
 import logging
 import os
+import tempfile
 from pathlib import Path
 
-from engine import models
-from engine.launch import LOOPBACK, MAX_DEFAULT_CONTEXT, Flags, Launch, Planner
+from engine import fitting, models
+from engine.backends.llamacpp import probe
+from engine.backends.llamacpp.options import Options
+from engine.fitting import Fit
+from engine.launch import LOOPBACK, Launch, Planner, adapter_sources
+from engine.models import survey as surveys
+from engine.models.survey import Survey
+from engine.runtime.diagnosis import Cause, NoGpu
+from engine.runtime.machine import Gpu, ram_bytes
+from utils.errors import ConfigError
 
 log = logging.getLogger("stoker.engine")
 
-_MODEL_FLAGS = ("-m", "--model", "-hf", "-hfr", "--hf-repo", "-mu", "--model-url", "-dr", "--docker-repo")
-LAYERS = "-ngl --gpu-layers --n-gpu-layers"
+NO_GPU = NoGpu("this llama-server found no GPU: it may be a CPU build, or the driver may be too old")
 _RANK_POOLING = 4
+_USUAL_CACHE_MIB, _USUAL_CHECKPOINTS = 8192, 32  # llama-server's own defaults
 
 
-def plan(planner: Planner) -> Launch:
-    settings = planner.settings
-    flags = Flags(settings.engine_args)
-    flags.forbid("--host")
-    flags.forbid("--port")
+def plan(planner: Planner) -> tuple[Launch, bool]:
+    """The launch, and whether the program has said that it sees no GPU."""
+    settings, options = planner.settings, Options(planner.settings.engine_args)
+    options.flags.forbid("--host")
+    options.flags.forbid("--port")
+    if not planner.fetching:
+        options.check_files()
     program = planner.program("llama-server", package="llama.cpp")
-    named = flags.value(*_MODEL_FLAGS)
+    named = options.named_model()
     name = named or planner.model_name()
+    gpus, sees_none = _gpus(program, options, planner)
+    survey = (
+        _named_survey(options, planner, bool(gpus)) if named else _survey(name, program, planner, bool(gpus))
+    )
+    if planner.text_only or options.has("MMPROJ") or options.flags.has("--no-mmproj", "--no-mmproj-offload"):
+        survey = dataclasses.replace(survey, projector_bytes=0)
+    fit = _fit(survey, options, gpus, sees_none, planner)
+
     weights = None if named else planner.weights(name, gguf=True)
-    trained, pooling = _header(weights.path if weights else Path(name))
-    context = settings.max_model_len or min(trained or MAX_DEFAULT_CONTEXT, MAX_DEFAULT_CONTEXT)
-    # Without -np the slots share one context, and when that fills every running request fails.
-    slots = flags.number("-np", "--parallel") or planner.slots()
-
-    if flags.has("-c", "--ctx-size") and slots > 1 and not flags.has("-np", "--parallel"):
-        log.warning("--ctx-size is divided among %d slots. MAX_MODEL_LEN sets it per request.", slots)
-
+    if weights and not survey.keys:  # it was not looked at before its download, or could not be
+        survey = _brief(weights.path)
+        fit = _fit(survey, options, [], sees_none, planner) if not gpus else fit
     own = ["-m", str(weights.path)] if weights else []
-    if weights and weights.projector and not flags.has("--no-mmproj"):
-        own += flags.unless_given("--mmproj -mm", weights.projector)
-    own += flags.unless_given("--alias -a", planner.served_name(settings.model_name or name))
-    own += flags.unless_given("-np --parallel", slots)
-    own += flags.unless_given("-c --ctx-size", context * slots)
-    own += flags.unless_given(LAYERS, 999)
-    own += flags.unless_given("--jinja --no-jinja")
-    if pooling:  # an embedding model reads each input in one batch
-        own += flags.unless_given("--reranking --rerank" if pooling == _RANK_POOLING else "--embeddings")
-        own += flags.unless_given("-b --batch-size", context)
-        own += flags.unless_given("-ub --ubatch-size", context)
+    if weights and weights.projector and not options.flags.has("--no-mmproj"):
+        own += options.default("MMPROJ", weights.projector)
+    own += options.default("ALIAS", planner.served_name(settings.model_name or name))
+    # Without -np the slots share one context, and when that fills every running request fails.
+    own += options.default("N_PARALLEL", fit.slots)
+    own += options.default("CTX_SIZE", fit.slots * (fit.context or 0))
+    own += [] if options.wishes(settings, survey).may_spill else options.default("N_GPU_LAYERS", 999)
+    own += options.default("JINJA")
+    if fit.small_cache:
+        own += [*options.default("CACHE_TYPE_K", "q8_0"), *options.default("CACHE_TYPE_V", "q8_0")]
+    if pooling := survey.number("pooling_type"):  # an embedding model reads each input in one batch
+        own += options.default("RERANKING" if pooling == _RANK_POOLING else "EMBEDDINGS")
+        own += [*options.default("BATCH", fit.context), *options.default("UBATCH", fit.context)]
     for path in planner.adapters(gguf=True).values():
         own += ["--lora", str(path)]
 
-    # Variables, because builds that lack these options ignore a variable but stop at a flag.
-    # With layers and context given, "fitting" them is a trial load that can change nothing.
-    env = {"LLAMA_ARG_WEBUI": "0", "LLAMA_ARG_UI": "0", "LLAMA_CACHE": str(settings.cache_dir / "llama.cpp")}
-    if not flags.has(*LAYERS.split(), "-c", "--ctx-size", "-fit", "--fit"):
+    key = options.flags.value("--api-key") or os.environ.get("LLAMA_API_KEY")
+    command = [*program, *own, *options.flags.words, "--host", LOOPBACK, "--port", str(planner.port)]
+    env = _environment(options, fit, planner)
+    return Launch(command, env, key and key.split(",")[0], weights, fit.slots, fit), sees_none
+
+
+def _gpus(program: list[str], options: Options, planner: Planner) -> tuple[list[Gpu], bool]:
+    """The GPUs that the engine will use, and whether it sees none of those that the machine has."""
+    settings, machine = planner.settings, planner.machine
+    if planner.fetching or options.wants_cpu():
+        return [], False
+    imagined = planner.dry_run and settings.gpu_memory_gb
+    listed = None if imagined else planner.once("devices", lambda: probe.devices(program, machine))
+    sees_none = bool(listed and not listed.gpus and machine.usable_gpus)
+    if listed and sees_none and planner.on_platform and not settings.allow_cpu:
+        raise NO_GPU.refusal(listed.output)
+    chosen = (options.value("DEVICE") or "").split(",")
+    measured = listed and (
+        [listed.gpus[name] for name in chosen if name in listed.gpus] or [*listed.gpus.values()]
+    )
+    gpus = planner.gpus(None if measured is None else lambda: list(measured or ()))
+    main = options.number("MAIN_GPU") or 0
+    return gpus[main : main + 1] if options.value("SPLIT_MODE") == "none" else gpus, sees_none
+
+
+def _survey(name: str, program: list[str], planner: Planner, has_gpu: bool) -> Survey:
+    """Before a download, the engine is shown the header: it may be too old for the model."""
+    on_disk = models.locate(name, planner.settings, gguf=True)
+    if planner.fetching or (on_disk and not (has_gpu or planner.dry_run)):
+        return _brief(on_disk.path) if on_disk else Survey()
+    with tempfile.TemporaryDirectory() as folder:
+        stub = Path(folder, "header.gguf")
+        survey = planner.survey(name, gguf=True, stub=stub)
+        if stub.exists() and (complaint := probe.too_old_for(program, stub)):
+            message = f"Cannot use {name!r}: {Cause.TOO_OLD.value}. It said: {complaint.strip()}"
+            if not planner.dry_run:
+                raise ConfigError(message)
+            log.warning("On this machine: %s", message)
+    return survey
+
+
+def _named_survey(options: Options, planner: Planner, has_gpu: bool) -> Survey:
+    """For a model that the engine's own options name, and that the engine may fetch itself."""
+    if path := options.value("MODEL"):
+        return surveys.of_disk(Path(path)) if has_gpu or planner.dry_run else _brief(Path(path))
+    if has_gpu and (repository := options.value("HF_REPO")):
+        file = options.flags.value("-hff", "--hf-file") or os.environ.get("LLAMA_ARG_HF_FILE")
+        try:
+            return planner.survey(f"{repository.partition(':')[0]}/{file}" if file else repository, gguf=True)
+        except ConfigError as error:
+            return Survey(unread=error.message)
+    return Survey(unread="The engine fetches the model itself.")
+
+
+def _brief(path: Path) -> Survey:
+    """With no GPU to fit, the keys before the vocabulary are enough, and take no time to read."""
+    return Survey(models.gguf_metadata(path) if path.is_file() else {})
+
+
+def _fit(survey: Survey, options: Options, gpus: list[Gpu], sees_none: bool, planner: Planner) -> Fit:
+    sources = adapter_sources(planner.settings).values() if gpus else ()
+    adapter_bytes = sum(planner.survey(source, gguf=True, adapter=True).weights_bytes for source in sources)
+    wishes, layout = options.wishes(planner.settings, survey), options.layout(survey, adapter_bytes)
+    usual = planner.slots(on_gpu=2) if sees_none else planner.slots()
+    fit = fitting.fit(survey, layout, wishes, gpus, usual, planner.shrinks)
+    if wishes.total_context and fit.slots > 1 and not options.has("N_PARALLEL"):
+        warning = "--ctx-size is divided among %d slots. MAX_MODEL_LEN sets it per request."
+        planner.once(warning, lambda: log.warning(warning, fit.slots))
+    return fit
+
+
+def _environment(options: Options, fit: Fit, planner: Planner) -> dict[str, str]:
+    """Variables, because builds that lack these options ignore a variable but stop at a flag."""
+    env = {"LLAMA_ARG_WEBUI": "0", "LLAMA_ARG_UI": "0"}
+    env["LLAMA_CACHE"] = str(planner.settings.cache_dir / "llama.cpp")
+    # With layers and context given, the engine's own fitting is a trial load that can change nothing.
+    if not any(map(options.has, ("N_GPU_LAYERS", "CTX_SIZE", "FIT"))):
         env["LLAMA_ARG_FIT"] = "off"
-    if settings.lora_adapters:  # that cache does not tell one adapter's prompts from another's
+    # Saved prompts and checkpoints each get a quarter of the main memory that the model leaves.
+    held = sum(fit.need) if fit.need and not fit.gpus else 0
+    quarter = max(ram_bytes() - held, 0) // 4
+    if planner.settings.lora_adapters:  # that cache does not tell one adapter's prompts from another's
         env["LLAMA_ARG_CACHE_RAM"] = "0"
-    env = {name: value for name, value in env.items() if name not in os.environ}
-    key = flags.value("--api-key") or os.environ.get("LLAMA_API_KEY")
-    command = [*program, *own, *flags.words, "--host", LOOPBACK, "--port", str(planner.port)]
-    return Launch(command, env, key and key.split(",")[0], weights, slots)
-
-
-def _header(path: Path) -> tuple[int | None, int | None]:
-    """The context that the model was trained for, and its pooling if it is an embedding model."""
-    if not os.path.isfile(path):
-        return None, None
-    header = models.gguf_metadata(path)
-    prefix = header.get("general.architecture")
-    return header.get(f"{prefix}.context_length"), header.get(f"{prefix}.pooling_type")
+    elif quarter >> 20 < _USUAL_CACHE_MIB:
+        env["LLAMA_ARG_CACHE_RAM"] = str(quarter >> 20)
+    if fit.checkpoint_bytes and (count := quarter // (fit.slots * fit.checkpoint_bytes)) < _USUAL_CHECKPOINTS:
+        env["LLAMA_ARG_CTX_CHECKPOINTS"] = str(count)
+    return {name: value for name, value in env.items() if name not in os.environ}

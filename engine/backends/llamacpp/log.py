@@ -10,13 +10,13 @@ PATTERNS = Patterns(
         (Cause.TEMPLATE, r"chat template parsing error|failed to parse (the )?chat template"),
         (Cause.ADAPTER, r"failed to (load|apply) lora"),
     ),
-    load=(r"main: model loaded|server is listening on",),
+    load=(r"(main|srv +\w+): model loaded|listening on http",),
     error=(
         r"exiting due to (model loading|HTTP server) error|load_model: failed to load model",
         r"^error: invalid argument: |^error while handling argument |GGML_ASSERT\(.*\) failed",
         r"INFO exited: llama",
     ),
-    info=(r"load_model: (loading model|initializing slots)",),
+    info=(r"load_model: (loading model|initializing)",),
     overflows=(
         r"\((?P<prompt>\d+) tokens\) (exceeds|is larger than) the \w+ context size \((?P<limit>\d+) tokens\)",
         r"input \((?P<prompt>\d+) tokens\) is too large.{0,80}batch size: (?P<limit>\d+)",

@@ -18,6 +18,7 @@ from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.launch import Launch, Planner
 from engine.models import public_name
+from engine.runtime.diagnosis import NoGpu
 from utils.errors import ConfigError, StokerError
 from utils.routes import EMBEDDINGS
 from utils.sse import Event
@@ -28,6 +29,7 @@ class Ollama(Backend):
     patterns, log_filter = PATTERNS, LogFilter
     normalised = fans_out = True
     extra_fields = frozenset({"logprobs"})
+    variable_prefixes = ("OLLAMA_",)
     health_path = "/api/version"
     _origin: Origin
     _cards: dict[str, server.Card]
@@ -39,7 +41,7 @@ class Ollama(Backend):
         return launch
 
     def fetch(self, planner: Planner) -> Launch:
-        launch = self.plan(dataclasses.replace(planner, port=0))
+        launch = self.plan(dataclasses.replace(planner, port=0, fetching=True))
         origin = self._origin
         if origin.store and not planner.dry_run and not store.has(origin.store, origin.stored_as):
             asyncio.run(server.pull_alone(launch, origin, self.settings))
@@ -52,7 +54,9 @@ class Ollama(Backend):
         missing = not any(store.same(name, self._origin.stored_as) for name in stored)
         if missing:
             await server.pull(client, self._origin)
-        self._options = load_options(self.settings)
+        # Left to itself, Ollama puts the layers that do not fit on the CPU, and says nothing.
+        all_layers = {"num_gpu": 999} if launch and launch.fit and launch.fit.need and launch.fit.gpus else {}
+        self._options = all_layers | load_options(self.settings)
         await server.load(client, self._origin, self._options)
         return missing
 
@@ -76,7 +80,8 @@ class Ollama(Backend):
     def why_on_cpu(self, launch: Launch, output: Sequence[str], profile: Profile) -> str | None:
         size, on_gpu = self._loaded.get("size", 0), self._loaded.get("size_vram", 0)
         if not on_gpu:
-            return "Ollama put none of it on the GPU: it may be a CPU build, or the driver may be too old"
+            reason = "Ollama put none of it on the GPU: it may be a CPU build, or the driver may be too old"
+            return reason if load_options(self.settings).get("num_gpu") == 0 else NoGpu(reason)
         if on_gpu < size:
             return f"only {on_gpu * 100 // size}% of it is on the GPU. Lower MAX_MODEL_LEN or MAX_CONCURRENCY"
         return None

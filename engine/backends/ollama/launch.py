@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine.backends.ollama import store
+from engine.backends.ollama import sizing, store
 from engine.backends.ollama.template import ChatTemplate
-from engine.launch import LOOPBACK, MAX_DEFAULT_CONTEXT, Flags, Launch, Planner, whole_number
+from engine.launch import LOOPBACK, Flags, Launch, Planner
 from engine.models import Weights, gguf_metadata
 from utils import text
 from utils.errors import ConfigError, InvalidRequest
@@ -40,31 +40,35 @@ def plan(planner: Planner) -> tuple[Launch, Origin]:
     _take_options(flags)
     template = _read_template(flags.take(_TEMPLATE_FLAG))
     program = planner.program("ollama", package="ollama")
+    fit = sizing.fit(planner.model_name(), load_options(settings), planner)
     origin = _origin(planner, template)
     if template and not origin.weights:
         raise ConfigError(
             f"{_TEMPLATE_FLAG} in ENGINE_ARGS needs a GGUF: {origin.name} brings its own template."
         )
 
-    slots = settings.max_concurrency or whole_number(os.getenv("OLLAMA_NUM_PARALLEL")) or planner.slots()
-    # Ollama lowers the context to what the model was trained for.
-    context = settings.max_model_len or whole_number(os.getenv("OLLAMA_CONTEXT_LENGTH"))
     env = {
         "OLLAMA_HOST": f"{LOOPBACK}:{planner.port}",
         "OLLAMA_MODELS": str(origin.store),
-        "OLLAMA_NUM_PARALLEL": str(slots),
-        "OLLAMA_CONTEXT_LENGTH": str(context or MAX_DEFAULT_CONTEXT),
+        "OLLAMA_NUM_PARALLEL": str(fit.slots),
+        "OLLAMA_CONTEXT_LENGTH": str(fit.context),  # Ollama lowers it to what the model was trained for
         "OLLAMA_KEEP_ALIVE": "-1",
         "OLLAMA_LOAD_TIMEOUT": str(round(settings.startup_timeout)),
         "OLLAMA_NO_CLOUD": "1",
         "OLLAMA_NOPRUNE": "1",  # pruning would delete a download that could resume, or another worker's
     }
+    if fit.small_cache:
+        env["OLLAMA_KV_CACHE_TYPE"] = "q8_0"
+    if (fit.gpus or fit.small_cache) and "OLLAMA_FLASH_ATTENTION" not in os.environ:  # as was counted
+        env["OLLAMA_FLASH_ATTENTION"] = "1"
     if origin.weights:
         env["OLLAMA_GO_TEMPLATE"] = "1"  # from 0.30 on it may prefer the GGUF's, which Stoker has applied
     if not os.access(os.environ.get("HOME", ""), os.W_OK):
         env["HOME"] = str(settings.cache_dir / "ollama")  # Ollama writes a key there, or exits
     serve = [] if "serve" in program[1:] else ["serve"]
-    return Launch([*program, *serve, *flags.words], env, weights=origin.weights, slots=slots), origin
+    return Launch(
+        [*program, *serve, *flags.words], env, weights=origin.weights, slots=fit.slots, fit=fit
+    ), origin
 
 
 def load_options(settings: Settings) -> dict[str, Any]:
@@ -87,13 +91,11 @@ def _take_options(flags: Flags) -> dict[str, int]:
 
 
 def _origin(planner: Planner, template: str | None) -> Origin:
-    """A bare name or one with a host is Ollama's. `owner/name` may be either, and the Hub is asked first."""
     name, cache = planner.model_name(), planner.settings.cache_dir
     full = None if os.path.exists(name) else store.full_name(name)
     if full and (holder := store.holding(name, cache)):
         return Origin(name, name, holder)
-    on_hub = name.count("/") == 1 or re.match(r"(https?://)?(www\.)?(hf|huggingface)\.co/", name, re.I)
-    if full and not on_hub:
+    if full and not store.may_be_on_hub(name):
         return Origin(name, name, store.for_pull(name, cache))
     try:
         weights = planner.weights(name, gguf=True)

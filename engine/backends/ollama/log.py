@@ -12,8 +12,8 @@ PATTERNS = Patterns(
     error=(
         r"^Error: (listen tcp |unknown (flag|command)|mkdir |could not create directory)|INFO exited: ollama",
     ),
-    info=(r'msg="(inference compute|downloading |llama runner started in)',),
-    shared_failures=(r"runner (process )?has (terminated|unexpectedly stopped)",),
+    info=(r'msg="(inference compute|downloading |llama( runner|-server) started in)',),
+    shared_failures=(r"(runner|llama-server) (process )?has (terminated|unexpectedly stopped)",),
 )
 _LOG_LINE = re.compile(r'time=\S+ level=(?P<level>\w+) source=(?P<file>\S+):\d+ msg=("[^":]*|\S+)')
 

@@ -16,9 +16,19 @@ from engine.calls.client import Client
 from engine.calls.errors import error_from
 from engine.launch import Launch
 from engine.models.progress import Display
+from engine.runtime.diagnosis import Cause
 from engine.runtime.process import Process
 from utils import aio, jsonio
-from utils.errors import ConfigError, EngineError, EngineUnavailable, HostError, StartupError, StokerError
+from utils.errors import (
+    BadProjector,
+    ConfigError,
+    EngineError,
+    EngineUnavailable,
+    HostError,
+    OutOfMemory,
+    StartupError,
+    StokerError,
+)
 from utils.settings import Settings
 
 log = logging.getLogger("stoker.engine")
@@ -28,8 +38,6 @@ _OWN_SAMPLER = re.compile(
     r"deepseek(2|ocr)|gemma[34]|gpt-?oss|laguna|llama4|mistral3|mllama|nemotron_h|olmo3|qwen(25vl|3)"
     r"|glm(4moelite|ocr)|lfm2"
 )
-# These run one request at a time, whatever OLLAMA_NUM_PARALLEL says, and no reply tells of it.
-_ONE_AT_A_TIME = re.compile(r"mllama|qwen3(vl|5|next)|lfm2|nemotron_h")
 _NO_SUCH_MODEL = re.compile(
     r"file does not exist|invalid model name|manifest unknown|unauthorized|: 40[0134]\b|: 412\b", re.I
 )
@@ -71,7 +79,7 @@ async def card(client: Client, model: str) -> Card:
         frozenset(re.findall(r"^\w+", shown.get("parameters", ""), re.MULTILINE)),
         ChatTemplate.carried_by(shown.get("template", "")),
         penalises=not (re.match(r"0\.[12]?\d\.", version) and _OWN_SAMPLER.match(family)),
-        parallel=not _ONE_AT_A_TIME.match(family),
+        parallel=not store.ONE_AT_A_TIME.match(family),
     )
 
 
@@ -91,9 +99,13 @@ async def load(client: Client, origin: Origin, options: dict[str, Any]) -> None:
     said = error_from(status, reply).message
     opening = f"Ollama could not load {origin.name}: {said}."
     if re.search(r"memory|alloc|signal: killed", said, re.IGNORECASE):
-        raise HostError(f"{opening} Lower MAX_MODEL_LEN or MAX_CONCURRENCY, or use a larger GPU.")
-    if re.search(r"unable to load model|architecture|invalid|unsupported|compatible|EOF$|tensor", said):
-        raise ConfigError(f"{opening} The file is damaged, or too new for this Ollama. Check MODEL_NAME.")
+        raise OutOfMemory(f"{opening} Lower MAX_MODEL_LEN or MAX_CONCURRENCY, or use a larger GPU.")
+    if re.search(
+        r"unable to load model|architecture|invalid|unsupported|compatible|EOF$|tensor|projector", said
+    ):
+        # With a projector, Ollama falls back on an older runner, which lacks some architectures.
+        kind = BadProjector if origin.weights and origin.weights.projector else ConfigError
+        raise kind(f"{opening} The file is damaged (check MODEL_NAME), or {Cause.TOO_OLD.value}.")
     raise HostError(opening)
 
 

@@ -20,6 +20,9 @@ FORMS = (
 )
 IMPORTED = "stoker"  # the namespace of imported models
 
+# These architectures run one request at a time, whatever OLLAMA_NUM_PARALLEL says.
+ONE_AT_A_TIME = re.compile(r"mllama|qwen3(vl|5|next)|lfm2|nemotron_h")
+
 _REGISTRY = "registry.ollama.ai"
 _NAME = re.compile(
     r"(?:https?://)?(?:(?:(?P<host>\w[\w.-]*(?::\d+)?)/)?(?P<user>\w[\w-]*)/)?"
@@ -38,6 +41,11 @@ def full_name(name: str) -> str | None:
     if not re.search(r"[.:]|^localhost$", host):  # owner/repository/folder
         return None
     return f"{host}/{user}/{found['model']}:{found['tag'] or 'latest'}"
+
+
+def may_be_on_hub(name: str) -> bool:
+    """A bare name or one with a host is Ollama's. `owner/name` may be either, and the Hub is asked first."""
+    return name.count("/") == 1 or bool(re.match(r"(https?://)?(www\.)?(hf|huggingface)\.co/", name, re.I))
 
 
 def same(one: str, other: str) -> bool:
@@ -68,7 +76,7 @@ def for_import(name: str, weights: Weights, template: str | None, cache: Path) -
 
 
 def has(store: Path, name: str) -> bool:
-    return os.path.isfile(_manifest(store, name))
+    return os.path.isfile(manifest_path(store, name))
 
 
 def write_import(store: Path, name: str, weights: Weights, template: str, config: Mapping[str, str]) -> None:
@@ -87,7 +95,7 @@ def write_import(store: Path, name: str, weights: Weights, template: str, config
         head["mediaType"] = "application/vnd.docker.container.image.v1+json"
         kind = "application/vnd.docker.distribution.manifest.v2+json"
         manifest = {"schemaVersion": 2, "mediaType": kind, "config": head, "layers": layers}
-        _put(_manifest(store, name), json.dumps(manifest).encode())
+        _put(manifest_path(store, name), json.dumps(manifest).encode())
     except OSError as error:
         raise HostError(f"Cannot import the model into {store}: {error}. Check STOKER_CACHE.") from None
 
@@ -121,7 +129,7 @@ def _identity(path: Path) -> str:
     return f"{path.absolute()} {status.st_size} {int(status.st_mtime)}"  # image layers keep whole seconds
 
 
-def _manifest(store: Path, name: str) -> Path:
+def manifest_path(store: Path, name: str) -> Path:
     return Path(store, "manifests", *(full_name(name) or name).rsplit(":", 1))
 
 

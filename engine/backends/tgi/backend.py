@@ -13,6 +13,7 @@ from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.launch import Launch, Planner, adapter_sources
 from engine.models import public_name
+from engine.runtime.diagnosis import NoGpu
 from utils.errors import EngineError, InvalidRequest, Overloaded, StokerError
 from utils.routes import CHAT, GENERATE, INFO, TGI_ROUTES, TOKENIZE
 from utils.sse import Event
@@ -37,7 +38,9 @@ class Tgi(Backend):
 
     def why_on_cpu(self, launch: Launch, output: Sequence[str], profile: Profile) -> str | None:
         found = any(re.search(r"Detected system (cpu|ipex)", line) for line in output)
-        return "TGI found no GPU: it may be a CPU build, or the driver may be too old" if found else None
+        return (
+            NoGpu("TGI found no GPU: it may be a CPU build, or the driver may be too old") if found else None
+        )
 
     @staticmethod
     def recognises(entry: dict[str, Any]) -> bool:

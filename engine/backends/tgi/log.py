@@ -8,7 +8,7 @@ from engine.runtime.diagnosis import Cause, Patterns
 PATTERNS = Patterns(
     causes=(
         (Cause.MEMORY, r"Not enough memory"),
-        (Cause.ARCHITECTURE, r"Unsupported model type"),
+        (Cause.TOO_OLD, r"Unsupported model type"),
         (Cause.CONTEXT, r"`max_batch_prefill_tokens` must be >="),
     ),
     load=(r'"message":"Connected"|text_generation_router\S*: .*Connected$',),

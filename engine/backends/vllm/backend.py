@@ -12,6 +12,7 @@ from engine.calls.client import Client
 from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.launch import Launch, Planner
+from engine.runtime.diagnosis import NoGpu
 from utils.errors import StokerError
 from utils.routes import CHAT, RESPONSES
 from utils.sse import Event
@@ -39,7 +40,7 @@ class Vllm(Backend):
     def why_on_cpu(self, launch: Launch, output: Sequence[str], profile: Profile) -> str | None:
         text = "\n".join([*output, " ".join(launch.command)])
         if "device_config=cpu" in text:
-            return "this is a CPU build of vLLM, or VLLM_TARGET_DEVICE is cpu"
+            return NoGpu("this is a CPU build of vLLM, or VLLM_TARGET_DEVICE is cpu")
         # vLLM prints the options that it was given, among them a config file's.
         if offload := re.search(r"(cpu.offload.gb|offload.group.size)[': =]+[\d.]*[1-9]", text):
             return f"{offload[1].upper().replace('-', '_')} keeps some of the weights in main memory"

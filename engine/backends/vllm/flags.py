@@ -31,14 +31,14 @@ _PYTHON = r"python[\d.]*"
 def installed(program: Sequence[str], cache: Path, *, derive: bool) -> Table | None:
     """The flags of the vLLM that `program` starts; None if they are not on disk and `derive` is off."""
     python = interpreter(program)
-    name = Path("vllm", f"flags-{_ask(python, 'version')}.json")
+    name = Path("vllm", f"flags-{ask(python, 'version')}.json")
     for root in (store.BAKED, cache):
         if saved := store.read_json(root / name):
             return saved
     if not derive:
         return None
     log.info("Asking vLLM for its flags, once for this version.")
-    table: Table = _ask(python, "flags")
+    table: Table = ask(python, "flags")
     # A read-only cache costs only the same wait next time.
     with contextlib.suppress(OSError), store.atomic(cache / name, locked=False) as draft:
         draft.write_text(json.dumps(table, indent=0))
@@ -62,7 +62,7 @@ def interpreter(program: Sequence[str]) -> str:
     raise HostError(f"Cannot tell which Python runs {path}.")
 
 
-def _ask(python: str, what: str) -> Any:
+def ask(python: str, what: str) -> Any:
     command = [python, "-c", Path(probe.__file__).read_text(), what]
     try:
         # Away from the working folder, whose modules could hide vLLM's.

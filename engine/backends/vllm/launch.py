@@ -9,17 +9,20 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from engine.backends.vllm import flags, variables
+from engine.backends.vllm import flags, sizing, variables
 from engine.backends.vllm.options import Options
 from engine.launch import LOOPBACK, Launch, Planner
 from engine.models import Weights
 from engine.models.store import read_json
-from utils.errors import HostError
+from engine.models.survey import Survey
+from engine.runtime.machine import Gpu
+from utils.errors import ConfigError, HostError
 from utils.settings import environ
 
 log = logging.getLogger("stoker.engine")
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the only values that --max-lora-rank takes
+_FITS_ITS_CONTEXT = (0, 14)  # the first vLLM that takes --max-model-len auto
 _MAX_LORAS_AT_ONCE = 8  # each one holds GPU memory, used or not
 # These read files that Stoker's download leaves out, or none at all.
 _OWN_DOWNLOADS = ("mistral", "pt", "npcache", "tensorizer", "sharded_state", "dummy")
@@ -28,10 +31,24 @@ _OWN_DOWNLOADS = ("mistral", "pt", "npcache", "tensorizer", "sharded_state", "du
 def plan(planner: Planner, default_slots: int) -> Launch:
     env = environ.environment()
     program = planner.program("vllm")
-    options = Options(planner.settings.engine_args, variables.as_flags(env, _table(program, planner)))
+    options = Options(
+        planner.settings.engine_args,
+        variables.as_flags(env, planner.once("flags", lambda: _table(program, planner))),
+    )
     planner = _with_model_from(options, planner)
+    _check_template(options.value("chat-template"), planner)
     settings, name = planner.settings, planner.model_name()
-    weights = None if _fetches_itself(name, options, env) else planner.weights(name, gguf=False)
+    fetched_by_vllm = _fetches_itself(name, options, env)
+    survey = Survey() if fetched_by_vllm else planner.survey(name, gguf=False)
+    sizing.check_format(name, survey, options, program, planner)
+    # Each step down takes memory from what vLLM sets aside for the requests that run at once.
+    sequences = (
+        options.number("max-num-seqs") or settings.max_concurrency or default_slots >> 2 * planner.shrinks
+    )
+    slots = min(settings.max_concurrency or sequences, sequences)
+    gpus = _used(planner.gpus(), options)
+    fit = sizing.fit(survey, options, gpus, slots, settings.max_model_len)
+    weights = None if fetched_by_vllm else planner.weights(name, gguf=False)
 
     own = options.default("served-model-name", planner.served_name(name))
     if settings.served_model_name:
@@ -40,14 +57,16 @@ def plan(planner: Planner, default_slots: int) -> Launch:
         own += [] if weights else ["--revision", settings.model_revision]
     if settings.max_model_len:
         own += options.insist("max-model-len", settings.max_model_len)
-    elif env.get("MAX_MODEL_LEN", "").lower() in ("auto", "-1"):
+    elif env.get("MAX_MODEL_LEN", "").lower() in ("auto", "-1") or (
+        (gpus or planner.machine.usable_gpus) and sizing.version(program, planner) >= _FITS_ITS_CONTEXT
+    ):
         own += options.default("max-model-len", "auto")  # the longest that fits in memory
     if settings.trust_remote_code:
         own += options.insist("trust-remote-code")
     if options.value("tool-call-parser"):
         own += options.default("enable-auto-tool-choice")
-    sequences = options.number("max-num-seqs") or settings.max_concurrency or default_slots
-    slots = min(settings.max_concurrency or sequences, sequences)
+    if planner.shrinks > 1 or (planner.shrinks and (settings.max_concurrency or options.has("max-num-seqs"))):
+        own += options.default("enforce-eager")  # CUDA graphs take memory too
     own += options.default("max-num-seqs", sequences)
     own += _parallelism(options, planner.machine.usable_gpus, weights)
     own += _adapters(options, planner.adapters(gguf=False))
@@ -59,7 +78,7 @@ def plan(planner: Planner, default_slots: int) -> Launch:
     head = [*program, model] if program[-1] == "serve" else [*program, "--model", model]
     command = [*head, *own, *options.words(), "--host", LOOPBACK, "--port", str(planner.port)]
     key = options.value("api-key") or env.get("VLLM_API_KEY")
-    return Launch(command, _environment(planner, env), key, weights, slots)
+    return Launch(command, _environment(planner, env), key, weights, slots, fit)
 
 
 def _table(program: list[str], planner: Planner) -> flags.Table:
@@ -85,6 +104,13 @@ def _with_model_from(options: Options, planner: Planner) -> Planner:
         "hf_token": options.take("hf-token", settings.hf_token),  # anyone can read a command line
     }
     return dataclasses.replace(planner, settings=settings.model_copy(update=named))
+
+
+def _check_template(given: str | None, planner: Planner) -> None:
+    """The option holds a template, or the path of one. vLLM would find that out after loading the model."""
+    is_path = given and "/" in given and not set(given) & set("{}\n")  # a bare name may be one of vLLM's own
+    if given and is_path and not os.path.isfile(given) and not planner.fetching:
+        raise ConfigError(f"There is no file {given!r} (CHAT_TEMPLATE, or --chat-template in ENGINE_ARGS).")
 
 
 def _fetches_itself(name: str, options: Options, env: Mapping[str, str]) -> bool:
@@ -113,6 +139,15 @@ def _parallelism(options: Options, gpus: int, weights: Weights | None) -> list[s
             heads,
         )
     return ["--tensor-parallel-size", str(size)]
+
+
+def _used(gpus: list[Gpu], options: Options) -> list[Gpu]:
+    """All of them, unless the user has said how many."""
+    if not (count := options.number("tensor-parallel-size")):
+        return gpus
+    for flag in ("pipeline-parallel-size", "data-parallel-size"):
+        count *= options.number(flag) or 1
+    return gpus[:count]
 
 
 def _adapters(options: Options, adapters: Mapping[str, Path]) -> list[str]:

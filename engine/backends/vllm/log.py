@@ -9,7 +9,7 @@ from engine.runtime.diagnosis import Cause, Patterns
 PATTERNS = Patterns(
     causes=(
         (Cause.MEMORY, r"No available memory for the cache|KV cache is needed|(Free|Available) memory on "),
-        (Cause.ARCHITECTURE, r"are not supported for now"),
+        (Cause.TOO_OLD, r"are not supported for now"),
         (Cause.CONTEXT, r"greater than the derived max_model_len"),
         (Cause.ADAPTER, r"greater than max_lora_rank|Loading lora .* failed|failed to (load|apply) lora"),
         (Cause.PARSER, r"invalid (tool call|reasoning) parser|Reasoning parser .* not found"),
@@ -26,7 +26,7 @@ PATTERNS = Patterns(
         r"EngineCore (failed to start|encountered a fatal error)",
         r"error: unrecognized arguments: |validation errors? for (Model|Vllm)Config|INFO exited: vllm",
     ),
-    info=(r"Starting to load model|Loading weights took|Model loading took",),
+    info=(r"Starting to load model|Loading model from scratch|Loading weights took|Model loading took",),
     overflows=(
         r"tokens=(?P<output>\d+) ?cannot be greater than max_model_len=(max_total_tokens=)?(?P<limit>\d+)",
     ),

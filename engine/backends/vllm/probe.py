@@ -1,7 +1,8 @@
-"""Prints vLLM's version, or its server's flags. vLLM's own Python runs this, so it imports none of Stoker."""
+"""Prints vLLM's version, plugins or flags. vLLM's own Python runs this, so it imports none of Stoker."""
 
 import argparse
 import importlib
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -20,13 +21,16 @@ def version() -> str:
     return str(runpy.run_path(os.path.join(os.path.dirname(spec.origin), "_version.py"))["__version__"])
 
 
+def plugins() -> list[str]:
+    return [point.value for point in importlib.metadata.entry_points(group="vllm.general_plugins")]
+
+
 def flags() -> dict[str, str]:
     platform = importlib.import_module("vllm.platforms").current_platform
     # The parser builds a default configuration, which fails where no device is found, as in an image build.
     platform.device_type = platform.device_type or "cpu"
-    make = _moved(
-        "make_arg_parser", "vllm.entrypoints.launchers.cli_args", "vllm.entrypoints.openai.cli_args"
-    )
+    homes = (f"vllm.entrypoints.{package}.cli_args" for package in ("common", "launchers", "openai"))
+    make = _moved("make_arg_parser", *homes)
     parser = _moved("FlexibleArgumentParser", "vllm.utils.argparse_utils", "vllm.utils")
     found: dict[str, str] = {}
     for action in make(parser())._actions:
@@ -35,13 +39,14 @@ def flags() -> dict[str, str]:
     return found
 
 
-def _moved(name: str, newer: str, older: str) -> Any:
+def _moved(name: str, module: str, *older: str) -> Any:
     try:
-        return getattr(importlib.import_module(newer), name)
+        found = getattr(importlib.import_module(module), name, None)
     except ModuleNotFoundError as error:
-        if not newer.startswith(error.name or "?"):
+        if not (older and module.startswith(error.name or "?")):
             raise
-        return getattr(importlib.import_module(older), name)
+        found = None
+    return found or _moved(name, *older)
 
 
 def _kind(action: argparse.Action) -> str:
@@ -51,4 +56,4 @@ def _kind(action: argparse.Action) -> str:
 
 
 if __name__ == "__main__":
-    print(MARK + json.dumps(flags() if sys.argv[1] == "flags" else version()))
+    print(MARK + json.dumps({"flags": flags, "version": version, "plugins": plugins}[sys.argv[1]]()))

@@ -18,6 +18,7 @@ from engine.models.convert.source import Checkpoint, Recipe, Tensor, Untested
 from engine.models.names import Reference
 from engine.models.plan import weights_in
 from engine.models.store import atomic
+from engine.models.survey import Survey
 from engine.models.task import Meter, locked, require_space
 from engine.models.task_runner import log
 from utils.errors import ConfigError
@@ -55,6 +56,23 @@ def examine(ref: Reference, folder: Path, weights: list[str]) -> Recipe:
         return _RECIPES[architecture](source)
     except _MALFORMED as error:
         raise _refusal(ref, error) from None
+
+
+def foresee(ref: Reference, folder: Path, weights: dict[str, int]) -> Survey:
+    """The GGUF that these weights, given by size, would become; or a refusal."""
+    recipe = examine(ref, folder, list(weights))
+    writer = gguf.GGUFWriter(None, recipe.architecture)
+    try:
+        recipe.describe(writer)
+    except _MALFORMED as error:
+        raise _refusal(ref, error) from None
+    keys = {name: entry.value for name, entry in writer.kv_data[0].items()}
+    keys = {name: len(value) if isinstance(value, list) else value for name, value in keys.items()}
+    stored_bytes = 4 if "float32" in (recipe.config.get("torch_dtype"), recipe.config.get("dtype")) else 2
+    block, block_bytes = gguf.GGML_QUANT_SIZES[
+        gguf.GGMLQuantizationType[ref.quant.upper() or recipe.default_type]
+    ]
+    return Survey(keys, {"all": sum(weights.values()) // stored_bytes * block_bytes // block})
 
 
 def convert(reference: dict[str, Any], folder: str, target: str) -> None:

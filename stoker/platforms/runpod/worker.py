@@ -11,7 +11,7 @@ from stoker.jobs import Handler
 from stoker.lifecycle import Lifecycle
 from stoker.platforms.runpod import sdk
 from utils import aio
-from utils.errors import ConfigError
+from utils.errors import StartupError
 from utils.settings import Settings
 
 log = logging.getLogger("stoker")
@@ -65,7 +65,7 @@ async def _get_ready(pool: Pool) -> None:
     checks = aio.in_thread(meanwhile)
     try:
         await pool.ready()
-    except ConfigError:
+    except StartupError:
         await checks  # reporting the error needs the SDK
         raise
     await checks

@@ -10,7 +10,7 @@ from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.launch import Launch
 from engine.runtime import diagnosis
-from utils.errors import ConfigError, HostError, InvalidRequest
+from utils.errors import ConfigError, HostError, InvalidRequest, OutOfMemory
 from utils.routes import CHAT, COMPLETIONS
 from utils.settings import Settings
 
@@ -113,7 +113,7 @@ def test_any_use_of_the_cpu_is_noticed(flags, printed, named):
         ("KeyError: 'invalid tool call parser: nope", ConfigError, "TOOL_CALL_PARSER"),
         ("ValidationError: 1 validation error for CacheConfig", ConfigError, "ENGINE_ARGS"),
         ("but Transformers does not recognize this architecture", ConfigError, "MODEL_NAME or ENGINE"),
-        (CORE + "ValueError: No available memory for the cache blocks.", HostError, "MAX_MODEL_LEN"),
+        (CORE + "ValueError: No available memory for the cache blocks.", OutOfMemory, "MAX_MODEL_LEN"),
         (CORE + "AssertionError: something new", HostError, "something new"),
     ],
 )

@@ -10,10 +10,11 @@ import pytest
 
 from engine.backends.vllm import flags as vllm_flags
 from engine.backends.vllm.backend import Vllm
+from engine.fitting import DoesNotFit
 from engine.launch import Flags, Planner
 from engine.models import store
 from engine.runtime.machine import Machine
-from tests.support import models
+from tests.support import models, sparse
 from utils.errors import ConfigError
 from utils.settings import Settings
 
@@ -271,3 +272,58 @@ def test_vllms_own_python_is_read_from_its_script(tmp_path, head):
     python.chmod(0o755)
     write(tmp_path / "bin/vllm", head.format(python))
     assert vllm_flags.interpreter(["vllm"]) == str(python)
+
+
+def publish(hub, tmp_path, gigabytes=16, **config):
+    with (tmp_path / "sparse").open("wb") as weights:
+        weights.truncate(gigabytes << 30)
+    files = {"config.json": json.dumps(config).encode(), "model.safetensors": tmp_path / "sparse"}
+    hub.add("org/m", files)
+    hub.hold_from = 1 << 20
+
+
+def test_on_a_gpu_it_gets_the_longest_context_that_fits_unless_one_is_set(package):
+    def context(**env):
+        return Flags(planned(1, **env).command).value("--max-model-len")
+
+    assert (context(), context(MAX_MODEL_LEN="99"), context(ENGINE_ARGS="--max-model-len 7")) == (
+        "auto",
+        "99",
+        "7",
+    )
+    write(package / "_version.py", "__version__ = '0.11.2'")
+    assert context() is None
+
+
+def test_weights_that_cannot_fit_are_refused_before_their_download(hub, tmp_path):
+    publish(hub, tmp_path, torch_dtype="bfloat16")
+    with pytest.raises(DoesNotFit, match=r"needs 18\.6 GB .* 16\.0 GB is free.* would do is 20 GB"):
+        planned(1, MODEL_NAME="org/m", GPU_MEMORY_GB="16")
+    assert hub.downloaded == {"config.json"}
+    for env in ({"GPU_MEMORY_GB": "2x12"}, {"GPU_MEMORY_GB": "16", "QUANTIZATION": "fp8"}):
+        assert planned(1, True, MODEL_NAME="org/m", **env).slots == 64
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "form"),
+    [
+        ("org/m", {"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+        ("org/m", {"quantization": {"bits": 4, "group_size": 64}}, "mlx"),
+        ("org/m-GGUF:Q4_0", {}, "gguf"),
+    ],
+)
+def test_a_format_that_it_cannot_load_is_refused_before_its_download(hub, tmp_path, name, config, form):
+    publish(hub, tmp_path, **config)
+    hub.add("org/m-GGUF", {"m-Q4_0.gguf": sparse.model(tmp_path, "llama-8b")})
+    with pytest.raises(ConfigError, match=f"no plugin for {form} weights"):
+        planned(MODEL_NAME=name)
+    points = f"[vllm.general_plugins]\nloader = vllm_{form}_plugin:register"
+    write(tmp_path / "site/plugin-1.dist-info/entry_points.txt", points)
+    write(tmp_path / "site/plugin-1.dist-info/METADATA", "Name: plugin")
+    assert planned(dry_run=True, MODEL_NAME=name).command
+
+
+@pytest.mark.parametrize("home", ["common", "openai"])
+def test_its_flags_are_found_in_other_versions_too(package, home):
+    (package / "entrypoints/launchers").rename(package / "entrypoints" / home)
+    assert added(DTYPE="half") == "--dtype half"

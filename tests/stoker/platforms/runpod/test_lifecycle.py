@@ -13,8 +13,9 @@ import pytest
 from tests.support import models
 from tests.support.fake_engine import words
 from tests.support.fake_queue import FakeQueue, events, text
+from tests.support.gpus import driver
 from tests.support.net import until
-from tests.support.worker import FAKE_ENGINE, STOKER, alive, queue_worker
+from tests.support.worker import FAKE_ENGINE, STOKER, alive, failed_start, queue_worker
 from utils.settings import DEMO_MODEL
 
 OWN_ENGINE = {"ENGINE_COMMAND": FAKE_ENGINE, "ENGINE_ARGS": "-m paced"}
@@ -28,17 +29,6 @@ def program(source):
 
 def engine_of(worker):
     return psutil.Process(int(re.findall(r"fake engine, pid (\d+)", worker.log())[-1]))
-
-
-async def failed_start(env, **options):
-    """Start a worker with two jobs waiting. Returns its log and the jobs that it failed."""
-    queue = FakeQueue()
-    jobs = [queue.put(SHORT), queue.put(SHORT)]
-    async with queue_worker(env, queue=queue, wait=False, **options) as worker:
-        assert await worker.exited() == 1
-        assert "Traceback" not in worker.log()
-        assert all(job.results for job in jobs if job.taken)
-        return worker.log(), [job for job in jobs if job.taken]
 
 
 async def test_no_job_is_taken_before_the_engine_is_ready():
@@ -84,6 +74,7 @@ async def test_a_setting_turns_that_report_off():
             program("print('cudaMalloc failed: out of memory'); exit(3)"),
             ["code 3", "MAX_MODEL_LEN", "cudaMalloc"],
         ),
+        (program("print('the flux capacitor is bent'); exit(7)"), ["code 7", "flux capacitor"]),
         (program("print('OSError: No space left on device'); exit(1)"), ["disk is full"]),
         (
             {**program("import time; print('loading'); time.sleep(300)"), "STARTUP_TIMEOUT": 3},
@@ -91,11 +82,15 @@ async def test_a_setting_turns_that_report_off():
         ),
     ],
 )
-async def test_a_fault_that_may_be_the_hosts_takes_no_job(env, said):
-    log, taken = await failed_start(env)
-    assert taken == []
-    message = log[log.rindex("Error: llama.cpp") :]
-    assert all(part in message for part in [*said, "last output"]), log
+async def test_a_fault_that_may_or_may_not_be_the_hosts_fails_one_job_too(env, said):
+    log, (job,) = await failed_start(env)
+    assert all(part in job.error["message"] and part in log for part in [*said, "last output"]), log
+
+
+@pytest.mark.parametrize("line", ["CUDA error 803", "CUDA-capable device(s) is/are busy or unavailable"])
+async def test_evidence_against_the_host_takes_no_job(line):
+    log, taken = await failed_start(program(f"print({line!r}); exit(1)"))
+    assert taken == [] and line in log[log.rindex("Error: llama.cpp") :]
 
 
 async def test_a_failed_fitness_check_takes_no_job_and_leaves_no_engine():
@@ -118,12 +113,9 @@ main(handler)
     await until(lambda: not alive([p for p in psutil.process_iter() if p.pid in pids]))
 
 
-async def test_a_gpu_that_goes_unused_is_a_loud_warning(tmp_path, monkeypatch):
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA L4 (UUID: GPU-1)'\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+async def test_a_gpu_that_goes_unused_is_a_loud_warning():
     env = {"MODEL_NAME": DEMO_MODEL, "MAX_MODEL_LEN": 256, "ENGINE_COMMAND": models.llama_server()}
-    async with queue_worker({**env, "ENGINE_ARGS": "--device none"}) as worker:
+    async with queue_worker({**env, **driver((23000, 24576)), "ENGINE_ARGS": "--device none"}) as worker:
         assert re.search(r"WARNING.*ON THE CPU, though this machine has a GPU", worker.log())
         assert "8 slots, context 256 tokens" in worker.log()
 

@@ -1,0 +1,140 @@
+"""What the user has told llama-server, by flags or by its LLAMA_ARG_ variables."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from engine.fitting import FIRST_CONTEXT, Wishes
+from engine.launch import Flags, whole_number
+from engine.models.needs import Layout
+from engine.models.survey import Survey
+from utils.errors import ConfigError
+from utils.settings import Settings
+
+# Each option by its variable's name, with the spellings of its flag.
+_SPELLINGS = {
+    "MODEL": "-m --model",
+    "HF_REPO": "-hf -hfr --hf-repo",
+    "MODEL_URL": "-mu --model-url",
+    "DOCKER_REPO": "-dr --docker-repo",
+    "MMPROJ": "--mmproj -mm",
+    "ALIAS": "--alias -a",
+    "N_PARALLEL": "-np --parallel",
+    "CTX_SIZE": "-c --ctx-size",
+    "N_GPU_LAYERS": "-ngl --gpu-layers --n-gpu-layers",
+    "JINJA": "--jinja --no-jinja",
+    "EMBEDDINGS": "--embeddings --embedding",
+    "RERANKING": "--reranking --rerank",
+    "BATCH": "-b --batch-size",
+    "UBATCH": "-ub --ubatch-size",
+    "CACHE_TYPE_K": "-ctk --cache-type-k",
+    "CACHE_TYPE_V": "-ctv --cache-type-v",
+    "FLASH_ATTN": "-fa --flash-attn",
+    "FIT": "-fit --fit",
+    "DEVICE": "-dev --device",
+    "SPLIT_MODE": "-sm --split-mode",
+    "TENSOR_SPLIT": "-ts --tensor-split",
+    "MAIN_GPU": "-mg --main-gpu",
+    "OVERRIDE_TENSOR": "-ot --override-tensor",
+    "N_CPU_MOE": "-ncmoe --n-cpu-moe",
+    "CPU_MOE": "-cmoe --cpu-moe",
+    "SWA_FULL": "--swa-full",
+    "SPEC_DRAFT_MODEL": "-md --model-draft --spec-draft-model",
+    "CHAT_TEMPLATE_FILE": "--chat-template-file",
+}
+_FILES = ("CHAT_TEMPLATE_FILE", "MMPROJ", "SPEC_DRAFT_MODEL")
+_EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
+_NO = ("0", "off", "false", "disabled")
+
+
+class Options:
+    """Options are named as their variables are. A flag wins over a variable, as it does in the engine."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self.flags = Flags(words)
+
+    def has(self, name: str) -> bool:
+        return self.flags.has(*_SPELLINGS[name].split()) or bool(os.environ.get(f"LLAMA_ARG_{name}"))
+
+    def value(self, name: str) -> str | None:
+        return self.flags.value(*_SPELLINGS[name].split()) or os.environ.get(f"LLAMA_ARG_{name}") or None
+
+    def number(self, name: str) -> int | None:
+        return whole_number(self.value(name))
+
+    def is_on(self, name: str) -> bool:
+        """For an option whose flag takes no value."""
+        variable = os.environ.get(f"LLAMA_ARG_{name}") or "0"
+        return self.flags.has(*_SPELLINGS[name].split()) or variable.lower() not in _NO
+
+    def default(self, name: str, *values: object) -> list[str]:
+        """Stoker's own flag, unless the user has chosen."""
+        return [] if self.has(name) else [_SPELLINGS[name].split()[0], *map(str, values)]
+
+    def named_model(self) -> str | None:
+        return next(filter(None, map(self.value, ("MODEL", "HF_REPO", "MODEL_URL", "DOCKER_REPO"))), None)
+
+    def wants_cpu(self) -> bool:
+        return self.value("DEVICE") == "none" or self.number("N_GPU_LAYERS") == 0
+
+    def check_files(self) -> None:
+        for name in _FILES:
+            if (path := self.value(name)) and not os.path.isfile(path):
+                flag = next(flag for flag in _SPELLINGS[name].split() if flag.startswith("--"))
+                raise ConfigError(f"There is no file {path!r} ({flag} in ENGINE_ARGS, or LLAMA_ARG_{name}).")
+
+    def wishes(self, settings: Settings, survey: Survey) -> Wishes:
+        longest, total = survey.number("context_length"), self.number("CTX_SIZE")
+        slots = self.number("N_PARALLEL") or settings.max_concurrency
+        named = {
+            "MAX_CONCURRENCY": settings.max_concurrency,
+            "MAX_MODEL_LEN": settings.max_model_len,
+            "--ctx-size": total is not None,
+            "--parallel": self.has("N_PARALLEL"),
+        }
+        if self.embeds(survey):  # its buffers grow with the context, which is read in one batch
+            longest = min(longest or FIRST_CONTEXT, FIRST_CONTEXT)
+        return Wishes(
+            slots,
+            settings.max_model_len,
+            survey.number("context_length") if total == 0 else total,
+            longest,
+            self.has("CACHE_TYPE_K") or self.has("CACHE_TYPE_V") or self.value("FLASH_ATTN") in _NO,
+            self.value("N_GPU_LAYERS") == "auto" or self.value("FIT") not in (None, *_NO),
+            tuple(name for name, given in named.items() if given),
+        )
+
+    def embeds(self, survey: Survey) -> bool:
+        return bool(survey.number("pooling_type"))
+
+    def layout(self, survey: Survey, adapter_bytes: int) -> Layout:
+        files = (self.value("MMPROJ"), self.value("SPEC_DRAFT_MODEL"), self.flags.value("--lora"))
+        shares = re.findall(r"\d+\.?\d*", self.value("TENSOR_SPLIT") or "")
+        return Layout(
+            self.value("CACHE_TYPE_K") or "f16",
+            self.value("CACHE_TYPE_V") or "f16",
+            self.number("UBATCH") or (None if self.embeds(survey) else Layout.batch),
+            self.value("FLASH_ATTN") not in _NO,
+            self.is_on("SWA_FULL"),
+            self.number("N_GPU_LAYERS"),
+            self.tensors_on_cpu(),
+            not (self.flags.has("-nkvo", "--no-kv-offload") or os.environ.get("LLAMA_ARG_KV_OFFLOAD") in _NO),
+            tuple(map(float, shares)),
+            adapter_bytes + sum(os.path.getsize(path) for path in files if path and os.path.isfile(path)),
+        )
+
+    def tensors_on_cpu(self) -> tuple[str, ...]:
+        patterns = [_EXPERTS] if self.is_on("CPU_MOE") else []
+        if layers := min(self.number("N_CPU_MOE") or 0, 1000):
+            patterns.append(rf"blk\.({'|'.join(map(str, range(layers)))}){_EXPERTS}")
+        given = self.flags.values(*_SPELLINGS["OVERRIDE_TENSOR"].split()) or [
+            self.value("OVERRIDE_TENSOR") or ""
+        ]
+        for override in ",".join(given).split(","):
+            pattern, _, place = override.partition("=")
+            if place.startswith("CPU"):
+                try:
+                    patterns.append(re.compile(pattern).pattern)
+                except re.error as error:
+                    raise ConfigError(f"--override-tensor {pattern!r} is not accepted: {error}.") from None
+        return tuple(patterns)

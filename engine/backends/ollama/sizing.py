@@ -1,0 +1,86 @@
+"""Fits Ollama's slots and context to the GPUs. Its cache is laid out as llama.cpp's is."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from engine import fitting
+from engine.backends.ollama import store
+from engine.launch import Planner, whole_number
+from engine.models import survey as surveys
+from engine.models.needs import Layout
+from engine.models.store import read_json
+from engine.models.survey import Survey
+from utils.errors import ConfigError
+
+
+def fit(name: str, options: dict[str, Any], planner: Planner) -> fitting.Fit:
+    """`options` are those of the load."""
+    settings, env = planner.settings, os.environ
+    gpus = [] if options.get("num_gpu") == 0 else planner.gpus()
+    survey = planner.once(("ollama", name), lambda: _survey(name, planner)) if gpus else Survey()
+    if planner.text_only:
+        survey = dataclasses.replace(survey, projector_bytes=0)
+    slots = settings.max_concurrency or whole_number(env.get("OLLAMA_NUM_PARALLEL"))
+    context = options.get("num_ctx") or whole_number(env.get("OLLAMA_CONTEXT_LENGTH"))
+    named = ("MAX_CONCURRENCY",) * bool(slots) + ("MAX_MODEL_LEN",) * bool(context)
+    if survey.number("pooling_type") or store.ONE_AT_A_TIME.match(
+        str(survey.keys.get("general.architecture"))
+    ):
+        slots = 1
+    longest = survey.number("context_length")
+    context = min(context, longest) if context and longest else context  # as Ollama lowers it
+    flash = env.get("OLLAMA_FLASH_ATTENTION", "1").lower() not in ("0", "false")
+    kind, layers = env.get("OLLAMA_KV_CACHE_TYPE"), options.get("num_gpu")
+    wishes = fitting.Wishes(slots, context, None, longest, bool(kind) or not flash, layers == -1, named)
+    gpu_layers = layers if layers and layers > 0 else None
+    batch = max(options.get("num_batch") or 512, 1)
+    layout = Layout(kind or "f16", kind or "f16", batch, flash, gpu_layers=gpu_layers)
+    return fitting.fit(survey, layout, wishes, gpus, planner.slots(), planner.shrinks)
+
+
+def _survey(name: str, planner: Planner) -> Survey:
+    full = None if os.path.exists(name) else store.full_name(name)
+    if full and (holder := store.holding(name, planner.settings.cache_dir)):
+        layers = _layers(read_json(store.manifest_path(holder, name)))
+        blobs = {kind: holder / "blobs" / layer["digest"].replace(":", "-") for kind, layer in layers.items()}
+        return surveys.of_disk(blobs.get("model", Path(name)), blobs.get("projector"))
+    on_hub = Survey()
+    if not full or store.may_be_on_hub(name):
+        try:
+            on_hub = planner.survey(name, gguf=True)
+        except ConfigError as error:  # finding the weights reports it, unless Ollama's registry has the name
+            on_hub = Survey(unread=error.message)
+        if not (on_hub.unread and full and name.count("/") == 1):
+            return on_hub
+    from engine.models import task_runner
+
+    address = f"{'http' if name.startswith('http://') else 'https'}://{full}"
+    found = Survey(**task_runner.run(f"{__name__}:of_registry", f"read {name}", address=address))
+    return dataclasses.replace(found, unread=found.unread and f"{on_hub.unread} {found.unread}".strip())
+
+
+def of_registry(address: str) -> dict[str, Any]:
+    """Runs in the child. `address` is `scheme://host/user/model:tag`."""
+    from huggingface_hub import get_session
+
+    from engine.models import remote
+
+    path, _, tag = address.rpartition(":")
+    origin, user, model = path.rsplit("/", 2)
+    base, accept = f"{origin}/v2/{user}/{model}", "application/vnd.docker.distribution.manifest.v2+json"
+    try:
+        reply = get_session().get(f"{base}/manifests/{tag}", headers={"Accept": accept}, timeout=10)
+        layers = _layers(reply.raise_for_status().json())
+        weights, projector_bytes = layers["model"], layers.get("projector", {}).get("size", 0)
+        survey = remote.of_urls(
+            {f"{base}/blobs/{weights['digest']}": weights["size"]}, {}, projector_bytes, None
+        )
+    except Exception as error:  # the pull that follows gives the cause
+        survey = Survey(unread=f"Ollama's registry did not describe the model ({type(error).__name__}).")
+    return dataclasses.asdict(survey)
+
+
+def _layers(manifest: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return {layer["mediaType"].rpartition(".")[2]: layer for layer in manifest.get("layers") or ()}

@@ -1,0 +1,177 @@
+"""Chooses slots and context so that a model fills the GPUs' memory, or says why it cannot fit."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from engine.models.needs import Layout, Model, Need, Size
+from engine.models.survey import Survey
+from engine.runtime.machine import Gpu
+from utils.errors import FaultyHost, OutOfMemory, StartupError
+
+log = logging.getLogger("stoker.engine")
+
+GB = 1 << 30  # as cards are sold: one of 24 GB has 24 x 1024 MiB
+FIRST_CONTEXT, LEAST_CONTEXT, LONG_CONTEXT = 8192, 4096, 32768
+FIRST_SLOTS, MOST_SLOTS = 8, 32
+_CONTEXT_STEP = 1024
+_SHRINK_BY = (2, 4)  # after running out of memory once, and again
+_CARDS = (8, 12, 16, 20, 24, 32, 48, 80, 96, 141, 180)
+_SEVERAL = ((2, 141), (4, 80), (4, 141), (8, 80), (8, 141), (8, 180))
+
+Fits = Callable[[Survey, Sequence[Gpu]], bool]
+
+
+class Wishes(NamedTuple):
+    """What fitting may not change. None leaves a figure free."""
+
+    slots: int | None = None
+    context: int | None = None
+    total_context: int | None = None  # of all the slots together
+    longest: int | None = None  # the context that the model can use
+    own_cache_type: bool = False
+    may_spill: bool = False  # the user lets the engine put on the CPU what does not fit
+    named: tuple[str, ...] = ()  # the settings behind these, for a refusal
+
+
+class Fit(NamedTuple):
+    slots: int
+    context: int | None  # None if the engine chooses
+    small_cache: bool = False
+    need: Need | None = None  # over all GPUs; None if the model's header is not known
+    gpus: tuple[Gpu, ...] = ()
+    checkpoint_bytes: int = 0
+
+    def __str__(self) -> str:
+        context = f"{self.context:,} tokens" if self.context else "the longest context that fits"
+        slots = "1 slot" if self.slots == 1 else f"{self.slots} slots"
+        return f"{slots} of {context}{', with a q8_0 cache' if self.small_cache else ''}"
+
+
+class DoesNotFit(OutOfMemory):
+    fit: Fit  # the smallest that was tried
+
+
+def fit(
+    survey: Survey, layout: Layout, wishes: Wishes, gpus: Sequence[Gpu], usual_slots: int, shrinks: int
+) -> Fit:
+    """The largest size that fits, less a step for each of `shrinks`. With no GPU, sizes end at the usual."""
+    model = _model(survey, layout, warn=bool(gpus))
+    if model and not model.takes_small_cache:
+        wishes = wishes._replace(own_cache_type=True)
+    sizes = _sizes(wishes, None if model and gpus else usual_slots)
+
+    def holds(model: Model, size: Size, gpus: Sequence[Gpu]) -> bool:
+        needs = model.needs(size, [gpu.free for gpu in gpus])
+        return all(sum(need) <= gpu.free for need, gpu in zip(needs, gpus, strict=True))
+
+    def described(size: Size) -> Fit:
+        if model is None:
+            return Fit(*size, gpus=tuple(gpus))
+        need = Need(*map(sum, zip(*model.needs(size, [gpu.free for gpu in gpus] or [1]), strict=True)))
+        return Fit(
+            *size, need if gpus else need._replace(margin=0), tuple(gpus), model.checkpoint_bytes(size)
+        )
+
+    def fits(survey: Survey, gpus: Sequence[Gpu]) -> bool:
+        other = Model(survey, layout)
+        return any(holds(other, size, gpus) for size in sizes[:2])
+
+    roomy = [size for size in sizes if holds(model, size, gpus)] if model and gpus else sizes
+    if not roomy and not wishes.may_spill:
+        raise refusal(survey, described(sizes[0]), fits, wishes.named)
+    usual = _sizes(wishes, 1)[-1]
+    chosen = roomy[-1] if roomy else usual
+    for divisor in _SHRINK_BY[:shrinks]:
+        chosen = [sizes[0], *(size for size in sizes if _volume(size) * divisor <= _volume(chosen))][-1]
+    result = described(chosen)
+    if _volume(chosen) < _volume(usual):
+        log.warning("Memory is so short that the engine gets only %s. A larger GPU would give more.", result)
+    return result
+
+
+def summed(need: Need) -> str:
+    parts = " + ".join(f"{name} {count / GB:.1f}" for name, count in need._asdict().items())
+    return f"{parts} = {sum(need) / GB:.1f} GB."
+
+
+def present(gpus: Sequence[Gpu]) -> str:
+    return " + ".join(f"{gpu.free / GB:.1f}" for gpu in gpus) + " GB"
+
+
+def card(gigabytes: float, count: int = 1) -> list[Gpu]:
+    return [Gpu(round(gigabytes * GB), round(gigabytes * GB))] * count
+
+
+def refusal(survey: Survey, smallest: Fit, fits: Fits, named: Sequence[str]) -> StartupError:
+    """Say what is missing, and what would do. `fits` judges other weights on other GPUs."""
+    assert smallest.need
+    gpus = smallest.gpus
+    message = f"The model needs {sum(smallest.need) / GB:.1f} GB of GPU memory, and {present(gpus)} is free."
+    if any(gpu.is_shared for gpu in gpus) and fits(survey, [Gpu(gpu.total, gpu.total) for gpu in gpus]):
+        held = sum(gpu.total - gpu.free for gpu in gpus)
+        return FaultyHost(f"{message} It would fit, but another program holds {held / GB:.1f} GB.")
+    message += f" That is for {smallest}: {summed(smallest.need)}"
+    if sum(smallest.need) <= sum(gpu.free for gpu in gpus):
+        message += " Its layers cannot be shared out so that each GPU holds its part."
+    cards = (*((1, size) for size in _CARDS), *_SEVERAL)
+    if enough := next(((count, size) for count, size in cards if fits(survey, card(size, count))), None):
+        message += f" The smallest card that would do is {f'{enough[0]} x ' * (enough[0] > 1)}{enough[1]} GB."
+    if survey.others:
+        largest_first = sorted(survey.others.items(), key=lambda other: -other[1])
+        endings = [ending for ending, count in largest_first if fits(_resized(survey, count), gpus)]
+        listed = f"End MODEL_NAME with one that fits: {', '.join(endings[:20])}." if endings else "None fits."
+        message += f" The repository has other quantisations. {listed}"
+    if named:
+        message += f" Stoker keeps what you set, so less in {' or '.join(named)} may help."
+    error = DoesNotFit(message)
+    error.fit = smallest
+    return error
+
+
+def _model(survey: Survey, layout: Layout, warn: bool) -> Model | None:
+    try:
+        model = Model(survey, layout)
+    except ValueError as error:
+        if warn:
+            cause = survey.unread or f"The model cannot be sized: {error}."
+            log.warning("%s So it is not fitted to the GPU's memory.", cause)
+        return None
+    if warn and not model.is_known:
+        log.warning(
+            "Stoker does not know the architecture %s, so it counts a full cache for every layer. "
+            "More may fit: to try, overstate the memory in GPU_MEMORY_GB.",
+            model.architecture,
+        )
+    return model
+
+
+def _sizes(wishes: Wishes, most_slots: int | None) -> list[Size]:
+    """Every size that keeps the wishes, in the order of growth. With `most_slots`, only slots grow."""
+    first = wishes.context or min(wishes.longest or FIRST_CONTEXT, FIRST_CONTEXT)
+    slots = wishes.slots or 1
+    if total := wishes.total_context:
+        slots = wishes.slots or most_slots or min(max(total // first, 1), MOST_SLOTS)
+        first = max(total // slots, 1)
+    fixed_context, fixed_slots = bool(total or wishes.context), bool(total or wishes.slots)
+    least = first if fixed_context else min(first, LEAST_CONTEXT)
+    sizes = [Size(slots, least, not wishes.own_cache_type), Size(slots, least), Size(slots, first)]
+    if not fixed_slots:
+        sizes += [Size(count, first) for count in range(2, (most_slots or FIRST_SLOTS) + 1)]
+    if not (fixed_context or most_slots):
+        longest = min(wishes.longest or FIRST_CONTEXT, LONG_CONTEXT)
+        sizes += [Size(sizes[-1].slots, n) for n in (*range(first, longest, _CONTEXT_STEP), longest)]
+    if not (fixed_slots or most_slots):
+        sizes += [Size(count, sizes[-1].context) for count in range(FIRST_SLOTS, MOST_SLOTS + 1)]
+    return list(dict.fromkeys(sizes))
+
+
+def _volume(size: Size) -> float:
+    return size.slots * size.context / (2 if size.small_cache else 1)
+
+
+def _resized(survey: Survey, weights_bytes: int) -> Survey:
+    """The same model in another quantisation."""
+    share = weights_bytes / (survey.weights_bytes or 1)
+    return dataclasses.replace(survey, tensors={name: int(n * share) for name, n in survey.tensors.items()})

@@ -1,0 +1,227 @@
+"""What a GGUF model needs of each GPU's memory, as llama.cpp lays it out. Every figure is in bytes."""
+
+import bisect
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from engine.models.survey import Survey
+
+MARGIN = 1 << 30  # on each GPU, for the driver's context, kernels and scratch space
+ELEMENT_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32}
+ELEMENT_BYTES |= {"q4_1": 20 / 32, "q4_0": 18 / 32, "iq4_nl": 18 / 32}
+
+# Which layers slide is in llama.cpp's code, unless the header lists them: here, all but every nth.
+_FULL_EVERY = {"gemma2": 2, "gpt-oss": 2, "gemma3n": 5, "gemma3": 6, "gemma4": 6}
+_FULL_EVERY |= dict.fromkeys(("cohere2", "olmo2", "exaone4", "exaone-moe", "afmoe", "llama4"), 4)
+_FIXED_WINDOWS = {"gemma2": 4096, "llama4": 8192}
+_ATTEND_EVERY_FOURTH = ("qwen3next", "qwen35", "qwen35moe")
+_RECURRENT_WITHOUT_HEADS = ("jamba", "granitehybrid", "lfm2", "lfm2moe", "nemotron_h", "nemotron_h_moe")
+_ALL_RECURRENT = ("mamba", "mamba2", "rwkv6", "rwkv7")
+_LATENT = ("deepseek2", "mistral4")
+_NO_CACHE = re.compile(r"(.*-)?(euro)?bert(-.*)?|gemma-embedding")
+_GROUPED = re.compile(
+    r"llama|deci|gemma|phi[23]|phimoe|qwen[23](vl)?(moe)?|mistral3|glm4(moe)?|chatglm|granite(moe)?|command-r"
+    r"|starcoder2?|internlm2|minicpm|olmoe?|exaone|nemotron|stablelm|falcon|gpt2|gptneox|dbrx|deepseek|smollm3"
+    r"|seed_oss|hunyuan-(dense|moe)|ernie4_5(-moe)?|minimax-m2|apertus|arcee|dots1|bailingmoe2?|falcon-h1"
+)
+
+
+class Size(NamedTuple):
+    slots: int
+    context: int  # tokens in each slot
+    small_cache: bool = False  # q8_0 in place of f16
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The engine's options that change what a model needs."""
+
+    key_type: str = "f16"
+    value_type: str = "f16"
+    batch: int | None = 512  # None for the whole context, as an embedding model reads it
+    flash_attention: bool = True
+    full_windows: bool = False  # sliding layers hold the whole context too
+    gpu_layers: int | None = None  # the last so many, of which the output is one; None for all
+    on_cpu: tuple[str, ...] = ()  # regular expressions for the names of tensors that stay in main memory
+    cache_on_gpu: bool = True
+    shares: tuple[float, ...] = ()  # of the layers, for each GPU; by default as its free memory
+    extra_bytes: int = 0  # adapters, and a draft model
+
+
+class Need(NamedTuple):
+    weights: int = 0
+    cache: int = 0
+    buffers: int = 0
+    margin: int = 0
+
+
+class _Layer(NamedTuple):
+    keys: int = 0  # elements that each token takes
+    values: int = 0
+    window: int | None = None  # the tokens that a sliding layer looks back on
+    state: int = 0  # bytes that a recurrent layer takes for each slot
+
+
+class Model:
+    """Raises ValueError for a header that lacks the model's dimensions."""
+
+    def __init__(self, survey: Survey, layout: Layout) -> None:
+        self._survey, self._layout = survey, layout
+        self.architecture = name = str(survey.keys.get("general.architecture"))
+        tables = (*_FULL_EVERY, *_ATTEND_EVERY_FOURTH, *_RECURRENT_WITHOUT_HEADS, *_ALL_RECURRENT, *_LATENT)
+        self.is_known = bool(name in tables or _GROUPED.fullmatch(name) or _NO_CACHE.fullmatch(name))
+        self._count, self._width = self._most("block_count"), self._most("embedding_length")
+        if not (0 < self._count <= 4096 and self._width):
+            raise ValueError("its header gives no layers or no width")
+        self._layers = [self._layer(index) for index in range(self._count)]
+        self._weights = self._weights_by_layer()
+        # q8_0 packs 32 elements of a head together.
+        packs = all(size % 32 == 0 for size in (*self._head_sizes(""), *self._head_sizes("_swa")))
+        self.takes_small_cache = packs and any(layer.keys for layer in self._layers)
+
+    def needs(self, size: Size, free: Sequence[int]) -> list[Need]:
+        """What each GPU has to hold. `free` is the memory of each, by which the layers are shared out."""
+        layout, places = self._layout, self._count + 1  # the output counts as a last layer
+        on_gpu = places if layout.gpu_layers is None else min(layout.gpu_layers, places)
+        shares = [*layout.shares, *[0] * len(free)][: len(free)] if any(layout.shares) else free
+        bounds = [part / (sum(shares) or 1) for part in itertools.accumulate(shares)]
+        weights, cache = [0] * len(free), [0] * len(free)
+        weights[0] = layout.extra_bytes + self._survey.projector_bytes
+        for turn, index in enumerate(range(places - on_gpu, places)):
+            gpu = min(bisect.bisect(bounds, turn / on_gpu), len(free) - 1)
+            weights[gpu] += self._weights[index]
+            if index < self._count and layout.cache_on_gpu:
+                cache[gpu] += self._cache(self._layers[index], size)
+        last = max((gpu for gpu, held in enumerate(weights) if held), default=0)
+        return [
+            Need(held, cache[gpu], self._buffers(size, gpu == last, gpu == 0, len(free) > 1), MARGIN)
+            if held
+            else Need()
+            for gpu, held in enumerate(weights)
+        ]
+
+    def checkpoint_bytes(self, size: Size) -> int:
+        """Of one saved copy of a slot's sliding and recurrent layers, which cannot be rewound."""
+        fixed = (layer for layer in self._layers if layer.window or layer.state)
+        one = size._replace(slots=1)
+        return sum(self._cache(layer, one) if layer.window else layer.state for layer in fixed)
+
+    def _cache(self, layer: _Layer, size: Size) -> int:
+        layout = self._layout
+        tokens = _padded(size.context)
+        if layer.window and not layout.full_windows:
+            tokens = _padded(min(tokens, layer.window + self._batch(size)))
+        key, value = ("q8_0", "q8_0") if size.small_cache else (layout.key_type, layout.value_type)
+        per_token = layer.keys * ELEMENT_BYTES.get(key, 2) + layer.values * ELEMENT_BYTES.get(value, 2)
+        return round(size.slots * (tokens * per_token + layer.state))
+
+    def _batch(self, size: Size) -> int:
+        return self._layout.batch or size.context
+
+    def _buffers(self, size: Size, has_output: bool, has_projector: bool, pipelined: bool) -> int:
+        """An upper bound: llama.cpp lets some of these share their memory."""
+        batch, keys, context = self._batch(size), self._survey.keys, _padded(size.context)
+        experts = self._most("expert_used_count") * (self._most("expert_feed_forward_length") + self._width)
+        inner = max(self._most("feed_forward_length"), experts, 4 * self._most("ssm.inner_size"))
+        floats = 4 * inner + 8 * self._width
+        if has_output and not _NO_CACHE.fullmatch(self.architecture):
+            tokens = keys.get("tokenizer.ggml.tokens", 0)
+            floats += 2 * (self._most("vocab_size") or (len(tokens) if isinstance(tokens, list) else tokens))
+        floats += 2 * context * (4 if pipelined else 1)  # the attention mask
+        if not self._layout.flash_attention:
+            floats += 2 * context * self._most("attention.head_count")  # the scores, and their softmax
+        total = 4 * batch * floats + 3 * size.slots * max(layer.state for layer in self._layers)
+        if size.small_cache or ELEMENT_BYTES.get(self._layout.key_type, 2) < 2:  # a layer is unpacked to f16
+            total += 2 * size.slots * context * max(layer.keys + layer.values for layer in self._layers)
+        if has_projector:  # an image's activations, which llama.cpp sizes only as it loads
+            total += self._survey.projector_bytes // 2
+        return total
+
+    def _weights_by_layer(self) -> list[int]:
+        """The input's embeddings go with the output: they may be one tensor, which the GPU then holds."""
+        weights = [0] * (self._count + 1)
+        for name, count in self._survey.tensors.items():
+            if not any(re.search(pattern, name) for pattern in self._layout.on_cpu):
+                found = re.match(r"blk\.(\d+)\.", name)
+                weights[min(int(found[1]), self._count) if found else self._count] += count
+        return weights
+
+    def _layer(self, index: int) -> _Layer:
+        name = self.architecture
+        heads = self._at("attention.head_count_kv", index, self._at("attention.head_count", index))
+        if not self.is_known:  # every layer gets the largest cache and state that the header could mean
+            heads = self._most("attention.head_count_kv") or self._most("attention.head_count")
+            key, value = self._head_sizes("")
+            indexed = self._most("attention.indexer.key_length")
+            return _Layer(heads * key + indexed, heads * value, state=self._state())
+        spare = self._most("nextn_predict_layers") + self._most("attention.shared_kv_layers")
+        if index >= self._count - spare or _NO_CACHE.fullmatch(name):
+            return _Layer()
+        if self._is_recurrent(index, heads):
+            is_feed_forward = name.startswith("nemotron_h") and self._at("feed_forward_length", index)
+            return _Layer() if is_feed_forward else _Layer(state=self._state())
+        window = self._window(index)
+        key, value = self._head_sizes("_swa" if window else "")
+        if name in _LATENT and self._most("attention.key_length_mla"):
+            value = 0  # the keys hold the compressed values too
+        return _Layer(heads * key, heads * value, window, self._state() if name == "falcon-h1" else 0)
+
+    def _is_recurrent(self, index: int, heads: int) -> bool:
+        if self.architecture in _ATTEND_EVERY_FOURTH:
+            usual = (index + 1) % (self._most("full_attention_interval") or 4) != 0
+            return bool(self._at("attention.recurrent_layers", index, usual))
+        hybrid = self.architecture in _RECURRENT_WITHOUT_HEADS
+        return self.architecture in _ALL_RECURRENT or (hybrid and not heads)
+
+    def _window(self, index: int) -> int | None:
+        if self.architecture not in _FULL_EVERY:
+            return None
+        window = self._at("attention.sliding_window", 0, _FIXED_WINDOWS.get(self.architecture, 0))
+        if window and self.architecture == "llama4":
+            window = _FIXED_WINDOWS["llama4"]
+        pattern = self._key("attention.sliding_window_pattern") or _FULL_EVERY[self.architecture]
+        listed = isinstance(pattern, list)
+        slides = self._at("attention.sliding_window_pattern", index) if listed else (index + 1) % pattern
+        return window if window and slides else None
+
+    def _head_sizes(self, suffix: str) -> tuple[int, int]:
+        usual = self._width // (self._most("attention.head_count") or self._width)
+        key, value = (
+            self._most(f"attention.{part}_length{suffix}") or self._most(f"attention.{part}_length") or usual
+            for part in ("key", "value")
+        )
+        return key, value
+
+    def _state(self) -> int:
+        most = self._most
+        if head := most("wkv.head_size"):
+            return 4 * self._width * (head + (most("token_shift_count") or 2))
+        if reach := most("shortconv.l_cache"):
+            return 4 * self._width * (reach - 1)
+        if head := most("kda.head_dim"):
+            return 4 * most("attention.head_count") * head * (head + 3 * max(most("ssm.conv_kernel") - 1, 3))
+        inner, state = most("ssm.inner_size"), most("ssm.state_size")
+        convolved = max(most("ssm.conv_kernel") - 1, 0) * (inner + 2 * most("ssm.group_count") * state)
+        return 4 * (convolved + inner * state)
+
+    def _key(self, name: str) -> Any:
+        value = self._survey.keys.get(f"{self.architecture}.{name}")
+        items = value if isinstance(value, list) else [value]
+        return value if items and all(isinstance(item, int) and item >= 0 for item in items) else None
+
+    def _at(self, name: str, index: int, default: int = 0) -> int:
+        """A key may hold one number for all layers, or one for each."""
+        if isinstance(value := self._key(name), list):
+            value = value[index] if index < len(value) else None
+        return default if value is None else int(value)
+
+    def _most(self, name: str) -> int:
+        value = self._key(name) or 0
+        return int(max(value) if isinstance(value, list) else value)
+
+
+def _padded(tokens: int) -> int:
+    return -(-tokens // 256) * 256

@@ -1,0 +1,110 @@
+"""Surveys a model that is not on disk, from the start of its files. Runs in the child."""
+
+import dataclasses
+import tempfile
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import get_session
+
+from engine.models import header, hub, quants, survey
+from engine.models.download import CONNECTIONS, is_ranged, retrying
+from engine.models.names import Reference
+from engine.models.plan import make_plan, weights_in
+from engine.models.survey import Survey
+from utils.errors import StartupError
+
+MAX_HEADER_BYTES = 48_000_000
+_FIRST_READ_BYTES = 1 << 18  # all that a shard after the first needs
+_READ_BYTES = 1 << 22
+
+
+def of_hub(reference: dict[str, Any], gguf: bool, token: str | None, stub: str | None) -> dict[str, Any]:
+    """`stub` is where to save a GGUF's header. A Hub that tells nothing gives a survey that says so."""
+    ref = Reference(**reference)
+    try:
+        with hub.explained(ref, token):
+            listing = hub.Listing(ref, token)
+    except StartupError as error:
+        return dataclasses.asdict(Survey(unread=error.message))
+    sizes = {name: file.size for name, file in listing.files.items()}
+    plan = make_plan(ref, sizes, gguf=gguf)
+    try:
+        with hub.explained(ref, token):
+            if plan.kind == "gguf":
+                shards = {listing.url(name): sizes[name] for name in plan.files if name != plan.projector}
+                found = of_urls(shards, listing.headers, sizes.get(plan.projector or "", 0), stub)
+                others = quants.variants(ref, sizes).items()
+                found.others = {end: sum(map(sizes.__getitem__, files)) for end, files in others}
+                return dataclasses.asdict(found)
+            files = {name.removeprefix(f"{ref.inner}/"): name for name in plan.files}
+            weights = {name: sizes[files[name]] for name in weights_in(files)}
+            wanted = (
+                files.keys() - weights.keys() if plan.kind == "convert" else files.keys() & {"config.json"}
+            )
+            small = {
+                name: _start(listing.url(files[name]), listing.headers, 0, sizes[files[name]])
+                for name in wanted
+            }
+    except StartupError as error:
+        return dataclasses.asdict(Survey(unread=error.message))
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in small.items():
+            Path(folder, name).parent.mkdir(exist_ok=True)
+            Path(folder, name).write_bytes(content)
+        if plan.kind == "convert":
+            return of_conversion(reference, folder, weights)
+        return dataclasses.asdict(dataclasses.replace(survey.of_disk(Path(folder)), tensors=weights))
+
+
+def of_conversion(reference: dict[str, Any], folder: str, weights: dict[str, int]) -> dict[str, Any]:
+    """What a conversion would give. Raises ConfigError if there can be none."""
+    from engine.models import convert
+
+    return dataclasses.asdict(convert.foresee(Reference(**reference), Path(folder), weights))
+
+
+def of_urls(
+    shards: Mapping[str, int], headers: dict[str, str], projector_bytes: int, stub: str | None
+) -> Survey:
+    """`shards` gives the size of each file of one GGUF model, in order."""
+    try:
+        with ThreadPoolExecutor(CONNECTIONS) as pool:
+            read = list(pool.map(lambda url: _header(url, shards[url], headers), shards))
+    except ValueError as error:
+        return Survey(unread=f"The model's header cannot be read ({str(error) or 'it is cut short'}).")
+    if stub:
+        start, first = read[0]
+        first.types = {kind for _, shard in read for kind in shard.types}
+        Path(stub).write_bytes(header.without_tensors(start, first))
+    return survey.of_headers((shard for _, shard in read), projector_bytes)
+
+
+def _header(url: str, size: int, headers: dict[str, str]) -> tuple[bytes, header.Header]:
+    start, most = b"", min(size, MAX_HEADER_BYTES)
+    while True:
+        more = max(_READ_BYTES, len(start) // 2) if start else _FIRST_READ_BYTES
+        start += _start(url, headers, len(start), min(len(start) + more, most))
+        try:
+            return start, header.parse(start, size)
+        except header.CutShort:
+            if len(start) >= most:
+                raise
+
+
+def _start(url: str, headers: dict[str, str], first: int, end: int) -> bytes:
+    """A file's bytes from `first` up to `end`. A server that ignores ranges is hung up on there."""
+
+    def read() -> bytes:
+        ranged = {**headers, "Accept-Encoding": "identity", "Range": f"bytes={first}-{end - 1}"}
+        with get_session().stream("GET", url, headers=ranged, follow_redirects=True) as response:
+            offset, content = first if is_ranged(response, first) else 0, bytearray()
+            for block in response.iter_bytes():
+                content += block
+                if offset + len(content) >= end:
+                    return bytes(content[first - offset : end - offset])
+        raise ValueError("the file is shorter than listed")
+
+    return retrying(read, attempts=3) if first < end else b""

@@ -1,0 +1,88 @@
+"""Plans an engine's start, plans it again after a failure that has a cure, and remembers what worked."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import logging
+import os
+
+from engine import fitting
+from engine.backends.base import Backend
+from engine.launch import Launch, Planner
+from engine.models import store
+from engine.runtime.machine import ram_bytes
+from utils.errors import BadProjector, FaultyHost, OutOfMemory, StartupError
+
+log = logging.getLogger("stoker.engine")
+
+MAX_SHRINKS = 2
+_DECISIVE = {"engine", "engine_command", "engine_args", "model_name", "model_revision", "lora_adapters"}
+_DECISIVE |= {"max_model_len", "max_concurrency", "gpu_memory_gb"}
+
+
+class Planning:
+    """Its methods block. `launch` is the plan that stands."""
+
+    def __init__(self, backend: Backend, planner: Planner) -> None:
+        self._backend = backend
+        self._record = planner.settings.cache_dir / "fitted" / f"{_key(backend, planner)}.json"
+        shrinks = store.read_json(self._record).get("shrinks", 0)
+        self._saved = int(shrinks) if shrinks in range(MAX_SHRINKS + 1) else 0
+        if self._saved:
+            log.info("The engine starts smaller, as it had to before. To undo that, delete %s.", self._record)
+        planner = dataclasses.replace(planner, shrinks=self._saved)
+        self._adopt(planner, backend.plan(planner))
+
+    def _adopt(self, planner: Planner, launch: Launch) -> None:
+        self._planner, self.launch = planner, launch
+        if (fit := launch.fit) and fit.need and fit.gpus:
+            log.info("Fitted to %s: %s; %s", fitting.present(fit.gpus), fit, fitting.summed(fit.need))
+
+    def cure(self, error: StartupError) -> bool:
+        """Change the plan so that it may not fail this way again. False if nothing can be changed."""
+        planner = self._planner
+        if isinstance(error, BadProjector):
+            planner = dataclasses.replace(planner, text_only=True)
+            notice = "The engine cannot load the model's vision projector, so only text is served."
+        elif isinstance(error, OutOfMemory) and planner.shrinks < MAX_SHRINKS:
+            planner = dataclasses.replace(planner, shrinks=planner.shrinks + 1)
+            notice = "The engine ran out of memory, and is started smaller."
+        else:
+            return False
+        launch = self._backend.plan(planner)
+        if (launch.command, launch.env) == (self.launch.command, self.launch.env):
+            return False
+        log.warning("%s", notice)
+        self._adopt(planner, launch)
+        return True
+
+    def verdict(self, error: StartupError) -> StartupError:
+        """The error to report once there is no cure."""
+        if isinstance(error, OutOfMemory) and self._shares_a_gpu:
+            return FaultyHost(f"Another program holds some of the GPU's memory. {error.message}")
+        if isinstance(error, OutOfMemory) and self._planner.shrinks:
+            return OutOfMemory(
+                f"Starting smaller ({self.launch.fit or 'fewer slots'}) did not help. {error.message}"
+            )
+        return error
+
+    def remember(self) -> None:
+        """The plan has worked. One that made room for another program says nothing about the next machine."""
+        if self._planner.shrinks != self._saved and not self._shares_a_gpu:
+            self._saved = self._planner.shrinks
+            with contextlib.suppress(OSError), store.atomic(self._record, locked=False) as draft:
+                draft.write_text(json.dumps({"shrinks": self._saved}))
+
+    @property
+    def _shares_a_gpu(self) -> bool:
+        return any(gpu.is_shared for gpu in (self.launch.fit.gpus if self.launch.fit else ()))
+
+
+def _key(backend: Backend, planner: Planner) -> str:
+    """Differs for any start that may need, or have, another amount of memory."""
+    prefixes = backend.variable_prefixes
+    variables = {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
+    settings = planner.settings.model_dump(include=_DECISIVE)
+    facts = [settings, variables, repr(planner.machine), ram_bytes() >> 30]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]

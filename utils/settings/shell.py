@@ -1,0 +1,63 @@
+"""Reads an engine's flags as they are pasted from a guide's shell command. No shell ever runs."""
+
+import os
+import re
+from typing import Any
+
+_PROGRAM = re.compile(r"(.*/)?(llama-server(\.exe)?|llama|vllm|ollama|text-generation-launcher|python[\d.]*)")
+_ASSIGNMENT = re.compile(r"[A-Z_][A-Z0-9_]*=")
+# A web form turns the line break after a backslash into a space, or drops it.
+_CONTINUATION = re.compile(r"\\[ \t]*\r?\n|(?<!\S)\\(?=\s|--|$)")
+_PIECE = re.compile(
+    rf"""(?P<joint>{_CONTINUATION.pattern})|(?P<gap>\s+)|(?P<comment>(?<!\S)\#(?=\s).*)|'(?P<single>[^']*)'"""
+    r"""|"(?P<double>(?:\\[\s\S]|[^"\\])*)"|\\(?P<escaped>.)|(?P<bare>[^\s'"\\]+)|(?P<open>.)"""
+)
+_IN_QUOTES = re.compile(r"""\\([$`"\\\n])|\$\w+|\$\{\w+\}""")
+_ENDS_THE_COMMAND = re.compile(r"&|&&|\||;|[12&]?>.*")
+
+
+def arguments(value: Any) -> Any:
+    """The flags, without a prompt sign, variables or the program's name before them."""
+    return _command(value)[1] if isinstance(value, str) else value
+
+
+def variables(text: str) -> dict[str, str]:
+    """The `NAME=value` words that stand before the command. Raises ValueError as `arguments` does."""
+    return _command(text)[0]
+
+
+def _command(text: str) -> tuple[dict[str, str], list[str]]:
+    words = _words(text)
+    assigned: dict[str, str] = {}
+    while words and (words[0] in ("$", "export", "env", "exec", "nohup") or _ASSIGNMENT.match(words[0])):
+        name, equals, value = words.pop(0).partition("=")
+        assigned |= {name: value} if equals else {}
+    if words and _PROGRAM.fullmatch(words[0]):
+        runs_module = "python" in words.pop(0).rpartition("/")[2] and words[:1] == ["-m"]
+        del words[: 2 if runs_module else words[:1] in (["serve"], ["server"])]
+    return assigned, words
+
+
+def _words(text: str) -> list[str]:
+    words: list[str] = []
+    in_word = False
+    for piece in _PIECE.finditer(text):
+        kind = piece.lastgroup or ""
+        said = piece[kind]
+        if kind == "open":
+            raise ValueError("it is split as a shell would split it (no closing quotation)")
+        if kind in ("joint", "gap", "comment"):
+            in_word = in_word and kind == "joint"
+            continue
+        if kind == "bare":
+            if not in_word and words[-1:] and _ENDS_THE_COMMAND.fullmatch(said):
+                break
+            said = os.path.expandvars(said if in_word else os.path.expanduser(said))
+        elif kind == "double":
+            said = _IN_QUOTES.sub(
+                lambda one: one[1].strip("\n") if one[1] else os.path.expandvars(one[0]), said
+            )
+        words += [] if in_word else [""]
+        words[-1] += said
+        in_word = True
+    return words
