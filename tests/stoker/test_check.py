@@ -1,8 +1,10 @@
 """`stoker check`."""
 
 import importlib
+import json
 import os
 import re
+import sys
 from unittest import mock
 
 import pytest
@@ -11,7 +13,9 @@ from click.testing import CliRunner
 from engine.backends import KINDS
 from stoker.all_settings import GROUPS
 from stoker.cli import main
-from tests.support import models
+from tests.engine.models.helpers import tiny_llama
+from tests.support import models, sparse
+from tests.support.gpus import driver
 from tests.support.worker import ROOT
 from utils.settings.environ import SettingsGroup
 
@@ -19,10 +23,13 @@ DOTENV = "# mine\nMODEL_NAME=org/m\nSERVED_MODEL_NAME=módel\nMAX_MODEL_LEN=4096
 
 
 @pytest.fixture
-def check(tmp_path):
-    def run(**env):
-        with mock.patch.dict(os.environ, {"STOKER_CACHE": str(tmp_path / "cache"), **env}):
-            return CliRunner().invoke(main, ["check"], catch_exceptions=False)
+def check(tmp_path, hub):
+    hub.add("org/model", tiny_llama())
+
+    def run(*flags, **env):
+        env = {name: str(value) for name, value in {"STOKER_CACHE": tmp_path / "cache", **env}.items()}
+        with mock.patch.dict(os.environ, env):
+            return CliRunner().invoke(main, ["check", *flags], catch_exceptions=False)
 
     return run
 
@@ -47,7 +54,7 @@ def test_every_group_of_settings_is_listed():
 
 @pytest.mark.parametrize("engine", KINDS)
 def test_it_shows_every_setting_and_a_command_and_writes_nothing(check, engine, tmp_path):
-    result = check(ENGINE=engine, MODEL_NAME="org/model-GGUF", MAX_CONCURRENCY="3")
+    result = check("--all", ENGINE=engine, MODEL_NAME="org/model", MAX_CONCURRENCY="3")
     assert (result.exit_code, result.stderr) == (0, "")
     assert all(row(result, name.upper()) for group in GROUPS for name in group.model_fields)
     assert (row(result, "MAX_CONCURRENCY"), row(result, "Slots")) == ("3", "3")
@@ -74,6 +81,7 @@ def test_secrets_are_masked(check, engine):
     flags = "--api-key hush4 --hf-token=hush5 --url https://me:hush6@example.test"
     result = check(ENGINE=engine, MODEL_NAME="a/b", ENGINE_ARGS=flags, **secrets)
     assert result.exit_code == 0 and "hush" not in result.output
+    assert "hush" not in check("--json", ENGINE=engine, MODEL_NAME="a/b", ENGINE_ARGS=flags, **secrets).output
     assert row(result, "HF_TOKEN") == "***" and "--api-key '***'" in row(result, "Engine command")
 
 
@@ -96,6 +104,9 @@ def test_with_a_running_server_there_is_no_command(check):
         ({"MODEL_NAME": "/no/such/folder"}, "MODEL_NAME"),
         ({"ENGINE_COMMAND": "/no/such/program"}, "ENGINE_COMMAND"),
         ({"ENDPOINT_TYPE": "lb"}, "MODEL_NAME"),
+        ({"ENGINE_ARGS": "--chat-template-file gone.jinja"}, "gone.jinja"),
+        ({"ENGINE": "ollama", "ENGINE_ARGS": "--chat-template-file gone.jinja"}, "gone.jinja"),
+        ({"ENGINE": "vllm", "CUSTOM_CHAT_TEMPLATE": "./gone.jinja"}, "gone.jinja"),
     ],
 )
 def test_a_wrong_setting_exits_1_with_one_line(check, env, named):
@@ -103,6 +114,8 @@ def test_a_wrong_setting_exits_1_with_one_line(check, env, named):
     assert (result.exit_code, result.stdout) == (1, "")
     (line,) = result.stderr.splitlines()
     assert named in line
+    result = check("--json", **env)
+    assert result.exit_code == 1 and named in json.loads(result.stdout)["problems"][0]
 
 
 @pytest.mark.parametrize(
@@ -120,3 +133,99 @@ def test_a_dotenv_reads_the_same_however_it_was_saved(check, tmp_path, saved):
     assert (row(clean, "SERVED_MODEL_NAME"), row(clean, "MAX_MODEL_LEN")) == ("módel", "4096")
     (tmp_path / ".env").write_bytes(saved)
     assert check().stdout == clean.stdout
+
+
+@pytest.fixture
+def large(hub, tmp_path):
+    hub.add("org/large", {"m-Q4_0.gguf": sparse.model(tmp_path, "qwen3-32b")})
+    hub.hold_from = 1 << 20
+    return {"MODEL_NAME": "org/large"}
+
+
+def test_the_answer_comes_first_then_the_cards_then_what_was_set(check, large, hub):
+    result = check(**large)
+    answer, cards, settings, _ = result.stdout.split("\n\n")
+    assert result.exit_code == 0 and answer.startswith(
+        "It fits a card of 24 GB, with 2 slots of 8,192 tokens."
+    )
+    assert "16 GB  too small: it needs 19.6 GB" in cards and "141 GB  15 slots of 32,768" in cards
+    assert [line.split()[0] for line in settings.splitlines()[1:]] == ["MODEL_NAME", "STOKER_CACHE"]
+    assert len(hub.served) == 1  # one header serves every card
+
+
+def test_with_a_card_the_plan_is_that_cards_whatever_this_machine_has(check, large):
+    result = check("--gpu", "48GB", "--json", **large, **driver((8000, 8192)), GPU_MEMORY_GB=16)
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["fits"], report["slots"], report["context"]) == (0, True, 8, 14336)
+    assert " -np 8 -c 114688 -ngl 999 " in " ".join(report["command"])
+    assert report["memory_mib"] == {"weights": 17578, "cache": 28672, "buffers": 930, "margin": 1024}
+
+
+def test_a_model_that_does_not_fit_exits_1(check, large):
+    for result in (check("--gpu", "16", **large), check(**large, ENGINE="ollama", **driver((16384, 16384)))):
+        assert result.exit_code == 1 and result.stdout.startswith("It does not fit. The model needs 19.6 GB")
+        assert "24 GB  2 slots" in result.stdout
+    report = json.loads(check("--gpu", "16", "--json", **large).stdout)
+    assert (report["fits"], report["command"], report["memory_mib"]["weights"]) == (False, [], 17578)
+    result = check(**large, MAX_CONCURRENCY=64, MAX_MODEL_LEN=32768)
+    assert result.exit_code == 1 and result.stdout.startswith("It fits none of the common cards.")
+
+
+def test_what_cannot_be_told_fails_only_when_a_card_was_asked_about(check):
+    for flags, code in (((), 0), (("--gpu", "24"), 1)):
+        result = check(*flags, MODEL_NAME="org/private")
+        assert result.exit_code == code and "cannot be told" in result.stdout
+        assert "the Hub has no repository org/private" in result.stdout
+
+
+def test_a_card_that_is_no_number_is_a_usage_error(check):
+    result = check("--gpu", "H100")
+    assert result.exit_code == 2 and "such as 24" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("MAX_CONCURENCY", "MAX_CONCURRENCY"),
+        ("MODEL_NAEM", "MODEL_NAME"),
+        ("MAX_MODEL_LENGTH", "MAX_MODEL_LEN"),
+        ("gpu_memory_gb", "GPU_MEMORY_GB"),
+        ("ENGINE_ARG", "ENGINE_ARGS"),
+    ],
+)
+def test_a_misspelt_setting_is_named(check, name, meant):
+    result = check(**{name: "hush"})
+    assert (
+        result.exit_code == 1
+        and f"{name} is not a setting, and is ignored. Did you mean {meant}?" in result.stdout
+    )
+    assert "hush" not in result.output
+
+
+def test_other_programs_variables_are_no_misspellings(check):
+    names = (
+        "HF_TOKEN_PATH HOSTNAME PORTS OPENAI_API_KEY MAX_NUM_SEQS MAX_LOG_LEN MODEL_IMPL VAST_TCP_PORT_3000"
+    )
+    assert check(**dict.fromkeys(names.split(), "1")).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("source", "said"),
+    [
+        ("import no_such_module", "No module named"),
+        ("print('hi'); exit(0)", "SystemExit"),
+        ("", "defines no"),
+    ],
+)
+def test_a_handler_that_does_not_import_is_named(check, tmp_path, monkeypatch, source, said):
+    monkeypatch.setitem(sys.modules, "handler", importlib.import_module("handler"))
+    (tmp_path / "handler.py").write_text(source)
+    result = check("--json")
+    assert result.exit_code == 1 and said in json.loads(result.stdout)["problems"][0]
+
+
+def test_a_model_that_cannot_be_converted_is_named_without_its_weights(check, hub):
+    hub.add("org/odd", tiny_llama({"architectures": ["OddForCausalLM"]}))
+    result = check(MODEL_NAME="org/odd")
+    assert result.exit_code == 1 and "OddForCausalLM" in result.stderr
+    assert "model.safetensors" not in hub.downloaded

@@ -1,0 +1,1 @@
+"""`stoker check`: what a worker would do with these settings, found out without doing it."""

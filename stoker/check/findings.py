@@ -1,0 +1,143 @@
+"""Plans a start as a worker would, here and on common cards, and looks for mistakes."""
+
+import contextlib
+import dataclasses
+import difflib
+import logging
+import logging.handlers
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from engine import backends
+from engine.fitting import DoesNotFit, Fit
+from engine.launch import Launch, Planner
+from engine.runtime.machine import Machine
+from stoker import lifecycle
+from stoker.all_settings import GROUPS
+from stoker.platforms.http.settings import EndpointSettings
+from utils import logs
+from utils.errors import ConfigError, FaultyHost
+from utils.settings import Settings, environ, other_workers
+from utils.settings.environ import SettingsGroup
+
+CARDS = (16, 24, 48, 80, 141)
+_SIMILAR = 0.88  # MODEL_NAEM is 0.90 like MODEL_NAME, and HF_TOKEN_PATH 0.76 like HF_TOKEN
+_SHORTEST_COMPARED = 6  # names such as PORT are too like other programs'
+
+
+class Plan(NamedTuple):
+    """A start on one set of GPUs."""
+
+    launch: Launch | None = None  # None if it is refused
+    fit: Fit | None = None  # if it is refused, the smallest that was tried
+    refusal: str = ""
+
+    @property
+    def fits(self) -> bool | None:
+        """None if there is no GPU, or the model cannot be sized."""
+        if self.refusal:
+            return False
+        return True if self.fit and self.fit.need and self.fit.gpus else None
+
+
+@dataclasses.dataclass
+class Findings:
+    env: dict[str, str]
+    groups: list[SettingsGroup]
+    settings: Settings
+    machine: Machine = dataclasses.field(default_factory=Machine)
+    plan: Plan = dataclasses.field(default_factory=Plan)
+    cards: dict[int, Plan] = dataclasses.field(default_factory=dict)  # by gigabytes
+    notes: list[str] = dataclasses.field(default_factory=list)
+    problems: list[str] = dataclasses.field(default_factory=list)  # mistakes, apart from the fit
+
+    @property
+    def fits(self) -> bool | None:
+        """With no GPU here and none stated, whether any of the cards would do."""
+        if self.plan.fits is not None or not self.cards:
+            return self.plan.fits
+        return any(plan.fits for plan in self.cards.values())
+
+    @property
+    def command(self) -> list[str]:
+        launch = self.plan.launch
+        return logs.masked_words(launch.command, {**os.environ, **launch.env}) if launch else []
+
+    def masked(self, text: str) -> str:
+        words = [*self.settings.engine_command, *self.settings.engine_args]
+        return logs.masked(text, logs.secrets_in(words, self.env))
+
+
+def examine(gpu_gb: Sequence[float] = (), handler_file: Path | None = None) -> Findings:
+    """`gpu_gb` stands in for this machine's GPUs. A setting that no start would take raises ConfigError."""
+    environ.export_dotenv()
+    env = environ.environment()
+    found = Findings(env, [group.load(env) for group in GROUPS], Settings.load(env))
+    found.notes += other_workers.notices(env, found.settings.engine)
+    found.problems += _misspelt(env)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            lifecycle.load_handler(handler_file)
+    except ConfigError as error:
+        found.problems.append(error.message)
+    backends.configured(found.settings)  # refuses an engine that does not exist
+    if not found.settings.engine_url:
+        _plan_starts(found, gpu_gb or found.settings.gpu_memory_gb)
+    return found
+
+
+def _plan_starts(found: Findings, gpu_gb: Sequence[float]) -> None:
+    on_platform = "RUNPOD_WEBHOOK_GET_JOB" in found.env or EndpointSettings.load(found.env).load_balanced
+    found.machine = Machine.detect()
+    planner = Planner(found.settings, found.machine, port=0, on_platform=on_platform, dry_run=True)
+    with _collected_log() as notes:
+        found.plan = _plan(_on_cards(planner, gpu_gb) if gpu_gb else planner)
+    for size in CARDS:
+        with _collected_log() as notes_on_largest:
+            found.cards[size] = _plan(_on_cards(planner, [size]))
+    if found.plan.fits is None:  # what stands in the way of sizing is said only where there is a GPU
+        notes += notes_on_largest
+    found.cards = {size: plan for size, plan in found.cards.items() if plan.fits is not None}
+    found.notes += dict.fromkeys(record.getMessage() for record in notes)
+
+
+def _on_cards(planner: Planner, gpu_gb: Sequence[float]) -> Planner:
+    settings = planner.settings.model_copy(update={"gpu_memory_gb": tuple(gpu_gb)})
+    machine = Machine(tuple(f"{size:g} GB" for size in gpu_gb), len(gpu_gb))
+    return dataclasses.replace(planner, settings=settings, machine=machine)
+
+
+def _plan(planner: Planner) -> Plan:
+    try:
+        launch = backends.configured(planner.settings).plan(planner)
+    except DoesNotFit as error:
+        return Plan(None, error.fit, error.message)
+    except FaultyHost as error:
+        return Plan(refusal=error.message)
+    return Plan(launch, launch.fit)
+
+
+def _misspelt(env: Mapping[str, str]) -> Iterator[str]:
+    known = {name.upper() for group in GROUPS for name in group.model_fields}
+    compared = [name for name in known if len(name) >= _SHORTEST_COMPARED]
+    for name in sorted(env.keys() - known - other_workers.ALIASES - other_workers.RETIRED.keys()):
+        for meant in difflib.get_close_matches(name.upper(), compared, 1, _SIMILAR):
+            if meant not in env:
+                yield f"{name} is not a setting, and is ignored. Did you mean {meant}?"
+
+
+@contextlib.contextmanager
+def _collected_log() -> Iterator[list[logging.LogRecord]]:
+    """What planning would log."""
+    logger, collector = logging.getLogger("stoker"), logging.handlers.BufferingHandler(sys.maxsize)
+    level, handlers = logger.level, logger.handlers
+    logger.setLevel(logging.INFO)
+    logger.handlers = [collector]
+    try:
+        yield collector.buffer
+    finally:
+        logger.handlers = handlers
+        logger.setLevel(level)

@@ -1,0 +1,161 @@
+"""The findings as text for a person, or as JSON."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from engine import fitting
+from engine.launch import Launch
+from stoker.check.findings import Findings, Plan
+from utils import logs
+from utils.settings.environ import SettingsGroup
+
+Rows = list[tuple[str, str]]
+
+_MIB = 1 << 20
+
+
+def as_text(found: Findings, *, every_setting: bool) -> str:
+    sections = [
+        (str(type(group).__doc__).splitlines()[0], _settings(group, found.env, every_setting))
+        for group in found.groups
+    ]
+    if not every_setting:
+        sections = [("Settings that are set", [row for _, rows in sections for row in rows])]
+    sections.append(("What a start would do", _start(found)))
+    width = max((len(name) for _, rows in sections for name, _ in rows), default=0)
+
+    blocks = [[answer(found)], _listed("Problems", found.problems), _cards(found.cards)]
+    blocks += [_listed(title, [f"{name:{width}}  {text}" for name, text in rows]) for title, rows in sections]
+    blocks.append(_listed("Notes", found.notes))
+    return "\n\n".join(
+        "\n".join(_printable(found.masked(line)) for line in block) for block in blocks if block
+    )
+
+
+def as_json(found: Findings) -> str:
+    report = {
+        **_figures(found.plan),
+        "fits": found.fits,
+        "command": found.command,
+        "answer": found.masked(answer(found)),
+        "cards": [{"gb": size, **_figures(plan)} for size, plan in found.cards.items()],
+        "problems": list(map(found.masked, found.problems)),
+        "notes": list(map(found.masked, found.notes)),
+    }
+    return json.dumps(report, indent=2)
+
+
+def refusal_as_json(message: str) -> str:
+    """The same keys, for settings with which there is no start to plan."""
+    report = {**_figures(Plan(refusal=message)), "command": [], "answer": message}
+    return json.dumps({**report, "cards": [], "problems": [message], "notes": []}, indent=2)
+
+
+def answer(found: Findings) -> str:
+    plan, fit = found.plan, found.plan.fit
+    if found.settings.engine_url:
+        return "There is nothing to fit: ENGINE_URL names a running server."
+    if plan.refusal:
+        return f"It does not fit. {plan.refusal}"
+    if fit and fit.need and fit.gpus:
+        return f"It fits in {fitting.present(fit.gpus)}: {fit}; {fitting.summed(fit.need)}"
+    if not found.cards:
+        return "Whether it fits cannot be told: " + (
+            "see the notes." if fit else "Stoker does not size this engine."
+        )
+    size, card = next((item for item in found.cards.items() if item[1].fits), [*found.cards.items()][-1])
+    if not card.fits:
+        return f"It fits none of the common cards. {card.refusal}"
+    return (
+        f"It fits a card of {size} GB, with {card.fit}. Here it would run on the CPU: name a card with --gpu."
+    )
+
+
+def _figures(plan: Plan) -> dict[str, Any]:
+    fit, launch = plan.fit, plan.launch
+    parts = fit.need._asdict().items() if fit and fit.need else ()
+    return {
+        "fits": plan.fits,
+        "slots": fit.slots if fit else launch and launch.slots,
+        "context": fit and fit.context,
+        "memory_mib": {name: -(-count // _MIB) for name, count in parts} or None,
+    }
+
+
+def _listed(title: str, lines: list[str]) -> list[str]:
+    return [title, *(f"  {line}" for line in lines)] if lines else []
+
+
+def _cards(cards: Mapping[int, Plan]) -> list[str]:
+    lines = []
+    for size, plan in cards.items():
+        assert plan.fit and plan.fit.need
+        needed = f"{sum(plan.fit.need) / fitting.GB:.1f} GB"
+        lines.append(
+            f"{size:3} GB  " + (f"{plan.fit}, in {needed}" if plan.fits else f"too small: it needs {needed}")
+        )
+    return _listed("On common cards", lines)
+
+
+def _settings(group: SettingsGroup, env: Mapping[str, str], every_setting: bool) -> Rows:
+    rows, borrowed = [], group.borrowed(env)
+    for name, field in type(group).model_fields.items():
+        value = getattr(group, name)
+        if name in group.model_fields_set and value is not None:
+            text = _shown(value, secret=not field.repr)
+            text += f"  (from {borrowed[name][0]})" if name in borrowed else ""
+        elif not every_setting:
+            continue
+        elif isinstance(extra := field.json_schema_extra, dict):
+            text = f"(default: {str(extra['default']).replace('`', '')})"
+        else:
+            text = "(not set)" if value in (None, ()) else f"(default: {_shown(value, secret=False)})"
+        rows.append((name.upper(), text))
+    return rows
+
+
+def _shown(value: Any, *, secret: bool) -> str:
+    if isinstance(value, tuple):  # a secret one is a command line, which has its secrets in known places
+        return logs.masked_command(value, {}) if secret else ", ".join(map(str, value))
+    if secret:
+        return logs.MASK
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _start(found: Findings) -> Rows:
+    settings, machine, launch = found.settings, found.machine, found.plan.launch
+    if settings.engine_url:
+        return [("Engine", f"none is started: jobs go to {settings.engine_url}")]
+    if launch is None:
+        return []
+    gpus = f"{', '.join(machine.gpus)} ({machine.usable_gpus} usable)"
+    return [
+        ("GPUs here", gpus if machine.gpus else "no NVIDIA GPU found"),
+        ("Cache", str(settings.cache_dir)),
+        ("Model", _model(launch)),
+        *([("Slots", str(launch.slots))] if launch.slots else []),
+        ("Engine variables", _variables(launch.env)),
+        ("Engine command", shlex.join(found.command)),
+        ("", "(a free port takes the place of 0)"),
+    ]
+
+
+def _model(launch: Launch) -> str:
+    if launch.weights is None:
+        return "left to the engine, which fetches it if it must"
+    return f"{launch.weights.path} ({launch.weights.source})"
+
+
+def _variables(env: Mapping[str, str]) -> str:
+    secrets = logs.secrets_in([], env)
+    shown = {name: logs.MASK if text in secrets else shlex.quote(text) for name, text in env.items()}
+    return " ".join(f"{name}={text}" for name, text in shown.items())
+
+
+def _printable(line: str) -> str:
+    """A value's line breaks and terminal codes are shown, not obeyed."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line).rstrip()
