@@ -62,13 +62,18 @@ RUN if [ "${ENGINE}" = vllm ]; then \
         STOKER_CACHE=/opt/stoker/baked /opt/stoker/venv/bin/python -m engine.backends.vllm_flags; \
     fi
 
-# A model named here is baked in and becomes the default. Its token comes by `--secret id=HF_TOKEN`.
+# Models named here are baked in and become the defaults. Their token comes by `--secret id=HF_TOKEN`.
 ARG MODEL_NAME=""
 ARG MODEL_REVISION=""
-ENV MODEL_NAME=${MODEL_NAME} MODEL_REVISION=${MODEL_REVISION}
+ARG EMBEDDING_MODEL=""
+ARG RERANK_MODEL=""
+ENV MODEL_NAME=${MODEL_NAME} MODEL_REVISION=${MODEL_REVISION} \
+    EMBEDDING_MODEL=${EMBEDDING_MODEL} RERANK_MODEL=${RERANK_MODEL}
 RUN --mount=type=secret,id=HF_TOKEN \
     if [ -f /run/secrets/HF_TOKEN ]; then set -- --token-file /run/secrets/HF_TOKEN; fi \
-    && if [ -n "${MODEL_NAME}" ]; then STOKER_CACHE=/opt/stoker/baked stoker fetch "$@"; fi
+    && if [ -n "${MODEL_NAME}${EMBEDDING_MODEL}${RERANK_MODEL}" ]; then \
+        STOKER_CACHE=/opt/stoker/baked stoker fetch "$@"; \
+    fi
 
 # Last, because handler.py is the file that changes.
 COPY *.py test_input.json ./

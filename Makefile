@@ -7,7 +7,7 @@ apt-install = dpkg -s $(1) >/dev/null 2>&1 || { \
 # TGI's own client pins huggingface-hub below 1, so it stays out of the venv's resolution.
 TEXT_GENERATION := $(VENV)/text-generation-client
 
-.PHONY: run test lint lint-dockerfile test-conformance test-dialects test-vast test-vllm test-offload image-test bench soak docs pins
+.PHONY: run test lint lint-dockerfile test-conformance test-dialects test-vast test-vllm test-offload test-frameworks image-test bench soak docs pins
 
 run: $(VENV)/.runtime  ## Run test_input.json through handler.py on a real engine
 	@$(BIN)/python handler.py
@@ -40,6 +40,11 @@ test-vllm: $(VENV)/.dev  ## Run the tests that need a real vLLM: a CPU build, or
 test-offload: $(VENV)/.dev  ## Offload a real model to Mesa's software GPU. Needs Debian or Ubuntu
 	@$(call apt-install,mesa-vulkan-drivers)
 	$(BIN)/pytest -m offload tests/system/test_starting.py $(ARGS)
+
+test-frameworks: $(VENV)/.dev  ## Use the three models from LangChain and LlamaIndex, in an environment of their own
+	$(PYTHON) -m venv $(VENV)/frameworks
+	$(VENV)/frameworks/bin/python -m pip install --quiet -r tests/system/frameworks/requirements.txt
+	$(BIN)/pytest -m frameworks tests/system/frameworks $(ARGS)
 
 image-test: $(VENV)/.dev  ## Build the Dockerfile on a local base and run it. Needs Debian or Ubuntu, and root
 	@$(call apt-install,buildah debootstrap netavark)

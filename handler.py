@@ -3,13 +3,13 @@
 from collections.abc import AsyncIterator
 from typing import Any
 
-from engine import LlamaCPPEngine, LlamaCPPOpenAIEngine
+from engine import Engine
 from utils import JobInput
 
 
 async def handler(job: dict[str, Any]) -> AsyncIterator[Any]:
     job_input = JobInput(job["input"])
-    engine = LlamaCPPOpenAIEngine() if job_input.openai_route else LlamaCPPEngine()
+    engine = Engine()
     async for output in engine.generate(job_input):
         yield output
 

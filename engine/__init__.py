@@ -1,6 +1,7 @@
 """Everything about the local inference server. It knows no platform."""
 
 from engine import moved as moved
-from engine.core import LlamaCPPEngine, LlamaCPPOpenAIEngine
+from engine.core import Engine, LlamaCPPEngine, LlamaCPPOpenAIEngine
+from engine.rewriting import rewrite
 
-__all__ = ["LlamaCPPEngine", "LlamaCPPOpenAIEngine"]
+__all__ = ["Engine", "LlamaCPPEngine", "LlamaCPPOpenAIEngine", "rewrite"]

@@ -1,20 +1,28 @@
-"""The engine classes that a handler calls. Both serve every kind of engine."""
+"""The engine classes that a handler calls. Each serves every kind of engine."""
 
 import contextlib
 import copy
-from collections.abc import AsyncGenerator
-from typing import Any
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any, NamedTuple, overload
 
 from engine import pool
 from engine.calls import exchange, request
 from engine.calls.call import Call
-from utils import scope
+from engine.calls.link import Link
+from engine.scripted import canned
+from utils import deltas, scope
 from utils.errors import InvalidRequest, StokerError
 from utils.job import JobInput
-from utils.routes import CHAT, COMPLETIONS
+from utils.routes import CHAT, COMPLETIONS, EMBEDDINGS, MODELS, RERANK_V2
 from utils.settings import Settings
 
 Output = dict[str, Any] | str
+
+
+class Ranked(NamedTuple):
+    text: str
+    score: float  # from 0 to 1
+    position: int  # among the documents that were given
 
 
 class _Engine:
@@ -24,19 +32,26 @@ class _Engine:
             with contextlib.suppress(StokerError):  # `generate` reports it; on import it would be a traceback
                 self._settings = Settings.load()
 
-    async def generate(self, job_input: JobInput) -> AsyncGenerator[Output, None]:
+    def generate(self, job_input: JobInput) -> AsyncGenerator[Output, None]:
         """Yield a response dict, or an SSE string per event and `data: [DONE]`, or last an error dict."""
+        return self._outputs(job_input)
+
+    async def _outputs(
+        self, job_input: JobInput, own_answer: str | None = None
+    ) -> AsyncGenerator[Output, None]:
         try:
             job_input = self._routed(job_input)
-            if engines := pool.started():
-                link = engines.link(job_input.openai_route)
-            else:
-                self._settings = self._settings or Settings.load()
-                link = pool.attached(self._settings)
+            engines = pool.started() or self._attached()
+            link: Link = engines.link(job_input.openai_route, (job_input.openai_input or {}).get("model"))
             checked = request.build(job_input, link.settings, link.backend.native_routes)
             if (job := scope.current.get()) and not job.ended:
                 checked.scope = job
-            call = Call(exchange.outputs(link, checked), checked.scope, link.calls)
+            if checked.path == MODELS:
+                outputs = exchange.listing(engines.links)
+            else:
+                link = link if own_answer is None else canned(own_answer, link, checked)
+                outputs = exchange.outputs(link, checked)
+            call = Call(outputs, checked.scope, link.calls)
             try:
                 async for output in call:
                     yield output
@@ -45,20 +60,55 @@ class _Engine:
         except StokerError as error:
             yield error.as_item()
 
+    def _attached(self) -> pool.Links:
+        self._settings = self._settings or Settings.load()
+        return pool.attached(self._settings)
+
     def _routed(self, job_input: JobInput) -> JobInput:
         return job_input
 
 
-class LlamaCPPOpenAIEngine(_Engine):
-    """Answers jobs that name a route.
+class Engine(_Engine):
+    """Answers any job: one that names a route, a `prompt` by completions, and `messages` by chat.
 
-    It calls the engine that Stoker has started, else ENGINE_URL, else http://localhost:3098/v1.
-    Building one makes no network call.
+    It calls the engines that Stoker has started, else ENGINE_URL, else http://localhost:3098/v1.
+    Building one makes no network call. `chat`, `embed` and `rerank` raise a StokerError, which fails the
+    job with its cause unless the handler catches it.
     """
 
+    def reply(self, job_input: JobInput, text: str) -> AsyncGenerator[Output, None]:
+        """As `generate`, with `text` for the answer and no model. A route that writes none is refused."""
+        return self._outputs(job_input, text)
 
-class LlamaCPPEngine(_Engine):
-    """Also answers `prompt` and `messages` jobs: text goes to completions, a list of messages to chat."""
+    async def chat(self, messages: str | Sequence[dict[str, Any]], **params: Any) -> str:
+        """The text of the model's answer. A string is one turn of the user's."""
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+        return deltas.text_of(await self._call(CHAT, {**params, "messages": turns}))
+
+    @overload
+    async def embed(self, texts: str, **params: Any) -> list[float]: ...
+    @overload
+    async def embed(self, texts: list[str], **params: Any) -> list[list[float]]: ...
+
+    async def embed(self, texts: str | list[str], **params: Any) -> Any:
+        """The vector of a text, or one for each of several."""
+        given = [texts] if isinstance(texts, str) else list(texts)
+        entries = (await self._call(EMBEDDINGS, {**params, "input": given}))["data"] if given else []
+        vectors = [entry["embedding"] for entry in sorted(entries, key=lambda entry: entry["index"])]
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    async def rerank(self, query: str, documents: Sequence[str], top_n: int | None = None) -> list[Ranked]:
+        """The documents, best first."""
+        body = {"query": query, "documents": list(documents), "top_n": top_n}
+        results = (await self._call(RERANK_V2, body))["results"] if documents else []
+        return [Ranked(documents[one["index"]], one["relevance_score"], one["index"]) for one in results]
+
+    async def _call(self, route: str, body: dict[str, Any]) -> Any:
+        job_input = JobInput({"route": route, "body": {**body, "stream": False} if route == CHAT else body})
+        (reply,) = [output async for output in self._outputs(job_input)]
+        if isinstance(reply, dict) and reply.get("error"):
+            raise StokerError.from_item(reply)
+        return reply
 
     def _routed(self, job_input: JobInput) -> JobInput:
         if job_input.openai_route:
@@ -70,3 +120,11 @@ class LlamaCPPEngine(_Engine):
         job.openai_route, key = (CHAT, "messages") if job.messages else (COMPLETIONS, "prompt")
         job.openai_input = {**job.params, key: job.llm_input, "stream": job.stream}
         return job
+
+
+class LlamaCPPEngine(Engine):
+    """`Engine`, under its earlier name."""
+
+
+class LlamaCPPOpenAIEngine(_Engine):
+    """Has only `generate`, and only for jobs that name a route."""

@@ -16,6 +16,7 @@ GB = 1 << 30  # as cards are sold: one of 24 GB has 24 x 1024 MiB
 FIRST_CONTEXT, LEAST_CONTEXT, LONG_CONTEXT = 8192, 4096, 32768
 FIRST_SLOTS, MOST_SLOTS = 8, 32
 _CONTEXT_STEP = 1024
+_SIDE_SLOTS, _SIDE_CONTEXTS, _SIDE_SHARE = 4, (512, 2048, 4096, 8192), 0.25
 _SHRINK_BY = (2, 4)  # after running out of memory once, and again
 _CARDS = (8, 12, 16, 20, 24, 32, 48, 80, 96, 141, 180)
 _SEVERAL = ((2, 141), (4, 80), (4, 141), (8, 80), (8, 141), (8, 180))
@@ -33,6 +34,7 @@ class Wishes(NamedTuple):
     own_cache_type: bool = False
     may_spill: bool = False  # the user lets the engine put on the CPU what does not fit
     named: tuple[str, ...] = ()  # the settings behind these, for a refusal
+    beside: bool = False  # it is a side model, which leaves the memory to the main one
 
 
 class Fit(NamedTuple):
@@ -61,6 +63,8 @@ def fit(
     if model and not model.takes_small_cache:
         wishes = wishes._replace(own_cache_type=True)
     sizes = _sizes(wishes, None if model and gpus else usual_slots)
+    if wishes.beside:
+        sizes = _side_sizes(wishes, usual_slots)
 
     def holds(model: Model, size: Size, gpus: Sequence[Gpu]) -> bool:
         needs = model.needs(size, [gpu.free for gpu in gpus])
@@ -81,7 +85,10 @@ def fit(
     roomy = [size for size in sizes if holds(model, size, gpus)] if model and gpus else sizes
     if not roomy and not wishes.may_spill:
         raise refusal(survey, described(sizes[0]), fits, wishes.named)
-    usual = _sizes(wishes, 1)[-1]
+    usual = sizes[0] if wishes.beside else _sizes(wishes, 1)[-1]
+    if wishes.beside and model and gpus:
+        share = [gpu._replace(free=int(gpu.free * _SIDE_SHARE)) for gpu in gpus]
+        roomy = [size for size in roomy if holds(model, size, share)]
     chosen = roomy[-1] if roomy else usual
     for divisor in _SHRINK_BY[:shrinks]:
         chosen = [sizes[0], *(size for size in sizes if _volume(size) * divisor <= _volume(chosen))][-1]
@@ -100,8 +107,8 @@ def present(gpus: Sequence[Gpu]) -> str:
     return " + ".join(f"{gpu.free / GB:.1f}" for gpu in gpus) + " GB"
 
 
-def card(gigabytes: float, count: int = 1) -> list[Gpu]:
-    return [Gpu(round(gigabytes * GB), round(gigabytes * GB))] * count
+def cards(gigabytes: Sequence[float]) -> list[Gpu]:
+    return [Gpu(round(size * GB), round(size * GB), str(index)) for index, size in enumerate(gigabytes)]
 
 
 def refusal(survey: Survey, smallest: Fit, fits: Fits, named: Sequence[str]) -> StartupError:
@@ -109,15 +116,20 @@ def refusal(survey: Survey, smallest: Fit, fits: Fits, named: Sequence[str]) -> 
     assert smallest.need
     gpus = smallest.gpus
     message = f"The model needs {sum(smallest.need) / GB:.1f} GB of GPU memory, and {present(gpus)} is free."
-    if any(gpu.is_shared for gpu in gpus) and fits(survey, [Gpu(gpu.total, gpu.total) for gpu in gpus]):
-        held = sum(gpu.total - gpu.free for gpu in gpus)
+    if claimed := sum(gpu.claimed for gpu in gpus):
+        message = f"{message[:-1]} after {claimed / GB:.1f} GB for the worker's other models."
+    unshared = [gpu._replace(free=gpu.total - gpu.claimed) for gpu in gpus]
+    if any(gpu.is_shared for gpu in gpus) and fits(survey, unshared):
+        held = sum(gpu.total - gpu.free - gpu.claimed for gpu in gpus)
         return FaultyHost(f"{message} It would fit, but another program holds {held / GB:.1f} GB.")
     message += f" That is for {smallest}: {summed(smallest.need)}"
     if sum(smallest.need) <= sum(gpu.free for gpu in gpus):
         message += " Its layers cannot be shared out so that each GPU holds its part."
-    cards = (*((1, size) for size in _CARDS), *_SEVERAL)
-    if enough := next(((count, size) for count, size in cards if fits(survey, card(size, count))), None):
-        message += f" The smallest card that would do is {f'{enough[0]} x ' * (enough[0] > 1)}{enough[1]} GB."
+    for count, size in (*((1, size) for size in _CARDS), *_SEVERAL):
+        first, *rest = cards([size] * count)
+        if fits(survey, [first._replace(free=max(first.free - claimed, 0), claimed=claimed), *rest]):
+            message += f" The smallest card that would do is {f'{count} x ' * (count > 1)}{size} GB."
+            break
     if survey.others:
         largest_first = sorted(survey.others.items(), key=lambda other: -other[1])
         endings = [ending for ending, count in largest_first if fits(_resized(survey, count), gpus)]
@@ -165,6 +177,13 @@ def _sizes(wishes: Wishes, most_slots: int | None) -> list[Size]:
     if not (fixed_slots or most_slots):
         sizes += [Size(count, sizes[-1].context) for count in range(FIRST_SLOTS, MOST_SLOTS + 1)]
     return list(dict.fromkeys(sizes))
+
+
+def _side_sizes(wishes: Wishes, usual_slots: int) -> list[Size]:
+    slots = wishes.slots or min(usual_slots, _SIDE_SLOTS)
+    if context := wishes.context or (wishes.total_context or 0) // slots:
+        return [Size(slots, context)]
+    return list(dict.fromkeys(Size(slots, min(size, wishes.longest or size)) for size in _SIDE_CONTEXTS))
 
 
 def _volume(size: Size) -> float:

@@ -9,18 +9,21 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from engine import models
-from engine.fitting import FIRST_CONTEXT, Fit, card
+from engine.fitting import FIRST_CONTEXT, GB, Fit, cards
 from engine.models import Weights, public_name
 from engine.models.find import survey_of
 from engine.models.survey import Survey
 from engine.runtime import install
+from engine.runtime.budget import Claim
 from engine.runtime.machine import Gpu, Machine
 from utils.errors import ConfigError
+from utils.routes import Task
 from utils.settings import DEMO_MODEL, Settings
 
 log = logging.getLogger("stoker.engine")
 LOOPBACK = "127.0.0.1"
 MAX_DEFAULT_CONTEXT = FIRST_CONTEXT
+_UNSIZED_CLAIM = 2 * GB  # for a side model whose header cannot be read
 
 T = TypeVar("T")
 
@@ -33,6 +36,11 @@ class Launch:
     weights: Weights | None = None
     slots: int | None = None  # for an engine that does not report them
     fit: Fit | None = None  # how the engine was sized to its memory
+    withheld: tuple[str, ...] = ()  # variables of the worker's that are meant for another of its engines
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {name: value for name, value in os.environ.items() if name not in self.withheld} | self.env
 
 
 def whole_number(text: str | None) -> int | None:
@@ -96,6 +104,8 @@ class Planner:
     shrinks: int = 0  # how often the engine has run out of memory
     text_only: bool = False  # the engine has refused the model's projector
     learnt: dict[Any, Any] = field(default_factory=dict)  # see `once`
+    task: Task | None = None  # set for an embedding or reranking model that stands beside the main one
+    claim: Claim = field(default_factory=Claim)
 
     def once(self, key: object, find_out: Callable[[], T]) -> T:
         """For what is slow to find out, and holds when the same start is planned again."""
@@ -103,12 +113,20 @@ class Planner:
             self.learnt[key] = find_out()
         return cast(T, self.learnt[key])
 
-    def gpus(self, measure: Callable[[], list[Gpu]] | None = None) -> list[Gpu]:
-        """The GPUs to fit the model to: as GPU_MEMORY_GB states, else by `measure` or the driver."""
+    def gpus(self, listed: Sequence[Gpu] | None = None) -> list[Gpu]:
+        """The GPUs to fit the model to: as GPU_MEMORY_GB states, else `listed`, else the driver's."""
         if self.fetching:
             return []
-        stated = [gpu for size in self.settings.gpu_memory_gb for gpu in card(size)]
-        return stated or self.once("gpus", measure or self.machine.memory)
+        if stated := self.settings.gpu_memory_gb:
+            listed = cards(stated)
+        elif listed is None:
+            listed = self.claim.measured("driver", self.machine.memory)
+        return self.claim.left_of(listed)
+
+    def keep(self, fit: Fit) -> None:
+        """Set a side model's memory aside. The main model's plan waits for this, so call it early."""
+        if self.task and fit.gpus:
+            self.claim.make(fit.gpus[0], sum(fit.need) if fit.need else _UNSIZED_CLAIM)
 
     def survey(self, name: str, *, gguf: bool, adapter: bool = False, stub: Path | None = None) -> Survey:
         settings = self._for_adapters() if adapter else self.settings

@@ -1,60 +1,120 @@
 """The worker's engines, and which of them answers a route."""
 
 import asyncio
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 
 from engine.calls.link import Link
+from engine.roles import roles
 from engine.runtime.supervisor import Supervisor
 from utils import aio
 from utils.errors import EngineUnavailable, StokerError
+from utils.routes import ENGINE_ROUTES, OTHER
 from utils.settings import Settings
 
 
-class Pool:
-    """`async with pool` starts its engines side by side, and has the engine classes call them."""
+class Links:
+    """The ways to a worker's engines. The first answers what no other does."""
 
-    def __init__(self, settings: Settings, *, on_platform: bool = False) -> None:
-        self.settings = settings
-        self.main = Supervisor(settings, on_platform=on_platform)  # answers what no other engine does
-        self.supervisors = [self.main]
-        self._by_route: dict[str | None, Supervisor] = {}
+    def __init__(self, links: list[Link]) -> None:
+        self.links = links
+        self._by_task = {link.task: link for link in links}
 
-    def add(self, supervisor: Supervisor, routes: Iterable[str]) -> None:
-        """Give these routes an engine of their own, before the pool is entered."""
-        self.supervisors.append(supervisor)
-        self._by_route |= dict.fromkeys(routes, supervisor)
+    def link(self, route: str | None = None, model: object = None) -> Link:
+        """By the route's task. Where any model could answer, as in /tokenize, by the model's name."""
+        if len(self.links) == 1:
+            return self.links[0]
+        if task := ENGINE_ROUTES.get(route or "", OTHER).task:
+            return self._by_task.get(task, self.links[0])
+        named = (link for link in self.links if link.profile and link.profile.served == model)
+        return next(named, self.links[0])
 
-    def link(self, route: str | None = None) -> Link:
-        return self._by_route.get(route, self.main).link
+
+class Pool(Links):
+    """`async with pool` starts its engines side by side, and has the engine classes call them.
+
+    `alongside` gives a context that is entered while they load, and left before they stop. The pool is not
+    ready without it, and its error is the pool's failure.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        on_platform: bool = False,
+        alongside: Callable[[], AbstractAsyncContextManager[object]] | None = None,
+    ) -> None:
+        self.settings, self._alongside = settings, alongside
+        main_first = sorted(roles(settings), key=lambda role: role.task is not None)
+        self.supervisors = [Supervisor(role, on_platform=on_platform) for role in main_first]
+        self.main = self.supervisors[0]
+        super().__init__([supervisor.link for supervisor in self.supervisors])
+        self.is_prepared = alongside is None
+        self._settled, self._leaving = asyncio.Event(), asyncio.Event()  # it was entered or failed; it may go
+        self._holder: asyncio.Task[None] | None = None
+
+    def use_only(self, link: Link) -> None:
+        """Start no engine, and send every request down this link. For tests of a handler."""
+        self.supervisors = []
+        super().__init__([link])
 
     async def __aenter__(self) -> "Pool":
         global _started
         _started = self
         for supervisor in self.supervisors:
             supervisor.start()
+        if self._alongside:
+            self._holder = asyncio.create_task(self._hold(self._alongside()))
         return self
 
     async def __aexit__(self, *_: object) -> None:
         global _started
-        _started = None
-        self.cut_off(EngineUnavailable("The worker is shutting down."))
-        await asyncio.gather(*(supervisor.stop() for supervisor in self.supervisors))
+        self._leaving.set()
+        try:
+            if self._holder:
+                await (asyncio.wait([self._holder]) if self.is_prepared else aio.cancel(self._holder))
+        finally:
+            _started = None
+            self.cut_off(EngineUnavailable("The worker is shutting down."))
+            await asyncio.gather(*(supervisor.stop() for supervisor in self.supervisors))
+
+    async def _hold(self, context: AbstractAsyncContextManager[object]) -> None:
+        try:
+            async with context:
+                self.is_prepared = True
+                self._settled.set()
+                with contextlib.suppress(asyncio.CancelledError):  # the context must still close in peace
+                    await self._leaving.wait()
+        except StokerError as error:
+            self.cut_off(error)
+            self.main.gave_up.set()
+        finally:
+            self._settled.set()
+
+    async def prepared(self) -> None:
+        """Wait until `alongside` is entered, or raise why it never will be."""
+        if not self.is_prepared:
+            await self._settled.wait()
+        if not self.is_prepared:
+            await self.link().opened()
+            raise EngineUnavailable("The worker is shutting down.")
 
     @property
     def is_open(self) -> bool:
-        return all(supervisor.link.is_open for supervisor in self.supervisors)
+        return self.is_prepared and all(link.is_open for link in self.links)
 
     @property
     def slots(self) -> int:
-        return sum(supervisor.link.slots for supervisor in self.supervisors)
+        return sum(link.slots for link in self.links)
 
     @property
     def failure(self) -> StokerError | None:
-        return next(filter(None, (supervisor.link.failure for supervisor in self.supervisors)), None)
+        return next(filter(None, (link.failure for link in self.links)), None)
 
     async def ready(self) -> None:
         """Wait until every engine takes requests. Raises the cause once one never will."""
-        await aio.all_of(supervisor.link.ready() for supervisor in self.supervisors)
+        await aio.all_of([self.prepared(), *(link.ready() for link in self.links)])
 
     async def failed(self) -> StokerError:
         """Wait until an engine is lost for good, and return why."""
@@ -64,12 +124,12 @@ class Pool:
 
     def cut_off(self, error: StokerError) -> None:
         """Fail every request: those in flight, those that wait, and later ones."""
-        for supervisor in self.supervisors:
-            supervisor.link.fail(error)
+        for link in self.links:
+            link.fail(error)
 
 
 _started: Pool | None = None
-_attached: dict[tuple[asyncio.AbstractEventLoop, Settings], Link] = {}
+_attached: dict[tuple[asyncio.AbstractEventLoop, Settings], Links] = {}
 
 
 def started() -> Pool | None:
@@ -77,11 +137,12 @@ def started() -> Pool | None:
     return _started
 
 
-def attached(settings: Settings) -> Link:
-    """In a program that started no pool: the running loop's link to the server that `settings` name."""
+def attached(settings: Settings) -> Links:
+    """In a program that started no pool: the running loop's links to the servers that `settings` name."""
     key = asyncio.get_running_loop(), settings
     if key not in _attached:
         for stale in [old for old in list(_attached) if old[0].is_closed()]:
             _attached.pop(stale, None)
-        _attached[key] = Link(settings)
+        sides = [role for role in roles(settings) if role.task and role.settings.engine_url]
+        _attached[key] = Links([Link(settings), *(Link(role.settings, task=role.task) for role in sides)])
     return _attached[key]

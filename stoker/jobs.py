@@ -4,14 +4,15 @@ import contextlib
 import importlib
 import inspect
 import logging
-import traceback
+import time
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 from engine.pool import Pool
+from stoker import hooks
 from stoker.dialects import errors as dialect_errors
 from utils import errors, jsonio, scope, sse
-from utils.errors import HandlerError, InvalidRoute, StokerError
+from utils.errors import HandlerError, InvalidRequest, InvalidRoute, StokerError
 from utils.job import Shape
 from utils.routes import Dialect
 from utils.scope import HUNG_UP, Scope
@@ -22,6 +23,9 @@ Handler = Callable[[dict[str, Any]], Any]
 Call = Callable[[dict[str, Any]], AsyncGenerator[Any, None]]  # runs the handler on a job's input
 
 _TRANSLATORS = {Dialect.TGI: "tgi.routes", Dialect.VLLM: "vllm", Dialect.TOKENS: "tokens"}
+
+_NOT_LOGGED = ("user", "headers")
+_ARE_EVENTS = (Dialect.OPENAI, Dialect.ANTHROPIC)
 
 # Stoker words these itself. Any other message comes from an engine or a handler, and may quote the prompt.
 _SAFE_TO_LOG = (
@@ -35,7 +39,7 @@ _SAFE_TO_LOG = (
 
 
 class Job:
-    """`raw` is what the handler gets: `{"id", "input"}`. A door delivers the outputs inside `with job`."""
+    """`raw` is what the handler gets: `id`, `input`, perhaps `headers`. A door delivers inside `with job`."""
 
     def __init__(self, raw: dict[str, Any], pool: Pool, job_scope: Scope | None = None) -> None:
         self.raw, self.pool, self.scope = raw, pool, job_scope or Scope()
@@ -62,7 +66,38 @@ class Job:
         else:
             self.scope.status, outcome = (HUNG_UP, "cancelled") if cause else (200, "completed")
         level = logging.WARNING if self.scope.error else logging.INFO
-        log.log(level, "job %s %s: %s", self.id, outcome, self.scope.summary())
+        is_wanted = hooks.recording or self.pool.settings.log_format == "json"
+        record = self.record() if is_wanted else None
+        fields = (
+            {name: value for name, value in vars(record).items() if name not in _NOT_LOGGED} if record else {}
+        )
+        log.log(level, "job %s %s: %s", self.id, outcome, self.scope.summary(), extra={"fields": fields})
+        if record:
+            hooks.job_ended(record)
+
+    def record(self) -> hooks.JobRecord:
+        scope = self.scope
+
+        def since_received(moment: float | None) -> float | None:
+            return None if moment is None else round(moment - scope.received, 4)
+
+        return hooks.JobRecord(
+            id=self.id,
+            route=self.shape.counts_as[:100],
+            model=next(reversed(scope.by_model), None),
+            outcome="failed" if scope.error else "cancelled" if scope.status == HUNG_UP else "completed",
+            status=scope.status or 0,
+            error=scope.error.type if scope.error else None,
+            prompt_tokens=scope.prompt_tokens,
+            completion_tokens=scope.completion_tokens,
+            tokens_by_model=dict(scope.by_model),
+            estimated=scope.estimated,
+            wait_s=since_received(scope.sent),
+            first_token_s=since_received(scope.first_token),
+            total_s=since_received(time.perf_counter()) or 0,
+            user=self.shape.user,
+            headers=self.raw.get("headers") or {},
+        )
 
     def abandon(self) -> None:
         """Stop the handler if it still runs. A job that has not ended counts as cancelled."""
@@ -74,9 +109,15 @@ class Job:
         scope.current.set(self.scope)
         if self._log_content:
             log.info("job %s input: %r", self.id, self.raw.get("input"))
+        shape = self.shape
+        is_events = shape.stream and shape.route and shape.dialect in _ARE_EVENTS
         try:
+            self._check_route()
+            await self.pool.prepared()
             async with contextlib.aclosing(self._in_dialect(handler)) as outputs:
                 async for output in outputs:
+                    if is_events and not isinstance(output, str):
+                        output = self._as_event(output)
                     if self._log_content:
                         log.info("job %s output: %r", self.id, output)
                     self.scope.delivering = True
@@ -86,6 +127,18 @@ class Job:
                         self.scope.delivering = False
         finally:
             await self.scope.stop_calls()
+
+    def _check_route(self) -> None:
+        allowed = self.pool.settings.allowed_routes
+        if allowed and (route := self.shape.counts_as) and route not in allowed:
+            message = f"The route {route[:100]!r} is closed. ALLOWED_ROUTES has {', '.join(allowed)}."
+            raise InvalidRequest(message, param="route", type=InvalidRoute.type)
+
+    def _as_event(self, output: Any) -> str:
+        """RunPod's gateway joins a stream's outputs as they are, so a value must be framed here."""
+        name = output.get("type") if isinstance(output, dict) and self.shape.traits.last_events else None
+        head = f"event: {name}\n" if isinstance(name, str) and name.isprintable() else ""
+        return f"{head}data: {encoded(output).decode()}\n\n"
 
     def error_event(self, error: StokerError) -> Any:
         """The output that tells a stream's reader of a failure, in the stream's own form."""
@@ -117,8 +170,7 @@ class Job:
         except StokerError:
             raise
         except (Exception, SystemExit) as error:
-            frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
-            log.error("job %s: the handler raised %s at\n%s", self.id, type(error).__name__, frames)
+            hooks.log_failure(f"job {self.id}: the handler", error)
             raise HandlerError(f"The handler raised {type(error).__name__}: {error}"[:4000]) from error
 
 

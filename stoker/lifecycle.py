@@ -1,17 +1,22 @@
 """A worker's life at every door: settings, handler, engines, signals, warm-up and draining."""
 
 import asyncio
+import collections
+import contextlib
+import functools
 import gc
 import importlib
 import importlib.util
 import logging
 import signal
 import sys
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
+from engine.calls.link import Link
 from engine.pool import Pool
+from stoker import hooks
 from stoker.jobs import Handler
 from utils import JobInput, aio, logs
 from utils.errors import ConfigError, EngineUnavailable
@@ -26,10 +31,20 @@ log = logging.getLogger("stoker")
 class Lifecycle:
     """`async with life` takes over the signals and runs the engines. A door does its work inside."""
 
-    def __init__(self, settings: Settings, *, on_platform: bool = False) -> None:
-        self.settings, self.pool = settings, Pool(settings, on_platform=on_platform)
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        on_platform: bool = False,
+        on_queue: bool = False,
+        runs_handler: bool = True,
+    ) -> None:
+        alongside = functools.partial(_hooks, settings, on_queue) if runs_handler else None
+        self.settings = settings
+        self.pool = Pool(settings, on_platform=on_platform or on_queue, alongside=alongside)
         self.stop, self._hurry = asyncio.Event(), asyncio.Event()  # the first signal, and a second
-        self.running: set[Scope] = set()  # the jobs that the door has taken on
+        self.running: dict[Scope, Link] = {}  # the jobs that the door has taken on, and their engines
+        self.held: collections.Counter[Link] = collections.Counter()
         self._idle = asyncio.Event()
 
     async def __aenter__(self) -> "Lifecycle":
@@ -48,13 +63,14 @@ class Lifecycle:
     def _signalled(self) -> None:
         (self._hurry if self.stop.is_set() else self.stop).set()
 
-    def hold(self, scope: Scope) -> None:
+    def hold(self, scope: Scope, route: str) -> None:
         """Have `drain` wait for this job, until `release`."""
-        self.running.add(scope)
+        link = self.running[scope] = self.pool.link(route)
+        self.held[link] += 1
         self._idle.clear()
 
     def release(self, scope: Scope) -> None:
-        self.running.discard(scope)
+        self.held[self.running.pop(scope)] -= 1
         if not self.running:
             self._idle.set()
 
@@ -62,7 +78,7 @@ class Lifecycle:
         """Let jobs finish until the deadline or a second signal. The rest get time to send their error."""
         limit_s = self.settings.shutdown_timeout
         self.stop.set()
-        if finish and self.running and self.pool.slots:  # an engine that is still loading is not waited for
+        if finish and any(link.slots for link in self.running.values()):  # not for an engine that still loads
             log.info("Stopping: running jobs get up to %g s to finish (SHUTDOWN_TIMEOUT).", limit_s)
             await aio.first_of(self._idle.wait(), self._hurry.wait(), asyncio.sleep(limit_s))
         stopped = f"The worker was stopped before the job finished (SHUTDOWN_TIMEOUT is {limit_s:g} s)."
@@ -72,12 +88,24 @@ class Lifecycle:
             await aio.first_of(self._idle.wait(), asyncio.sleep(last_words_s))
 
 
+@contextlib.asynccontextmanager
+async def _hooks(settings: Settings, on_queue: bool) -> AsyncIterator[None]:
+    if "runpod" in sys.modules and not on_queue:  # the handler may use what the SDK offers on the queue
+        from stoker.platforms.runpod import sdk
+
+        await sdk.stand_in_for_the_queue()
+    async with hooks.running(settings.startup_timeout):
+        yield
+
+
 def prepare() -> Settings:
     """Export .env, check the settings and start logging."""
     logs.configure("info")
     environ.export_dotenv()
     settings = Settings.load()
     logs.configure(settings.log_level)
+    if settings.log_format == "json":
+        logs.write_json()
     for notice in other_workers.notices(environ.environment(), settings.engine):
         logging.getLogger("stoker.settings").warning("%s", notice)
     return settings

@@ -84,7 +84,13 @@ class InvalidRequest(StokerError, ValueError):
 
 class ContextOverflow(InvalidRequest):
     type = "context_length_exceeded"
-    room: int | None = None  # tokens that would have fitted after the prompt, where that is known
+    limit: int | None = None  # in tokens, where that is known
+    prompt_tokens: int | None = None
+
+    @property
+    def room(self) -> int | None:
+        """The tokens that would have fitted after the prompt."""
+        return None if self.limit is None or self.prompt_tokens is None else self.limit - self.prompt_tokens
 
     @classmethod
     def of(cls, limit: int, prompt_tokens: int | None, max_tokens: int | None = None) -> "ContextOverflow":
@@ -100,7 +106,7 @@ class ContextOverflow(InvalidRequest):
         else:
             message += f"your prompt has {prompt_tokens} tokens."
         error = cls(f"{message} Shorten the request or raise MAX_MODEL_LEN.")
-        error.room = None if prompt_tokens is None else limit - prompt_tokens
+        error.limit, error.prompt_tokens = limit, prompt_tokens
         return error
 
 

@@ -2,13 +2,14 @@
 
 import contextlib
 import copy
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
-from utils import jsonio
+from utils import jsonio, prompts
 from utils.errors import InvalidRequest, first_mistake
-from utils.routes import CHAT, GENERATE, GENERATE_STREAM, OTHER, ROUTES, TGI_ROUTES, Dialect
+from utils.routes import CHAT, COMPLETIONS, GENERATE, GENERATE_STREAM, OTHER, ROUTES, TGI_ROUTES, Dialect
 from utils.settings import Settings
 
 _YES = ("1", "on", "t", "true", "y", "yes")  # the texts that pydantic reads as true
@@ -26,7 +27,7 @@ class Shape:
         holder = self.body if self.route else fields.get("sampling_params")
         self.inner_stream = holder.get("stream") if isinstance(holder, dict) else None
         flag = fields.get("stream") if self.inner_stream is None else self.inner_stream
-        self.asks_for_stream = flag.lower() in _YES if isinstance(flag, str) else bool(flag)
+        self.asks_for_stream = _is_yes(flag)
 
         # A TGI route in EXTRA_ROUTES means the engine's own route of that name.
         shadowed = settings and self.route in TGI_ROUTES and self.route in settings.extra_routes
@@ -42,6 +43,31 @@ class Shape:
         self.max_batch_size: int | None = None
         with contextlib.suppress(TypeError, ValueError, OverflowError):
             self.max_batch_size = int(fields.get("max_batch_size") or 0) or None
+
+    @property
+    def counts_as(self) -> str:
+        """The route, or the one that a `prompt` or `messages` job goes to; empty for any other job."""
+        given = self.fields.get("prompt") if self.fields.get("messages") is None else self.fields["messages"]
+        if self.route or given is None:
+            return self.route
+        return CHAT if _is_messages(given) or _is_yes(self.fields.get("apply_chat_template")) else COMPLETIONS
+
+    @property
+    def user(self) -> str | None:
+        """Who the body says is calling, in OpenAI's words or Anthropic's."""
+        body = self.body if isinstance(self.body, dict) else {}
+        metadata = body["metadata"] if isinstance(body.get("metadata"), dict) else {}
+        named = (
+            body.get("user"),
+            body.get("safety_identifier"),
+            metadata.get("user_id"),
+            self.fields.get("user"),
+        )
+        return next((str(name) for name in named if isinstance(name, str | int)), None)
+
+
+def _is_yes(flag: Any) -> bool:
+    return flag.lower() in _YES if isinstance(flag, str) else bool(flag)
 
 
 def _is_legacy_vllm(body: Any) -> bool:
@@ -119,12 +145,38 @@ class JobInput:
 
     @property
     def messages(self) -> list[dict[str, Any]] | None:
-        """The messages of a chat job of any shape, to read or change in place; None for other jobs."""
-        if self.openai_route:
-            found = (self.openai_input or {}).get("messages") if self.openai_route == CHAT else None
-        else:
-            found = self.llm_input
+        """The turns of a chat, Messages or Responses job, to read or change in place; else None."""
+        found = (
+            prompts.turns(self.openai_route, self.openai_input or {}) if self.openai_route else self.llm_input
+        )
         return found if _is_messages(found) else None
+
+    @property
+    def text(self) -> str:
+        """What the user said last: a turn's text, else the prompt, the input to embed or the query."""
+        with self._as_route() as (route, body):
+            return prompts.last_user_text(route, body)
+
+    def add_system(self, text: str) -> None:
+        """Put `text` in front of the system prompt, or of a prompt that has none."""
+        with self._as_route() as (route, body):
+            prompts.add_system(route, body, text)
+
+    def rewrite_user(self, change: Callable[[str], str]) -> None:
+        """Pass each of the user's texts through `change`. A job that it cannot read is refused."""
+        with self._as_route() as (route, body):
+            prompts.change_user_text(route, body, change)
+
+    @contextlib.contextmanager
+    def _as_route(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """The route and body, which a job that names none gets for as long as the block lasts."""
+        if self.openai_route:
+            yield self.openai_route, self.openai_input or {}
+            return
+        route, name = (CHAT, "messages") if self.messages else (COMPLETIONS, "prompt")
+        body = {} if self.llm_input is None else {name: self.llm_input}
+        yield route, body
+        self.llm_input = body.get(name)
 
 
 def _validated(job: Any) -> _Fields:

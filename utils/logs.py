@@ -1,5 +1,7 @@
 """Logging to stderr, with secrets kept out."""
 
+import datetime
+import json
 import logging
 import re
 import shlex
@@ -12,14 +14,32 @@ _JSON_SECRET = re.compile(r'"[\w-]*(?:token|key|key_id|secret|password)"\s*:\s*"
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 
 
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.datetime.fromtimestamp(record.created, datetime.timezone.utc)
+        head = {"time": time.isoformat(timespec="milliseconds"), "level": record.levelname.lower()}
+        line = {**head, "logger": record.name, "message": super().format(record)}
+        return json.dumps({**line, **getattr(record, "fields", {})})
+
+
 def configure(level: str) -> None:
-    """Send Stoker's loggers to stderr. The root logger is left to the libraries that reconfigure it."""
+    """Send Stoker's loggers to stderr, and a handler's own too, unless it has set up logging itself."""
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter("%(asctime)s.%(msecs)03d %(levelname)-7s %(message)s", "%H:%M:%S"))
-    logger = logging.getLogger("stoker")
-    logger.handlers[:] = [handler]
+    logger, root = logging.getLogger("stoker"), logging.getLogger()
+    earlier, logger.handlers = logger.handlers, [handler]
     logger.setLevel(level.upper())
     logger.propagate = False
+    if root.handlers in ([], earlier):
+        root.handlers = [handler]
+        root.setLevel(max(logger.level, logging.INFO))  # at `debug`, libraries log requests whole
+
+
+def write_json() -> None:
+    """From now on, also on the handler that importing `runpod` gives the root logger."""
+    for handler in (*logging.getLogger("stoker").handlers, *logging.getLogger().handlers):
+        if type(handler) is logging.StreamHandler:
+            handler.setFormatter(_JsonLines())
 
 
 def secrets_in(command: Sequence[str], env: Mapping[str, str]) -> set[str]:

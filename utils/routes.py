@@ -6,7 +6,8 @@ from typing import NamedTuple
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MODELS, EMBEDDINGS, RESPONSES = "/v1/models", "/v1/embeddings", "/v1/responses"
 MESSAGES, COUNT_TOKENS = "/v1/messages", "/v1/messages/count_tokens"
-RERANK, TOKENIZE = ("/v1/rerank", "/rerank"), "/tokenize"
+RERANK_V2, TOKENIZE = "/v2/rerank", "/tokenize"
+RERANK = ("/v1/rerank", "/rerank", RERANK_V2)
 GENERATE, GENERATE_STREAM, INFO, ROOT = TGI_ROUTES = ("/generate", "/generate_stream", "/info", "/")
 
 
@@ -18,6 +19,18 @@ class Dialect(enum.Enum):
     TOKENS = enum.auto()  # worker-vllm's older output, for jobs that name no route
 
 
+class Task(enum.Enum):
+    """What a model is for. The value is the setting that names such a model."""
+
+    GENERATION = "MODEL_NAME"
+    EMBEDDING = "EMBEDDING_MODEL"
+    RERANK = "RERANK_MODEL"
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+
 class Route(NamedTuple):
     dialect: Dialect = Dialect.OPENAI
     method: str = "POST"
@@ -25,20 +38,24 @@ class Route(NamedTuple):
     last_events: tuple[str, ...] = ()  # the stream's events have names, and one of these ends it
     takes_input: bool = False  # the body has a field called `input`
     runs_model: bool = True
+    task: Task | None = None  # None if any model can answer
 
 
 # The routes that the engine classes take. TGI's are translated to completions before the handler.
 ENGINE_ROUTES = {
     MODELS: Route(method="GET", runs_model=False),
-    CHAT: Route(streams=True),
-    COMPLETIONS: Route(streams=True),
-    EMBEDDINGS: Route(takes_input=True),
+    CHAT: Route(streams=True, task=Task.GENERATION),
+    COMPLETIONS: Route(streams=True, task=Task.GENERATION),
+    EMBEDDINGS: Route(takes_input=True, task=Task.EMBEDDING),
     RESPONSES: Route(
-        streams=True, last_events=("response.completed", "response.incomplete"), takes_input=True
+        streams=True,
+        last_events=("response.completed", "response.incomplete"),
+        takes_input=True,
+        task=Task.GENERATION,
     ),
-    MESSAGES: Route(Dialect.ANTHROPIC, streams=True, last_events=("message_stop",)),
-    COUNT_TOKENS: Route(Dialect.ANTHROPIC, runs_model=False),
-    **dict.fromkeys(RERANK, Route()),
+    MESSAGES: Route(Dialect.ANTHROPIC, streams=True, last_events=("message_stop",), task=Task.GENERATION),
+    COUNT_TOKENS: Route(Dialect.ANTHROPIC, runs_model=False, task=Task.GENERATION),
+    **dict.fromkeys(RERANK, Route(task=Task.RERANK)),
     TOKENIZE: Route(runs_model=False),
 }
 ROUTES = ENGINE_ROUTES | {

@@ -24,12 +24,20 @@ class Scope:
         self.first_token: float | None = None
         self.released: float | None = None  # the job last gave a slot back
         self.prompt_tokens = self.completion_tokens = 0
+        self.by_model: dict[str, tuple[int, int]] = {}  # the same two counts; the last model used comes last
+        self.estimated = False  # a stream was cut before the engine gave its counts
         self.calls: set[Stoppable] = set()
         self.ended = False  # the handler is done, so a later call belongs to no job
         self.tripwire = Tripwire()  # the door runs the handler inside it, so tripping it fails the job
         self.delivering = False  # the handler is paused because the door is busy with its last output
         self.status: int | None = None  # the outcome: 200, HUNG_UP, or the status of `error`
         self.error: StokerError | None = None
+
+    def count(self, model: str, prompt_tokens: int, completion_tokens: int) -> None:
+        self.prompt_tokens += prompt_tokens
+        self.completion_tokens += completion_tokens
+        read, written = self.by_model.pop(model, (0, 0))
+        self.by_model[model] = read + prompt_tokens, written + completion_tokens
 
     async def stop_calls(self) -> None:
         """End every call that the handler has left open, which frees its slot and counts its tokens."""

@@ -6,14 +6,14 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from engine.calls.client import Client
-from engine.calls.errors import overflow_in
+from engine.calls.errors import no_model, overflow_in
 from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.launch import Launch, Planner
 from engine.models import public_name
 from engine.runtime.diagnosis import Patterns, first_match
 from utils.errors import StokerError
-from utils.routes import COMPLETIONS
+from utils.routes import COMPLETIONS, Task
 from utils.settings import Settings
 from utils.sse import Event
 
@@ -47,6 +47,7 @@ class Backend:
     unfiltered: Mapping[str, Any] = {}  # fields that turn off the sampling filters that it applies unasked
     handles_stops = True  # False has a dialect match stop strings itself, where it can
     variable_prefixes: tuple[str, ...] = ()  # of the variables that change how much memory the engine takes
+    side_tasks: frozenset[Task] = frozenset()  # what `plan` can start it for, as `planner.task`
     log_filter: type | None = None  # built from LOG_CONTENT, then called as `log_line`
 
     def __init_subclass__(cls) -> None:
@@ -68,6 +69,10 @@ class Backend:
     def plan(self, planner: Planner) -> Launch:
         """The command to run. It may block: this is where weights and programs are fetched."""
         raise NotImplementedError
+
+    def names_a_model(self) -> bool:
+        """Whether the engine's own flags or variables name a model, in place of MODEL_NAME."""
+        return False
 
     def fetch(self, planner: Planner) -> Launch:
         """Put everything that a start needs on disk, so that it needs no network. It blocks."""
@@ -143,7 +148,13 @@ class Backend:
 
     async def explain(self, error: StokerError, client: Client, request: Request) -> StokerError:
         """The error to report for a failure of `send` or `stream`."""
+        if first_match(self.patterns.wrong_model, [error.message]):
+            return no_model(request.path) or error
         return overflow_in(error.message, self.patterns.overflows) or error
+
+    def scores_are_logits(self, request: Request) -> bool:
+        """Whether this reranking will give raw scores, and not probabilities. It may ask for them."""
+        return False
 
     def hits_every_request(self, error: StokerError) -> bool:
         """Whether this failure hits all that the engine holds, so that a request may not be to blame."""

@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from utils.errors import ContextOverflow, EngineError, InvalidRequest, Overloaded, StokerError
+from utils.errors import ContextOverflow, EngineError, InvalidRequest, Overloaded, StokerError, Unsupported
+from utils.routes import ENGINE_ROUTES, OTHER
 
 _MAX_MESSAGE_CHARS = 4000
 # As OpenAI words it. vLLM's "at least N" is where it stopped counting, so that only proves an overflow.
@@ -42,3 +43,11 @@ def overflow_in(message: str, patterns: Sequence[str]) -> ContextOverflow | None
             numbers = {name: int(value) for name, value in found.groupdict().items()}
             return ContextOverflow.of(numbers["limit"], numbers.get("prompt"), numbers.get("output"))
     return ContextOverflow(message) if "maximum context length" in message else None
+
+
+def no_model(route: str) -> Unsupported | None:
+    """The refusal of a route whose kind of model the worker lacks; None if any kind would do."""
+    task = ENGINE_ROUTES.get(route, OTHER).task
+    return task and Unsupported(
+        f"This worker has no {task.label} model for {route}: set {task.value}.", param="route"
+    )

@@ -3,34 +3,38 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from typing import Any
 
 from engine.apis import Bridge
-from engine.calls import fanout
+from engine.calls import fanout, retrieval
 from engine.calls.client import END
+from engine.calls.errors import no_model
 from engine.calls.link import Link
 from engine.calls.profile import Profile
 from engine.calls.request import Request
 from utils import aio, deltas, sse
 from utils.errors import ContextOverflow, EngineError, IncompleteStream, StokerError
-from utils.routes import COUNT_TOKENS, ENGINE_ROUTES, MODELS, OTHER
-from utils.scope import Scope
+from utils.routes import COUNT_TOKENS, EMBEDDINGS, ENGINE_ROUTES, MODELS, OTHER, Task
 from utils.sse import Event
 
 
 async def outputs(link: Link, request: Request) -> AsyncGenerator[Any, None]:
     """The whole reply, or each event as text. A stream that does not reach its proper end raises."""
     profile = await link.ready()
-    if request.path == MODELS:
-        yield profile.models_reply() if profile.models else await link.client.json(MODELS, None)
-        return
+    task = ENGINE_ROUTES.get(request.path, OTHER).task
+    if not link.has_model_for(request.path) and (refusal := no_model(request.path)):
+        raise refusal
     _choose_model(link, request, profile)
     bridge = Bridge(request) if link.backend.runs_as_chat(request, profile) else None
     sent = bridge.chat if bridge else request
     options = request.fields.get("stream_options") or {}
-    parts = _translated(link, sent, profile)
+    retrieves = task in (Task.EMBEDDING, Task.RERANK) and link.backend.normalised
+    parts = [] if retrieves else _translated(link, sent, profile)
     try:
+        if retrieves:
+            yield await _retrieved(link, request, profile)
+            return
         if not (request.stream or bridge):
             calls = [_reply(link, part, profile) for part in parts]
             yield await calls[0] if len(parts) == 1 else fanout.joined(request, await aio.all_of(calls))
@@ -61,6 +65,27 @@ async def outputs(link: Link, request: Request) -> AsyncGenerator[Any, None]:
     except (LookupError, TypeError, AttributeError, ValueError) as error:  # which may quote the answer
         message = f"The engine's answer on {request.path} has the wrong form ({type(error).__name__})."
         raise EngineError(message, status=502) from error
+
+
+async def listing(links: Sequence[Link]) -> AsyncGenerator[Any, None]:
+    """The reply to /v1/models, over all of a worker's engines."""
+    replies = []
+    for link in links:
+        profile = await link.ready()
+        replies.append(profile.models_reply() if profile.models else await link.client.json(MODELS, None))
+    if len(replies) > 1:
+        replies[0] = {"object": "list", "data": [model for reply in replies for model in reply["data"]]}
+    yield replies[0]
+
+
+async def _retrieved(link: Link, request: Request, profile: Profile) -> Any:
+    async def send(request: Request) -> Any:
+        (translated,) = _translated(link, dataclasses.replace(request, body=dict(request.fields)), profile)
+        return await _reply(link, translated, profile)
+
+    if request.path == EMBEDDINGS:
+        return await retrieval.embed(request, send)
+    return await retrieval.rerank(request, send, link.backend.scores_are_logits)
 
 
 def _choose_model(link: Link, request: Request, profile: Profile) -> None:
@@ -123,7 +148,7 @@ async def _reply(link: Link, request: Request, profile: Profile) -> Any:
         list(map(deltas.choice_text, _choices(data["choices"])))  # raises if a text cannot be read
     if isinstance(data, dict):
         _rename(data, request.model)
-        _count(request.scope, data.get("usage"), 0)
+        _count(request, profile, data.get("usage"), 0)
     return data
 
 
@@ -150,7 +175,7 @@ async def _events(link: Link, request: Request, profile: Profile) -> AsyncGenera
     else:
         return
     finally:
-        _count(scope, progress.usage, progress.events)
+        _count(request, profile, progress.usage, progress.events)
     async with contextlib.aclosing(_events(link, again, profile)) as events:
         async for event in events:
             yield event
@@ -174,17 +199,19 @@ class _Progress:
             if self._request.path in ENGINE_ROUTES:
                 raise EngineError("The engine sent an event that is not a JSON object.", status=502)
             return
-        self.usage = data.get("usage") or self.usage
         if self._generates:
+            self.usage = data.get("usage") or self.usage
             data["choices"] = data.get("choices") or []
             for choice in _choices(data["choices"]):
                 (self._finished if choice.get("finish_reason") else self._begun).add(choice.get("index", 0))
             return
         self._last_type = data.get("type") or event.name
-        if isinstance(response := data.get("response"), dict):
-            self.usage = response.get("usage") or self.usage
-            if self._last_type == "response.failed":
-                raise EngineError(str((response.get("error") or {}).get("message") or "The response failed."))
+        for holder in (data.get("message"), data.get("response"), data):  # Messages count in two events
+            if isinstance(holder, dict) and isinstance(holder.get("usage"), dict):
+                self.usage = {**(self.usage or {}), **holder["usage"]}
+        if self._last_type == "response.failed":
+            failure = (data.get("response") or {}).get("error") or {}
+            raise EngineError(str(failure.get("message") or "The response failed."))
 
     def check(self) -> None:
         if self._generates:
@@ -216,8 +243,14 @@ def _rename(data: Any, model: str | None) -> None:
                 holder["model"] = model
 
 
-def _count(scope: Scope, usage: Any, events: int) -> None:
+def _count(request: Request, profile: Profile, usage: Any, events: int) -> None:
     """Add to the job's token counts. With no usage, events are the best estimate there is."""
     counts = usage if isinstance(usage, dict) else {}
-    scope.prompt_tokens += counts.get("prompt_tokens") or counts.get("input_tokens") or 0
-    scope.completion_tokens += counts.get("completion_tokens") or counts.get("output_tokens") or events
+    names = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+    prompt = counts.get("prompt_tokens") or sum(counts.get(name) or 0 for name in names)
+    completion = counts.get("completion_tokens", counts.get("output_tokens"))
+    request.scope.estimated |= bool(events) and completion is None
+    model = request.model or profile.served or ""
+    request.scope.count(
+        model, 0 if request.repeats_prompt else prompt, events if completion is None else completion
+    )

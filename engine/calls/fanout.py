@@ -30,7 +30,7 @@ def split(request: Request) -> list[Request]:
             part = {key: value for key, value in {**body, **variant}.items() if key != "n"}
             if isinstance(part.get("seed"), int) and part["seed"] >= 0:
                 part["seed"] += i  # repeatable, yet not n copies of one answer
-            parts.append(dataclasses.replace(request, body=part))
+            parts.append(dataclasses.replace(request, body=part, repeats_prompt=i > 0))
     return parts
 
 

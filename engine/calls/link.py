@@ -13,6 +13,7 @@ from engine.calls.client import NOT_IMPLEMENTED, Client
 from engine.calls.profile import Profile
 from engine.launch import Launch
 from utils.errors import ConfigError, EngineUnavailable, StokerError
+from utils.routes import ENGINE_ROUTES, OTHER, Task
 from utils.scope import Scope
 from utils.settings import Settings
 
@@ -24,8 +25,8 @@ _FRESH_S = 5  # with no supervisor, a request refreshes slots that are older
 class Link:
     """Belongs to one event loop. A supervisor, if there is one, opens and pauses it."""
 
-    def __init__(self, settings: Settings, *, supervised: bool = False) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, *, supervised: bool = False, task: Task | None = None) -> None:
+        self.settings, self.task = settings, task  # a side engine has one task, and refuses the others
         self.client = Client(settings.engine_url or DEFAULT_URL, settings.engine_api_key, settings)
         self.backend = backends.configured(settings)
         self.profile: Profile | None = None
@@ -51,6 +52,13 @@ class Link:
     @property
     def waiting(self) -> int:
         return len(self._turns)
+
+    def has_model_for(self, route: str) -> bool:
+        """False if the model is known to be of another kind than the route needs."""
+        task = ENGINE_ROUTES.get(route, OTHER).task
+        return task is None or (
+            self.task in (None, task) and not (self.profile and task in self.profile.lacks)
+        )
 
     def open(self) -> None:
         self._open.set()

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from utils.errors import ModelNotFound
+from utils.routes import Task
 
 
 @dataclass
@@ -14,6 +15,7 @@ class Profile:
     listing: list[dict[str, Any]] = field(default_factory=list)  # the engine's own /v1/models entries
     details: dict[str, Any] = field(default_factory=dict)  # for released backends; Stoker never reads it
     digest: str | None = None  # of the default model, where the engine gives one
+    lacks: frozenset[Task] = frozenset()  # what the model is known not to be for
 
     @property
     def served(self) -> str | None:

@@ -6,9 +6,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from utils import prompts
 from utils.errors import InvalidRequest, InvalidRoute
 from utils.job import JobInput
-from utils.routes import CHAT, COMPLETIONS, ENGINE_ROUTES, MODELS, OTHER
+from utils.routes import CHAT, COMPLETIONS, COUNT_TOKENS, ENGINE_ROUTES, MESSAGES, MODELS, OTHER
 from utils.scope import Scope
 from utils.settings import Settings
 
@@ -31,6 +32,7 @@ class Request:
     model: str | None = None  # the name that the caller will see in the reply
     default_limit: bool = False  # `max_tokens` may be lowered to what fits the context
     scope: Scope = field(default_factory=Scope)  # of the job that is charged for it
+    repeats_prompt: bool = False  # it is a further choice, whose prompt has been charged already
 
     @property
     def generates(self) -> bool:
@@ -63,6 +65,8 @@ def build(job: JobInput, settings: Settings, native_routes: Collection[str] = ()
         request.body = {**job.params, **request.fields}
     if request.stream or "stream" in request.fields:
         request.fields["stream"] = request.stream
+    if path in (MESSAGES, COUNT_TOKENS):
+        prompts.hoist_system(request.fields)
     check(request)
     if path == COMPLETIONS and all(request.fields.get(name) is None for name in LIMITS):
         request.fields["max_tokens"], request.default_limit = settings.default_max_tokens, True
@@ -74,10 +78,6 @@ def check(request: Request) -> None:
     if request.path not in ENGINE_ROUTES:
         return
     body = request.fields
-
-    def require(name: str, holds: bool, rule: str) -> None:
-        if not holds:
-            raise InvalidRequest(f"`{name}` is not accepted: it must be {rule}.", param=name)
 
     for name in (*LIMITS, "n", "seed", "top_k"):
         if isinstance(value := body.get(name), float) and value.is_integer():  # as spreadsheets write them
@@ -110,3 +110,8 @@ def check(request: Request) -> None:
     valid = isinstance(stop, str | None) or (isinstance(stop, list) and all(isinstance(s, str) for s in stop))
     require("stop", valid, "a string or a list of strings")
     require("stream_options", isinstance(body.get("stream_options"), dict | None), "an object")
+
+
+def require(name: str, holds: bool, rule: str) -> None:
+    if not holds:
+        raise InvalidRequest(f"`{name}` is not accepted: it must be {rule}.", param=name)

@@ -98,6 +98,7 @@ class Patterns(NamedTuple):
     # In a failed request's message:
     overflows: tuple[str, ...] = ()  # with the groups `limit`, and perhaps `prompt` and `output`
     shared_failures: tuple[str, ...] = ()  # the failure hit every request in the engine
+    wrong_model: tuple[str, ...] = ()  # the model is not of the kind that the route needs
 
 
 def first_match(patterns: Sequence[str], lines: Iterable[str]) -> str | None:

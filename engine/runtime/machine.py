@@ -15,11 +15,13 @@ _OWN_USE = 2 << 30  # a driver, and the context of whoever asks, take less than 
 class Gpu(NamedTuple):
     free: int  # bytes
     total: int
+    name: str = "0"
+    claimed: int = 0  # by this worker's other engines, and no longer part of `free`
 
     @property
     def is_shared(self) -> bool:
         """Whether another program holds some of its memory."""
-        return self.total - self.free > _OWN_USE
+        return self.total - self.free - self.claimed > _OWN_USE
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Machine:
         rows = [row for row in rows if len(row) == 4 and row[2].isdecimal() and row[3].isdecimal()]
         if (visible := _visible()) is not None:
             rows = [row for name in visible for row in rows if name == row[0] or row[1].startswith(name)]
-        return [Gpu(int(free) << 20, int(total) << 20) for _, _, free, total in rows]
+        return [Gpu(int(free) << 20, int(total) << 20, index) for index, _, free, total in rows]
 
 
 def ram_bytes() -> int:

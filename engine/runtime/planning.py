@@ -18,7 +18,7 @@ log = logging.getLogger("stoker.engine")
 
 MAX_SHRINKS = 2
 _DECISIVE = {"engine", "engine_command", "engine_args", "model_name", "model_revision", "lora_adapters"}
-_DECISIVE |= {"max_model_len", "max_concurrency", "gpu_memory_gb"}
+_DECISIVE |= {"max_model_len", "max_concurrency", "gpu_memory_gb", "embedding_model", "rerank_model"}
 
 
 class Planning:

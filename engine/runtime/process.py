@@ -3,7 +3,6 @@
 import asyncio
 import collections
 import logging
-import os
 import re
 import signal
 import subprocess
@@ -26,12 +25,15 @@ _WITHHELD = ("API_KEY", "HOST", "PORT", "RUNPOD_AI_API_KEY", "MASTER_TOKEN")
 
 
 class Process:
-    def __init__(self, launch: Launch) -> None:
-        env = {name: value for name, value in os.environ.items() if name not in _WITHHELD} | launch.env
+    def __init__(self, launch: Launch, label: str = "engine") -> None:
+        env = {
+            name: value for name, value in launch.environment.items() if name not in _WITHHELD
+        } | launch.env
+        self._label = label
         self.output: collections.deque[str] = collections.deque(maxlen=2000)
         self.log_line: Callable[[str], tuple[int, str]] = lambda line: (logging.INFO, line)
         self._secrets = logs.secrets_in(launch.command, env)
-        log.info("Starting the engine: %s", logs.masked_command(launch.command, env))
+        log.info("Starting the %s: %s", label, logs.masked_command(launch.command, env))
         try:
             self._child = subprocess.Popen(
                 launch.command,
@@ -87,4 +89,4 @@ class Process:
                 if line and starts_line:
                     level, text = self.log_line(logs.masked(line, self._secrets))
                     self.output.append(text)
-                    log.log(level, "engine | %s", text)
+                    log.log(level, "%s | %s", self._label, text)

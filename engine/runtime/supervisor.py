@@ -12,7 +12,8 @@ import time
 from engine.calls.client import NOT_IMPLEMENTED
 from engine.calls.link import Link
 from engine.calls.request import Request
-from engine.launch import LOOPBACK, Launch, Planner
+from engine.launch import LOOPBACK, Launch
+from engine.roles import Role
 from engine.runtime import diagnosis
 from engine.runtime.diagnosis import NoGpu
 from engine.runtime.machine import Machine
@@ -21,7 +22,6 @@ from engine.runtime.process import Process
 from utils import aio, reaper
 from utils.errors import EngineTimeout, EngineUnavailable, HostError, OutOfMemory, StartupError, StokerError
 from utils.routes import COMPLETIONS
-from utils.settings import Settings
 
 log = logging.getLogger("stoker.engine")
 
@@ -39,9 +39,10 @@ class Supervisor:
     error to name no model.
     """
 
-    def __init__(self, settings: Settings, *, on_platform: bool = False) -> None:
-        self.settings, self._on_platform = settings, on_platform
-        self.link = Link(settings, supervised=True)
+    def __init__(self, role: Role, *, on_platform: bool = False) -> None:
+        self.role, self.settings, self._on_platform = role, role.settings, on_platform
+        self._label = f"{role.label} engine" if role.task else "engine"
+        self.link = Link(role.settings, supervised=True, task=role.task)
         self.link.client.on_trouble = self._suspect
         self.machine = Machine()
         self.restarts = 0
@@ -80,6 +81,8 @@ class Supervisor:
         """The variables that attach one of several workers to this engine, with its share of the slots."""
         profile = self.link.profile
         assert profile, "the engine is not ready"
+        if self.role.task:
+            return {f"{self.role.task.name}_URL": self.link.client.url}
         values = {
             "ENGINE_URL": self.link.client.url,
             "ENGINE": self.settings.engine if self._launch else None,
@@ -95,7 +98,7 @@ class Supervisor:
             await self._first_start()
             await self._keep_alive()
         except StokerError as error:
-            self.link.fail(error)
+            self.link.fail(self.role.reworded(error))
         except Exception as error:
             log.exception("The supervisor failed.")
             self.link.fail(HostError(f"The engine could not be started: {type(error).__name__}: {error}"))
@@ -109,8 +112,10 @@ class Supervisor:
             return
 
         def plan(port: int) -> Planning:
-            self.machine = Machine.detect()
-            return Planning(self.link.backend, Planner(self.settings, self.machine, port, self._on_platform))
+            with self.role.planning(self.link.backend):
+                self.machine = Machine.detect()
+                planner = self.role.planner(self.machine, port, on_platform=self._on_platform)
+                return Planning(self.link.backend, planner)
 
         began = time.monotonic()
         with socket.socket() as reserved:  # through a download of minutes, no other program can take it
@@ -143,7 +148,7 @@ class Supervisor:
 
     async def _start(self) -> None:
         began, limit_s, name = time.monotonic(), self.settings.startup_timeout, self.link.backend.name
-        process = self._process = Process(self._launch) if self._launch else None
+        process = self._process = Process(self._launch, self._label) if self._launch else None
         self.launched.set()
 
         def too_slow() -> StartupError:
@@ -228,7 +233,7 @@ class Supervisor:
             while recent and recent[0] < time.monotonic() - _RESTART_WINDOW_S:
                 recent.popleft()
             while True:  # failures in a row all count, however long each takes
-                log.error("%s", cause)
+                log.error("%s", self.role.reworded(StokerError(cause)).message)
                 if len(recent) >= self.settings.max_restarts:
                     summary = f"Giving up after {len(recent)} restarts (MAX_RESTARTS)."
                     raise EngineUnavailable(f"{error.message} {summary}")

@@ -9,17 +9,21 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 from engine import backends
 from engine.fitting import DoesNotFit, Fit
 from engine.launch import Launch, Planner
+from engine.roles import roles
+from engine.runtime.budget import Claim
 from engine.runtime.machine import Machine
 from stoker import lifecycle
 from stoker.all_settings import GROUPS
 from stoker.platforms.http.settings import EndpointSettings
 from utils import logs
-from utils.errors import ConfigError, FaultyHost
+from utils.errors import ConfigError, FaultyHost, StokerError
+from utils.routes import Task
 from utils.settings import Settings, environ, other_workers
 from utils.settings.environ import SettingsGroup
 
@@ -34,6 +38,7 @@ class Plan(NamedTuple):
     launch: Launch | None = None  # None if it is refused
     fit: Fit | None = None  # if it is refused, the smallest that was tried
     refusal: str = ""
+    beside: "Mapping[str, Plan]" = MappingProxyType({})  # the worker's other models, by their settings
 
     @property
     def fits(self) -> bool | None:
@@ -41,6 +46,10 @@ class Plan(NamedTuple):
         if self.refusal:
             return False
         return True if self.fit and self.fit.need and self.fit.gpus else None
+
+    @property
+    def command(self) -> list[str]:
+        return logs.masked_words(self.launch.command, self.launch.environment) if self.launch else []
 
 
 @dataclasses.dataclass
@@ -61,13 +70,14 @@ class Findings:
             return self.plan.fits
         return any(plan.fits for plan in self.cards.values())
 
-    @property
-    def command(self) -> list[str]:
-        launch = self.plan.launch
-        return logs.masked_words(launch.command, {**os.environ, **launch.env}) if launch else []
-
     def masked(self, text: str) -> str:
-        words = [*self.settings.engine_command, *self.settings.engine_args]
+        settings = self.settings
+        words = [
+            *settings.engine_command,
+            *settings.engine_args,
+            *settings.embedding_args,
+            *settings.rerank_args,
+        ]
         return logs.masked(text, logs.secrets_in(words, self.env))
 
 
@@ -79,12 +89,12 @@ def examine(gpu_gb: Sequence[float] = (), handler_file: Path | None = None) -> F
     found.notes += other_workers.notices(env, found.settings.engine)
     found.problems += _misspelt(env)
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with _printing_to_stderr():
             lifecycle.load_handler(handler_file)
     except ConfigError as error:
         found.problems.append(error.message)
     backends.configured(found.settings)  # refuses an engine that does not exist
-    if not found.settings.engine_url:
+    if not all(role.settings.engine_url for role in roles(found.settings)):
         _plan_starts(found, gpu_gb or found.settings.gpu_memory_gb)
     return found
 
@@ -111,13 +121,25 @@ def _on_cards(planner: Planner, gpu_gb: Sequence[float]) -> Planner:
 
 
 def _plan(planner: Planner) -> Plan:
-    try:
-        launch = backends.configured(planner.settings).plan(planner)
-    except DoesNotFit as error:
-        return Plan(None, error.fit, error.message)
-    except FaultyHost as error:
-        return Plan(refusal=error.message)
-    return Plan(launch, launch.fit)
+    """The main model's, or with none the last that Stoker would start."""
+    plans: dict[str, Plan] = {}
+    for role in roles(planner.settings):
+        if role.settings.engine_url:
+            continue
+        backend = backends.configured(role.settings)
+        own = dataclasses.replace(
+            planner, settings=role.settings, task=role.task, claim=role.claim or Claim()
+        )
+        try:
+            with role.planning(backend):
+                launch = backend.plan(own)
+        except (DoesNotFit, FaultyHost) as error:
+            smallest = error.fit if isinstance(error, DoesNotFit) else None
+            return Plan(None, smallest, role.reworded(error).message, plans)
+        except StokerError as error:
+            raise role.reworded(error) from None
+        plans[(role.task or Task.GENERATION).value] = Plan(launch, launch.fit)
+    return plans.popitem()[1]._replace(beside=plans)
 
 
 def _misspelt(env: Mapping[str, str]) -> Iterator[str]:
@@ -127,6 +149,19 @@ def _misspelt(env: Mapping[str, str]) -> Iterator[str]:
         for meant in difflib.get_close_matches(name.upper(), compared, 1, _SIMILAR):
             if meant not in env:
                 yield f"{name} is not a setting, and is ignored. Did you mean {meant}?"
+
+
+@contextlib.contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """What a handler prints as it loads, and what its programs do, would spoil the JSON."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """The findings as text for a person, or as JSON."""
 
 import json
+import os
 import shlex
 from collections.abc import Mapping
 from typing import Any
@@ -24,6 +25,7 @@ def as_text(found: Findings, *, every_setting: bool) -> str:
     if not every_setting:
         sections = [("Settings that are set", [row for _, rows in sections for row in rows])]
     sections.append(("What a start would do", _start(found)))
+    sections += [(f"For {name}", _engine(plan)) for name, plan in found.plan.beside.items()]
     width = max((len(name) for _, rows in sections for name, _ in rows), default=0)
 
     blocks = [[answer(found)], _listed("Problems", found.problems), _cards(found.cards)]
@@ -38,7 +40,10 @@ def as_json(found: Findings) -> str:
     report = {
         **_figures(found.plan),
         "fits": found.fits,
-        "command": found.command,
+        "command": found.plan.command,
+        "beside": {
+            name: {**_figures(one), "command": one.command} for name, one in found.plan.beside.items()
+        },
         "answer": found.masked(answer(found)),
         "cards": [{"gb": size, **_figures(plan)} for size, plan in found.cards.items()],
         "problems": list(map(found.masked, found.problems)),
@@ -49,18 +54,22 @@ def as_json(found: Findings) -> str:
 
 def refusal_as_json(message: str) -> str:
     """The same keys, for settings with which there is no start to plan."""
-    report = {**_figures(Plan(refusal=message)), "command": [], "answer": message}
+    message = logs.masked(message, logs.secrets_in([], os.environ))
+    report = {**_figures(Plan(refusal=message)), "command": [], "beside": {}, "answer": message}
     return json.dumps({**report, "cards": [], "problems": [message], "notes": []}, indent=2)
 
 
 def answer(found: Findings) -> str:
     plan, fit = found.plan, found.plan.fit
-    if found.settings.engine_url:
+    if plan == Plan():
         return "There is nothing to fit: ENGINE_URL names a running server."
     if plan.refusal:
         return f"It does not fit. {plan.refusal}"
     if fit and fit.need and fit.gpus:
-        return f"It fits in {fitting.present(fit.gpus)}: {fit}; {fitting.summed(fit.need)}"
+        spills = sum(fit.need) > sum(gpu.free for gpu in fit.gpus)
+        verdict = "It runs partly on the CPU, as you allow, since the GPU has" if spills else "It fits in"
+        beside = f" That is what {' and '.join(plan.beside)} would leave." if plan.beside else ""
+        return f"{verdict} {fitting.present(fit.gpus)}: {fit}; {fitting.summed(fit.need)}{beside}"
     if not found.cards:
         return "Whether it fits cannot be told: " + (
             "see the notes." if fit else "Stoker does not size this engine."
@@ -92,7 +101,7 @@ def _cards(cards: Mapping[int, Plan]) -> list[str]:
     lines = []
     for size, plan in cards.items():
         assert plan.fit and plan.fit.need
-        needed = f"{sum(plan.fit.need) / fitting.GB:.1f} GB"
+        needed = f"{(sum(plan.fit.need) + sum(gpu.claimed for gpu in plan.fit.gpus)) / fitting.GB:.1f} GB"
         lines.append(
             f"{size:3} GB  " + (f"{plan.fit}, in {needed}" if plan.fits else f"too small: it needs {needed}")
         )
@@ -127,19 +136,30 @@ def _shown(value: Any, *, secret: bool) -> str:
 
 
 def _start(found: Findings) -> Rows:
-    settings, machine, launch = found.settings, found.machine, found.plan.launch
-    if settings.engine_url:
-        return [("Engine", f"none is started: jobs go to {settings.engine_url}")]
-    if launch is None:
+    settings, machine = found.settings, found.machine
+    if found.plan == Plan():
+        return [
+            ("Engine", f"none is started: jobs go to {settings.engine_url or 'the servers that are named'}")
+        ]
+    if found.plan.launch is None:
         return []
     gpus = f"{', '.join(machine.gpus)} ({machine.usable_gpus} usable)"
     return [
         ("GPUs here", gpus if machine.gpus else "no NVIDIA GPU found"),
         ("Cache", str(settings.cache_dir)),
+        *_engine(found.plan),
+    ]
+
+
+def _engine(plan: Plan) -> Rows:
+    launch, fit = plan.launch, plan.fit
+    assert launch
+    return [
         ("Model", _model(launch)),
+        *([("Memory", f"{fit}; {fitting.summed(fit.need)}")] if fit and fit.need and fit.gpus else []),
         *([("Slots", str(launch.slots))] if launch.slots else []),
         ("Engine variables", _variables(launch.env)),
-        ("Engine command", shlex.join(found.command)),
+        ("Engine command", shlex.join(plan.command)),
         ("", "(a free port takes the place of 0)"),
     ]
 

@@ -4,12 +4,12 @@ from pathlib import Path
 import click
 
 from engine import backends
-from engine.launch import Planner
+from engine.roles import roles
 from engine.runtime.machine import Machine
 from stoker import lifecycle
 from stoker.commands._common import reports_errors
 from utils import text
-from utils.errors import ConfigError
+from utils.errors import ConfigError, StokerError
 from utils.settings import environ
 
 _MAX_TOKEN_BYTES = 8192
@@ -32,7 +32,8 @@ def command(model: str | None, token_file: Path | None) -> None:
     STOKER_CACHE=/workspace/stoker stoker fetch     onto a network volume, from a pod
 
     MODEL defaults to MODEL_NAME. It goes into STOKER_CACHE in the form that ENGINE reads, with
-    its adapters, and with llama.cpp or Ollama if the machine lacks it. Prints the weights' path.
+    its adapters, EMBEDDING_MODEL and RERANK_MODEL, and with llama.cpp or Ollama if the machine
+    lacks it. Prints the path of each model's weights.
     """
     if model is not None:
         if not environ.clean(model):
@@ -41,11 +42,18 @@ def command(model: str | None, token_file: Path | None) -> None:
     if token_file and (token := _read_token(token_file)):
         os.environ["HF_TOKEN"] = token
     settings = lifecycle.prepare()
-    if settings.engine_url:
+    started = [role for role in roles(settings) if not role.settings.engine_url]
+    if not started:
         raise ConfigError("ENGINE_URL is set, so the weights are that server's. Unset it to fetch a model.")
-    launch = backends.configured(settings).fetch(Planner(settings, Machine.detect(), port=0))
-    if launch.weights:
-        click.echo(launch.weights.path)
+    for role in sorted(started, key=lambda role: role.task is not None):
+        backend = backends.configured(role.settings)
+        try:
+            with role.planning(backend):
+                launch = backend.fetch(role.planner(Machine.detect()))
+        except StokerError as error:
+            raise role.reworded(error) from None
+        if launch.weights:
+            click.echo(launch.weights.path)
 
 
 def _read_token(path: Path) -> str | None:

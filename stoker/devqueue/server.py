@@ -1,6 +1,7 @@
 """`stoker dev`: the queue, its workers and their engine, from start to Ctrl-C."""
 
 import asyncio
+import collections
 import contextlib
 import functools
 import logging
@@ -51,7 +52,7 @@ def run(
     """Serve until interrupted, or raise StokerError. `command` replaces Stoker's worker and its engine."""
     if not 1 <= workers <= MAX_WORKERS:
         raise ConfigError(f"There must be from 1 to {MAX_WORKERS} workers, not {workers}.")
-    life, server = Lifecycle(lifecycle.prepare()), ServerSettings.load()
+    life, server = Lifecycle(lifecycle.prepare(), runs_handler=False), ServerSettings.load()
 
     async def serve() -> None:
         address = (host or server.host or LOOPBACK, server.port if port is None else port)
@@ -68,7 +69,7 @@ def run(
                 return
             async with life.pool as pool:
                 await pool.ready()
-                attached = pool.main.worker_env(workers)
+                attached = collections.ChainMap(*(one.worker_env(workers) for one in pool.supervisors))
                 await first_of(run_workers(_own_worker(handler_file), attached), pool.failed())
                 raise await pool.failed()
 

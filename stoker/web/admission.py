@@ -13,7 +13,7 @@ _LEAST_WAITING = 128
 
 @contextlib.contextmanager
 def admit(
-    life: Lifecycle, scope: Scope, max_waiting: float | None, *, needs_slot: bool = True
+    life: Lifecycle, scope: Scope, route: str, max_waiting: float | None, *, needs_slot: bool = True
 ) -> Iterator[None]:
     """Hold a place, or raise at once. Taking it before the body is read bounds memory too."""
     pool = life.pool
@@ -21,11 +21,12 @@ def admit(
         raise EngineUnavailable(pool.failure.message)
     if life.stop.is_set():
         raise EngineUnavailable("The server is shutting down.")
-    slots = pool.slots or life.settings.max_concurrency or 1
+    link = pool.link(route)
+    slots = link.slots or link.settings.max_concurrency or 1
     most = max(_LEAST_WAITING, _WAITING_PER_SLOT * slots) if max_waiting is None else max_waiting
-    if len(life.running) >= slots + most and (needs_slot or not pool.is_open):
+    if life.held[link] >= slots + most and (needs_slot or not pool.is_open):
         raise Overloaded(f"Every slot is taken and {most} requests wait (MAX_WAITING). Try again.")
-    life.hold(scope)
+    life.hold(scope, route)
     try:
         yield
     finally:

@@ -94,7 +94,7 @@ class _Watch:
 
     def __init__(self, request: web.BaseRequest, job: Job, wait_timeout_s: float | None) -> None:
         self._request, self._scope, self._wait_timeout_s = request, job.scope, wait_timeout_s
-        self._link = job.pool.link(job.shape.route)
+        self._pool, self._link = job.pool, job.pool.link(job.shape.route)
         self._waited_s = self._stuck_s = 0.0
         self._unsent = 0
         self._timer = asyncio.get_running_loop().call_later(_LOOK_EVERY_S, self._look)
@@ -112,10 +112,11 @@ class _Watch:
         self._stuck_s = self._stuck_s + _LOOK_EVERY_S if 0 < before <= self._unsent else 0
         if self._stuck_s >= link.settings.stall_timeout:
             transport.abort()
-        if self._wait_timeout_s and self._scope.sent is None and (link.waiting or not link.is_open):
+        is_open = link.is_open and self._pool.is_prepared
+        if self._wait_timeout_s and self._scope.sent is None and (link.waiting or not is_open):
             self._waited_s += _LOOK_EVERY_S
             if self._waited_s >= self._wait_timeout_s:
                 limit = f"{self._wait_timeout_s:g} s (WAIT_TIMEOUT). Try again."
                 busy = Overloaded(f"No slot came free in {limit}")
                 loading = EngineUnavailable(f"The engine was not ready in {limit}")
-                self._scope.tripwire.trip(busy if link.is_open else loading)
+                self._scope.tripwire.trip(busy if is_open else loading)

@@ -14,7 +14,6 @@ from engine import LlamaCPPEngine
 from engine.backends.llamacpp import LlamaCpp
 from engine.pool import Pool, attached
 from engine.runtime import supervisor
-from engine.runtime.supervisor import Supervisor
 from tests.support import models
 from tests.support.fake_engine import FakeEngine, words
 from tests.support.fake_queue import text
@@ -41,14 +40,13 @@ async def generate(fields):
 async def test_each_route_has_its_engine_and_that_engines_slots(fake):
     embedder = FakeEngine()
     async with serve(embedder.routes()) as url:
-        pool = Pool(Settings(engine_url=fake.url, max_concurrency=1))
-        pool.add(Supervisor(Settings(engine_url=url, max_concurrency=2, served_model_name="e")), [EMBEDDINGS])
+        pool = Pool(Settings(engine_url=fake.url, max_concurrency=1, embedding_url=url, embedding_model="e"))
         async with pool:
             await pool.ready()
             stuck = asyncio.create_task(generate({"prompt": "Hi", "fake": {"fault": "silent"}}))
             await until(lambda: fake.inside)
             (reply,) = await generate({"route": EMBEDDINGS, "body": {"input": "Hi"}})
-            assert (reply["model"], pool.slots, embedder.calls) == ("e", 3, [])
+            assert (reply["model"], pool.slots, embedder.calls) == ("e", 9, [])
     assert (await stuck)[0]["status"] == 503
 
 
@@ -150,7 +148,7 @@ async def test_slots_stay_as_known_through_bad_replies_and_then_follow_the_serve
     async with serve([web.get("/props", report), web.get("/v1/models", report), *fake.routes()]) as url:
         monkeypatch.setenv("ENGINE_URL", url)
         async with Pool(Settings.load()) if supervised else contextlib.nullcontext() as pool:
-            link = pool.link() if supervised else attached(Settings.load())
+            link = pool.link() if supervised else attached(Settings.load()).link()
             await slots_become(4)
             state["status"] = 429
             while len(refused) < 3:

@@ -56,6 +56,7 @@ class FakeEngine:
             web.post("/v1/completions", self.generate),
             web.post("/v1/chat/completions", self.generate),
             web.post("/v1/embeddings", self.embeddings),
+            web.post("/v1/rerank", self.rerank),
             web.route("*", "/{path:.*}", self.unknown),
         ]
 
@@ -85,6 +86,13 @@ class FakeEngine:
         vector = [0.123456789] * (await request.json()).get("dimensions", 4)
         data = [{"object": "embedding", "index": 0, "embedding": vector}]
         return web.json_response({"object": "list", "model": "paced", "data": data})
+
+    async def rerank(self, request):
+        """The longer a document, the better."""
+        documents = enumerate((await request.json())["documents"])
+        return web.json_response(
+            {"results": [{"index": i, "relevance_score": len(text)} for i, text in documents]}
+        )
 
     async def generate(self, request):
         call = Call(request.path, await request.json(), dict(request.headers), time.perf_counter())

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field, PositiveInt, field_validator
+from pydantic import BeforeValidator, Field, PositiveInt, ValidationInfo, field_validator
 
+from utils.routes import ROUTES
 from utils.settings import other_workers, shell
 from utils.settings.environ import Borrowed, Flag, Items, Lower, SettingsGroup, Words, clean
 
@@ -55,6 +56,9 @@ def _level_name(value: str) -> str:
     return "warning" if value.lower() == "warn" else value.lower()
 
 
+Arguments = Annotated[tuple[str, ...], BeforeValidator(shell.arguments)]
+
+
 class Settings(SettingsGroup):
     """Model, engine and worker"""
 
@@ -64,7 +68,11 @@ class Settings(SettingsGroup):
         "or an Ollama name.",
         f"`{DEMO_MODEL}`; on a platform it must be set",
     )
-    model_revision: str | None = setting(None, "The repository's branch, tag or commit.", "`main`")
+    embedding_model: str | None = setting(
+        None, "A second model, for [embeddings](retrieval.md). It takes the forms of `MODEL_NAME`."
+    )
+    rerank_model: str | None = setting(None, "A third model, for [reranking](retrieval.md), likewise.")
+    model_revision: str | None = setting(None, "The branch, tag or commit of `MODEL_NAME`.", "`main`")
     hf_token: str | None = setting(None, "Hub token, for gated and private models.", repr=False)
     served_model_name: str | None = setting(None, "The model name that clients see.", "`MODEL_NAME`")
     lora_adapters: Items = setting(
@@ -92,7 +100,7 @@ class Settings(SettingsGroup):
         "found on `PATH`; llama.cpp and Ollama are otherwise installed into the cache",
         repr=False,
     )
-    engine_args: Annotated[tuple[str, ...], BeforeValidator(shell.arguments)] = setting(
+    engine_args: Arguments = setting(
         (),
         "More engine flags, or a whole command from a guide. They are "
         "[read as a shell would](engines.md#flags) and win over Stoker's own, except host and port.",
@@ -101,6 +109,10 @@ class Settings(SettingsGroup):
     engine_url: str | None = setting(
         None, "Use a server that already runs, with or without `/v1`, and start none.", repr=False
     )
+    embedding_args: Arguments = setting((), "`ENGINE_ARGS` for the embedding model's engine.", repr=False)
+    embedding_url: str | None = setting(None, "`ENGINE_URL` for embeddings.", repr=False)
+    rerank_args: Arguments = setting((), "`ENGINE_ARGS` for the reranker's engine.", repr=False)
+    rerank_url: str | None = setting(None, "`ENGINE_URL` for reranking.", repr=False)
     engine_api_key: str | None = setting(None, "Bearer key sent to the engine.", repr=False)
     max_concurrency: int | None = setting(
         None,
@@ -121,6 +133,9 @@ class Settings(SettingsGroup):
     )
     extra_routes: Items = setting(
         (), "More engine routes that jobs may call, comma-separated, such as `/detokenize`."
+    )
+    allowed_routes: Items = setting(
+        (), "The only [routes](jobs.md#routes) that callers may use, comma-separated.", "all"
     )
     output_format: Annotated[Literal["openai", "tokens"], Lower] = setting(
         "openai", "`tokens` answers `prompt` and `messages` jobs with worker-vllm's older `choices[].tokens`."
@@ -157,6 +172,10 @@ class Settings(SettingsGroup):
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_level_name)] = (
         setting("info", "`debug`, `info`, `warning` or `error`.")
     )
+    log_format: Annotated[Literal["text", "json"], Lower] = setting(
+        "text",
+        "`json` writes each line as an object, and [a job's](queue-worker.md#the-log) with its figures.",
+    )
     log_content: Flag = setting(False, "Also log prompts and answers.")
 
     @classmethod
@@ -164,7 +183,7 @@ class Settings(SettingsGroup):
         engine = clean(env.get("ENGINE")) or cls.model_fields["engine"].default
         return other_workers.borrowed(env, _engine_name(engine))
 
-    @field_validator("engine_url")
+    @field_validator("engine_url", "embedding_url", "rerank_url")
     @classmethod
     def _base_url(cls, url: str) -> str:
         parts = urlsplit(url if "://" in url else f"http://{url}")
@@ -179,6 +198,15 @@ class Settings(SettingsGroup):
     def _paths(cls, routes: tuple[str, ...]) -> tuple[str, ...]:
         if not all(re.fullmatch(r"(/[\w-][\w.-]*)+", route, re.ASCII) for route in routes):
             raise ValueError("it must list exact paths such as /detokenize, separated by commas")
+        return routes
+
+    @field_validator("allowed_routes")
+    @classmethod
+    def _known(cls, routes: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        known = (*ROUTES, *info.data.get("extra_routes", ()))
+        routes = tuple(route if route in known else f"/{route.lower().strip('/')}" for route in routes)
+        if not set(routes) <= set(known):
+            raise ValueError(f"it must list some of {', '.join(known)}")
         return routes
 
     @property

@@ -1,15 +1,17 @@
 """llama.cpp's llama-server."""
 
 import contextlib
+import os
 import re
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from engine.backends.base import Backend
 from engine.backends.common import fields
 from engine.backends.common.ggml_log import Redactor
 from engine.backends.common.repairs import Choice
-from engine.backends.llamacpp import replies, requests
+from engine.backends.llamacpp import replies, requests, truncation
 from engine.backends.llamacpp.launch import NO_GPU, plan
 from engine.backends.llamacpp.log import PATTERNS
 from engine.backends.llamacpp.options import Options
@@ -17,8 +19,10 @@ from engine.calls.client import END, Client
 from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.launch import Launch, Planner, adapter_sources
+from engine.models import gguf_metadata
+from engine.models.survey import Survey
 from engine.runtime.machine import has_avx2
-from utils.routes import MESSAGES
+from utils.routes import EMBEDDINGS, MESSAGES, RERANK, Task
 from utils.sse import Event
 
 
@@ -31,12 +35,17 @@ class LlamaCpp(Backend):
     unfiltered: Mapping[str, Any] = {"top_k": 0, "min_p": 0}
     handles_stops = False  # given stop strings, it drops text from a stream and runs on when a caller leaves
     variable_prefixes = ("LLAMA_ARG_",)
+    side_tasks = frozenset({Task.EMBEDDING, Task.RERANK})
     _model = requests.Model()
     _sees_no_gpu = False
+    _header: tuple[str, Survey] = ("", Survey())  # of the file that the server last named
 
     def plan(self, planner: Planner) -> Launch:
         launch, self._sees_no_gpu = plan(planner)
         return launch
+
+    def names_a_model(self) -> bool:
+        return bool(Options(self.settings.engine_args).named_model())
 
     def exited_silently(self, output: Sequence[str]) -> bool:
         # llama-server does not wait for its logging thread on exit, so now and then no error line arrives.
@@ -45,7 +54,7 @@ class LlamaCpp(Backend):
 
     def why_on_cpu(self, launch: Launch, output: Sequence[str], profile: Profile) -> str | None:
         """Silence proves nothing: a current llama-server names its devices only at the level `trace`."""
-        text, options = "\n".join(output), Options(launch.command)
+        text, options = "\n".join(output), Options(launch.command, launch.environment)
         layers = options.number("N_GPU_LAYERS")
         if options.wants_cpu():
             return "ENGINE_ARGS has --device none" if layers != 0 else "ENGINE_ARGS sets the GPU layers to 0"
@@ -85,7 +94,23 @@ class LlamaCpp(Backend):
         self._model = requests.Model(takes_tools, tuple(adapter_sources(self.settings)))
         if profile.served:
             profile.models.update(dict.fromkeys(self._model.adapters, profile.models[profile.served]))
+        profile.lacks = self._lacking(str(props.get("model_path")), launch)
         return profile
+
+    def _lacking(self, path: str, launch: Launch | None) -> frozenset[Task]:
+        """The server would embed with a reranker, and fail a chat with an embedder as its own fault."""
+        if path != self._header[0]:
+            self._header = path, Survey(gguf_metadata(Path(path)) if os.path.isfile(path) else {})
+        options, survey = (
+            Options(launch.command, launch.environment) if launch else Options((), {}),
+            self._header[1],
+        )
+        task = options.task(survey) if survey.keys else None
+        # The flags of a server that Stoker did not start may have made it more than its header says.
+        return frozenset(Task) - {task} if task and (launch or task is Task.RERANK) else frozenset()
+
+    def scores_are_logits(self, request: Request) -> bool:
+        return not str(self._header[1].keys.get("general.architecture")).startswith("qwen3")  # has a softmax
 
     def runs_as_chat(self, request: Request, profile: Profile) -> bool:
         return requests.runs_as_chat(request, self._model)
@@ -102,6 +127,8 @@ class LlamaCpp(Backend):
     async def send(self, client: Client, request: Request, profile: Profile) -> Any:
         if request.path == MESSAGES and not request.fields.get("stop_sequences"):  # as in `prefers_stream`
             return await replies.assemble(self.stream(client, request, profile))
+        if request.path in (EMBEDDINGS, *RERANK):
+            return await truncation.send(client, request, profile.context)
         reply = await client.json(request.path, await requests.as_sent(client, request, request.body))
         return Choice(request).repair(reply) if request.generates else reply
 

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -16,17 +17,20 @@ from engine.models.survey import Survey
 from engine.runtime.diagnosis import Cause, NoGpu
 from engine.runtime.machine import Gpu, ram_bytes
 from utils.errors import ConfigError
+from utils.routes import Task
 
 log = logging.getLogger("stoker.engine")
 
 NO_GPU = NoGpu("this llama-server found no GPU: it may be a CPU build, or the driver may be too old")
-_RANK_POOLING = 4
+_MAIN_MODELS_OWN = re.compile(r"LLAMA_ARG_(?!THREADS|DEVICE|MAIN_GPU)")
 _USUAL_CACHE_MIB, _USUAL_CHECKPOINTS = 8192, 32  # llama-server's own defaults
 
 
 def plan(planner: Planner) -> tuple[Launch, bool]:
     """The launch, and whether the program has said that it sees no GPU."""
-    settings, options = planner.settings, Options(planner.settings.engine_args)
+    settings = planner.settings
+    withheld = tuple(name for name in os.environ if planner.task and _MAIN_MODELS_OWN.match(name))
+    options = Options(settings.engine_args, Launch([], withheld=withheld).environment)
     options.flags.forbid("--host")
     options.flags.forbid("--port")
     if not planner.fetching:
@@ -40,11 +44,14 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
     )
     if planner.text_only or options.has("MMPROJ") or options.flags.has("--no-mmproj", "--no-mmproj-offload"):
         survey = dataclasses.replace(survey, projector_bytes=0)
+    _suit_to_task(name, survey, options, planner.task)
     fit = _fit(survey, options, gpus, sees_none, planner)
+    planner.keep(fit)
 
     weights = None if named else planner.weights(name, gguf=True)
     if weights and not survey.keys:  # it was not looked at before its download, or could not be
-        survey = _brief(weights.path)
+        survey = surveys.of_disk(weights.path) if planner.task else _brief(weights.path)
+        _suit_to_task(name, survey, options, planner.task)
         fit = _fit(survey, options, [], sees_none, planner) if not gpus else fit
     own = ["-m", str(weights.path)] if weights else []
     if weights and weights.projector and not options.flags.has("--no-mmproj"):
@@ -57,8 +64,10 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
     own += options.default("JINJA")
     if fit.small_cache:
         own += [*options.default("CACHE_TYPE_K", "q8_0"), *options.default("CACHE_TYPE_V", "q8_0")]
-    if pooling := survey.number("pooling_type"):  # an embedding model reads each input in one batch
-        own += options.default("RERANKING" if pooling == _RANK_POOLING else "EMBEDDINGS")
+    if planner.task and planner.machine.usable_gpus > 1:  # each further GPU would cost another margin
+        own += options.default("SPLIT_MODE", "none")
+    if options.embeds(survey):
+        own += options.default("RERANKING" if options.task(survey) is Task.RERANK else "EMBEDDINGS")
         own += [*options.default("BATCH", fit.context), *options.default("UBATCH", fit.context)]
     for path in planner.adapters(gguf=True).values():
         own += ["--lora", str(path)]
@@ -66,7 +75,7 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
     key = options.flags.value("--api-key") or os.environ.get("LLAMA_API_KEY")
     command = [*program, *own, *options.flags.words, "--host", LOOPBACK, "--port", str(planner.port)]
     env = _environment(options, fit, planner)
-    return Launch(command, env, key and key.split(",")[0], weights, fit.slots, fit), sees_none
+    return Launch(command, env, key and key.split(",")[0], weights, fit.slots, fit, withheld), sees_none
 
 
 def _gpus(program: list[str], options: Options, planner: Planner) -> tuple[list[Gpu], bool]:
@@ -75,7 +84,7 @@ def _gpus(program: list[str], options: Options, planner: Planner) -> tuple[list[
     if planner.fetching or options.wants_cpu():
         return [], False
     imagined = planner.dry_run and settings.gpu_memory_gb
-    listed = None if imagined else planner.once("devices", lambda: probe.devices(program, machine))
+    listed = None if imagined else planner.claim.measured("devices", lambda: probe.devices(program, machine))
     sees_none = bool(listed and not listed.gpus and machine.usable_gpus)
     if listed and sees_none and planner.on_platform and not settings.allow_cpu:
         raise NO_GPU.refusal(listed.output)
@@ -83,15 +92,30 @@ def _gpus(program: list[str], options: Options, planner: Planner) -> tuple[list[
     measured = listed and (
         [listed.gpus[name] for name in chosen if name in listed.gpus] or [*listed.gpus.values()]
     )
-    gpus = planner.gpus(None if measured is None else lambda: list(measured or ()))
+    gpus = planner.gpus(measured)
     main = options.number("MAIN_GPU") or 0
-    return gpus[main : main + 1] if options.value("SPLIT_MODE") == "none" else gpus, sees_none
+    on_one = options.value("SPLIT_MODE") == "none" or planner.task
+    return gpus[main : main + 1] if on_one else gpus, sees_none
+
+
+def _suit_to_task(name: str, survey: Survey, options: Options, task: Task | None) -> None:
+    """Refuse a side model of another kind, which would answer with numbers that mean nothing."""
+    if not (task and survey.keys):
+        return
+    has_classifier = any(tensor.startswith("cls.") for tensor in survey.tensors)
+    if task is Task.RERANK and has_classifier:  # many rerankers' headers do not say what they are
+        options.flags.words += options.default("RERANKING")
+    found = Task.RERANK if has_classifier and not options.embeds(survey) else options.task(survey)
+    if found is not task and not (task is Task.EMBEDDING and options.has("POOLING")):
+        other = f"Name it in {found.value}." if found and found is not Task.GENERATION else ""
+        hint = other or ("To embed with it anyway, give --pooling in ENGINE_ARGS." * (task is Task.EMBEDDING))
+        raise ConfigError(f"Cannot use {name!r} (MODEL_NAME): it is no {task.label} model. {hint}".strip())
 
 
 def _survey(name: str, program: list[str], planner: Planner, has_gpu: bool) -> Survey:
     """Before a download, the engine is shown the header: it may be too old for the model."""
     on_disk = models.locate(name, planner.settings, gguf=True)
-    if planner.fetching or (on_disk and not (has_gpu or planner.dry_run)):
+    if planner.fetching or (on_disk and not (has_gpu or planner.dry_run or planner.task)):
         return _brief(on_disk.path) if on_disk else Survey()
     with tempfile.TemporaryDirectory() as folder:
         stub = Path(folder, "header.gguf")
@@ -109,7 +133,7 @@ def _named_survey(options: Options, planner: Planner, has_gpu: bool) -> Survey:
     if path := options.value("MODEL"):
         return surveys.of_disk(Path(path)) if has_gpu or planner.dry_run else _brief(Path(path))
     if has_gpu and (repository := options.value("HF_REPO")):
-        file = options.flags.value("-hff", "--hf-file") or os.environ.get("LLAMA_ARG_HF_FILE")
+        file = options.flags.value("-hff", "--hf-file") or options.env.get("LLAMA_ARG_HF_FILE")
         try:
             return planner.survey(f"{repository.partition(':')[0]}/{file}" if file else repository, gguf=True)
         except ConfigError as error:
@@ -127,7 +151,9 @@ def _fit(survey: Survey, options: Options, gpus: list[Gpu], sees_none: bool, pla
     adapter_bytes = sum(planner.survey(source, gguf=True, adapter=True).weights_bytes for source in sources)
     wishes, layout = options.wishes(planner.settings, survey), options.layout(survey, adapter_bytes)
     usual = planner.slots(on_gpu=2) if sees_none else planner.slots()
-    fit = fitting.fit(survey, layout, wishes, gpus, usual, planner.shrinks)
+    fit = fitting.fit(
+        survey, layout, wishes._replace(beside=bool(planner.task)), gpus, usual, planner.shrinks
+    )
     if wishes.total_context and fit.slots > 1 and not options.has("N_PARALLEL"):
         warning = "--ctx-size is divided among %d slots. MAX_MODEL_LEN sets it per request."
         planner.once(warning, lambda: log.warning(warning, fit.slots))
@@ -144,10 +170,11 @@ def _environment(options: Options, fit: Fit, planner: Planner) -> dict[str, str]
     # Saved prompts and checkpoints each get a quarter of the main memory that the model leaves.
     held = sum(fit.need) if fit.need and not fit.gpus else 0
     quarter = max(ram_bytes() - held, 0) // 4
-    if planner.settings.lora_adapters:  # that cache does not tell one adapter's prompts from another's
+    # That cache does not tell one adapter's prompts from another's, and a side model has no use for it.
+    if planner.settings.lora_adapters or planner.task:
         env["LLAMA_ARG_CACHE_RAM"] = "0"
     elif quarter >> 20 < _USUAL_CACHE_MIB:
         env["LLAMA_ARG_CACHE_RAM"] = str(quarter >> 20)
     if fit.checkpoint_bytes and (count := quarter // (fit.slots * fit.checkpoint_bytes)) < _USUAL_CHECKPOINTS:
         env["LLAMA_ARG_CTX_CHECKPOINTS"] = str(count)
-    return {name: value for name, value in env.items() if name not in os.environ}
+    return {name: value for name, value in env.items() if name not in options.env}

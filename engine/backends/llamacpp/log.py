@@ -22,4 +22,5 @@ PATTERNS = Patterns(
         r"input \((?P<prompt>\d+) tokens\) is too large.{0,80}batch size: (?P<limit>\d+)",
     ),
     shared_failures=("context size has been exceeded",),
+    wrong_model=(r"server does not support (embeddings|reranking)|context does not (support )?logits",),
 )

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from engine.fitting import FIRST_CONTEXT, Wishes
 from engine.launch import Flags, whole_number
 from engine.models.needs import Layout
 from engine.models.survey import Survey
 from utils.errors import ConfigError
+from utils.routes import Task
 from utils.settings import Settings
 
 # Each option by its variable's name, with the spellings of its flag.
@@ -25,6 +26,7 @@ _SPELLINGS = {
     "JINJA": "--jinja --no-jinja",
     "EMBEDDINGS": "--embeddings --embedding",
     "RERANKING": "--reranking --rerank",
+    "POOLING": "--pooling",
     "BATCH": "-b --batch-size",
     "UBATCH": "-ub --ubatch-size",
     "CACHE_TYPE_K": "-ctk --cache-type-k",
@@ -44,27 +46,28 @@ _SPELLINGS = {
 }
 _FILES = ("CHAT_TEMPLATE_FILE", "MMPROJ", "SPEC_DRAFT_MODEL")
 _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
+_RANK_POOLING = 4
 _NO = ("0", "off", "false", "disabled")
 
 
 class Options:
     """Options are named as their variables are. A flag wins over a variable, as it does in the engine."""
 
-    def __init__(self, words: Sequence[str]) -> None:
-        self.flags = Flags(words)
+    def __init__(self, words: Sequence[str], env: Mapping[str, str] = os.environ) -> None:
+        self.flags, self.env = Flags(words), env
 
     def has(self, name: str) -> bool:
-        return self.flags.has(*_SPELLINGS[name].split()) or bool(os.environ.get(f"LLAMA_ARG_{name}"))
+        return self.flags.has(*_SPELLINGS[name].split()) or bool(self.env.get(f"LLAMA_ARG_{name}"))
 
     def value(self, name: str) -> str | None:
-        return self.flags.value(*_SPELLINGS[name].split()) or os.environ.get(f"LLAMA_ARG_{name}") or None
+        return self.flags.value(*_SPELLINGS[name].split()) or self.env.get(f"LLAMA_ARG_{name}") or None
 
     def number(self, name: str) -> int | None:
         return whole_number(self.value(name))
 
     def is_on(self, name: str) -> bool:
         """For an option whose flag takes no value."""
-        variable = os.environ.get(f"LLAMA_ARG_{name}") or "0"
+        variable = self.env.get(f"LLAMA_ARG_{name}") or "0"
         return self.flags.has(*_SPELLINGS[name].split()) or variable.lower() not in _NO
 
     def default(self, name: str, *values: object) -> list[str]:
@@ -104,8 +107,18 @@ class Options:
             tuple(name for name, given in named.items() if given),
         )
 
+    def task(self, survey: Survey) -> Task | None:
+        """What the model will serve; None for a model that generates and is made to embed as well."""
+        pooling = survey.number("pooling_type")
+        if pooling == _RANK_POOLING or self.is_on("RERANKING") or self.value("POOLING") == "rank":
+            return Task.RERANK
+        if pooling:
+            return Task.EMBEDDING
+        return None if self.is_on("EMBEDDINGS") else Task.GENERATION
+
     def embeds(self, survey: Survey) -> bool:
-        return bool(survey.number("pooling_type"))
+        """Whether each input is read in one batch, as an embedding model or a reranker needs."""
+        return self.task(survey) in (Task.EMBEDDING, Task.RERANK) or self.has("POOLING")
 
     def layout(self, survey: Survey, adapter_bytes: int) -> Layout:
         files = (self.value("MMPROJ"), self.value("SPEC_DRAFT_MODEL"), self.flags.value("--lora"))
@@ -118,7 +131,7 @@ class Options:
             self.is_on("SWA_FULL"),
             self.number("N_GPU_LAYERS"),
             self.tensors_on_cpu(),
-            not (self.flags.has("-nkvo", "--no-kv-offload") or os.environ.get("LLAMA_ARG_KV_OFFLOAD") in _NO),
+            not (self.flags.has("-nkvo", "--no-kv-offload") or self.env.get("LLAMA_ARG_KV_OFFLOAD") in _NO),
             tuple(map(float, shares)),
             adapter_bytes + sum(os.path.getsize(path) for path in files if path and os.path.isfile(path)),
         )

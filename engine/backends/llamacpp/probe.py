@@ -34,7 +34,9 @@ def devices(program: Sequence[str], machine: Machine) -> Devices | None:
     found = [entry for entry in _DEVICE.findall(output) if int(entry[2])]
     # A build with two backends lists each card twice.
     gpus = {
-        name: Gpu(int(free) << 20, int(total) << 20) for name, api, total, free in found if api == found[0][1]
+        name: Gpu(int(free) << 20, int(total) << 20, name)
+        for name, api, total, free in found
+        if api == found[0][1]
     }
     return Devices(gpus, output.splitlines())
 

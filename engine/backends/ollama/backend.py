@@ -16,11 +16,12 @@ from engine.backends.ollama.log import PATTERNS, LogFilter
 from engine.calls.client import Client
 from engine.calls.profile import Profile
 from engine.calls.request import Request
+from engine.calls.retrieval import TRUNCATE
 from engine.launch import Launch, Planner
 from engine.models import public_name
 from engine.runtime.diagnosis import NoGpu
-from utils.errors import ConfigError, StokerError
-from utils.routes import EMBEDDINGS
+from utils.errors import ConfigError, StokerError, Unsupported
+from utils.routes import EMBEDDINGS, Task
 from utils.sse import Event
 
 
@@ -30,14 +31,17 @@ class Ollama(Backend):
     normalised = fans_out = True
     extra_fields = frozenset({"logprobs"})
     variable_prefixes = ("OLLAMA_",)
+    side_tasks = frozenset({Task.EMBEDDING})
     health_path = "/api/version"
     _origin: Origin
+    _must_embed = False
     _cards: dict[str, server.Card]
     _options: dict[str, Any]  # of the load; a request with others would load the model again
     _loaded: dict[str, Any]  # the default model's entry in /api/ps
 
     def plan(self, planner: Planner) -> Launch:
         launch, self._origin = plan(planner)
+        self._must_embed = planner.task is Task.EMBEDDING
         return launch
 
     def fetch(self, planner: Planner) -> Launch:
@@ -105,6 +109,10 @@ class Ollama(Backend):
         profile.digest = loaded.get("digest")
         self._cards = {own: await server.card(client, own)}
         profile.slots = profile.slots if self._cards[own].parallel else 1
+        if "embedding" not in self._cards[own].capabilities and self._must_embed:
+            raise ConfigError(f"Cannot use {origin.name!r} (MODEL_NAME): it is no embedding model.")
+        if "embedding" in self._cards[own].capabilities and len(profile.models) == 1:
+            profile.lacks = frozenset({Task.GENERATION})
         return profile
 
     def translate(self, request: Request, profile: Profile) -> None:
@@ -119,7 +127,14 @@ class Ollama(Backend):
     async def send(self, client: Client, request: Request, profile: Profile) -> Any:
         if request.path != EMBEDDINGS:
             return await super().send(client, request, profile)
-        body = {"truncate": False, **request.fields, "options": self._options}
+        body = {**request.fields, "options": self._options}
+        most = body.pop(TRUNCATE, 0)
+        if 0 < most < (profile.context or 0):
+            message = (
+                f'Ollama truncates only to its context of {profile.context} tokens: send "truncate": true.'
+            )
+            raise Unsupported(f"`{TRUNCATE}` is not supported. {message}", param=TRUNCATE)
+        body["truncate"] = bool(most)
         return replies.embeddings(await client.json("/api/embed", _kept(body, profile)), request.fields)
 
     def stream(self, client: Client, request: Request, profile: Profile) -> AsyncGenerator[Event, None]:

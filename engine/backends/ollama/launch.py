@@ -41,6 +41,7 @@ def plan(planner: Planner) -> tuple[Launch, Origin]:
     template = _read_template(flags.take(_TEMPLATE_FLAG))
     program = planner.program("ollama", package="ollama")
     fit = sizing.fit(planner.model_name(), load_options(settings), planner)
+    planner.keep(fit)
     origin = _origin(planner, template)
     if template and not origin.weights:
         raise ConfigError(

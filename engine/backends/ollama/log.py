@@ -14,6 +14,7 @@ PATTERNS = Patterns(
     ),
     info=(r'msg="(inference compute|downloading |llama( runner|-server) started in)',),
     shared_failures=(r"(runner|llama-server) (process )?has (terminated|unexpectedly stopped)",),
+    wrong_model=(r"does not support (embeddings|chat|generate)",),
 )
 _LOG_LINE = re.compile(r'time=\S+ level=(?P<level>\w+) source=(?P<file>\S+):\d+ msg=("[^":]*|\S+)')
 

@@ -1,8 +1,6 @@
 """Ollama's own replies as OpenAI's."""
 
-import base64
 import re
-import struct
 import time
 import uuid
 from typing import Any
@@ -10,6 +8,7 @@ from typing import Any
 from engine.backends.common import fields
 from engine.backends.ollama import requests
 from engine.calls.request import Request
+from engine.calls.retrieval import as_base64
 from utils import deltas, jsonio
 from utils.errors import ContextOverflow, EngineUnavailable, IncompleteStream, InvalidRequest, StokerError
 from utils.routes import CHAT
@@ -91,7 +90,7 @@ class Chunks:
 def embeddings(reply: dict[str, Any], body: dict[str, Any]) -> dict[str, Any]:
     vectors = reply["embeddings"]
     if body.get("encoding_format") == "base64":
-        vectors = [base64.b64encode(struct.pack(f"<{len(v)}f", *v)).decode() for v in vectors]
+        vectors = list(map(as_base64, vectors))
     data = [{"object": "embedding", "index": i, "embedding": vector} for i, vector in enumerate(vectors)]
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), reply.get("prompt_eval_count", 0))
     return {"object": "list", "model": body.get("model"), "data": data, "usage": usage}
@@ -99,10 +98,12 @@ def embeddings(reply: dict[str, Any], body: dict[str, Any]) -> dict[str, Any]:
 
 def overflow(limit: int) -> ContextOverflow:
     """Ollama does not say how long the prompt was, and has no route that would."""
-    return ContextOverflow(
+    error = ContextOverflow(
         f"This model's maximum context length is {limit} tokens. However, your prompt has at least "
         f"{limit + 1} tokens. Shorten the request or raise MAX_MODEL_LEN."
     )
+    error.limit = limit
+    return error
 
 
 def reclassified(error: StokerError) -> StokerError:

@@ -20,7 +20,8 @@ _MAX_TOP_LOGPROBS = 20
 
 def translate(request: Request) -> None:
     if request.path in (TOKENIZE, *RERANK):
-        raise Unsupported(f"{request.path} is not supported by Ollama. Use ENGINE=llama.cpp.", param="route")
+        cure = "Use ENGINE=llama.cpp" + ("" if request.path == TOKENIZE else " and RERANK_MODEL")
+        raise Unsupported(f"{request.path} is not supported by Ollama. {cure}.", param="route")
     if request.generates:
         _check(request)
     elif request.path == EMBEDDINGS and not _is_text(request.fields.get("input")):

@@ -17,25 +17,29 @@ from utils.errors import ConfigError
 
 def fit(name: str, options: dict[str, Any], planner: Planner) -> fitting.Fit:
     """`options` are those of the load."""
-    settings, env = planner.settings, os.environ
-    gpus = [] if options.get("num_gpu") == 0 else planner.gpus()
+    settings, env = planner.settings, {} if planner.task else dict(os.environ)
+    gpus = [] if options.get("num_gpu") == 0 else planner.gpus()[: 1 if planner.task else None]
     survey = planner.once(("ollama", name), lambda: _survey(name, planner)) if gpus else Survey()
     if planner.text_only:
         survey = dataclasses.replace(survey, projector_bytes=0)
     slots = settings.max_concurrency or whole_number(env.get("OLLAMA_NUM_PARALLEL"))
     context = options.get("num_ctx") or whole_number(env.get("OLLAMA_CONTEXT_LENGTH"))
     named = ("MAX_CONCURRENCY",) * bool(slots) + ("MAX_MODEL_LEN",) * bool(context)
-    if survey.number("pooling_type") or store.ONE_AT_A_TIME.match(
-        str(survey.keys.get("general.architecture"))
+    if (
+        planner.task
+        or survey.number("pooling_type")
+        or store.ONE_AT_A_TIME.match(str(survey.keys.get("general.architecture")))
     ):
         slots = 1
     longest = survey.number("context_length")
     context = min(context, longest) if context and longest else context  # as Ollama lowers it
     flash = env.get("OLLAMA_FLASH_ATTENTION", "1").lower() not in ("0", "false")
     kind, layers = env.get("OLLAMA_KV_CACHE_TYPE"), options.get("num_gpu")
-    wishes = fitting.Wishes(slots, context, None, longest, bool(kind) or not flash, layers == -1, named)
+    wishes = fitting.Wishes(
+        slots, context, None, longest, bool(kind) or not flash, layers == -1, named, bool(planner.task)
+    )
     gpu_layers = layers if layers and layers > 0 else None
-    batch = max(options.get("num_batch") or 512, 1)
+    batch = None if survey.number("pooling_type") else max(options.get("num_batch") or 512, 1)
     layout = Layout(kind or "f16", kind or "f16", batch, flash, gpu_layers=gpu_layers)
     return fitting.fit(survey, layout, wishes, gpus, planner.slots(), planner.shrinks)
 

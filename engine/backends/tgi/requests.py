@@ -3,7 +3,7 @@
 from engine.backends.common import fields
 from engine.calls.request import Request
 from utils.errors import InvalidRequest, Unsupported
-from utils.routes import CHAT, COMPLETIONS, ENGINE_ROUTES, TOKENIZE
+from utils.routes import CHAT, COMPLETIONS, ENGINE_ROUTES, TOKENIZE, Task
 
 _CHANGES_NOTHING = {
     "top_p": (1,),
@@ -31,7 +31,9 @@ def translate(request: Request) -> None:
         (_translate_chat if request.path == CHAT else _translate_completion)(request)
         request.default_limit = True  # TGI refuses a limit past the context, so ask again with what fits
     elif request.path in ENGINE_ROUTES:
-        raise Unsupported(f"TGI has no {request.path}.", param="route")
+        task = ENGINE_ROUTES[request.path].task
+        cure = f" Use another ENGINE, and {task.value}." if task in (Task.EMBEDDING, Task.RERANK) else ""
+        raise Unsupported(f"TGI has no {request.path}.{cure}", param="route")
 
 
 def _translate_sampling(request: Request) -> None:

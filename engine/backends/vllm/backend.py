@@ -14,7 +14,8 @@ from engine.calls.request import Request
 from engine.launch import Launch, Planner
 from engine.runtime.diagnosis import NoGpu
 from utils.errors import StokerError
-from utils.routes import CHAT, RESPONSES
+from utils.routes import CHAT, RESPONSES, Task
+from utils.settings.environ import environment
 from utils.sse import Event
 
 _TOOLS_TRIAL = {
@@ -30,12 +31,22 @@ class Vllm(Backend):
     normalised = True
     default_slots = 64
     extra_fields = frozenset({"logprobs", "ignore_eos", "truncate_prompt_tokens"})
+    side_tasks = frozenset({Task.EMBEDDING, Task.RERANK})
     _reads_guided = _has_parser = False
 
     def plan(self, planner: Planner) -> Launch:
         from engine.backends.vllm.launch import plan
 
         return plan(planner, self.default_slots)
+
+    def names_a_model(self) -> bool:
+        from engine.backends.vllm import options, variables
+
+        return options.Options(self.settings.engine_args, variables.as_flags(environment(), {})).has("model")
+
+    def scores_are_logits(self, request: Request) -> bool:
+        request.fields["use_activation"] = False  # else that depends on the model's configuration
+        return True
 
     def why_on_cpu(self, launch: Launch, output: Sequence[str], profile: Profile) -> str | None:
         text = "\n".join([*output, " ".join(launch.command)])

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from engine.backends.vllm import flags, sizing, variables
 from engine.backends.vllm.options import Options
+from engine.fitting import FIRST_CONTEXT
 from engine.launch import LOOPBACK, Launch, Planner
 from engine.models import Weights
 from engine.models.store import read_json
@@ -31,10 +32,12 @@ _OWN_DOWNLOADS = ("mistral", "pt", "npcache", "tensorizer", "sharded_state", "du
 def plan(planner: Planner, default_slots: int) -> Launch:
     env = environ.environment()
     program = planner.program("vllm")
-    options = Options(
-        planner.settings.engine_args,
-        variables.as_flags(env, planner.once("flags", lambda: _table(program, planner))),
-    )
+    if planner.task:  # the variables and the default config file describe the main model
+        env.pop("MAX_MODEL_LEN", None)
+        options = Options(planner.settings.engine_args, {}, default_config=False)
+    else:
+        table = planner.once("flags", lambda: _table(program, planner))
+        options = Options(planner.settings.engine_args, variables.as_flags(env, table))
     planner = _with_model_from(options, planner)
     _check_template(options.value("chat-template"), planner)
     settings, name = planner.settings, planner.model_name()
@@ -46,8 +49,9 @@ def plan(planner: Planner, default_slots: int) -> Launch:
         options.number("max-num-seqs") or settings.max_concurrency or default_slots >> 2 * planner.shrinks
     )
     slots = min(settings.max_concurrency or sequences, sequences)
-    gpus = _used(planner.gpus(), options)
-    fit = sizing.fit(survey, options, gpus, slots, settings.max_model_len)
+    gpus = planner.gpus()[:1] if planner.task else _used(planner.gpus(), options)
+    fit = sizing.fit(survey, options, gpus, slots, settings.max_model_len, beside=bool(planner.task))
+    planner.keep(fit)
     weights = None if fetched_by_vllm else planner.weights(name, gguf=False)
 
     own = options.default("served-model-name", planner.served_name(name))
@@ -55,7 +59,13 @@ def plan(planner: Planner, default_slots: int) -> Launch:
         own = options.insist("served-model-name", settings.served_model_name)
     if settings.model_revision:
         own += [] if weights else ["--revision", settings.model_revision]
-    if settings.max_model_len:
+    if share := sizing.shared_utilisation(fit, beside=bool(planner.task)):
+        own += options.default("gpu-memory-utilization", f"{share:.3f}")
+    if planner.task:
+        own += options.default("runner", "pooling")
+        if (survey.keys.get("max_position_embeddings") or 0) > FIRST_CONTEXT:
+            own += options.default("max-model-len", FIRST_CONTEXT)
+    elif settings.max_model_len:
         own += options.insist("max-model-len", settings.max_model_len)
     elif env.get("MAX_MODEL_LEN", "").lower() in ("auto", "-1") or (
         (gpus or planner.machine.usable_gpus) and sizing.version(program, planner) >= _FITS_ITS_CONTEXT
@@ -68,7 +78,7 @@ def plan(planner: Planner, default_slots: int) -> Launch:
     if planner.shrinks > 1 or (planner.shrinks and (settings.max_concurrency or options.has("max-num-seqs"))):
         own += options.default("enforce-eager")  # CUDA graphs take memory too
     own += options.default("max-num-seqs", sequences)
-    own += _parallelism(options, planner.machine.usable_gpus, weights)
+    own += _parallelism(options, 1 if planner.task else planner.machine.usable_gpus, weights)
     own += _adapters(options, planner.adapters(gguf=False))
 
     model = str(weights.path) if weights else name

@@ -9,6 +9,7 @@ from engine.runtime.diagnosis import Cause, Patterns
 PATTERNS = Patterns(
     causes=(
         (Cause.MEMORY, r"No available memory for the cache|KV cache is needed|(Free|Available) memory on "),
+        (Cause.MEMORY, r"Error in memory profiling"),  # another engine was starting on the same GPU
         (Cause.TOO_OLD, r"are not supported for now"),
         (Cause.CONTEXT, r"greater than the derived max_model_len"),
         (Cause.ADAPTER, r"greater than max_lora_rank|Loading lora .* failed|failed to (load|apply) lora"),

@@ -21,14 +21,17 @@ _SHORT = {
 class Options:
     """ENGINE_ARGS win over variables, and those over the config file. Flags are named without dashes."""
 
-    def __init__(self, engine_args: Sequence[str], variables: dict[str, list[str]]) -> None:
+    def __init__(
+        self, engine_args: Sequence[str], variables: dict[str, list[str]], *, default_config: bool = True
+    ) -> None:
         positional = bool(engine_args) and not engine_args[0].startswith("-")
         self._args = Flags(["--model", *engine_args] if positional else engine_args)
         for flag in ("--host", "--port", "--uds"):
             self._args.forbid(flag)
         self._variables = {flag: words for flag, words in variables.items() if not self._in_args(flag)}
         self._config: dict[str, Any] = {}
-        self._file = self.take("config") or (_DEFAULT_CONFIG if os.path.isfile(_DEFAULT_CONFIG) else None)
+        usual = _DEFAULT_CONFIG if default_config and os.path.isfile(_DEFAULT_CONFIG) else None
+        self._file = self.take("config") or usual
         self._config = _read_config(self._file) if self._file else {}
 
     def _in_args(self, flag: str) -> bool:

@@ -9,13 +9,14 @@ from engine import fitting
 from engine.backends.vllm import flags
 from engine.backends.vllm.options import Options
 from engine.launch import Planner
-from engine.models.needs import Need
+from engine.models.needs import MARGIN, Need
 from engine.models.survey import Survey
 from engine.runtime.machine import Gpu
 from utils.errors import ConfigError, HostError
 
 _UTILISATION = 0.9  # the share of a GPU that vLLM takes, unless told
 _BUFFERS = 1 << 30  # on each GPU: activations and CUDA graphs, which vLLM measures only as it starts
+_SIDE_CACHE = 1 << 30
 # A format -> the first vLLM that needs a plugin for it.
 _PLUGINS_ONLY = {"gguf": (0, 24), "bitsandbytes": (0, 28), "exl2": (0,), "exl3": (0,), "mlx": (0,)}
 _NEWEST = (1 << 30,)  # stands for the image's vLLM, where none is installed
@@ -49,7 +50,7 @@ def check_format(
 
 
 def fit(
-    survey: Survey, options: Options, gpus: Sequence[Gpu], slots: int, context: int | None
+    survey: Survey, options: Options, gpus: Sequence[Gpu], slots: int, context: int | None, *, beside: bool
 ) -> fitting.Fit:
     """vLLM gives its cache whatever the weights leave, so only weights that leave nothing are refused."""
     # These change the weights as they load, or keep some of them elsewhere.
@@ -64,16 +65,29 @@ def fit(
 
     def need(survey: Survey, gpus: Sequence[Gpu]) -> Need:
         weights = survey.weights_bytes // (2 if halved else 1) * (options.number("data-parallel-size") or 1)
+        if beside:
+            return Need(weights, _SIDE_CACHE, _BUFFERS, MARGIN)
         fixed = Need(weights, 0, _BUFFERS * len(gpus), round(sum(gpu.total * (1 - share) for gpu in gpus)))
         return fixed._replace(cache=max(sum(gpu.free for gpu in gpus) - sum(fixed), 0))
 
     def fits(survey: Survey, gpus: Sequence[Gpu]) -> bool:
-        return need(survey, gpus).cache > 0
+        needed = need(survey, gpus)
+        return needed.cache > 0 and sum(needed) <= sum(gpu.free for gpu in gpus)
 
     result = fitting.Fit(slots, context, need=need(survey, gpus), gpus=tuple(gpus))
     if not fits(survey, gpus):
         raise fitting.refusal(survey, result, fits, ())
     return result
+
+
+def shared_utilisation(fit: fitting.Fit, *, beside: bool) -> float | None:
+    """The share of a GPU for a vLLM that has it in common with others; None for one that does not."""
+    if not fit.gpus:
+        return None
+    first = fit.gpus[0]
+    if beside:
+        return (sum(fit.need) - fit.need.margin if fit.need else _BUFFERS) / first.total
+    return _UTILISATION - first.claimed / first.total if first.claimed else None
 
 
 def _ask(program: Sequence[str], what: str) -> Any:

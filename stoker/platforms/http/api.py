@@ -1,9 +1,11 @@
 """The server's routes, and the checks that a request passes on its way to the handler."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from aiohttp import web
 
+from engine.calls.link import Link
 from stoker.jobs import Handler
 from stoker.lifecycle import Lifecycle
 from stoker.platforms.http import metrics
@@ -18,6 +20,7 @@ from utils.routes import ENGINE_ROUTES, ROOT, ROUTES
 from utils.scope import HUNG_UP, Scope
 
 HEALTH, METRICS, PING = "/health", "/metrics", "/ping"
+_SECRET_HEADERS = ("authorization", "proxy-authorization", "x-api-key", "cookie")
 _GET, _POST = ("GET", "HEAD"), ("POST",)
 
 
@@ -92,11 +95,12 @@ class Api:
             return web.Response(body=self._metrics.page(), headers={"Content-Type": metrics.CONTENT_TYPE})
         posts = request.method == "POST"
         needs_slot = posts or route not in ROUTES
-        with admit(self._life, scope, self._settings.max_waiting, needs_slot=needs_slot):
+        with admit(self._life, scope, route, self._settings.max_waiting, needs_slot=needs_slot):
             body = await read_json(request, int(self._settings.max_body_mb * 1e6)) if posts else None
             if body == {} and route in ENGINE_ROUTES:
                 raise InvalidRequest("The request body is an object with no fields.")
             job = job_for(route, body, self._life.pool, scope)
+            job.raw["headers"] = _for_the_handler(request.headers)
             return await respond(request, self._handler, job, self._settings.wait_timeout)
 
     def _refusal(self, route: str, error: StokerError) -> web.Response:
@@ -105,17 +109,19 @@ class Api:
     def _health(self, request: web.Request) -> web.Response:
         """RunPod reads 204 as "starting". Other probes read every 2xx as ready, so only /ping says it."""
         pool = self._life.pool
+        states = {one.role.label: _state(one.link) for one in pool.supervisors}
+        each = {"engines": states} if len(states) > 1 else {}
         if self._life.stop.is_set():
             return json_reply({"status": "stopping"}, 503)
         if failure := pool.failure:
-            return json_reply({"status": "failed", "error": self._failure(request, failure)}, failure.status)
+            return json_reply(
+                {"status": "failed", "error": self._failure(request, failure), **each}, failure.status
+            )
         if pool.is_open:
-            return json_reply({"status": "ready"})
-        return (
-            web.Response(status=204)
-            if request.path in self._pings
-            else json_reply({"status": "loading"}, 503)
-        )
+            return json_reply({"status": "ready", **each})
+        if request.path in self._pings:
+            return web.Response(status=204)
+        return json_reply({"status": "loading", **each}, 503)
 
     def _failure(self, request: web.Request, error: StokerError) -> dict[str, Any]:
         """Health checks need no key, but the cause quotes the engine's output, so that does."""
@@ -124,3 +130,11 @@ class Api:
         except Unauthorized:
             return {**error.details(), "message": "The engine failed. Send the API key to see why."}
         return error.details()
+
+
+def _state(link: Link) -> str:
+    return "failed" if link.failure else "ready" if link.is_open else "loading"
+
+
+def _for_the_handler(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name.lower(): value for name, value in headers.items() if name.lower() not in _SECRET_HEADERS}

@@ -72,6 +72,7 @@ async def _serve(handler: Handler, settings: Settings, http: HttpSettings, serve
             if linger_s > 1:
                 log.error("%s The server exits in %g s (ERROR_LINGER).", failure.message, linger_s)
             await aio.first_of(asyncio.sleep(linger_s), life.stop.wait())
+            await life.drain()  # the other engines' jobs
             raise failure
         await life.drain()
 

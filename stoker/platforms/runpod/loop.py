@@ -4,15 +4,15 @@ import asyncio
 import contextlib
 import functools
 import logging
-import math
 import time
 from typing import Any
 
+from engine.calls.link import Link
 from stoker.jobs import Handler, Job
 from stoker.lifecycle import Lifecycle
 from stoker.platforms.runpod.delivery import Delivery
+from stoker.platforms.runpod.intake import Intake
 from stoker.platforms.runpod.outbox import Outbox
-from stoker.platforms.runpod.prefetch import Prefetch
 from stoker.platforms.runpod.queue import PollFailed, QueueClient
 from utils import aio
 from utils.errors import StokerError
@@ -35,8 +35,7 @@ class Loop:
         """`pinged` is the SDK's set of the job ids that the heartbeat reports."""
         self._handler, self._queue, self._life, self._pinged = handler, queue, life, pinged
         self._link, self._settings = life.pool.link(), life.settings
-        self._prefetch = Prefetch()
-        self._in_handler = 0  # jobs that hold an engine slot or wait for one
+        self._intake = Intake(life.pool)
         self._deliveries: dict[asyncio.Task[None], Delivery] = {}
         self._tasks_by_id: dict[str, asyncio.Task[None]] = {}
         self._polls: set[asyncio.Task[None]] = set()
@@ -69,14 +68,10 @@ class Loop:
         # One poll is enough to wait on. Under a backlog, a freed slot should not wait for it to return.
         if len(self._requested) >= (_MOST_POLLS if self._backlog else 1):
             return 0
-        in_use = max(self._in_handler, self._link.waiting + self._link.running)  # `n` choices take n slots
-        slots, ahead = self._link.slots, self._settings.prefetch
-        ahead = math.ceil(slots / 8) if ahead is None else ahead
-        free = slots + (ahead if self._prefetch.is_due(time.monotonic()) else 0) - in_use
         # Jobs that only wait for their uploads hold memory, so a slow queue slows intake in the end.
-        unsent_room = 4 * slots + 32 - len(self._deliveries)
+        unsent_room = 4 * self._life.pool.slots + 32 - len(self._deliveries)
         # Polls can stay open until the worker is idle, so they never ask for more than could then start.
-        return min(free, unsent_room, slots) - sum(self._requested.values())
+        return min(self._intake.room(), unsent_room) - sum(self._requested.values())
 
     async def _take_jobs(self) -> None:
         while True:
@@ -127,23 +122,22 @@ class Loop:
         if (earlier := self._tasks_by_id.get(job_id)) and not self._deliveries[earlier].ending:
             log.warning("job %s was handed over again while it runs here, and runs once.", job_id)
             return
-        self._in_handler += 1
-        finished = functools.partial(self._handler_finished, time.monotonic())
+        link = self._life.pool.link(job.shape.route)
+        self._intake.in_handler[link] += 1
+        finished = functools.partial(self._handler_finished, link, time.monotonic())
         delivery = Delivery(self._queue, Outbox(self._handler, job, finished), self._post_spacing_s)
         task = self._tasks_by_id[job_id] = asyncio.create_task(delivery.run())
-        self._life.hold(job.scope)
+        self._life.hold(job.scope, job.shape.route)
         self._deliveries[task] = delivery
         self._pinged.add(job_id)
         task.add_done_callback(lambda _: self._ended(job, task))
 
     def _post_spacing_s(self) -> float:
         """A post costs as much CPU as several tokens, so the streams share a budget of them."""
-        return min(self._in_handler / _POSTS_PER_S, _MOST_POST_SPACING_S)
+        return min(self._intake.in_handler[self._link] / _POSTS_PER_S, _MOST_POST_SPACING_S)
 
-    def _handler_finished(self, began: float) -> None:
-        self._in_handler -= 1
-        now = time.monotonic()
-        self._prefetch.slot_freed(now, now - began)
+    def _handler_finished(self, link: Link, began: float) -> None:
+        self._intake.handler_finished(link, began)
         self._room.set()
 
     def _ended(self, job: Job, task: "asyncio.Task[None]") -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import importlib
+import inspect
 import multiprocessing
 import os
 import signal
@@ -12,7 +13,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from utils import reaper
+from utils import aio, reaper
+from utils.errors import FaultyHost
 
 
 class _Deferred(types.ModuleType):
@@ -52,6 +54,19 @@ def load() -> Any:
 def check_fitness() -> None:
     """Run the user's and the SDK's checks, outside any running loop. A failure ends the process at once."""
     asyncio.run(load().serverless.modules.rp_fitness.run_fitness_checks())
+
+
+async def stand_in_for_the_queue() -> None:
+    """At another door: run the handler's fitness checks, but not the SDK's, and let progress go nowhere."""
+    modules = load().serverless.modules
+    modules.rp_progress._thread_target = lambda job, progress: None
+    for check in list(modules.rp_fitness._fitness_checks):
+        try:
+            if inspect.isawaitable(result := await aio.in_thread(check)):
+                await result
+        except Exception as error:
+            name = getattr(check, "__name__", "")
+            raise FaultyHost(f"The fitness check {name} raised {type(error).__name__}: {error}") from error
 
 
 def schedule_on(loop: asyncio.AbstractEventLoop) -> None:

@@ -8,8 +8,8 @@ import sys
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from engine.pool import Pool
 from stoker.jobs import Handler, Job, error_text
+from stoker.lifecycle import Lifecycle
 from stoker.platforms.runpod import sdk
 from stoker.platforms.runpod.outbox import Outbox
 from utils import aio, reaper
@@ -17,7 +17,7 @@ from utils.settings import Settings
 
 
 def run(handler: Handler, settings: Settings) -> None:
-    pool, loop = Pool(settings, on_platform=True), asyncio.new_event_loop()
+    pool, loop = Lifecycle(settings, on_queue=True).pool, asyncio.new_event_loop()
     watched: set[int] = set()
 
     async def merged(raw: dict[str, Any]) -> AsyncGenerator[Any, None]:
@@ -36,7 +36,7 @@ def run(handler: Handler, settings: Settings) -> None:
         for pid in {child.pid or 0 for child in multiprocessing.active_children()} - watched:
             watched.add(pid)
             reaper.watch(pid)
-        return pool.link().slots
+        return pool.link().slots + (len(pool.links) > 1 and settings.prefetch != 0)  # as in `Intake`
 
     async def stop_when_lost() -> None:
         await pool.failed()

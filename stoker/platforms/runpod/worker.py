@@ -31,7 +31,7 @@ def run(handler: Handler) -> None:
 async def _work(handler: Handler, settings: Settings) -> None:
     gc.disable()  # until the imports are over: they make many objects and no garbage
     began = time.monotonic()
-    async with Lifecycle(settings, on_platform=True) as life:
+    async with Lifecycle(settings, on_queue=True) as life:
         await aio.first_of(_get_ready(life.pool), life.stop.wait())
         if life.stop.is_set():
             return

@@ -13,10 +13,11 @@ from typing import Any
 
 from engine.backends.base import Backend, Benchmark
 from engine.calls.profile import Profile
+from engine.pool import Pool
 from engine.runtime.machine import Machine
 from stoker.platforms.vast.settings import VastSettings
 from utils import jsonio
-from utils.routes import CHAT, EMBEDDINGS, GENERATE
+from utils.routes import CHAT, COMPLETIONS, EMBEDDINGS, GENERATE, RERANK
 from utils.settings import Settings
 
 log = logging.getLogger("stoker")
@@ -51,8 +52,20 @@ class Plan:
             return {"inputs": text, "parameters": {"max_new_tokens": self.tokens}}
         if self.route == EMBEDDINGS:
             return {"input": text}
+        if self.route in RERANK:
+            return {"query": random.choice(_WORDS), "documents": [text]}
         prompt = {"messages": [{"role": "user", "content": text}]} if self.route == CHAT else {"prompt": text}
         return {**prompt, "max_tokens": self.tokens, **({"ignore_eos": True} if self.ignore_eos else {})}
+
+
+def route(settings: VastSettings, pool: Pool) -> str:
+    """The one that is set, else the first that is open to callers and has a model."""
+    usual, allowed = pool.link().backend.benchmark.route, pool.settings.allowed_routes
+    candidates = (usual, COMPLETIONS, CHAT, EMBEDDINGS, *RERANK)
+    served = (
+        one for one in candidates if (not allowed or one in allowed) and pool.link(one).has_model_for(one)
+    )
+    return settings.vast_benchmark_route or next(served, usual)
 
 
 def plan(settings: VastSettings, backend: Backend, context: int | None, slots: int) -> Plan:
@@ -60,7 +73,7 @@ def plan(settings: VastSettings, backend: Backend, context: int | None, slots: i
     usual = backend.benchmark
     route = settings.vast_benchmark_route or usual.route
     words, tokens = settings.vast_benchmark_words, settings.vast_benchmark_tokens or usual.tokens
-    needed = words * _TOKENS_PER_WORD + (0 if route == EMBEDDINGS else tokens)
+    needed = words * _TOKENS_PER_WORD + (0 if route in (EMBEDDINGS, *RERANK) else tokens)
     if context and (share := max(context - _TEMPLATE_TOKENS, context / 2) / needed) < 1:
         words, tokens = max(1, int(words * share)), max(1, int(tokens * share))
     # With fewer requests than slots the engine idles, and with more, the last ones run nearly alone.

@@ -57,7 +57,8 @@ class Gate:
                 _check(envelope)
                 if not self.open:
                     raise EngineUnavailable("This worker is starting.")
-                with admit(self._life, Scope(), max_waiting=math.inf):  # the SDK refuses by expected wait
+                # The SDK refuses by expected wait.
+                with admit(self._life, Scope(), request.path, max_waiting=math.inf):
                     return await sdk_route(Admitted(request, envelope))
             except StokerError as error:
                 return refusal(Shape({"route": request.path}, self._life.settings).dialect, error)

@@ -37,7 +37,7 @@ async def serving(handler: Handler, life: Lifecycle) -> AsyncIterator[ModelServe
             raise web.HTTPUnauthorized() from None
         began, body = time.monotonic(), await request.content.read()  # the gate has bounded it
         job = job_for(request.path, jsonio.loads(body), life.pool)
-        life.hold(job.scope)
+        life.hold(job.scope, request.path)
         try:
             response = await respond(request, handler, job)
         finally:

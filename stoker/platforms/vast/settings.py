@@ -29,7 +29,7 @@ class VastSettings(SettingsGroup):
         None,
         "The route that the start-up benchmark calls: `/v1/completions`, `/v1/chat/completions`, "
         "`/v1/embeddings` or `/generate`.",
-        "`/v1/completions`; `/generate` for TGI",
+        "`/v1/completions`, or `/generate` for TGI; else a route that is open and has a model",
     )
     vast_benchmark_words: int = setting(250, "Random words in each benchmark prompt.", gt=0, le=100_000)
     vast_benchmark_tokens: int | None = setting(

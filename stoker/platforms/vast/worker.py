@@ -94,16 +94,23 @@ class _Worker:
                     try:
                         await aio.first_of(*ends)
                     finally:
-                        await life.drain(finish=gate.open and life.stop.is_set())
+                        await life.drain(
+                            finish=gate.open and (life.stop.is_set() or len(self.pool.links) > 1)
+                        )
 
     async def _serve(self, worker: sdk.Worker, gate: "Gate", server: "ModelServer") -> None:
         await worker.has_key()
         machine = await aio.in_thread(Machine.detect)
-        profile = await self.pool.link().ready()
+        await self.pool.ready()
+        route = benchmark.route(self.vast, self.pool)
+        profile = await self.pool.link(route).ready()
         if self.log_file:
             await self.log_file.loaded()
-        backend = self.pool.link().backend
-        plan = benchmark.plan(self.vast, backend, profile.context, profile.slots)
+        backend, vast = (
+            self.pool.link(route).backend,
+            self.vast.model_copy(update={"vast_benchmark_route": route}),
+        )
+        plan = benchmark.plan(vast, backend, profile.context, profile.slots)
         saved_in = benchmark.score_file(plan, self.settings, backend.name, profile, machine)
         if saved_in.exists():
             log.info("Start-up: using the score saved in %s", saved_in)

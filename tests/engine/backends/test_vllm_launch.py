@@ -13,6 +13,7 @@ from engine.backends.vllm.backend import Vllm
 from engine.fitting import DoesNotFit
 from engine.launch import Flags, Planner
 from engine.models import store
+from engine.roles import roles
 from engine.runtime.machine import Machine
 from tests.support import models, sparse
 from utils.errors import ConfigError
@@ -327,3 +328,18 @@ def test_a_format_that_it_cannot_load_is_refused_before_its_download(hub, tmp_pa
 def test_its_flags_are_found_in_other_versions_too(package, home):
     (package / "entrypoints/launchers").rename(package / "entrypoints" / home)
     assert added(DTYPE="half") == "--dtype half"
+
+
+def test_a_side_model_gets_a_small_share_and_none_of_the_main_models_variables(monkeypatch):
+    for name, value in {
+        "MODEL_NAME": "./weights",
+        "EMBEDDING_MODEL": "./weights",
+        "GPU_MEMORY_GB": "20",
+        "DTYPE": "half",
+    }.items():
+        monkeypatch.setenv(name, value)
+    side, main = (
+        Flags(Vllm(role.settings).plan(role.planner(Machine())).command) for role in roles(Settings.load())
+    )
+    assert (side.value("--runner"), side.value("--dtype"), main.value("--dtype")) == ("pooling", None, "half")
+    assert [flags.value("--gpu-memory-utilization") for flags in (side, main)] == ["0.100", "0.750"]

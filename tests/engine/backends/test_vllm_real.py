@@ -8,14 +8,16 @@ import pytest
 
 from engine.backends.vllm import flags as vllm_flags
 from engine.backends.vllm import variables as vllm_variables
+from engine.models import find_folder
 from stoker.all_settings import GROUPS
 from tests.support import models
 from tests.support.net import until
+from tests.support.serving import program
 from tests.support.vllm import vllm_command, vllm_env
 from tests.support.worker import alive, queue_worker
 from tests.system.conformance.rig import QUESTION, running
 from utils.errors import ConfigError
-from utils.settings import other_workers
+from utils.settings import Settings, other_workers
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
@@ -33,7 +35,7 @@ FORM = (
 
 
 def test_the_installed_flags_clash_with_no_setting_and_none_is_called_retired():
-    table = vllm_flags.known(shlex.split(vllm_command()), models.CACHE, derive=True)
+    table = vllm_flags.installed(shlex.split(vllm_command()), models.CACHE, derive=True)
     assert (table["dtype"], table["enforce-eager"], table["disable-log-stats"]) == ("value", "pair", "switch")
     variables = {flag.upper().replace("-", "_") for flag in table}
     own = {name.upper() for group in GROUPS for name in group.model_fields}
@@ -82,3 +84,21 @@ async def test_a_failed_start_names_its_cause(env, cause):
     async with running({**vllm_env(), **env}) as supervisor:
         with pytest.raises(ConfigError, match=f"(?s){cause}"):
             await supervisor.link.ready()
+
+
+async def test_it_embeds_and_reranks_beside_its_chat_model():
+    sides = {"EMBEDDING_MODEL": models.EMBEDDING_MODEL, "RERANK_MODEL": models.RERANK_MODEL}
+    find_folder(models.RERANK_MODEL, Settings(stoker_cache=models.CACHE))
+    flags = dict.fromkeys(("EMBEDDING_ARGS", "RERANK_ARGS"), "--enforce-eager --dtype float32")
+    long, documents = "many words " * 300, ["Cats sleep a lot.", "Paris is the capital of France."]
+    async with program({**vllm_env(), **sides, **flags}) as server:
+        await server.child.until(lambda: "Ready at" in server.child.log(), 800)
+        assert len((await server.call("/v1/models")).said["data"]) == 3
+        cut = await server.call("/v1/embeddings", {"input": ["Hi", long], "truncate": True, "dimensions": 8})
+        assert [len(entry["embedding"]) for entry in cut.said["data"]] == [8, 8], cut.said
+        assert "`input[1]`" in str((await server.call("/v1/embeddings", {"input": ["Hi", long]})).said)
+        body = {"query": "What is the capital of France?", "documents": [*documents, long], "top_n": 2}
+        best, second = (await server.call("/v2/rerank", body)).said["results"]
+        assert best == {"index": 1, "relevance_score": pytest.approx(0.9998, abs=1e-3)}
+        assert 0 < second["relevance_score"] < 0.01
+        assert (await server.call("/v1/completions", {"prompt": "Hi", "max_tokens": 1})).status == 200

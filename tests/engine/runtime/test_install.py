@@ -7,7 +7,6 @@ import pytest
 
 from engine.runtime import conda
 from engine.runtime.install import ensure_program, prefix_of, read_marker
-from tests.engine.models.conftest import settings as settings
 from tests.engine.models.helpers import kill, result, start
 from tests.support.net import until
 

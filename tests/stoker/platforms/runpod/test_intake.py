@@ -1,6 +1,7 @@
 import asyncio
 import types
 
+from engine.calls.profile import Profile
 from stoker.lifecycle import Lifecycle
 from stoker.platforms.runpod import loop
 from utils.settings import Settings
@@ -24,8 +25,8 @@ async def test_short_pauses_of_the_engine_never_cancel_a_poll(monkeypatch):
         return []
 
     queue = types.SimpleNamespace(take=take, stops=asyncio.Event().wait, reconnect=lambda: None)
-    link = life.pool.main.link = types.SimpleNamespace(slots=1, is_open=False, waiting=0, running=0)
-    link.opened = lambda: asyncio.sleep(0)
+    link = life.pool.link()
+    link.profile, link.opened = Profile({}, slots=1), lambda: asyncio.sleep(0)
     await loop.Loop(None, queue, life, set()).run()
     assert set(outcomes) == {"answered"}
 

@@ -1,0 +1,78 @@
+"""Cuts what is to be embedded or reranked down to the context, which llama-server does not do."""
+
+from typing import Any
+
+from engine.backends.common import fields
+from engine.backends.llamacpp.log import PATTERNS
+from engine.calls.client import Client
+from engine.calls.errors import overflow_in
+from engine.calls.request import Request
+from engine.calls.retrieval import PER_DOCUMENT, TRUNCATE
+from utils.errors import StokerError
+from utils.routes import EMBEDDINGS, TOKENIZE
+
+_ATTEMPTS = 4
+_MOST_CHARS_PER_TOKEN = 64
+_PAIR_MARKERS = 3  # [CLS] query [SEP] document [SEP]
+
+
+async def send(client: Client, request: Request, context: int | None) -> Any:
+    """A reranker's template and the server's batch size are unknown, so an overflow teaches the limit."""
+    body = dict(request.fields)
+    most, per_document = body.pop(TRUNCATE, None), body.pop(PER_DOCUMENT, None)
+    limit = min(count for count in (most or -1, context or 1 << 17) if count > 0)
+    attempts_left = _ATTEMPTS
+    while True:
+        attempts_left -= 1
+        if most and request.path == EMBEDDINGS:
+            body["input"] = await _inputs(client, request.fields["input"], limit)
+        elif (most or per_document) and "documents" in body:
+            body |= await _pairs(client, request.fields, limit if most else None, per_document)
+        try:
+            return await client.json(request.path, body)
+        except StokerError as error:
+            overflow = overflow_in(error.message, PATTERNS.overflows)
+            if not (most and attempts_left and overflow and overflow.limit):
+                raise
+            limit = overflow.limit if overflow.limit < limit else limit - max(-(overflow.room or 0), 1)
+
+
+async def _inputs(client: Client, given: Any, limit: int) -> list[Any]:
+    """A long text becomes tokens, between the markers that the model expects around them."""
+    marked, (sample, *_) = await _tokens(client, "a", special=True), await _tokens(client, "a")
+    before, after = marked[: marked.index(sample)], marked[marked.index(sample) + 1 :]
+    room = max(limit - len(before) - len(after), 1)
+    inputs = []
+    for item in [given] if isinstance(fields.listed(given)[0], int) else fields.listed(given):
+        kept = await _beginning(client, item, room)
+        inputs.append([*before, *kept, *after] if kept else item[:limit] if isinstance(item, list) else item)
+    return inputs
+
+
+async def _pairs(
+    client: Client, body: dict[str, Any], limit: int | None, per_document: int | None
+) -> dict[str, Any]:
+    query, rooms = body["query"], [per_document] if per_document else []
+    if limit:
+        query = await _shortened(client, query, limit // 2)
+        rooms.append(limit - len(await _tokens(client, query)) - _PAIR_MARKERS)
+    documents = [await _shortened(client, text, max(min(rooms), 1)) for text in body["documents"]]
+    return {"query": query, "documents": documents}
+
+
+async def _shortened(client: Client, text: Any, room: int) -> Any:
+    kept = await _beginning(client, text, room)
+    return (await client.json("/detokenize", {"tokens": kept}))["content"] if kept else text
+
+
+async def _beginning(client: Client, text: Any, room: int) -> list[int] | None:
+    """The first `room` tokens of a text that has more."""
+    if not isinstance(text, str) or len(text.encode(errors="replace")) < room:
+        return None
+    start = text[: room * _MOST_CHARS_PER_TOKEN]
+    tokens = await _tokens(client, start)
+    return tokens[:room] if len(tokens) > room or start != text else None
+
+
+async def _tokens(client: Client, text: str, *, special: bool = False) -> list[int]:
+    return list((await client.json(TOKENIZE, {"content": text, "add_special": special}))["tokens"])

@@ -1,0 +1,57 @@
+"""`re.sub` on a text that arrives in pieces."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import regex
+
+_LOOK_BEHIND_CHARS = 256
+_FLAGS = ("ASCII", "IGNORECASE", "MULTILINE", "DOTALL", "VERBOSE")
+
+
+class Substitution:
+    def __init__(self, pattern: "str | re.Pattern[str]", replacement: str | Callable[[Any], str]) -> None:
+        source, given = (pattern, 0) if isinstance(pattern, str) else (pattern.pattern, pattern.flags)
+        flags = sum(
+            getattr(regex, name) for name in _FLAGS if given & getattr(re, name)
+        )  # numbered otherwise
+        self.pattern, self.replacement = regex.compile(source, flags), replacement
+        # This never matches, so a partial search tries every way, and tells if one ran into the text's end.
+        line_end = "\n" if self.pattern.flags & regex.VERBOSE else ""
+        self.unfinished = regex.compile(f"(?:{source}{line_end})(?=[\\s\\S])(*FAIL)", flags)
+
+    def __call__(self, text: str) -> str:
+        return str(self.pattern.sub(self.replacement, text))
+
+
+class Pieces:
+    """The pieces that `feed` returns add up to the substitution of the pieces that it was given."""
+
+    def __init__(self, substitution: Substitution) -> None:
+        self._substitution = substitution
+        self._before = self._held = ""
+
+    def feed(self, piece: str, *, last: bool = False) -> str:
+        substitution, replacement = self._substitution, self._substitution.replacement
+        text, done = self._before + self._held + piece, len(self._before)
+        settled, parts = len(text) + 1 if last else self._settled(text, done), []
+        for match in substitution.pattern.finditer(text, done):
+            if match.start() >= settled:
+                break
+            parts += [
+                text[done : match.start()],
+                replacement(match) if callable(replacement) else match.expand(replacement),
+            ]
+            done = match.end()
+            if done > settled:
+                settled = self._settled(text, done)
+        parts.append(text[done:settled])
+        self._before, self._held = text[:settled][-_LOOK_BEHIND_CHARS:], text[settled:]
+        return "".join(parts)
+
+    def _settled(self, text: str, start: int) -> int:
+        """Up to where no further text can change what matches."""
+        end = len(text) - text.endswith("\n")  # `$` also matches before a last line break
+        found = self._substitution.unfinished.search(text[:end], start, partial=True) if start < end else None
+        return found.start() if found else max(end, start)

@@ -1,0 +1,84 @@
+"""The engines that a worker's settings ask for: the main model's, and those of the models beside it."""
+
+import contextlib
+import copy
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from engine import backends
+from engine.backends.base import Backend
+from engine.launch import Planner
+from engine.runtime.budget import Claim
+from engine.runtime.machine import Machine
+from utils.errors import ConfigError, StokerError
+from utils.routes import Task
+from utils.settings import Settings
+
+# These describe the main model alone.
+_MAIN_ONLY = ("model_revision", "served_model_name", "lora_adapters", "max_model_len", "max_concurrency")
+
+
+class Role(NamedTuple):
+    settings: Settings  # a side model stands in them as MODEL_NAME, ENGINE_ARGS and ENGINE_URL
+    task: Task | None = None  # None for the main model, which may be of any kind
+    claim: Claim | None = None  # None if it has the GPUs to itself
+
+    @property
+    def label(self) -> str:
+        return self.task.label if self.task else "main"
+
+    def planner(self, machine: Machine, port: int = 0, *, on_platform: bool = False) -> Planner:
+        return Planner(self.settings, machine, port, on_platform, task=self.task, claim=self.claim or Claim())
+
+    def named(self, text: str) -> str:
+        """A text about the main model's settings, as one about this role's."""
+        if self.task is None:
+            return text
+        prefix = self.task.name
+        text = re.sub(r"\bENGINE_(ARGS|URL)\b", rf"{prefix}_\1", text).replace("MODEL_NAME", self.task.value)
+        return re.sub("MAX_MODEL_LEN( or MAX_CONCURRENCY)?", f"the context in {prefix}_ARGS", text)
+
+    def reworded(self, error: StokerError) -> StokerError:
+        if self.task is None:
+            return error
+        error, message = copy.copy(error), self.named(error.message)
+        error.message = message if self.task.value in message[:200] else f"{self.task.value}: {message}"
+        error.args = (error.message,)
+        return error
+
+    @contextlib.contextmanager
+    def planning(self, backend: Backend) -> Iterator[None]:
+        """Around a plan: refuses a task that the engine lacks, and never leaves the next claim waiting."""
+        try:
+            if self.task and self.task not in backend.side_tasks:
+                able = [name for name in backends.KINDS if self.task in backends.kind(name).side_tasks]
+                raise ConfigError(
+                    f"{self.task.value} is not supported by {backend.name}. "
+                    f"Use ENGINE={' or '.join(able)}, or name a running server in {self.task.name}_URL."
+                )
+            yield
+        finally:
+            if self.claim:
+                self.claim.make()
+
+
+def roles(settings: Settings) -> list[Role]:
+    """In the order in which they claim memory: the main model comes last, and gets the rest."""
+    found: list[Role] = []
+    claim = None
+    for task in (Task.EMBEDDING, Task.RERANK):
+        model, args, url = (getattr(settings, f"{task.label}_{part}") for part in ("model", "args", "url"))
+        if model or url:
+            own = {name: Settings.model_fields[name].default for name in _MAIN_ONLY}
+            own |= {"model_name": model, "engine_args": args, "engine_url": url}
+            claim = claim if url else Claim(claim)
+            found.append(Role(settings.model_copy(update=own), task, None if url else claim))
+    if (
+        not found
+        or settings.model_name
+        or settings.engine_url
+        or backends.configured(settings).names_a_model()
+    ):
+        found.append(Role(settings, None, claim and Claim(claim)))
+    return found

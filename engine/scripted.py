@@ -1,0 +1,79 @@
+"""An engine with no model, whose answers take the same path, and so the same forms, as real ones."""
+
+import time
+import uuid
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import Any
+
+from engine import apis
+from engine.backends.base import Backend
+from engine.calls.client import Client
+from engine.calls.link import Link
+from engine.calls.profile import Profile
+from engine.calls.request import MAX_CHOICES, Request
+from engine.models import public_name
+from utils import deltas
+from utils.errors import InvalidRequest
+from utils.routes import CHAT, COUNT_TOKENS, ENGINE_ROUTES, OTHER, ROOT, TGI_ROUTES, Task
+from utils.settings import Settings
+from utils.sse import Event
+
+
+class Scripted(Backend):
+    """`script` gives the pieces of the answer to a chat or completions request."""
+
+    name = "the scripted engine"
+    normalised = fans_out = True
+
+    def __init__(self, settings: Settings, script: Callable[[Request], Sequence[str]]) -> None:
+        super().__init__(settings)
+        self._script = script
+
+    def usage(self, request: Request, pieces: Sequence[str]) -> dict[str, int]:
+        return deltas.usage(0, 0)
+
+    def runs_as_chat(self, request: Request, profile: Profile) -> bool:
+        return request.path in apis.ROUTES
+
+    def prefers_stream(self, request: Request) -> bool:
+        return request.generates
+
+    async def send(self, client: Client, request: Request, profile: Profile) -> Any:
+        """For TGI's routes, which a handler sees where TGI is the engine."""
+        reply = {"generated_text": "".join(self._script(request))}
+        return [reply] if request.path == ROOT else reply
+
+    async def stream(self, client: Client, request: Request, profile: Profile) -> AsyncGenerator[Event, None]:
+        pieces, is_chat = self._script(request), request.path == CHAT
+        if request.path in TGI_ROUTES:
+            token = {"id": 0, "text": "".join(pieces), "logprob": None, "special": False}
+            yield Event(None, {"index": 1, "token": token, "generated_text": token["text"], "details": None})
+            return
+        head = {
+            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": "chat.completion.chunk" if is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": request.fields.get("model"),
+        }
+        for place, piece in enumerate([*pieces, ""]):
+            delta = {"content": piece} if place else {"role": "assistant", "content": piece}
+            said: dict[str, Any] = {"delta": delta} if is_chat else {"text": piece}
+            ending = {"usage": self.usage(request, pieces)} if place == len(pieces) else {}
+            choice = {"index": 0, **said, "logprobs": None, "finish_reason": "stop" if ending else None}
+            yield Event(None, {**head, "choices": [choice], **ending})
+
+
+def linked(backend: Scripted, model: str) -> Link:
+    link = Link(backend.settings)
+    link.backend, link.profile = backend, Profile({model: model}, MAX_CHOICES)
+    return link
+
+
+def canned(text: str, real: Link, request: Request) -> Link:
+    """A link that answers `request` with `text`, in the name of the real link's model."""
+    writes = ENGINE_ROUTES.get(request.path, OTHER).task is Task.GENERATION and request.path != COUNT_TOKENS
+    if not (writes or (request.path in TGI_ROUTES and request.body)):
+        raise InvalidRequest(text)
+    settings = real.settings
+    model = (real.profile and real.profile.served) or settings.served_model_name
+    return linked(Scripted(settings, lambda _: [text]), model or public_name(settings.model_name or "stoker"))
