@@ -94,3 +94,8 @@ async def test_the_readmes_examples_run():
         True,
         True,
     ]
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
+def test_the_handler_page_shows_each_example(path):
+    assert path.read_text().partition('"""\n\n')[2] in (ROOT / "docs/handler.md").read_text()

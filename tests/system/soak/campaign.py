@@ -24,6 +24,8 @@ WORKER_ENV = {
     "PYTHONPATH": ROOT,
     "ENGINE_COMMAND": FAKE_ENGINE,
     "ENGINE_ARGS": f"-m paced --api-key {SECRET}",
+    **{f"{side}_MODEL": side.lower() for side in ("EMBEDDING", "RERANK")},
+    **{f"{side}_ARGS": "-m paced" for side in ("EMBEDDING", "RERANK")},
     "HF_TOKEN": SECRET,
     "MAX_CONCURRENCY": SLOTS,
     "MAX_RESTARTS": 10_000,
@@ -123,9 +125,9 @@ class Campaign:
             target.queue.slow_down()
         else:
             with contextlib.suppress(psutil.Error):  # it may be between two starts
-                for child in target.descendants():
-                    if "paced" in child.cmdline():
-                        child.kill() if fault == "kill the engine" else child.suspend()
+                engines = [child for child in target.descendants() if "paced" in child.cmdline()]
+                for child in self.rng.sample(engines, min(len(engines), self.rng.choice([1, 2, 3]))):
+                    child.kill() if fault == "kill the engine" else child.suspend()
 
     def _note_children(self):
         for worker in self.workers:

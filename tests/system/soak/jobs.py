@@ -6,12 +6,18 @@ PROMPT_MARK, ANSWER_MARK = "private-prompt", "private-answer"
 # What a sound job may fail with, when the engine or the queue fails under it.
 OUTSIDE_CAUSES = {"engine_unavailable", "engine_timeout", "delivery_error"}
 ENGINE_FAULTS = {"drop": "incomplete_stream", "error-event": "engine_error", "reset": "engine_unavailable"}
+EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
 
 
 def make(rng, number):
     if rng.random() < 0.03:
         wrong = [{"prompt": {PROMPT_MARK: 1}}, {}, {"route": "/slots"}, {"prompt": PROMPT_MARK, "n": 0}]
         return rng.choice(wrong)
+    if rng.random() < 0.1:
+        return {"route": EMBEDDINGS, "body": {"input": PROMPT_MARK}}
+    if rng.random() < 0.1:
+        documents = [PROMPT_MARK * count for count in rng.sample(range(1, 9), 4)]
+        return {"route": RERANK, "body": {"query": PROMPT_MARK, "documents": documents, "top_n": 1}}
     tokens, stream = rng.randint(2, 40), rng.random() < 0.6
     fake = {"token": f" {ANSWER_MARK}-{number}-é#", "gap": rng.choice([0, 0.002, 0.005])}
     if stream and (chance := rng.random()) < 0.08:
@@ -48,6 +54,8 @@ def _problem(job, cancelled):
         return f"ended twice: {job.results}"
     if not job.results and not cancelled:
         return "never ended"
+    if job.input.get("route") in (EMBEDDINGS, RERANK):
+        return _retrieval_problem(job) if job.results else None
     body = job.input.get("openai_input", job.input)
     if "fake" not in body:
         refused = not job.results or ("error" in job.results[0] and job.error["status"] in (400, 502))
@@ -76,3 +84,14 @@ def _problem(job, cancelled):
         (choice,) = job.output[0]["choices"]
         complete = choice.get("text", choice.get("message", {}).get("content")) == whole
     return None if complete else f"completed with the wrong text: {job.output}"
+
+
+def _retrieval_problem(job):
+    if "error" in job.results[0]:
+        return None if job.error["type"] in OUTSIDE_CAUSES else f"failed without cause: {job.error}"
+    (reply,), documents = job.output, job.input["body"].get("documents")
+    if documents:
+        right = [result["index"] for result in reply["results"]] == [documents.index(max(documents))]
+    else:
+        right = reply["model"] == "embedding" and len(reply["data"]) == 1
+    return None if right else f"completed with the wrong answer: {reply}"
