@@ -130,9 +130,10 @@ def refusal(survey: Survey, smallest: Fit, fits: Fits, named: Sequence[str]) -> 
         if fits(survey, [first._replace(free=max(first.free - claimed, 0), claimed=claimed), *rest]):
             message += f" The smallest card that would do is {f'{count} x ' * (count > 1)}{size} GB."
             break
-    if survey.others:
-        largest_first = sorted(survey.others.items(), key=lambda other: -other[1])
-        endings = [ending for ending, count in largest_first if fits(_resized(survey, count), gpus)]
+    smaller = {ending: count for ending, count in survey.others.items() if count < survey.weights_bytes}
+    if smaller:
+        largest_first = sorted(smaller, key=lambda ending: -smaller[ending])
+        endings = [ending for ending in largest_first if fits(_resized(survey, smaller[ending]), gpus)]
         listed = f"End MODEL_NAME with one that fits: {', '.join(endings[:20])}." if endings else "None fits."
         message += f" The repository has other quantisations. {listed}"
     if named:

@@ -13,8 +13,8 @@ GGUF_ENDING = re.compile(r"(?:-(\d{5})-of-(\d{5}))?\.gguf$", re.IGNORECASE)
 
 _LINK = re.compile(r"hf://|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/", re.IGNORECASE)
 _REPOSITORY = re.compile(r"(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
-# Any other word after a colon is a quantisation, or a piece of a file's name.
-_COLON_REVISION = re.compile(r":(main|master|[0-9a-f]{7,40}|refs/[\w./-]+)(?=:|$)", re.IGNORECASE)
+# Any other word after a colon is a quantisation, or a piece of a file's name such as a date.
+_COLON_REVISION = re.compile(r":(main|master|(?!\d{8}\b)[0-9a-f]{7,40}|refs/[\w./-]+)(?=:|$)", re.IGNORECASE)
 _AT_REVISION = re.compile(r"^([\w.-]+/[\w.-]+)@(refs/(?:pr|convert)/[\w.-]+|[^/:@]+)")
 _CACHED = re.compile(r"(?:^|/)models--([^/]+)")
 

@@ -48,7 +48,9 @@ class Layout:
     on_cpu: tuple[str, ...] = ()  # regular expressions for the names of tensors that stay in main memory
     cache_on_gpu: bool = True
     shares: tuple[float, ...] = ()  # of the layers, for each GPU; by default as its free memory
-    extra_bytes: int = 0  # adapters, and a draft model
+    extra_bytes: int = 0  # adapters, and a projector that the user has named
+    draft: Survey | None = None  # a second model, which gets a context as large as the first one's
+    rollbacks: int = 0  # for the model's own draft layers: further copies of each recurrent state
 
 
 class Need(NamedTuple):
@@ -78,6 +80,10 @@ class Model:
             raise ValueError("its header gives no layers or no width")
         self._layers = [self._layer(index) for index in range(self._count)]
         self._weights = self._weights_by_layer()
+        draft_layout = Layout(
+            batch=layout.batch, flash_attention=layout.flash_attention, shares=layout.shares
+        )
+        self._draft = Model(layout.draft, draft_layout) if layout.draft and layout.draft.keys else None
         # q8_0 packs 32 elements of a head together.
         packs = all(size % 32 == 0 for size in (*self._head_sizes(""), *self._head_sizes("_swa")))
         self.takes_small_cache = packs and any(layer.keys for layer in self._layers)
@@ -96,12 +102,17 @@ class Model:
             if index < self._count and layout.cache_on_gpu:
                 cache[gpu] += self._cache(self._layers[index], size)
         last = max((gpu for gpu, held in enumerate(weights) if held), default=0)
-        return [
+        needs = [
             Need(held, cache[gpu], self._buffers(size, gpu == last, gpu == 0, len(free) > 1), MARGIN)
             if held
             else Need()
             for gpu, held in enumerate(weights)
         ]
+        drafts = self._draft.needs(size._replace(small_cache=False), free) if self._draft else ()
+        for gpu, draft in enumerate(drafts):
+            both = Need(*map(sum, zip(needs[gpu], draft, strict=True)))
+            needs[gpu] = both._replace(margin=min(both.margin, MARGIN))  # they are one process
+        return needs
 
     def checkpoint_bytes(self, size: Size) -> int:
         """Of one saved copy of a slot's sliding and recurrent layers, which cannot be rewound."""
@@ -116,7 +127,7 @@ class Model:
             tokens = _padded(min(tokens, layer.window + self._batch(size)))
         key, value = ("q8_0", "q8_0") if size.small_cache else (layout.key_type, layout.value_type)
         per_token = layer.keys * ELEMENT_BYTES.get(key, 2) + layer.values * ELEMENT_BYTES.get(value, 2)
-        return round(size.slots * (tokens * per_token + layer.state))
+        return round(size.slots * (tokens * per_token + layer.state * (1 + layout.rollbacks)))
 
     def _batch(self, size: Size) -> int:
         return self._layout.batch or size.context
@@ -129,7 +140,10 @@ class Model:
         floats = 4 * inner + 8 * self._width
         if has_output and not _NO_CACHE.fullmatch(self.architecture):
             tokens = keys.get("tokenizer.ggml.tokens", 0)
-            floats += 2 * (self._most("vocab_size") or (len(tokens) if isinstance(tokens, list) else tokens))
+            words = self._most("vocab_size") or (len(tokens) if isinstance(tokens, list) else tokens)
+            floats += words * (
+                2 if self._layout.batch else 1
+            )  # older builds keep a copy, which a whole context cannot afford
         floats += 2 * context * (4 if pipelined else 1)  # the attention mask
         if not self._layout.flash_attention:
             floats += 2 * context * self._most("attention.head_count")  # the scores, and their softmax
@@ -155,9 +169,12 @@ class Model:
         if not self.is_known:  # every layer gets the largest cache and state that the header could mean
             heads = self._most("attention.head_count_kv") or self._most("attention.head_count")
             key, value = self._head_sizes("")
-            indexed = self._most("attention.indexer.key_length")
-            return _Layer(heads * key + indexed, heads * value, state=self._state())
-        spare = self._most("nextn_predict_layers") + self._most("attention.shared_kv_layers")
+            indexed, passes = self._most("attention.indexer.key_length"), self._most("num_loops") or 1
+            return _Layer((heads * key + indexed) * passes, heads * value * passes, state=self._state())
+        drafting = self._most("nextn_predict_layers")
+        if index >= self._count - drafting and self._layout.rollbacks:
+            return _Layer(*(heads * size for size in self._head_sizes("")))
+        spare = drafting + self._most("attention.shared_kv_layers")
         if index >= self._count - spare or _NO_CACHE.fullmatch(name):
             return _Layer()
         if self._is_recurrent(index, heads):
@@ -177,7 +194,7 @@ class Model:
         return self.architecture in _ALL_RECURRENT or (hybrid and not heads)
 
     def _window(self, index: int) -> int | None:
-        if self.architecture not in _FULL_EVERY:
+        if self.architecture not in _FULL_EVERY or (self.architecture == "exaone4" and self._count != 64):
             return None
         window = self._at("attention.sliding_window", 0, _FIXED_WINDOWS.get(self.architecture, 0))
         if window and self.architecture == "llama4":

@@ -32,7 +32,7 @@ _COMPANION_FOLDER = re.compile(rf"(?:^|/)(?:{_COMPANIONS})(?:[-_](?:heads?|model
 # Whole models carry these words too, so they mark a companion only beside a file that has fewer marks.
 _MTP_WORD = re.compile(r"(?<![a-z0-9])(?<!no-)(?:fast)?mtp(?![a-z0-9])", re.IGNORECASE)
 _COMPANION_WORD = re.compile(
-    rf"(?<![a-z0-9])(?:(?!mtp)(?:{_COMPANIONS})|eagle|assistant|vocab|mtp[-_](?:head|only))(?![a-z0-9])",
+    rf"(?<![a-z0-9])(?:(?!mtp)(?:{_COMPANIONS})|eagle|assistant|vocab|lora|mtp[-_](?:head|only))(?![a-z0-9])",
     re.IGNORECASE,
 )
 _MAX_LISTED = 40

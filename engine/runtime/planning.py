@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 
 from engine import fitting
 from engine.backends.base import Backend
@@ -17,6 +18,9 @@ from utils.errors import BadProjector, FaultyHost, OutOfMemory, StartupError
 log = logging.getLogger("stoker.engine")
 
 MAX_SHRINKS = 2
+_ON_THE_GPU = re.compile(
+    r"cudaMalloc|CUDA( error:)? out of memory|OutOfDeviceMemory|Free memory on|ALLOC_FAILED"
+)
 _DECISIVE = {"engine", "engine_command", "engine_args", "model_name", "model_revision", "lora_adapters"}
 _DECISIVE |= {"max_model_len", "max_concurrency", "gpu_memory_gb", "embedding_model", "rerank_model"}
 
@@ -59,7 +63,7 @@ class Planning:
 
     def verdict(self, error: StartupError) -> StartupError:
         """The error to report once there is no cure."""
-        if isinstance(error, OutOfMemory) and self._shares_a_gpu:
+        if isinstance(error, OutOfMemory) and self._shares_a_gpu and _ON_THE_GPU.search(error.message):
             return FaultyHost(f"Another program holds some of the GPU's memory. {error.message}")
         if isinstance(error, OutOfMemory) and self._planner.shrinks:
             return OutOfMemory(

@@ -8,6 +8,7 @@ from engine.backends.llamacpp import launch as llama_launch
 from engine.fitting import GB, DoesNotFit
 from engine.launch import Flags
 from engine.runtime import machine
+from tests.engine.models.helpers import tiny_llama
 from tests.support import models, sparse
 from tests.support.gpus import driver, planned, script
 from utils.errors import ConfigError, FaultyHost
@@ -189,8 +190,52 @@ def test_caches_in_main_memory_respect_the_containers_limit(model, tmp_path, mon
     assert "LLAMA_ARG_CACHE_RAM" not in planned(model(), 24, LLAMA_ARG_CACHE_RAM=9999).env
 
 
-@pytest.mark.parametrize("flag", ["--chat-template-file", "--mmproj", "--model-draft"])
+@pytest.mark.parametrize("flag", ["--chat-template-file", "--mmproj", "--model-draft", "--lora"])
 def test_a_missing_file_is_named_before_any_download(flag, hub):
     with pytest.raises(ConfigError, match=f"no file 'gone' \\({flag} in ENGINE_ARGS"):
         planned("org/m", ENGINE_ARGS=f"{flag} gone")
     assert not hub.requests
+
+
+def test_a_draft_model_adds_its_weights_and_a_cache_of_the_same_length(model):
+    wishes = {"MAX_CONCURRENCY": 2, "MAX_MODEL_LEN": 8192}
+    main, draft = (planned(model(name), 48, **wishes).fit.need for name in ("qwen3-32b", "qwen2-7b"))
+    both = planned(model("qwen3-32b"), 48, ENGINE_ARGS=f"-md {model('qwen2-7b')}", **wishes).fit.need
+    assert both == (*(a + b for a, b in zip(main[:3], draft[:3], strict=True)), main.margin)
+
+
+def test_a_model_that_will_be_converted_is_shared_out_by_its_layers(hub, tmp_path):
+    with (tmp_path / "sparse").open("wb") as weights:
+        weights.truncate(60 * GB)
+    hub.add("org/m", {**tiny_llama({"num_hidden_layers": 64}), "model.safetensors": tmp_path / "sparse"})
+    assert planned("org/m", "2x24").slots and planned("org/m", 24, ENGINE_ARGS="-ngl 20").slots
+
+
+def test_ollama_refuses_a_split_model_before_its_download(hub, model):
+    first = model(file="split/m-Q4_0.gguf", shards=3)
+    hub.add("org/m", {path.name: path for path in first.parent.iterdir()})
+    with pytest.raises(ConfigError, match="does not load a split GGUF"):
+        planned("org/m", 24, ENGINE="ollama")
+
+
+@pytest.mark.parametrize(
+    ("given", "mode"),
+    [("--no-mmap", "none"), ("--mlock", "mmap+mlock"), ("--mlock --no-mmap", "mlock"), ("-dio", "dio")],
+)
+def test_replaced_flags_are_translated_only_for_a_build_that_needs_it(model, given, mode):
+    old, new = (
+        planned(model(), ENGINE_COMMAND=script("engine", f"echo {said}"), ENGINE_ARGS=given).command
+        for said in ("", "--load-mode")
+    )
+    assert set(given.split()) <= set(old) - set(new) and Flags(new).value("--load-mode") == mode
+
+
+@pytest.mark.parametrize(
+    "env", [{"ENGINE_ARGS": "--rpc 127.0.0.1:1"}, {"GGML_CUDA_ENABLE_UNIFIED_MEMORY": 1}]
+)
+def test_memory_elsewhere_is_not_refused(model, env):
+    assert Flags(planned(model("llama-70b"), 24, **env).command).number("-ngl") == 999
+
+
+def test_a_stated_gpu_can_be_picked_by_its_device(model):
+    assert [gpu.free / GB for gpu in planned(model(), "24,48", ENGINE_ARGS="-dev CUDA1").fit.gpus] == [48]

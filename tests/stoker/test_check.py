@@ -16,7 +16,7 @@ from stoker.cli import main
 from tests.engine.models.helpers import tiny_llama
 from tests.support import models, sparse
 from tests.support.gpus import driver
-from tests.support.worker import ROOT
+from tests.support.worker import ROOT, STOKER, run
 from utils.settings.environ import SettingsGroup
 
 DOTENV = "# mine\nMODEL_NAME=org/m\nSERVED_MODEL_NAME=módel\nMAX_MODEL_LEN=4096\n"
@@ -105,6 +105,7 @@ def test_with_a_running_server_there_is_no_command(check):
         ({"ENGINE_COMMAND": "/no/such/program"}, "ENGINE_COMMAND"),
         ({"ENDPOINT_TYPE": "lb"}, "MODEL_NAME"),
         ({"ENGINE_ARGS": "--chat-template-file gone.jinja"}, "gone.jinja"),
+        ({"ENGINE_ARGS": "-m gone.gguf"}, "gone.gguf"),
         ({"ENGINE": "ollama", "ENGINE_ARGS": "--chat-template-file gone.jinja"}, "gone.jinja"),
         ({"ENGINE": "vllm", "CUSTOM_CHAT_TEMPLATE": "./gone.jinja"}, "gone.jinja"),
     ],
@@ -229,3 +230,16 @@ def test_a_model_that_cannot_be_converted_is_named_without_its_weights(check, hu
     result = check(MODEL_NAME="org/odd")
     assert result.exit_code == 1 and "OddForCausalLM" in result.stderr
     assert "model.safetensors" not in hub.downloaded
+
+
+def test_a_model_that_the_user_lets_spill_is_not_said_to_fit(check, large):
+    assert check("--gpu", "16", **large, ENGINE_ARGS="--fit on").stdout.startswith(
+        "It runs partly on the CPU"
+    )
+
+
+async def test_what_a_handlers_programs_print_stays_out_of_the_json(tmp_path):
+    (tmp_path / "handler.py").write_text("import os\nos.system('echo hi')\nhandler = print")
+    assert json.loads((await run([*STOKER, "check", "--json"], {"MODEL_NAME": models.demo_gguf()})).stdout)[
+        "fits"
+    ]

@@ -80,6 +80,8 @@ async def test_an_engine_that_is_too_old_says_so_before_the_download(env, hub, t
             file.write(bytes([200]))
     hub.add("org/m", {"m.gguf": path})
     hub.hold_from = MB
+    no_device = "ggml_cuda_init: failed to initialize CUDA: no CUDA-capable device is detected"
+    env["ENGINE_COMMAND"] = before(models.llama_server(), f"echo {no_device}")  # as a CUDA build says here
     for name in ("org/m", path):  # on disk, the engine's own start finds it out
         _, (job,) = await failed_start({**env, "MODEL_NAME": name})
         assert re.search("the engine is too old.*newer BASE_IMAGE", job.error["message"]), job.error
@@ -93,6 +95,18 @@ async def test_a_model_from_the_hub_passes_that_trial_and_starts(env, hub):
             r"Fitted to 2\.0 GB: (\d) slots of 8,192 tokens; weights 0\.1 \+ .* GB", worker.log()
         )
         assert starts(worker.log()) == [(int(fitted), int(fitted) * 8192)]
+
+
+async def test_a_header_that_could_not_be_read_is_fitted_after_the_download(env, hub):
+    hub.add("org/m", {"m.gguf": models.demo_gguf()})
+    hub.cuts = 3
+    async with queue_worker({**env, "MODEL_NAME": "org/m", "GPU_MEMORY_GB": 1.6}) as worker:
+        assert "not fitted" in worker.log() and starts(worker.log()) == [(1, 8192)]
+
+
+async def test_flags_that_a_newer_engine_has_replaced_still_start_it(env):
+    async with queue_worker({**env, "ENGINE_ARGS": "--no-mmap --mlock", "MAX_MODEL_LEN": 256}) as worker:
+        assert await answers(worker)
 
 
 async def test_an_engine_that_runs_out_of_memory_starts_smaller_and_remembers(env):
@@ -135,6 +149,8 @@ async def test_running_out_of_memory_beside_another_program_takes_no_job(env):
     env |= {"ENGINE_COMMAND": script("engine", "echo 'cudaMalloc failed: out of memory'; exit 1")}
     log, taken = await failed_start({**env, **driver((9000, 24576))})
     assert taken == [] and "Another program holds" in log
+    env |= {"ENGINE_COMMAND": script("engine", "echo 'failed to allocate CPU buffer'; exit 137")}
+    assert (await failed_start({**env, **driver((9000, 24576))}))[1]
 
 
 async def test_a_projector_that_the_engine_lacks_leaves_text_served(env, tmp_path):

@@ -19,6 +19,8 @@ from utils.settings import Settings, shell
         "-c 8 \\ --jinja",
         "-c 8 \\--jinja",
         "-c 8  # the context\n--jinja",
+        "-c 8 #small\n--jinja; echo done",
+        "cd build && export A=1; ./llama-server -c 8 --jinja",
         "./build/bin/llama-server -c 8 --jinja",
         "$ CUDA_VISIBLE_DEVICES=0 nohup llama-server -c $SIZE --jinja > log 2>&1 &",
         'llama serve -c "${SIZE}" --jinja | tee log',

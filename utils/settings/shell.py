@@ -9,11 +9,11 @@ _ASSIGNMENT = re.compile(r"[A-Z_][A-Z0-9_]*=")
 # A web form turns the line break after a backslash into a space, or drops it.
 _CONTINUATION = re.compile(r"\\[ \t]*\r?\n|(?<!\S)\\(?=\s|--|$)")
 _PIECE = re.compile(
-    rf"""(?P<joint>{_CONTINUATION.pattern})|(?P<gap>\s+)|(?P<comment>(?<!\S)\#(?=\s).*)|'(?P<single>[^']*)'"""
-    r"""|"(?P<double>(?:\\[\s\S]|[^"\\])*)"|\\(?P<escaped>.)|(?P<bare>[^\s'"\\]+)|(?P<open>.)"""
+    rf"""(?P<joint>{_CONTINUATION.pattern})|(?P<gap>\s+)|(?P<comment>(?<!\S)\#.*)|'(?P<single>[^']*)'"""
+    r"""|"(?P<double>(?:\\[\s\S]|[^"\\])*)"|\\(?P<escaped>.)|(?P<end>;(?!\S))|(?P<bare>(?:[^\s'"\\;]|;(?=\S))+)|(?P<open>.)"""
 )
 _IN_QUOTES = re.compile(r"""\\([$`"\\\n])|\$\w+|\$\{\w+\}""")
-_ENDS_THE_COMMAND = re.compile(r"&|&&|\||;|[12&]?>.*")
+_ENDS_THE_COMMAND = re.compile(r"&|&&|\|\|?|[12&]?>.*")
 
 
 def arguments(value: Any) -> Any:
@@ -27,19 +27,24 @@ def variables(text: str) -> dict[str, str]:
 
 
 def _command(text: str) -> tuple[dict[str, str], list[str]]:
-    words = _words(text)
+    """The first command that runs an engine, else the first of all."""
+    commands = _commands(text)
     assigned: dict[str, str] = {}
-    while words and (words[0] in ("$", "export", "env", "exec", "nohup") or _ASSIGNMENT.match(words[0])):
-        name, equals, value = words.pop(0).partition("=")
-        assigned |= {name: value} if equals else {}
-    if words and _PROGRAM.fullmatch(words[0]):
-        runs_module = "python" in words.pop(0).rpartition("/")[2] and words[:1] == ["-m"]
-        del words[: 2 if runs_module else words[:1] in (["serve"], ["server"])]
-    return assigned, words
+    for words in commands:
+        while words and (words[0] in ("$", "export", "env", "exec", "nohup") or _ASSIGNMENT.match(words[0])):
+            name, equals, value = words.pop(0).partition("=")
+            assigned |= {name: value} if equals else {}
+        if words and _PROGRAM.fullmatch(words[0]):
+            runs_module = "python" in words.pop(0).rpartition("/")[2] and words[:1] == ["-m"]
+            return assigned, words[2 if runs_module else words[:1] in (["serve"], ["server"]) :]
+        if words[:1] and words[0].startswith("-"):
+            return assigned, words
+    return assigned, commands[0]
 
 
-def _words(text: str) -> list[str]:
+def _commands(text: str) -> list[list[str]]:
     words: list[str] = []
+    commands = [words]
     in_word = False
     for piece in _PIECE.finditer(text):
         kind = piece.lastgroup or ""
@@ -49,9 +54,11 @@ def _words(text: str) -> list[str]:
         if kind in ("joint", "gap", "comment"):
             in_word = in_word and kind == "joint"
             continue
+        if kind == "end" or (kind == "bare" and not in_word and words and _ENDS_THE_COMMAND.fullmatch(said)):
+            commands.append(words := [])
+            in_word = False
+            continue
         if kind == "bare":
-            if not in_word and words[-1:] and _ENDS_THE_COMMAND.fullmatch(said):
-                break
             said = os.path.expandvars(said if in_word else os.path.expanduser(said))
         elif kind == "double":
             said = _IN_QUOTES.sub(
@@ -60,4 +67,4 @@ def _words(text: str) -> list[str]:
         words += [] if in_word else [""]
         words[-1] += said
         in_word = True
-    return words
+    return commands

@@ -10,6 +10,7 @@ CAUSES = (
     (Cause.PROJECTOR, r"unknown projector type|failed to load multimodal model"),
     (Cause.MODEL, r"failed to open GGUF|invalid magic|failed to load model"),
 )
+NOTES = (r"ggml_cuda_init: failed to initialize",)  # the engine goes on, with the CPU
 _QUOTES_A_JOB = re.compile(r"got exception|error: |[Ff]ailed to parse|error parsing|Unsupported pattern")
 _CRASH = re.compile(
     r"(^|\s[EW] )(CUDA error|ggml_|\S*GGML_ASSERT|\S+: GGML_ASSERT|SIG[A-Z]+: |fatal error: )"

@@ -1,5 +1,6 @@
 """llama-server's command, sized to the memory that it will have."""
 
+import contextlib
 import dataclasses
 import logging
 import os
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from engine import fitting, models
 from engine.backends.llamacpp import probe
-from engine.backends.llamacpp.options import Options
+from engine.backends.llamacpp.options import OLD_LOAD_FLAGS, Options
 from engine.fitting import Fit
 from engine.launch import LOOPBACK, Launch, Planner, adapter_sources
 from engine.models import survey as surveys
@@ -36,6 +37,8 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
     if not planner.fetching:
         options.check_files()
     program = planner.program("llama-server", package="llama.cpp")
+    if options.flags.has(*OLD_LOAD_FLAGS) and planner.once("load", lambda: probe.has_load_mode(program)):
+        options.use_load_mode()
     named = options.named_model()
     name = named or planner.model_name()
     gpus, sees_none = _gpus(program, options, planner)
@@ -50,9 +53,10 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
 
     weights = None if named else planner.weights(name, gguf=True)
     if weights and not survey.keys:  # it was not looked at before its download, or could not be
-        survey = surveys.of_disk(weights.path) if planner.task else _brief(weights.path)
+        is_sized = (gpus or planner.task) and weights.path.is_file()
+        survey = surveys.of_disk(weights.path, weights.projector) if is_sized else _brief(weights.path)
         _suit_to_task(name, survey, options, planner.task)
-        fit = _fit(survey, options, [], sees_none, planner) if not gpus else fit
+        fit = _fit(survey, options, gpus, sees_none, planner) if survey.keys else fit
     own = ["-m", str(weights.path)] if weights else []
     if weights and weights.projector and not options.flags.has("--no-mmproj"):
         own += options.default("MMPROJ", weights.projector)
@@ -60,7 +64,7 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
     # Without -np the slots share one context, and when that fills every running request fails.
     own += options.default("N_PARALLEL", fit.slots)
     own += options.default("CTX_SIZE", fit.slots * (fit.context or 0))
-    own += [] if options.wishes(settings, survey).may_spill else options.default("N_GPU_LAYERS", 999)
+    own += [] if options.lets_engine_place_layers() else options.default("N_GPU_LAYERS", 999)
     own += options.default("JINJA")
     if fit.small_cache:
         own += [*options.default("CACHE_TYPE_K", "q8_0"), *options.default("CACHE_TYPE_V", "q8_0")]
@@ -81,6 +85,8 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
 def _gpus(program: list[str], options: Options, planner: Planner) -> tuple[list[Gpu], bool]:
     """The GPUs that the engine will use, and whether it sees none of those that the machine has."""
     settings, machine = planner.settings, planner.machine
+    if options.wants_cpu() and planner.dry_run:
+        log.info("ENGINE_ARGS keeps the model on the CPU, so there is nothing to fit.")
     if planner.fetching or options.wants_cpu():
         return [], False
     imagined = planner.dry_run and settings.gpu_memory_gb
@@ -93,7 +99,13 @@ def _gpus(program: list[str], options: Options, planner: Planner) -> tuple[list[
         [listed.gpus[name] for name in chosen if name in listed.gpus] or [*listed.gpus.values()]
     )
     gpus = planner.gpus(measured)
+    if settings.gpu_memory_gb:  # stated GPUs are known only by their numbers
+        gpus = [gpu for gpu in gpus if gpu.name in re.findall(r"\d+", ",".join(chosen))] or gpus
     main = options.number("MAIN_GPU") or 0
+    if gpus and main >= len(gpus):
+        raise ConfigError(
+            f"--main-gpu {main} in ENGINE_ARGS is not accepted: the last GPU is {len(gpus) - 1}."
+        )
     on_one = options.value("SPLIT_MODE") == "none" or planner.task
     return gpus[main : main + 1] if on_one else gpus, sees_none
 
@@ -131,6 +143,8 @@ def _survey(name: str, program: list[str], planner: Planner, has_gpu: bool) -> S
 def _named_survey(options: Options, planner: Planner, has_gpu: bool) -> Survey:
     """For a model that the engine's own options name, and that the engine may fetch itself."""
     if path := options.value("MODEL"):
+        if planner.dry_run and not (planner.settings.engine_command or os.path.isfile(path)):
+            raise ConfigError(f"There is no file {path!r} (--model in ENGINE_ARGS, or LLAMA_ARG_MODEL).")
         return surveys.of_disk(Path(path)) if has_gpu or planner.dry_run else _brief(Path(path))
     if has_gpu and (repository := options.value("HF_REPO")):
         file = options.flags.value("-hff", "--hf-file") or options.env.get("LLAMA_ARG_HF_FILE")
@@ -149,7 +163,8 @@ def _brief(path: Path) -> Survey:
 def _fit(survey: Survey, options: Options, gpus: list[Gpu], sees_none: bool, planner: Planner) -> Fit:
     sources = adapter_sources(planner.settings).values() if gpus else ()
     adapter_bytes = sum(planner.survey(source, gguf=True, adapter=True).weights_bytes for source in sources)
-    wishes, layout = options.wishes(planner.settings, survey), options.layout(survey, adapter_bytes)
+    wishes = options.wishes(planner.settings, survey)
+    layout = options.layout(survey, adapter_bytes, _draft(options, planner) if gpus else None)
     usual = planner.slots(on_gpu=2) if sees_none else planner.slots()
     fit = fitting.fit(
         survey, layout, wishes._replace(beside=bool(planner.task)), gpus, usual, planner.shrinks
@@ -158,6 +173,15 @@ def _fit(survey: Survey, options: Options, gpus: list[Gpu], sees_none: bool, pla
         warning = "--ctx-size is divided among %d slots. MAX_MODEL_LEN sets it per request."
         planner.once(warning, lambda: log.warning(warning, fit.slots))
     return fit
+
+
+def _draft(options: Options, planner: Planner) -> Survey | None:
+    if path := options.value("SPEC_DRAFT_MODEL"):
+        return surveys.of_disk(Path(path))
+    with contextlib.suppress(ConfigError):  # the engine fetches it, by rules of its own
+        if repository := options.value("SPEC_DRAFT_HF_REPO"):
+            return planner.survey(repository, gguf=True, adapter=True)
+    return None
 
 
 def _environment(options: Options, fit: Fit, planner: Planner) -> dict[str, str]:

@@ -10,6 +10,7 @@ PATTERNS = Patterns(
         (Cause.TEMPLATE, r"chat template parsing error|failed to parse (the )?chat template"),
         (Cause.ADAPTER, r"failed to (load|apply) lora"),
     ),
+    notes=ggml_log.NOTES,
     load=(r"(main|srv +\w+): model loaded|listening on http",),
     error=(
         r"exiting due to (model loading|HTTP server) error|load_model: failed to load model",

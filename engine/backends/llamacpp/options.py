@@ -42,11 +42,17 @@ _SPELLINGS = {
     "CPU_MOE": "-cmoe --cpu-moe",
     "SWA_FULL": "--swa-full",
     "SPEC_DRAFT_MODEL": "-md --model-draft --spec-draft-model",
+    "SPEC_DRAFT_HF_REPO": "-hfd -hfrd --hf-repo-draft --spec-draft-hf",
+    "SPEC_TYPE": "--spec-type",
+    "SPEC_DRAFT_N_MAX": "--spec-draft-n-max",
+    "RPC": "--rpc",
     "CHAT_TEMPLATE_FILE": "--chat-template-file",
 }
 _FILES = ("CHAT_TEMPLATE_FILE", "MMPROJ", "SPEC_DRAFT_MODEL")
+OLD_LOAD_FLAGS = ("--mmap", "--no-mmap", "--mlock", "-dio", "--direct-io", "-ndio", "--no-direct-io")
 _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
 _RANK_POOLING = 4
+_AUTO_SLOTS, _DRAFTED_TOKENS = 4, 3  # llama-server's own defaults
 _NO = ("0", "off", "false", "disabled")
 
 
@@ -85,10 +91,23 @@ class Options:
             if (path := self.value(name)) and not os.path.isfile(path):
                 flag = next(flag for flag in _SPELLINGS[name].split() if flag.startswith("--"))
                 raise ConfigError(f"There is no file {path!r} ({flag} in ENGINE_ARGS, or LLAMA_ARG_{name}).")
+        if missing := next((path for path in self.adapters() if not os.path.isfile(path)), None):
+            raise ConfigError(f"There is no file {missing!r} (--lora in ENGINE_ARGS).")
+
+    def adapters(self) -> list[str]:
+        listed = ",".join(self.flags.values("--lora", "--lora-scaled")).split(",")
+        return [re.sub(r":-?[\d.]+$", "", path) for path in listed if path]
+
+    def lets_engine_place_layers(self) -> bool:
+        return self.value("N_GPU_LAYERS") == "auto" or self.value("FIT") not in (None, *_NO)
 
     def wishes(self, settings: Settings, survey: Survey) -> Wishes:
         longest, total = survey.number("context_length"), self.number("CTX_SIZE")
-        slots = self.number("N_PARALLEL") or settings.max_concurrency
+        slots = (
+            _AUTO_SLOTS
+            if self.value("N_PARALLEL") == "-1"
+            else self.number("N_PARALLEL") or settings.max_concurrency
+        )
         named = {
             "MAX_CONCURRENCY": settings.max_concurrency,
             "MAX_MODEL_LEN": settings.max_model_len,
@@ -103,7 +122,9 @@ class Options:
             survey.number("context_length") if total == 0 else total,
             longest,
             self.has("CACHE_TYPE_K") or self.has("CACHE_TYPE_V") or self.value("FLASH_ATTN") in _NO,
-            self.value("N_GPU_LAYERS") == "auto" or self.value("FIT") not in (None, *_NO),
+            self.lets_engine_place_layers()
+            or self.has("RPC")
+            or "GGML_CUDA_ENABLE_UNIFIED_MEMORY" in self.env,
             tuple(name for name, given in named.items() if given),
         )
 
@@ -120,8 +141,9 @@ class Options:
         """Whether each input is read in one batch, as an embedding model or a reranker needs."""
         return self.task(survey) in (Task.EMBEDDING, Task.RERANK) or self.has("POOLING")
 
-    def layout(self, survey: Survey, adapter_bytes: int) -> Layout:
-        files = (self.value("MMPROJ"), self.value("SPEC_DRAFT_MODEL"), self.flags.value("--lora"))
+    def layout(self, survey: Survey, adapter_bytes: int, draft: Survey | None) -> Layout:
+        files = (self.value("MMPROJ"), *self.adapters())
+        drafts_itself = "mtp" in (self.value("SPEC_TYPE") or "")
         shares = re.findall(r"\d+\.?\d*", self.value("TENSOR_SPLIT") or "")
         return Layout(
             self.value("CACHE_TYPE_K") or "f16",
@@ -134,7 +156,18 @@ class Options:
             not (self.flags.has("-nkvo", "--no-kv-offload") or self.env.get("LLAMA_ARG_KV_OFFLOAD") in _NO),
             tuple(map(float, shares)),
             adapter_bytes + sum(os.path.getsize(path) for path in files if path and os.path.isfile(path)),
+            draft,
+            (self.number("SPEC_DRAFT_N_MAX") or _DRAFTED_TOKENS) if drafts_itself else 0,
         )
+
+    def use_load_mode(self) -> None:
+        """Current builds have one flag in the place of these three, and refuse them."""
+        unmapped, locked, direct = (
+            self.flags.has(*names.split()) for names in ("--no-mmap", "--mlock", "-dio --direct-io")
+        )
+        self.flags.words = [word for word in self.flags.words if word not in OLD_LOAD_FLAGS]
+        mode = "+".join(["mmap"] * (not unmapped) + ["mlock"] * locked) or "none"
+        self.flags.words += self.flags.unless_given("--load-mode -lm", "dio" if direct else mode)
 
     def tensors_on_cpu(self) -> tuple[str, ...]:
         patterns = [_EXPERTS] if self.is_on("CPU_MOE") else []

@@ -52,6 +52,10 @@ def too_old_for(program: Sequence[str], stub: Path) -> str | None:
     return found[1] if found and found[0] is Cause.TOO_OLD else None
 
 
+def has_load_mode(program: Sequence[str]) -> bool:
+    return "--load-mode" in _run([*program, "--help"], dict(os.environ))
+
+
 def _run(command: Sequence[str], env: dict[str, str]) -> str:
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     try:

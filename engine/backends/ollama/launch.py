@@ -43,6 +43,8 @@ def plan(planner: Planner) -> tuple[Launch, Origin]:
     fit = sizing.fit(planner.model_name(), load_options(settings), planner)
     planner.keep(fit)
     origin = _origin(planner, template)
+    if fit.gpus and not fit.need and origin.weights and origin.weights.path.is_file():
+        fit = sizing.fit(planner.model_name(), load_options(settings), planner, origin.weights)
     if template and not origin.weights:
         raise ConfigError(
             f"{_TEMPLATE_FLAG} in ENGINE_ARGS needs a GGUF: {origin.name} brings its own template."

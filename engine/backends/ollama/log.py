@@ -3,11 +3,12 @@
 import logging
 import re
 
-from engine.backends.common.ggml_log import CAUSES, Redactor
+from engine.backends.common.ggml_log import CAUSES, NOTES, Redactor
 from engine.runtime.diagnosis import Cause, Patterns
 
 PATTERNS = Patterns(
     causes=(*CAUSES, (Cause.MEMORY, r"requires more system memory")),
+    notes=NOTES,
     load=(r'msg="Listening on ',),
     error=(
         r"^Error: (listen tcp |unknown (flag|command)|mkdir |could not create directory)|INFO exited: ollama",

@@ -8,6 +8,7 @@ from typing import Any
 from engine import fitting
 from engine.backends.ollama import store
 from engine.launch import Planner, whole_number
+from engine.models import Weights
 from engine.models import survey as surveys
 from engine.models.needs import Layout
 from engine.models.store import read_json
@@ -15,11 +16,15 @@ from engine.models.survey import Survey
 from utils.errors import ConfigError
 
 
-def fit(name: str, options: dict[str, Any], planner: Planner) -> fitting.Fit:
-    """`options` are those of the load."""
+def fit(name: str, options: dict[str, Any], planner: Planner, weights: Weights | None = None) -> fitting.Fit:
+    """`options` are those of the load. `weights` are read if nothing was learnt before their download."""
     settings, env = planner.settings, {} if planner.task else dict(os.environ)
     gpus = [] if options.get("num_gpu") == 0 else planner.gpus()[: 1 if planner.task else None]
     survey = planner.once(("ollama", name), lambda: _survey(name, planner)) if gpus else Survey()
+    if weights and not survey.keys and gpus:
+        survey = surveys.of_disk(weights.path, weights.projector)
+    if (survey.keys.get("split.count") or 1) > 1:
+        raise store.split_refusal(name)
     if planner.text_only:
         survey = dataclasses.replace(survey, projector_bytes=0)
     slots = settings.max_concurrency or whole_number(env.get("OLLAMA_NUM_PARALLEL"))

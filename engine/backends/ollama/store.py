@@ -102,10 +102,14 @@ def write_import(store: Path, name: str, weights: Weights, template: str, config
 
 def refuse_shards(name: str, weights: Weights) -> None:
     if (found := GGUF_ENDING.search(weights.path.name)) and int(found[2] or 1) > 1:
-        raise ConfigError(
-            f"Cannot use {name!r} (MODEL_NAME): Ollama does not load a split GGUF. "
-            "Use ENGINE=llama.cpp, or join the shards with `llama-gguf-split --merge`."
-        )
+        raise split_refusal(name)
+
+
+def split_refusal(name: str) -> ConfigError:
+    return ConfigError(
+        f"Cannot use {name!r} (MODEL_NAME): Ollama does not load a split GGUF. "
+        "Use ENGINE=llama.cpp, or join the shards with `llama-gguf-split --merge`."
+    )
 
 
 def _layer(store: Path, kind: str, content: Path | bytes) -> dict[str, Any]:

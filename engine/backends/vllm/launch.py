@@ -8,12 +8,12 @@ import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from engine.backends.vllm import flags, sizing, variables
 from engine.backends.vllm.options import Options
 from engine.fitting import FIRST_CONTEXT
 from engine.launch import LOOPBACK, Launch, Planner
-from engine.models import Weights
 from engine.models.store import read_json
 from engine.models.survey import Survey
 from engine.runtime.machine import Gpu
@@ -49,7 +49,7 @@ def plan(planner: Planner, default_slots: int) -> Launch:
         options.number("max-num-seqs") or settings.max_concurrency or default_slots >> 2 * planner.shrinks
     )
     slots = min(settings.max_concurrency or sequences, sequences)
-    gpus = planner.gpus()[:1] if planner.task else _used(planner.gpus(), options)
+    gpus = planner.gpus()[:1] if planner.task else _used(planner.gpus(), options, survey.keys)
     fit = sizing.fit(survey, options, gpus, slots, settings.max_model_len, beside=bool(planner.task))
     planner.keep(fit)
     weights = None if fetched_by_vllm else planner.weights(name, gguf=False)
@@ -78,7 +78,8 @@ def plan(planner: Planner, default_slots: int) -> Launch:
     if planner.shrinks > 1 or (planner.shrinks and (settings.max_concurrency or options.has("max-num-seqs"))):
         own += options.default("enforce-eager")  # CUDA graphs take memory too
     own += options.default("max-num-seqs", sequences)
-    own += _parallelism(options, 1 if planner.task else planner.machine.usable_gpus, weights)
+    config = survey.keys or (read_json(weights.path / "config.json") if weights else {})
+    own += _parallelism(options, 1 if planner.task else planner.machine.usable_gpus, config)
     own += _adapters(options, planner.adapters(gguf=False))
 
     model = str(weights.path) if weights else name
@@ -129,35 +130,40 @@ def _fetches_itself(name: str, options: Options, env: Mapping[str, str]) -> bool
     return bool(elsewhere) or modelscope or options.value("load-format") in _OWN_DOWNLOADS
 
 
-def _parallelism(options: Options, gpus: int, weights: Weights | None) -> list[str]:
-    """Split the model over every GPU that the other kinds of parallelism leave, as far as it divides."""
-    if options.has("tensor-parallel-size"):
-        return []
-    stages, copies = options.number("pipeline-parallel-size"), options.number("data-parallel-size")
-    free = gpus // (stages or 1) // (copies or 1)
-    if free < 2:
-        return []
-    config = read_json(weights.path / "config.json") if weights else {}
+def _split(options: Options, gpus: int, config: Mapping[str, Any]) -> tuple[int, int]:
+    """The GPUs that the other kinds of parallelism leave, and how many of them the model divides among."""
+    free = (
+        gpus // (options.number("pipeline-parallel-size") or 1) // (options.number("data-parallel-size") or 1)
+    )
     heads = (config.get("text_config") or config).get("num_attention_heads") or free
-    size = max(count for count in range(1, free + 1) if heads % count == 0)
+    return free, max((count for count in range(1, free + 1) if heads % count == 0), default=1)
+
+
+def _parallelism(options: Options, gpus: int, config: Mapping[str, Any]) -> list[str]:
+    free, size = _split(options, gpus, config)
+    if options.has("tensor-parallel-size") or free < 2:
+        return []
     if size < free:
         log.warning(
-            "Only %d of %d GPUs are used, since the model's %d attention heads must divide among them. "
+            "Only %d of %d GPUs are used, since the model's attention heads must divide among them. "
             "Set PIPELINE_PARALLEL_SIZE to use them all.",
             size,
             free,
-            heads,
         )
     return ["--tensor-parallel-size", str(size)]
 
 
-def _used(gpus: list[Gpu], options: Options) -> list[Gpu]:
-    """All of them, unless the user has said how many."""
-    if not (count := options.number("tensor-parallel-size")):
-        return gpus
-    for flag in ("pipeline-parallel-size", "data-parallel-size"):
-        count *= options.number(flag) or 1
-    return gpus[:count]
+def _used(gpus: list[Gpu], options: Options, config: Mapping[str, Any]) -> list[Gpu]:
+    count = options.number("tensor-parallel-size") or _split(options, len(gpus), config)[1]
+    count *= options.number("pipeline-parallel-size") or 1
+    count *= options.number("data-parallel-size") or 1
+    if count <= len(gpus) or not gpus:
+        return gpus[:count]
+    if options.has("nnodes") or options.value("distributed-executor-backend") == "ray":
+        return []  # the other GPUs are on other machines
+    raise ConfigError(
+        f"vLLM's parallel sizes ask for {count} GPUs, and it has {len(gpus)}. Lower TENSOR_PARALLEL_SIZE."
+    )
 
 
 def _adapters(options: Options, adapters: Mapping[str, Path]) -> list[str]:

@@ -54,7 +54,8 @@ def fit(
 ) -> fitting.Fit:
     """vLLM gives its cache whatever the weights leave, so only weights that leave nothing are refused."""
     # These change the weights as they load, or keep some of them elsewhere.
-    unknown = ("quantization", "cpu-offload-gb", "offload-group-size", "kv-cache-memory-bytes")
+    unknown = ["cpu-offload-gb", "offload-group-size", "kv-cache-memory-bytes"]
+    unknown += [] if survey.keys.get("quantization_config") else ["quantization"]
     if not (gpus and survey.tensors) or any(options.value(flag) not in (None, "0") for flag in unknown):
         return fitting.Fit(slots, context, gpus=tuple(gpus))
     share = _UTILISATION
@@ -63,21 +64,41 @@ def fit(
     stored_as = (survey.keys.get("torch_dtype"), survey.keys.get("dtype"))
     halved = "float32" in stored_as and options.value("dtype") not in ("float", "float32")
 
+    least_cache = max((context or 0) * _token_bytes(survey.keys, options), 1)
+
     def need(survey: Survey, gpus: Sequence[Gpu]) -> Need:
         weights = survey.weights_bytes // (2 if halved else 1) * (options.number("data-parallel-size") or 1)
         if beside:
             return Need(weights, _SIDE_CACHE, _BUFFERS, MARGIN)
         fixed = Need(weights, 0, _BUFFERS * len(gpus), round(sum(gpu.total * (1 - share) for gpu in gpus)))
-        return fixed._replace(cache=max(sum(gpu.free for gpu in gpus) - sum(fixed), 0))
+        return fixed._replace(cache=max(sum(gpu.free for gpu in gpus) - sum(fixed), least_cache))
 
     def fits(survey: Survey, gpus: Sequence[Gpu]) -> bool:
-        needed = need(survey, gpus)
-        return needed.cache > 0 and sum(needed) <= sum(gpu.free for gpu in gpus)
+        return sum(need(survey, gpus)) <= sum(gpu.free for gpu in gpus)
 
     result = fitting.Fit(slots, context, need=need(survey, gpus), gpus=tuple(gpus))
     if not fits(survey, gpus):
-        raise fitting.refusal(survey, result, fits, ())
+        raise fitting.refusal(survey, result, fits, ["MAX_MODEL_LEN"] if least_cache > 1 else [])
     return result
+
+
+def _token_bytes(config: dict[str, Any], options: Options) -> int:
+    """Of one token in a plain cache. 0 where the layers may take less, so that no refusal is wrong."""
+    kinds = config.get("layer_types") or ["full_attention"]
+    slides = config.get("sliding_window") and config.get("use_sliding_window") is not False
+    unusual = any(re.search("lora_rank|mamba|ssm|hybrid|linear|chunk|attn_", key) for key in config)
+    if (
+        slides
+        or unusual
+        or set(kinds) != {"full_attention"}
+        or options.value("kv-cache-dtype") not in (None, "auto")
+    ):
+        return 0
+    try:
+        head = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+        return 4 * int(config["num_hidden_layers"]) * int(config["num_key_value_heads"]) * int(head)
+    except (KeyError, TypeError, ValueError, ZeroDivisionError):
+        return 0
 
 
 def shared_utilisation(fit: fitting.Fit, *, beside: bool) -> float | None:

@@ -72,7 +72,9 @@ def foresee(ref: Reference, folder: Path, weights: dict[str, int]) -> Survey:
     block, block_bytes = gguf.GGML_QUANT_SIZES[
         gguf.GGMLQuantizationType[ref.quant.upper() or recipe.default_type]
     ]
-    return Survey(keys, {"all": sum(weights.values()) // stored_bytes * block_bytes // block})
+    layers = max(int(keys.get(f"{recipe.architecture}.block_count", 1)), 1)
+    layer_bytes = sum(weights.values()) // stored_bytes * block_bytes // block // layers
+    return Survey(keys, {f"blk.{index}.all": layer_bytes for index in range(layers)})
 
 
 def convert(reference: dict[str, Any], folder: str, target: str) -> None:

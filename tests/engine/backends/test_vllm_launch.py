@@ -343,3 +343,25 @@ def test_a_side_model_gets_a_small_share_and_none_of_the_main_models_variables(m
     )
     assert (side.value("--runner"), side.value("--dtype"), main.value("--dtype")) == ("pooling", None, "half")
     assert [flags.value("--gpu-memory-utilization") for flags in (side, main)] == ["0.100", "0.750"]
+
+
+LAYERS = {"num_hidden_layers": 64, "num_attention_heads": 40, "num_key_value_heads": 8, "head_dim": 128}
+
+
+@pytest.mark.parametrize(
+    ("config", "env", "said"),
+    [
+        (
+            {"quantization_config": {"quant_method": "awq"}},
+            {"QUANTIZATION": "awq", "GPU_MEMORY_GB": "16"},
+            "needs 18.6",
+        ),
+        (LAYERS, {"MAX_MODEL_LEN": "32768", "GPU_MEMORY_GB": "24"}, "cache 8.0 .* less in MAX_MODEL_LEN"),
+        (LAYERS, {"GPU_MEMORY_GB": "3x8"}, r"8.0 \+ 8.0 GB is free"),
+        (LAYERS, {"GPU_MEMORY_GB": "80", "ENGINE_ARGS": "-tp 2"}, "ask for 2 GPUs, and it has 1"),
+    ],
+)
+def test_what_would_stop_vllm_after_the_download_is_refused_before(hub, tmp_path, config, env, said):
+    publish(hub, tmp_path, **config)
+    with pytest.raises(ConfigError, match=said):
+        planned(1, MODEL_NAME="org/m", **env)

@@ -100,3 +100,14 @@ def test_an_unknown_architecture_is_counted_on_the_safe_side(name, tmp_path, cap
     unknown = planned(sparse.write(tmp_path / "new.gguf", "novel", *rest), 141, **wishes)
     assert unknown.fit.need.cache >= planned(sparse.model(tmp_path, name), 141, **wishes).fit.need.cache
     assert "does not know the architecture novel" in caplog.text
+
+
+def test_layers_that_run_twice_and_a_small_exaone_have_a_full_cache(tmp_path):
+    _, keys, *rest = sparse.MODELS["llama-8b"]
+
+    def cache(architecture, **more):
+        path = sparse.write(tmp_path / "m.gguf", architecture, keys | more, *rest)
+        return Model(survey.of_disk(path), Layout()).needs(Size(1, 8192), [1])[0].cache
+
+    assert cache("novel", num_loops=2) == 2 * cache("llama")
+    assert cache("exaone4", **{"attention.sliding_window": 512}) == cache("llama")

@@ -30,5 +30,13 @@ def test_a_line_gives_its_cause(line, kind, cause):
     assert cause in error.message.partition("Likely cause:")[2].partition("Its last output")[0]
 
 
+def test_a_gpu_that_llama_cpp_did_without_is_not_the_cause_of_a_later_failure():
+    lines = [
+        "ggml_cuda_init: failed to initialize CUDA: no CUDA-capable device is detected",
+        "error: invalid argument: -x",
+    ]
+    assert "unknown flag" in diagnose("The engine", 1, lines, PATTERNS).message
+
+
 def test_the_kernels_killer_means_memory_and_other_silence_no_cause():
     assert [type(diagnose("The engine", code, [], PATTERNS)) for code in (-9, 1)] == [OutOfMemory, HostError]
