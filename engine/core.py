@@ -47,7 +47,7 @@ class _Engine:
             if (job := scope.current.get()) and not job.ended:
                 checked.scope = job
             if checked.path == MODELS:
-                outputs = exchange.listing(engines.links)
+                outputs = exchange.listing(engines.links, checked.model)
             else:
                 link = link if own_answer is None else canned(own_answer, link, checked)
                 outputs = exchange.outputs(link, checked)

@@ -46,6 +46,7 @@ class Job:
         self.id = str(raw.get("id"))
         self.shape = Shape(raw.get("input"), pool.settings)
         self._log_content = pool.settings.log_content
+        self._first = self._last = None  # of its outputs
 
     def __enter__(self) -> "Job":
         return self
@@ -120,6 +121,7 @@ class Job:
                         output = self._as_event(output)
                     if self._log_content:
                         log.info("job %s output: %r", self.id, output)
+                    self._first, self._last = self._first or output, output
                     self.scope.delivering = True
                     try:
                         yield output
@@ -142,7 +144,7 @@ class Job:
 
     def error_event(self, error: StokerError) -> Any:
         """The output that tells a stream's reader of a failure, in the stream's own form."""
-        return dialect_errors.event(self.shape, error, self.pool.settings)
+        return dialect_errors.event(self.shape, error, self.pool.settings, (self._first, self._last))
 
     def _in_dialect(self, handler: Handler) -> AsyncGenerator[Any, None]:
         """The handler itself only ever speaks the engine's dialect."""

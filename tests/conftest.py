@@ -10,6 +10,7 @@ from tests.support.net import serve
 from tests.support.worker import llama_cpp
 from utils.settings import ServerSettings, Settings
 
+pytest.register_assert_rewrite("tests.system.conformance")
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
 

@@ -105,13 +105,27 @@ class ContextOverflow(InvalidRequest):
             )
         else:
             message += f"your prompt has {prompt_tokens} tokens."
-        error = cls(f"{message} Shorten the request or raise MAX_MODEL_LEN.")
+        error = cls(f"{message} {cls.advice(limit, prompt_tokens)}")
         error.limit, error.prompt_tokens = limit, prompt_tokens
         return error
+
+    @classmethod
+    def advice(cls, limit: int, prompt_tokens: int | None) -> str:
+        """With the words by which LangChain and Claude Code know that they must shorten a conversation."""
+        too_long = f"; prompt is too long: {prompt_tokens} tokens > {limit} maximum" if prompt_tokens else ""
+        return f"Shorten the request or raise MAX_MODEL_LEN ({cls.type}{too_long})."
 
 
 class Unsupported(InvalidRequest):
     type = "unsupported_parameter"
+
+
+class TemplateRefusal(InvalidRequest):
+    """The model's chat template will not take the conversation as it stands."""
+
+
+class ToolSchemaRefusal(InvalidRequest):
+    """The engine cannot read or compile a tool's schema as it stands."""
 
 
 class InvalidRoute(InvalidRequest):

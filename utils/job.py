@@ -9,7 +9,18 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from utils import jsonio, prompts
 from utils.errors import InvalidRequest, first_mistake
-from utils.routes import CHAT, COMPLETIONS, GENERATE, GENERATE_STREAM, OTHER, ROUTES, TGI_ROUTES, Dialect
+from utils.routes import (
+    CHAT,
+    COMPLETIONS,
+    GENERATE,
+    GENERATE_STREAM,
+    MODELS,
+    ONE_MODEL,
+    OTHER,
+    ROUTES,
+    TGI_ROUTES,
+    Dialect,
+)
 from utils.settings import Settings
 
 _YES = ("1", "on", "t", "true", "y", "yes")  # the texts that pydantic reads as true
@@ -49,7 +60,7 @@ class Shape:
         """The route, or the one that a `prompt` or `messages` job goes to; empty for any other job."""
         given = self.fields.get("prompt") if self.fields.get("messages") is None else self.fields["messages"]
         if self.route or given is None:
-            return self.route
+            return MODELS if self.route.startswith(ONE_MODEL) else self.route
         return CHAT if _is_messages(given) or _is_yes(self.fields.get("apply_chat_template")) else COMPLETIONS
 
     @property

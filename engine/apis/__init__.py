@@ -1,11 +1,13 @@
-"""/v1/messages and /v1/responses on top of chat, where an engine's own route would drop part of a job."""
+"""/v1/messages and /v1/responses on top of chat, so that they mean the same on every engine."""
 
 import contextlib
 import dataclasses
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Collection
 from typing import Any
 
-from engine.apis import messages, responses
+from engine.apis import messages, messages_reply, responses, responses_reply
+from engine.apis.responses_tools import Toolbox
+from engine.backends.common import turns
 from engine.calls.client import END
 from engine.calls.request import Request, check
 from utils.errors import IncompleteStream
@@ -16,19 +18,41 @@ ROUTES = (MESSAGES, COUNT_TOKENS, RESPONSES)
 
 
 class Bridge:
-    """One request to one of ROUTES. Translate and stream `chat`, and hand its chunks to a method here."""
+    """One request to one of ROUTES. Translate and stream `chat`, and hand its chunks to a method here.
 
-    def __init__(self, request: Request) -> None:
-        api = responses if request.path == RESPONSES else messages
-        self._writer = api.Writer({**request.fields, "model": request.model or request.fields.get("model")})
-        body = {**api.as_chat(request.fields), "stream_options": {"include_usage": True}}
-        if request.path == COUNT_TOKENS:  # chat counts a prompt only by reading it
-            body["max_tokens"] = 1
-        self.chat = dataclasses.replace(request, path=CHAT, body=body, stream=True)
+    `reads` are the types of chat parts that the model takes beside text, if that is known.
+    """
+
+    def __init__(self, request: Request, reads: Collection[str] | None = None) -> None:
+        given = {name: value for name, value in request.fields.items() if value is not None}
+        shown, is_response = (
+            {**given, "model": request.model or given.get("model")},
+            request.path == RESPONSES,
+        )
+        self._writer: messages_reply.Writer | responses_reply.Writer
+        if is_response:
+            body = responses.as_chat(given, toolbox := Toolbox())
+            self._writer = responses_reply.Writer(shown, toolbox)
+        else:
+            body, self._writer = messages.as_chat(given), messages_reply.Writer(shown)
+        body["messages"] = turns.merged(
+            turns.tidied(body["messages"], reads, "input" if is_response else "messages")
+        )
+        if body["messages"][-1]["role"] == "assistant" and "tool_calls" not in body["messages"][-1]:
+            body |= {"continue_final_message": True, "add_generation_prompt": False}
+        # A message's first event holds the prompt's tokens.
+        early = {"continuous_usage_stats": True} if request.stream and not is_response else {}
+        body["stream_options"] = {"include_usage": True, **early}
+        if counts_only := request.path == COUNT_TOKENS:
+            body["max_tokens"] = 1  # for an engine that counts a prompt only by reading it
+        self.chat = dataclasses.replace(
+            request, path=CHAT, body=body, stream=True, names_stop=not is_response, counts_only=counts_only
+        )
+        self.prompt_tokens = 0
         check(self.chat)
 
     async def events(self, chunks: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
-        finish_reason = None
+        ending: dict[str, Any] = {}
         usage: dict[str, Any] = {}
         async with contextlib.aclosing(chunks):
             async for chunk in chunks:
@@ -36,15 +60,13 @@ class Bridge:
                     continue
                 usage = chunk.data.get("usage") or usage
                 for choice in chunk.data.get("choices") or ():
-                    finish_reason = choice.get("finish_reason") or finish_reason
-                    delta = choice["delta"]
-                    thought = delta.get("reasoning") or delta.get("reasoning_content")
-                    text, calls = delta.get("content"), delta.get("tool_calls") or ()
-                    for event in self._writer.add(thought, text, calls):
+                    ending = choice if choice.get("finish_reason") else ending
+                    for event in self._writer.add(choice, usage):
                         yield Event(event["type"], event)
-        if finish_reason is None:
+        if not ending:
             raise IncompleteStream("The engine's stream ended early, with no finish reason.")
-        for event in self._writer.end(finish_reason, usage):
+        self.prompt_tokens = usage.get("prompt_tokens", 0)
+        for event in self._writer.end(ending, usage):
             yield Event(event["type"], event)
 
     async def reply(self, chunks: AsyncGenerator[Event, None]) -> dict[str, Any]:

@@ -1,150 +1,175 @@
-"""Anthropic's Messages API to and from chat."""
+"""A request to Anthropic's Messages API as one to chat."""
 
-import contextlib
-import uuid
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator
 from typing import Any
 
+from engine.apis.common import described, function, object_of, refuse
 from engine.backends.common import fields
+from engine.backends.common.turns import text_part
+from engine.calls.request import require
 from utils import jsonio
 from utils.errors import Unsupported
 
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+# These concern Anthropic's billing, routing and caching, or have its servers edit the history.
+_SKIPPED = (
+    "metadata",
+    "service_tier",
+    "speed",
+    "inference_geo",
+    "diagnostics",
+    "cache_control",
+    "context_management",
+)
+# Claude Code begins its system prompt with a line that differs each time, which would defeat the cache.
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
+_FILE_FIELDS: dict[str, Any] = dict.fromkeys(
+    ("path", "file_text", "old_str", "new_str", "insert_text"), "string"
+)
+_FILE_FIELDS |= {"insert_line": "integer", "view_range": {"type": "array", "items": {"type": "integer"}}}
+_FILE_COMMANDS = ["view", "create", "str_replace", "insert"]
+# Tools that the client runs, and whose schemas only Anthropic's models know, by the beginning of their type.
+_BUILT_IN = {
+    "bash": ("Run a shell command.", object_of(command="string", restart="boolean")),
+    "text_editor": (
+        "View, create or edit a text file.",
+        object_of("command", "path", command={"enum": _FILE_COMMANDS}, **_FILE_FIELDS),
+    ),
+    "memory": (
+        "Keep notes in files under /memories.",
+        object_of(
+            "command",
+            command={"enum": [*_FILE_COMMANDS, "delete", "rename"]},
+            old_path="string",
+            new_path="string",
+            **_FILE_FIELDS,
+        ),
+    ),
+}
 
 
 def as_chat(body: dict[str, Any]) -> dict[str, Any]:
-    chat = dict(body)
-    fields.rename(chat, "stop_sequences", "stop")
-    with fields.reading("messages", "system"):
-        system = [{"role": "system", "content": chat.pop("system")}] if chat.get("system") else []
-        chat["messages"] = [turn for message in [*system, *body["messages"]] for turn in _turns(message)]
-    with fields.reading("tools", "tool_choice", "thinking", "output_config"):
-        chat["tools"] = [_tool(tool) for tool in body.get("tools") or ()]
-        if choice := body.get("tool_choice"):
-            named = {"type": "function", "function": {"name": choice.get("name")}}
-            chat["tool_choice"] = _TOOL_CHOICES.get(choice["type"], named)
-            chat["parallel_tool_calls"] = not choice.get("disable_parallel_tool_use")
-        if thinking := chat.pop("thinking", None):
-            chat["chat_template_kwargs"] = {"enable_thinking": thinking["type"] != "disabled"}
-        if wanted := output_format(body):
-            chat["response_format"] = {"type": "json_schema", "json_schema": wanted}
+    refuse(body, "a worker runs no tools of its own", "mcp_servers", "container")
+    given = body.get("messages")
+    require("messages", isinstance(given, list) and bool(given), "a list of one or more messages")
+    chat = {name: value for name, value in body.items() if name not in _SKIPPED}
+    with fields.reading("stop_sequences"):
+        if stops := chat.pop("stop_sequences", None):
+            chat["stop"] = [text_part(stop)["text"] for stop in fields.listed(stops)]
+    with fields.reading("system"):
+        system = [_BILLING_LINE.sub("", block["text"]) for block in _blocks(chat.pop("system", ""))]
+        chat["messages"] = [{"role": "system", "content": "\n".join(filter(None, system))}]
+    with fields.reading("messages"):
+        chat["messages"] += [turn for message in body["messages"] for turn in _turns(message)]
+    with fields.reading("tools"):
+        chat["tools"] = [made for tool in body.get("tools", ()) if (made := _tool(tool))]
+    with fields.reading("tool_choice"):
+        if choice := chat.pop("tool_choice", None):
+            chat |= _choice(choice, body.get("tools", []), chat["tools"])
+    with fields.reading("thinking", "output_config"):
+        config, thinking = chat.pop("output_config", {}), chat.pop("thinking", {})
+        if thinking:
+            wanted = {"enable_thinking": thinking["type"] != "disabled"}
+            chat["chat_template_kwargs"] = wanted | body.get("chat_template_kwargs", {})
+        if thinking.get("budget_tokens"):
+            chat["thinking_budget_tokens"] = thinking["budget_tokens"]
+        if config.get("effort") and thinking.get("type") != "disabled":
+            chat["reasoning_effort"] = fields.EFFORTS.get(config["effort"], config["effort"])
+        if form := chat.pop("output_format", None) or config.get("format"):
+            chat["response_format"] = {
+                "type": "json_schema",
+                "json_schema": {"name": "answer", "schema": form["schema"]},
+            }
     return chat
 
 
-def output_format(body: dict[str, Any]) -> Any:
-    config = body.get("output_config")
-    return (config.get("format") if isinstance(config, dict) else None) or body.get("output_format")
+def _tool(tool: dict[str, Any]) -> dict[str, Any] | None:
+    """None for a tool that runs on Anthropic's servers or drives a screen."""
+    kind = re.sub(r"_\d+$", "", tool.get("type") or "custom")
+    if kind in _BUILT_IN:
+        return function(tool["name"], *_BUILT_IN[kind])
+    if kind != "custom" and "input_schema" not in tool:
+        return None
+    examples = (
+        tool.get("input_examples")
+        and f"Examples of its input: {jsonio.dumps(tool['input_examples']).decode()}"
+    )
+    description = "\n".join(filter(None, (tool.get("description"), examples)))
+    return function(tool["name"], description, tool["input_schema"], strict=tool.get("strict"))
 
 
-def _tool(tool: dict[str, Any]) -> dict[str, Any]:
-    if "input_schema" not in tool:
-        raise Unsupported(
-            "Each of `tools` needs an `input_schema`: this engine has no built-in tools.", param="tools"
-        )
-    function = {
-        "name": tool["name"],
-        "description": tool.get("description", ""),
-        "parameters": tool["input_schema"],
+def _choice(choice: dict[str, Any], given: list[Any], offered: list[Any]) -> dict[str, Any]:
+    kind, names = choice["type"], [tool["function"]["name"] for tool in offered]
+    is_skipped = (
+        kind == "tool"
+        and choice["name"] not in names
+        and choice["name"] in (one.get("name") for one in given)
+    )
+    if is_skipped or (kind == "any" and given and not offered):
+        raise Unsupported("`tool_choice` forces a hosted tool, and a worker runs none.", param="tool_choice")
+    word = (
+        {"type": "function", "function": {"name": choice["name"]}} if kind == "tool" else _TOOL_CHOICES[kind]
+    )
+    return {
+        "tool_choice": word,
+        **({"parallel_tool_calls": False} if choice.get("disable_parallel_tool_use") else {}),
     }
-    return {"type": "function", "function": function}
 
 
 def _turns(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Each tool result is a turn of its own, ahead of the rest of its message."""
+    if message["role"] not in ("user", "assistant", "system"):
+        raise ValueError
     turn: dict[str, Any] = {"role": message["role"], "content": []}
     for block in _blocks(message["content"]):
         if block["type"] == "tool_result":
-            parts = [_part(inner) for inner in _blocks(block.get("content") or "")]
-            yield {"role": "tool", "tool_call_id": block["tool_use_id"], "content": _plain(parts)}
+            parts = [text_part("The tool failed.")] * bool(block.get("is_error")) + _parts(
+                block.get("content") or ""
+            )
+            yield {"role": "tool", "tool_call_id": block["tool_use_id"], "content": parts}
         elif block["type"] == "tool_use":
-            call = fields.tool_call(block["id"], block["name"], jsonio.dumps(block["input"]).decode())
+            call = fields.tool_call(block["id"], block["name"], jsonio.dumps(block.get("input", {})).decode())
             turn.setdefault("tool_calls", []).append(call)
         elif block["type"] == "thinking":
-            turn["reasoning_content"] = block["thinking"]
-        elif block["type"] != "redacted_thinking":
-            turn["content"].append(_part(block))
-    if turn["content"] or "tool_calls" in turn:
-        yield {**turn, "content": _plain(turn["content"])}
-
-
-def _plain(parts: list[dict[str, Any]]) -> Any:
-    """Text alone becomes a string, which every chat template can read."""
-    return "\n".join(part["text"] for part in parts) if all(p["type"] == "text" for p in parts) else parts
+            turn["reasoning_content"] = turn.get("reasoning_content", "") + block["thinking"]
+        elif block["type"] != "redacted_thinking":  # which is encrypted
+            turn["content"] += _parts([block])
+    if turn["content"] or len(turn) > 2:
+        yield turn
 
 
 def _blocks(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if not isinstance(content, str | list):
+        raise TypeError
+    return [text_part(content)] if isinstance(content, str) else content
 
 
-def _part(block: dict[str, Any]) -> dict[str, Any]:
-    if block["type"] != "image":
-        return block
-    source = block["source"]
-    return {
-        "type": "image_url",
-        "image_url": source.get("url") or f"data:{source['media_type']};base64,{source['data']}",
-    }
+def _parts(content: Any) -> list[dict[str, Any]]:
+    return [part for block in _blocks(content) for part in _parts_of(block)]
 
 
-class Writer:
-    """Turns chat chunks into events. After the last, `reply` is the whole message."""
-
-    def __init__(self, body: dict[str, Any]) -> None:
-        self._blocks: list[dict[str, Any]] = []
-        self._started = False
-        self._arguments = ""
-        self.reply: dict[str, Any] = {
-            "id": f"msg_{uuid.uuid4().hex}",
-            "type": "message",
-            "role": "assistant",
-            "model": body.get("model"),
-            "content": self._blocks,
-            "stop_reason": None,
-            "stop_sequence": None,
-            "usage": {"input_tokens": 0, "output_tokens": 0},  # chat counts only at the end
-        }
-
-    def add(self, thought: str | None, text: str | None, calls: Sequence[Any]) -> Iterator[dict[str, Any]]:
-        if not self._started:
-            self._started = True
-            yield {"type": "message_start", "message": {**self.reply, "content": []}}
-        for kind, piece, extra in (("thinking", thought, {"signature": ""}), ("text", text, {})):
-            if piece:
-                if not self._blocks or self._blocks[-1]["type"] != kind:
-                    yield from self._open({"type": kind, kind: "", **extra})
-                self._blocks[-1][kind] += piece
-                yield self._event("delta", delta={"type": f"{kind}_delta", kind: piece})
-        for call in calls:
-            if name := call["function"].get("name"):
-                yield from self._open({"type": "tool_use", "id": call.get("id"), "name": name, "input": {}})
-            if piece := call["function"].get("arguments"):
-                self._arguments += piece
-                yield self._event("delta", delta={"type": "input_json_delta", "partial_json": piece})
-
-    def end(self, finish_reason: str, counts: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        yield from self._close()
-        ending = {"stop_reason": _STOP_REASONS.get(finish_reason, "end_turn"), "stop_sequence": None}
-        usage = {
-            "input_tokens": counts.get("prompt_tokens", 0),
-            "output_tokens": counts.get("completion_tokens", 0),
-        }
-        self.reply |= {**ending, "usage": usage}
-        yield {"type": "message_delta", "delta": ending, "usage": usage}
-        yield {"type": "message_stop"}
-
-    def _open(self, block: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        yield from self._close()
-        self._blocks.append(dict(block))
-        yield self._event("start", content_block=block)
-
-    def _close(self) -> Iterator[dict[str, Any]]:
-        if self._arguments:
-            with contextlib.suppress(ValueError):  # cut short
-                self._blocks[-1]["input"] = jsonio.loads(self._arguments)
-            self._arguments = ""
-        if self._blocks:
-            yield self._event("stop")
-
-    def _event(self, step: str, **rest: Any) -> dict[str, Any]:
-        return {"type": f"content_block_{step}", "index": len(self._blocks) - 1, **rest}
+def _parts_of(block: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    kind, source = block["type"], block.get("source")
+    if kind == "text":
+        yield text_part(block["text"])
+    elif kind == "image" and source and source["type"] != "file":
+        url = source.get("url") or f"data:{source['media_type']};base64,{source['data']}"
+        yield {"type": "image_url", "image_url": {"url": url}}
+    elif kind == "search_result":
+        yield from (text_part(f"{block['title']} ({source}):"), *_parts(block["content"]))
+    elif kind in ("document", "image"):
+        yield from (text_part(block[name]) for name in ("title", "context") if block.get(name))
+        if block["source"]["type"] in ("text", "content"):
+            yield from _parts(block["source"].get("content") or block["source"].get("data", ""))
+        else:
+            yield {
+                "type": "file",
+                "file": {
+                    "file_data": "data:{media_type};base64,{data}".format_map(
+                        {"media_type": "", "data": "", **block["source"]}
+                    )
+                },
+            }
+    else:
+        yield text_part(described(block))

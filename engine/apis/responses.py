@@ -1,156 +1,170 @@
-"""OpenAI's Responses API to and from chat."""
+"""A request to OpenAI's Responses API as one to chat."""
 
-import copy
-import itertools
-import time
-import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
+from engine.apis.common import described, refuse
+from engine.apis.responses_tools import Toolbox, flat_name
 from engine.backends.common import fields
+from engine.backends.common.turns import text_part
+from engine.calls.request import require
+from utils import jsonio
 from utils.errors import Unsupported
 
-CUT_SHORT: dict[str, Any] = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+# These concern OpenAI's storage, billing, caching and hosted tools, or have its servers edit the history.
+_SKIPPED = (
+    *("store", "metadata", "client_metadata", "service_tier", "access_programs", "storage_routing", "image"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "safety_identifier", "user"),
+    *("max_tool_calls", "truncation", "context_management", "background_options", "stream_options"),
+)
+_TRANSLATED = (
+    "input",
+    "instructions",
+    "tools",
+    "tool_choice",
+    "text",
+    "reasoning",
+    "include",
+    "top_logprobs",
+)
+_LOGPROBS = "message.output_text.logprobs"
+# A call that the client ran -> its field that holds the arguments. Its result's type ends in `_output`.
+_CALLS = {
+    "function_call": "arguments",
+    "custom_tool_call": "input",
+    "local_shell_call": "action",
+    "shell_call": "action",
+    "apply_patch_call": "operation",
+    "tool_search_call": "arguments",
+}
+_RESULTS = (*(f"{kind}_output" for kind in _CALLS), "tool_search_output")
 
 
-def as_chat(body: dict[str, Any]) -> dict[str, Any]:
-    chat = dict(body)
-    for name in ("previous_response_id", "conversation", "background", "prompt"):
-        if body.get(name):
-            raise Unsupported(f"`{name}` is not supported: a worker keeps nothing between jobs.", param=name)
+def as_chat(body: dict[str, Any], toolbox: Toolbox) -> dict[str, Any]:
+    """Fills `toolbox` with the tools that the request and its history offer."""
+    refuse(
+        body,
+        "a worker keeps nothing between jobs",
+        "previous_response_id",
+        "conversation",
+        "background",
+        "prompt",
+    )
+    refuse(body, "a worker has no moderation model", "moderation")
+    given = body.get("input", "" if body.get("instructions") else None)
+    require(
+        "input",
+        isinstance(given, str) or (isinstance(given, list) and bool(given)),
+        "a text, or a list of items",
+    )
+    chat = {name: value for name, value in body.items() if name not in (*_SKIPPED, *_TRANSLATED)}
     fields.rename(chat, "max_output_tokens", "max_tokens")
-    with fields.reading("input"):
-        given = chat.pop("input")
-        turns = chat["messages"] = []
-        if instructions := chat.pop("instructions", None):
-            turns.append({"role": "system", "content": instructions})
-        for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
-            _add(turns, item)
-    with fields.reading("tools", "tool_choice", "text"):
-        chat["tools"] = [_tool(tool) for tool in body.get("tools") or ()]
-        if isinstance(choice := body.get("tool_choice"), dict):
-            chat["tool_choice"] = {"type": "function", "function": {"name": choice["name"]}}
-        if wanted := (chat.pop("text", None) or {}).get("format"):
-            chat["response_format"] = wanted
+    with fields.reading("tools"):
+        for tool in body.get("tools", ()):
+            toolbox.add(tool)
+    settings = {name: body.get(name) or {} for name in ("reasoning", "text")}
+    with fields.reading("input", "instructions"):
+        items = [{"role": "user", "content": given}] if isinstance(given, str) else list(given or ())
+        if _kind(items[-1]) in ("item_reference", "compaction_trigger"):
+            message = f"`input` ends in an {_kind(items[-1])} item, but a worker keeps nothing between jobs."
+            raise Unsupported(f'{message} Send "store": false, and whole items.', param="input")
+        chat["messages"] = [{"role": "system", "content": _content(body.get("instructions", ""))}]
+        for item in items:
+            _configure(item, toolbox, settings)
+            chat["messages"] += _turns(item)
+    chat["tools"] = list(toolbox.functions.values())
+    with fields.reading("tool_choice"):
+        if "tool_choice" in body:
+            chat["tool_choice"] = toolbox.choice(body["tool_choice"])
+    with fields.reading("text", "reasoning", "include"):
+        if effort := settings["reasoning"].get("effort"):
+            chat["reasoning_effort"] = fields.EFFORTS.get(effort, effort)
+        if form := settings["text"].get("format"):
+            spec = {name: form[name] for name in ("name", "schema") if name in form}
+            is_schema = form["type"] == "json_schema"
+            chat["response_format"] = {"type": form["type"]} | (
+                {"json_schema": {"name": "answer", **spec}} if is_schema else {}
+            )
+        if body.get("top_logprobs") or _LOGPROBS in body.get("include", ()):
+            chat |= {"logprobs": True, "top_logprobs": body.get("top_logprobs", 0)}
     return chat
 
 
-def _tool(tool: dict[str, Any]) -> dict[str, Any]:
-    if tool["type"] != "function":
-        raise Unsupported(
-            "`tools` may hold only functions: this engine has no built-in tools.", param="tools"
-        )
-    return {
-        "type": "function",
-        "function": {k: tool[k] for k in ("name", "description", "parameters") if tool.get(k)},
-    }
+def _kind(item: dict[str, Any]) -> str:
+    return str(
+        item.get("type") or ("item_reference" if item.keys() <= {"id", "type"} and item["id"] else "message")
+    )
 
 
-def _add(turns: list[dict[str, Any]], item: dict[str, Any]) -> None:
-    kind = item.get("type", "message")
+def _configure(item: dict[str, Any], toolbox: Toolbox, settings: dict[str, Any]) -> None:
+    """Some items change what the request offers and asks for."""
+    if _kind(item) in ("additional_tools", "tool_search_output"):
+        for tool in item["tools"]:
+            toolbox.add(tool)
+    elif _kind(item) == "configuration_update":
+        settings |= {name: item[name] for name in settings if item.get(name)}
+        update = item.get("tools") or {}
+        known = dict(toolbox.functions)
+        for reference in [None] if "replace" in update else update.get("remove") or ():
+            toolbox.remove(reference)
+        for entry in (*(update.get("replace") or ()), *(update.get("add") or ())):
+            if "definition" in entry:
+                toolbox.add(entry["definition"])
+            elif (
+                name := flat_name(entry["reference"].get("name", ""), entry["reference"].get("namespace"))
+            ) in known:
+                toolbox.functions[name] = known[name]
+
+
+def _turns(item: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    kind, call_id = _kind(item), item.get("call_id")
     if kind == "message":
-        turns.append({"role": item["role"], "content": _content(item["content"])})
-    elif kind == "function_call_output":
-        turns.append({"role": "tool", "tool_call_id": item["call_id"], "content": _content(item["output"])})
-    elif kind == "function_call":
-        if not turns or turns[-1]["role"] != "assistant":
-            turns.append({"role": "assistant", "content": ""})
-        call = fields.tool_call(item["call_id"], item["name"], item["arguments"])
-        turns[-1].setdefault("tool_calls", []).append(call)
-    elif kind != "reasoning":
-        raise Unsupported(
-            f"`input` holds an item of type {str(kind)[:40]!r}, which this engine cannot read.", param="input"
+        if item["role"] not in ("user", "assistant", "system", "developer"):
+            raise ValueError
+        yield {"role": item["role"], "content": _content(item["content"])}
+    elif kind == "reasoning":
+        if thought := "\n".join(part["text"] for part in item.get("content") or item.get("summary") or ()):
+            yield {"role": "assistant", "content": "", "reasoning_content": thought}
+    elif kind in _CALLS and (call_id or kind == "function_call"):
+        name, given = (
+            flat_name(item.get("name") or kind.removesuffix("_call"), item.get("namespace")),
+            item[_CALLS[kind]],
         )
+        if kind != "function_call":
+            given = jsonio.dumps({"input": given} if kind == "custom_tool_call" else given).decode()
+        yield {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [fields.tool_call(item["call_id"], name, given)],
+        }
+    elif kind in _RESULTS and (call_id or kind == "local_shell_call_output"):
+        is_said = kind in ("function_call_output", "custom_tool_call_output", "local_shell_call_output")
+        found = (
+            {"tools": [tool.get("name") for tool in item["tools"]]} if kind == "tool_search_output" else {}
+        )
+        content = _content(item["output"]) if is_said else described({**item, **found})
+        yield {"role": "tool", "tool_call_id": call_id or item["id"], "content": content}
+    elif kind in ("item_reference", "compaction"):  # only OpenAI can look it up, or decrypt it
+        yield {"role": "user", "content": "[An earlier part of the conversation is not available.]"}
+    elif kind not in ("additional_tools", "configuration_update", "compaction_trigger"):
+        is_models = kind.endswith("_call") or kind in ("program", "mcp_approval_request")
+        yield {"role": "assistant" if is_models else "user", "content": described({**item, "type": kind})}
 
 
 def _content(content: Any) -> Any:
-    kinds = {"input_text": "text", "output_text": "text", "input_image": "image_url"}
-    if isinstance(content, str):
-        return content
-    return [{**part, "type": kinds.get(part["type"], part["type"])} for part in content]
+    if isinstance(content, dict):  # some clients give a tool's result as the object that it is
+        return jsonio.dumps(content).decode()
+    return content if isinstance(content, str) else list(map(_part, content))
 
 
-class Writer:
-    """Turns chat chunks into events. After the last, `reply` is the whole response."""
-
-    def __init__(self, body: dict[str, Any]) -> None:
-        self._items: list[dict[str, Any]] = []
-        self._numbers = itertools.count()
-        self._started = False
-        echoed = ("model", "instructions", "max_output_tokens", "temperature", "top_p", "metadata")
-        self.reply: dict[str, Any] = {
-            "id": f"resp_{uuid.uuid4().hex}",
-            "object": "response",
-            "created_at": int(time.time()),
-            "status": "in_progress",
-            "output": self._items,
-            "tools": body.get("tools") or [],
-            "tool_choice": body.get("tool_choice") or "auto",
-            "parallel_tool_calls": body.get("parallel_tool_calls") is not False,
-            **{name: body.get(name) for name in echoed},
-            **dict.fromkeys(("error", "incomplete_details", "usage")),
-        }
-
-    def add(self, thought: str | None, text: str | None, calls: Sequence[Any]) -> Iterator[dict[str, Any]]:
-        if not self._started:
-            self._started = True
-            yield from (self._event(step, response=self.reply) for step in ("created", "in_progress"))
-        yield from self._write("reasoning", "reasoning_text", thought)
-        yield from self._write("message", "output_text", text)
-        for call in calls:
-            if name := call["function"].get("name"):
-                yield from self._open("function_call", call_id=call.get("id"), name=name, arguments="")
-            if piece := call["function"].get("arguments"):
-                self._items[-1]["arguments"] += piece
-                yield self._within("function_call_arguments.delta", delta=piece)
-
-    def end(self, finish_reason: str, counts: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        ending = CUT_SHORT if finish_reason == "length" else {"status": "completed"}
-        yield from self._close(ending["status"])
-        cached = counts.get("prompt_tokens_details") or {}
-        usage = {
-            "input_tokens": counts.get("prompt_tokens", 0),
-            "output_tokens": counts.get("completion_tokens", 0),
-            "total_tokens": counts.get("total_tokens", 0),
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0, **cached},
-            "output_tokens_details": {"reasoning_tokens": 0},
-        }
-        self.reply |= {**ending, "usage": usage}
-        yield self._event(ending["status"], response=self.reply)
-
-    def _write(self, kind: str, part_kind: str, piece: str | None) -> Iterator[dict[str, Any]]:
-        if not piece:
-            return
-        if not self._items or self._items[-1]["type"] != kind:
-            own: dict[str, Any] = {"role": "assistant"} if kind == "message" else {"summary": []}
-            yield from self._open(kind, content=[], **own)
-            part = {"type": part_kind, "text": "", **({"annotations": []} if kind == "message" else {})}
-            self._items[-1]["content"].append(part)
-            yield self._within("content_part.added", content_index=0, part=part)
-        self._items[-1]["content"][0]["text"] += piece
-        yield self._within(f"{part_kind}.delta", content_index=0, delta=piece, logprobs=[])
-
-    def _open(self, kind: str, **rest: Any) -> Iterator[dict[str, Any]]:
-        yield from self._close("completed")
-        self._items.append(
-            {"id": f"{kind}_{uuid.uuid4().hex}", "type": kind, "status": "in_progress", **rest}
-        )
-        yield self._within("output_item.added", item=self._items[-1])
-
-    def _close(self, status: str) -> Iterator[dict[str, Any]]:
-        for item in self._items[-1:]:
-            for part in item.get("content", ()):
-                yield self._within(f"{part['type']}.done", content_index=0, text=part["text"], logprobs=[])
-                yield self._within("content_part.done", content_index=0, part=part)
-            if "arguments" in item:
-                yield self._within(
-                    "function_call_arguments.done", name=item["name"], arguments=item["arguments"]
-                )
-            item["status"] = status
-            yield self._within("output_item.done", item=item)
-
-    def _within(self, step: str, **rest: Any) -> dict[str, Any]:
-        return self._event(step, item_id=self._items[-1]["id"], output_index=len(self._items) - 1, **rest)
-
-    def _event(self, step: str, **rest: Any) -> dict[str, Any]:
-        return {"type": f"response.{step}", "sequence_number": next(self._numbers), **copy.deepcopy(rest)}
+def _part(part: dict[str, Any]) -> dict[str, Any]:
+    kind = part["type"]
+    if kind in ("input_text", "output_text", "text", "refusal"):
+        return text_part(part["refusal" if kind == "refusal" else "text"])
+    if kind == "input_image" and part.get("image_url"):
+        return {"type": "image_url", "image_url": part["image_url"]}
+    if kind == "input_audio" and "input_audio" in part:
+        return part
+    if kind in ("input_image", "input_file", "input_audio", "input_video", "input_video_reference"):
+        return {"type": "file", "file": {name: part.get(name) for name in ("file_data", "filename")}}
+    return text_part(described(part))

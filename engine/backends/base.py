@@ -6,14 +6,14 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from engine.calls.client import Client
-from engine.calls.errors import no_model, overflow_in
+from engine.calls.errors import no_model, overflow_in, refusal_in
 from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.launch import Launch, Planner
 from engine.models import public_name
 from engine.runtime.diagnosis import Patterns, first_match
-from utils.errors import StokerError
-from utils.routes import COMPLETIONS, Task
+from utils.errors import EngineError, InvalidRequest, StokerError
+from utils.routes import COMPLETIONS, ENGINE_ROUTES, Task
 from utils.settings import Settings
 from utils.sse import Event
 
@@ -150,7 +150,10 @@ class Backend:
         """The error to report for a failure of `send` or `stream`."""
         if first_match(self.patterns.wrong_model, [error.message]):
             return no_model(request.path) or error
-        return overflow_in(error.message, self.patterns.overflows) or error
+        if overflow := overflow_in(error.message, self.patterns.overflows):
+            return overflow
+        is_engines_word = type(error) in (EngineError, InvalidRequest) and request.path in ENGINE_ROUTES
+        return (is_engines_word and refusal_in(error.message, self.patterns)) or error
 
     def scores_are_logits(self, request: Request) -> bool:
         """Whether this reranking will give raw scores, and not probabilities. It may ask for them."""

@@ -4,13 +4,27 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from utils.errors import ContextOverflow, EngineError, InvalidRequest, Overloaded, StokerError, Unsupported
+from engine.runtime.diagnosis import Patterns, first_match
+from utils.errors import (
+    ContextOverflow,
+    EngineError,
+    InvalidRequest,
+    Overloaded,
+    StokerError,
+    TemplateRefusal,
+    ToolSchemaRefusal,
+    Unsupported,
+)
 from utils.routes import ENGINE_ROUTES, OTHER
 
 _MAX_MESSAGE_CHARS = 4000
 # As OpenAI words it. vLLM's "at least N" is where it stopped counting, so that only proves an overflow.
 _OVERFLOW = (
     r"maximum context length is (?P<limit>\d+) tokens.{0,80}\((?P<prompt>\d+) in [a-z ]+[,;] (?P<output>\d+) "
+)
+_TEMPLATES_OWN_WORDS = (
+    r"System message must be at the beginning|roles must alternate|System role not supported"
+    r"|Unexpected message role|No user query found|Tool call IDs should be|only supports single tool-calls"
 )
 
 
@@ -42,7 +56,26 @@ def overflow_in(message: str, patterns: Sequence[str]) -> ContextOverflow | None
         if found := re.search(pattern, message):
             numbers = {name: int(value) for name, value in found.groupdict().items()}
             return ContextOverflow.of(numbers["limit"], numbers.get("prompt"), numbers.get("output"))
-    return ContextOverflow(message) if "maximum context length" in message else None
+    if "maximum context length" not in message or ContextOverflow.type in message:
+        return None
+    if not (found := re.search(r"length is (\d+) tokens", message)):
+        return ContextOverflow(f"{message} ({ContextOverflow.type})")
+    error = ContextOverflow(f"{message} {ContextOverflow.advice(int(found[1]), int(found[1]) + 1)}")
+    error.limit = int(found[1])
+    return error
+
+
+def refusal_in(message: str, patterns: Patterns) -> InvalidRequest | None:
+    """The caller's mistake that an engine's message tells of, whatever status it came with."""
+    if first_match((_TEMPLATES_OWN_WORDS, *patterns.templates), [message]):
+        said = re.split("Jinja Exception: |Error: ", message)[-1]
+        return TemplateRefusal(f"The chat template refused the messages: {said}", param="messages")
+    if first_match(patterns.tool_schemas, [message]):
+        return ToolSchemaRefusal(f"A schema is not accepted: {message.rpartition('failed:')[2].strip()}")
+    if first_match(patterns.mistakes, [message]):
+        said = re.sub(r"\[json\.exception[\w.]*\] ", "", message).rstrip(".")
+        return InvalidRequest(f"The request is not accepted: {said}.")
+    return None
 
 
 def no_model(route: str) -> Unsupported | None:

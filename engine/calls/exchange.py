@@ -13,9 +13,10 @@ from engine.calls.errors import no_model
 from engine.calls.link import Link
 from engine.calls.profile import Profile
 from engine.calls.request import Request
+from engine.calls.retries import second_try
 from utils import aio, deltas, sse
-from utils.errors import ContextOverflow, EngineError, IncompleteStream, StokerError
-from utils.routes import COUNT_TOKENS, EMBEDDINGS, ENGINE_ROUTES, MODELS, OTHER, Task
+from utils.errors import EngineError, IncompleteStream, StokerError
+from utils.routes import CHAT, COUNT_TOKENS, EMBEDDINGS, ENGINE_ROUTES, MODELS, OTHER, Task
 from utils.sse import Event
 
 
@@ -26,7 +27,7 @@ async def outputs(link: Link, request: Request) -> AsyncGenerator[Any, None]:
     if not link.has_model_for(request.path) and (refusal := no_model(request.path)):
         raise refusal
     _choose_model(link, request, profile)
-    bridge = Bridge(request) if link.backend.runs_as_chat(request, profile) else None
+    bridge = Bridge(request, profile.reads) if link.backend.runs_as_chat(request, profile) else None
     sent = bridge.chat if bridge else request
     options = request.fields.get("stream_options") or {}
     retrieves = task in (Task.EMBEDDING, Task.RERANK) and link.backend.normalised
@@ -37,16 +38,17 @@ async def outputs(link: Link, request: Request) -> AsyncGenerator[Any, None]:
             return
         if not (request.stream or bridge):
             calls = [_reply(link, part, profile) for part in parts]
-            yield await calls[0] if len(parts) == 1 else fanout.joined(request, await aio.all_of(calls))
+            reply = await calls[0] if len(parts) == 1 else fanout.joined(request, await aio.all_of(calls))
+            yield _completed(reply) if request.path == CHAT and link.backend.normalised else reply
             return
         streams = [_events(link, part, profile) for part in parts]
         events = streams[0] if len(parts) == 1 else fanout.interleave(sent, streams)
         if bridge and not request.stream:
             reply = await bridge.reply(events)
-            yield {"input_tokens": reply["usage"]["input_tokens"]} if request.path == COUNT_TOKENS else reply
+            yield {"input_tokens": bridge.prompt_tokens} if request.path == COUNT_TOKENS else reply
             return
         tidy = request.generates and link.backend.normalised and not options.get("continuous_usage_stats")
-        usage = None
+        usage, is_chat = None, request.path == CHAT and link.backend.normalised
         async with contextlib.aclosing(bridge.events(events) if bridge else events) as events:
             async for event in events:
                 # Engines put usage in different chunks. OpenAI sends it last, alone, and only on request.
@@ -55,6 +57,9 @@ async def outputs(link: Link, request: Request) -> AsyncGenerator[Any, None]:
                     del event.data["usage"]
                     if not event.data["choices"]:
                         continue
+                if is_chat:
+                    for choice in event.data["choices"]:
+                        _name_thoughts_twice(choice.get("delta") or {})
                 yield sse.typed_frame(event)
         if usage and options.get("include_usage"):
             yield sse.typed_frame(Event(None, usage))
@@ -67,15 +72,34 @@ async def outputs(link: Link, request: Request) -> AsyncGenerator[Any, None]:
         raise EngineError(message, status=502) from error
 
 
-async def listing(links: Sequence[Link]) -> AsyncGenerator[Any, None]:
-    """The reply to /v1/models, over all of a worker's engines."""
+def _completed(reply: Any) -> Any:
+    """With the fields that OpenAI always sends, and strict clients require."""
+    for choice in reply["choices"]:
+        choice.setdefault("logprobs", None)
+        choice["message"].setdefault("refusal", None)
+        _name_thoughts_twice(choice["message"])
+    return reply
+
+
+def _name_thoughts_twice(said: dict[str, Any]) -> None:
+    """Clients read one name or the other, by the engine that they were written for."""
+    if thought := said.get("reasoning_content") or said.get("reasoning"):
+        said["reasoning"] = said["reasoning_content"] = thought
+
+
+async def listing(links: Sequence[Link], name: str | None = None) -> AsyncGenerator[Any, None]:
+    """The reply to /v1/models, over all of a worker's engines; or the entry of the model that is named."""
     replies = []
     for link in links:
         profile = await link.ready()
         replies.append(profile.models_reply() if profile.models else await link.client.json(MODELS, None))
     if len(replies) > 1:
         replies[0] = {"object": "list", "data": [model for reply in replies for model in reply["data"]]}
-    yield replies[0]
+    if name is None:
+        yield replies[0]
+        return
+    entries = {entry["id"]: entry for entry in replies[0]["data"]}
+    yield entries[Profile({known: known for known in entries}, 0).named(name)]
 
 
 async def _retrieved(link: Link, request: Request, profile: Profile) -> Any:
@@ -114,22 +138,6 @@ async def _in_slot(link: Link, request: Request) -> AsyncIterator[None]:
             raise await link.backend.explain(error, link.client, request) from None
 
 
-def _second_try(request: Request, error: StokerError, profile: Profile) -> Request | None:
-    """A changed request, where the engine refused what Stoker chose, or would have chosen otherwise."""
-    if (
-        isinstance(error, ContextOverflow)
-        and request.default_limit
-        and (error.room is None or error.room > 0)
-    ):
-        body = {**request.fields, "max_tokens": error.room}
-        return dataclasses.replace(request, body=body, default_limit=False)
-    if error.status == 404 and request.path in ENGINE_ROUTES and len(profile.models) == 1:
-        (only,) = profile.models.values()
-        if request.fields.get("model") != only:
-            return dataclasses.replace(request, body={**request.fields, "model": only})
-    return None
-
-
 async def _reply(link: Link, request: Request, profile: Profile) -> Any:
     if link.backend.prefers_stream(request):
         whole: dict[str, Any] = {}
@@ -141,7 +149,7 @@ async def _reply(link: Link, request: Request, profile: Profile) -> Any:
         async with _in_slot(link, request):
             data = await link.backend.send(link.client, request, profile)
     except StokerError as error:
-        if again := _second_try(request, error, profile):
+        if again := second_try(request, error, profile):
             return await _reply(link, again, profile)
         raise
     if request.generates:
@@ -170,7 +178,7 @@ async def _events(link: Link, request: Request, profile: Profile) -> AsyncGenera
                 yield event
         progress.check()
     except StokerError as error:
-        if progress.events or not (again := _second_try(request, error, profile)):
+        if progress.events or not (again := second_try(request, error, profile)):
             raise
     else:
         return

@@ -79,9 +79,17 @@ async def interleave(
     yield Event(None, {**head, "choices": [], "usage": _total(request, usages)})
 
 
-def _total(request: Request, usages: Sequence[Any]) -> dict[str, int]:
+def _total(request: Request, usages: Sequence[Any]) -> dict[str, Any]:
     """As OpenAI counts: each prompt once, however many choices it has."""
     n = request.fields.get("n") or 1
     prompt = sum((usage or {}).get("prompt_tokens", 0) for usage in usages[::n])
     completion = sum((usage or {}).get("completion_tokens", 0) for usage in usages)
-    return deltas.usage(prompt, completion)
+    details = [
+        usage["prompt_tokens_details"]
+        for usage in usages[::n]
+        if usage and usage.get("prompt_tokens_details")
+    ]
+    cached = {
+        "prompt_tokens_details": {"cached_tokens": sum(one.get("cached_tokens") or 0 for one in details)}
+    }
+    return {**deltas.usage(prompt, completion), **(cached if details else {})}

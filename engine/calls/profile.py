@@ -16,6 +16,9 @@ class Profile:
     details: dict[str, Any] = field(default_factory=dict)  # for released backends; Stoker never reads it
     digest: str | None = None  # of the default model, where the engine gives one
     lacks: frozenset[Task] = frozenset()  # what the model is known not to be for
+    reads: frozenset[str] | None = (
+        None  # the types of chat parts that it takes beside text; None if not known
+    )
 
     @property
     def served(self) -> str | None:
@@ -23,10 +26,11 @@ class Profile:
 
     def choose(self, wanted: str | None) -> str | None:
         """The public name of the model that answers. With one model, any name means that one."""
+        return self.named(wanted) if wanted and len(self.models) > 1 else self.served
+
+    def named(self, wanted: str) -> str:
         if wanted in self.models:
             return wanted
-        if not wanted or len(self.models) <= 1:
-            return self.served
         for name, engine_name in self.models.items():
             if wanted == engine_name or wanted.lower() == name.lower():
                 return name

@@ -2,6 +2,7 @@
 
 import math
 import re
+import urllib.parse
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from utils import prompts
 from utils.errors import InvalidRequest, InvalidRoute
 from utils.job import JobInput
-from utils.routes import CHAT, COMPLETIONS, COUNT_TOKENS, ENGINE_ROUTES, MESSAGES, MODELS, OTHER
+from utils.routes import CHAT, COMPLETIONS, COUNT_TOKENS, ENGINE_ROUTES, MESSAGES, MODELS, ONE_MODEL, OTHER
 from utils.scope import Scope
 from utils.settings import Settings
 
@@ -33,6 +34,10 @@ class Request:
     default_limit: bool = False  # `max_tokens` may be lowered to what fits the context
     scope: Scope = field(default_factory=Scope)  # of the job that is charged for it
     repeats_prompt: bool = False  # it is a further choice, whose prompt has been charged already
+    names_stop: bool = False  # the last chunk must give the stop string that was hit, as `stop_reason`
+    counts_only: bool = False  # only the prompt's tokens are wanted, so an engine that can need not read it
+    restated: int = 0  # how many of the ways to restate the messages have been used up
+    is_loosened: bool = False  # the tools' schemas have been weakened
 
     @property
     def generates(self) -> bool:
@@ -47,6 +52,8 @@ class Request:
 def build(job: JobInput, settings: Settings, native_routes: Collection[str] = ()) -> Request:
     """Check a job that names a route. The request gets its own shallow copy of the body."""
     path, body = job.openai_route or "", job.openai_input
+    if path.startswith(ONE_MODEL) and path != ONE_MODEL:
+        return Request(MODELS, None, model=urllib.parse.unquote(path.removeprefix(ONE_MODEL)))
     if path not in ENGINE_ROUTES and path not in (*settings.extra_routes, *native_routes):
         raise InvalidRoute(path)
     if path == MODELS:

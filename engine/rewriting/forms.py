@@ -13,6 +13,7 @@ _SAID = ("content", "reasoning", "reasoning_content", "refusal")  # in a chat's 
 _TEXTS = frozenset({*_SAID, "text", "thinking", "generated_text", "response"})
 _SPELLING = frozenset({"logprobs", "prompt_logprobs", "token_ids", "top_tokens", "details", "tokens"})
 _NOT_THE_ANSWER = frozenset({"tools", "instructions", "metadata", "usage", "results", "data"})
+_CALLS_OWN = frozenset({"input", "action", "operation"})
 _OPENAI_KEYS = ("id", "object", "created", "model", "usage", "system_fingerprint", "service_tier", "timings")
 
 
@@ -39,6 +40,8 @@ class Rewriter:
             )
         if not isinstance(value, dict):
             return value
+        if key == "arguments":
+            return self._strings(value)
         if "choices" in value:  # engines add fields of their own, some of which repeat the text
             value = _standard(value)
         changed = dict(value)
@@ -47,7 +50,7 @@ class Rewriter:
                 changed[name] = [] if name == "logprobs" and isinstance(value[name], list) else None
             else:
                 changed[name] = (
-                    self._strings(value[name]) if name == "input" else self.whole(value[name], name)
+                    self._strings(value[name]) if name in _CALLS_OWN else self.whole(value[name], name)
                 )
         return changed
 

@@ -99,6 +99,9 @@ class Patterns(NamedTuple):
     overflows: tuple[str, ...] = ()  # with the groups `limit`, and perhaps `prompt` and `output`
     shared_failures: tuple[str, ...] = ()  # the failure hit every request in the engine
     wrong_model: tuple[str, ...] = ()  # the model is not of the kind that the route needs
+    templates: tuple[str, ...] = ()  # the chat template refused the conversation
+    tool_schemas: tuple[str, ...] = ()  # a schema could not be read or compiled
+    mistakes: tuple[str, ...] = ()  # anything else that is the caller's fault
 
 
 def first_match(patterns: Sequence[str], lines: Iterable[str]) -> str | None:

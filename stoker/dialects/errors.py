@@ -1,11 +1,13 @@
 """A failure in the form that each dialect's clients read."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from engine.apis.responses_reply import blank
 from utils import errors, jsonio, sse
 from utils.errors import StokerError
 from utils.job import Shape
-from utils.routes import Dialect
+from utils.routes import RESPONSES, Dialect
 from utils.settings import Settings
 
 _ANTHROPIC_TYPES = {
@@ -30,8 +32,10 @@ def reply(dialect: Dialect, error: StokerError) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"param": None, **error.details(), "status": status, "code": error.type}}
 
 
-def event(shape: Shape, error: StokerError, settings: Settings) -> str | dict[str, Any]:
-    """The last output of a stream that broke."""
+def event(
+    shape: Shape, error: StokerError, settings: Settings, sent: Sequence[Any] = ()
+) -> str | dict[str, Any]:
+    """The last output of a stream that broke. `sent` are its first and last outputs so far."""
     dialect = shape.dialect
     if dialect is Dialect.TGI:
         return sse.frame(reply(dialect, error)[1])
@@ -40,9 +44,37 @@ def event(shape: Shape, error: StokerError, settings: Settings) -> str | dict[st
     if dialect is Dialect.TOKENS:
         # Old clients index `choices` without looking, and the stock SDK fails the job with this `error`.
         return {"choices": [{"tokens": []}], "error": jsonio.dumps(error.details()).decode()}
-    if shape.traits.last_events:
-        return sse.frame({"error": error.details(), "type": "error"}, "error")
+    if dialect is Dialect.ANTHROPIC:
+        return sse.frame(
+            {"type": "error", "error": error.details() | reply(dialect, error)[1]["error"]}, "error"
+        )
+    if shape.route == RESPONSES:
+        return sse.frame(_failed_response(error, sent), "response.failed")
     return sse.frame({"error": error.details()})
+
+
+def _failed_response(error: StokerError, sent: Sequence[Any]) -> dict[str, Any]:
+    events = [event.data for output in sent if isinstance(output, str) for event in sse.decoded(output)]
+    first, last = (
+        ({}, {}) if not events or not all(isinstance(e, dict) for e in events) else (events[0], events[-1])
+    )
+    code = (
+        "rate_limit_exceeded"
+        if error.status == 429
+        else "invalid_prompt"
+        if error.status < 500
+        else "server_error"
+    )
+    response = {
+        **(first.get("response") or blank({})),
+        "status": "failed",
+        "error": {"code": code, **error.details()},
+    }
+    return {
+        "type": "response.failed",
+        "sequence_number": last.get("sequence_number", -1) + 1,
+        "response": response,
+    }
 
 
 def _in_tgi(status: int, kind: str) -> tuple[int, str]:

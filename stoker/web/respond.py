@@ -19,6 +19,7 @@ from utils.scope import HUNG_UP, Scope
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _LOOK_EVERY_S = 0.25
+_LOOKS_PER_SILENCE = 10
 
 
 class _Stream(web.StreamResponse):
@@ -32,16 +33,24 @@ def job_for(route: str, body: dict[str, Any] | None, pool: Pool, scope: Scope | 
 
 
 async def respond(
-    request: web.BaseRequest, handler: Handler, job: Job, wait_timeout_s: float | None = None
+    request: web.BaseRequest,
+    handler: Handler,
+    job: Job,
+    wait_timeout_s: float | None = None,
+    keep_alive_s: float = 0,
 ) -> web.StreamResponse:
     """Run one job. It raises no StokerError: the job's scope holds the outcome.
 
-    Nothing is sent before the first output, so an early failure has its true status. A later one ends
-    the stream with an error event. The job stops when the caller hangs up, whether or not the server
-    cancels its handlers, and is refused if it has no slot after `wait_timeout_s`.
+    Nothing is sent before the first output or `keep_alive_s`, so an early failure has its true status. A
+    later one ends the stream with an error event. The job stops when the caller hangs up, whether or not the
+    server cancels its handlers, and is refused if it has no slot after `wait_timeout_s`.
     """
     stream = _Stream(headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
-    with contextlib.closing(_Watch(request, job, wait_timeout_s)), contextlib.suppress(ConnectionError):
+    stream.content_type = "text/plain" if job.shape.dialect is Dialect.VLLM else "text/event-stream"
+    stream.charset = "utf-8"
+    keep_alive = _KeepAlive(request, stream, job, keep_alive_s)
+    watch = _Watch(request, job, wait_timeout_s)
+    with contextlib.closing(watch), contextlib.closing(keep_alive), contextlib.suppress(ConnectionError):
         try:
             with job:
                 async with contextlib.aclosing(job.outputs(handler)) as outputs:
@@ -68,13 +77,13 @@ async def _send(
         if not (job.shape.stream or (not held and sse.is_framed(output))):
             held.append(output)
             continue
-        stream.content_type = "text/plain" if job.shape.dialect is Dialect.VLLM else "text/event-stream"
-        stream.charset = "utf-8"
         first = _wire(output)
         await stream.prepare(request)
         await stream.write(first)
         async for later in outputs:
             await stream.write(_wire(later))
+        return stream
+    if stream.prepared:
         return stream
     body = encoded(held[0] if len(held) == 1 else held)
     response = web.Response(body=body, content_type="application/json")
@@ -87,6 +96,39 @@ async def _send(
 def _wire(output: Any) -> bytes:
     """Text goes out as it is. Any other value that a handler yields into a stream becomes an event."""
     return output.encode(errors="replace") if isinstance(output, str) else b"data: %b\n\n" % encoded(output)
+
+
+class _KeepAlive:
+    """Proxies cut a connection that is silent through a long prompt or a cold start."""
+
+    def __init__(
+        self, request: web.BaseRequest, stream: web.StreamResponse, job: Job, every_s: float
+    ) -> None:
+        self._request, self._stream, self._every_s = request, stream, every_s
+        # Legacy vLLM's stream is JSON, which may begin with spaces.
+        self._filler = b" " if job.shape.dialect is Dialect.VLLM else b": keep-alive\n\n"
+        self._pending: asyncio.TimerHandle | asyncio.Task[None] | None = None
+        if every_s and job.shape.stream:  # most streams never need the task
+            self._pending = asyncio.get_running_loop().call_later(every_s / _LOOKS_PER_SILENCE, self._begin)
+
+    def close(self) -> None:
+        if self._pending:
+            self._pending.cancel()
+
+    def _begin(self) -> None:
+        self._pending = asyncio.create_task(self._fill_silences())
+
+    async def _fill_silences(self) -> None:
+        sent, silent_looks = 0, 0
+        with contextlib.suppress(ConnectionError):
+            while True:
+                before, sent = sent, self._request.writer.output_size
+                silent_looks = silent_looks + 1 if before == sent else 0
+                if silent_looks >= _LOOKS_PER_SILENCE:
+                    await self._stream.prepare(self._request)
+                    await self._stream.write(self._filler)
+                    sent, silent_looks = self._request.writer.output_size, 0
+                await asyncio.sleep(self._every_s / _LOOKS_PER_SILENCE)
 
 
 class _Watch:

@@ -28,6 +28,7 @@ NEUTRAL: Mapping[str, tuple[Any, ...]] = {
     "skip_special_tokens": (True,),
     "functions": ([],),
     "bad_words": ([],),
+    "modalities": (["text"],),
 }
 # vLLM's fields that change an answer, and that llama.cpp and Ollama would accept and ignore.
 _VLLM_SAMPLING = ("best_of", "use_beam_search", "min_tokens", "bad_words", "allowed_token_ids")
@@ -35,6 +36,7 @@ _VLLM_PROMPTS = ("prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens")
 VLLM_ONLY = (*_VLLM_SAMPLING, *_VLLM_PROMPTS, "stop_token_ids", "include_stop_str_in_output")
 GUIDED = ("guided_regex", "guided_grammar", "structured_outputs")
 
+EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}  # templates know three levels
 _MAX_WINDOW_TOKENS = 1 << 20
 
 
@@ -104,13 +106,25 @@ def reading(*names: str) -> Iterator[None]:
 
 
 def narrow_tools(body: dict[str, Any]) -> None:
-    """Turn a `tool_choice` that names a function into `required`, with that function as the only tool."""
+    """Turn a `tool_choice` that names functions into a word, with those functions as the only tools."""
     if isinstance(choice := body.get("tool_choice"), dict):
         with reading("tool_choice", "tools"):
-            named = [t for t in body.get("tools", ()) if t["function"]["name"] == choice["function"]["name"]]
-        if not named:
+            allowed = choice.get("allowed_tools") or {"mode": "required", "tools": [choice]}
+            names = {tool["function"]["name"] for tool in allowed["tools"]}
+            named = [tool for tool in body.get("tools", ()) if tool["function"]["name"] in names]
+            mode = allowed.get("mode", "auto")
+        if len({tool["function"]["name"] for tool in named}) < len(names):
             raise InvalidRequest("`tool_choice` names no function in `tools`.", param="tool_choice")
-        body["tools"], body["tool_choice"] = named, "required"
+        body["tools"], body["tool_choice"] = named, mode
+
+
+def thinking(body: dict[str, Any]) -> dict[str, Any]:
+    """The chat template's variables, with those that `reasoning_effort` stands for."""
+    with reading("reasoning_effort", "reasoning", "chat_template_kwargs"):
+        effort = body.get("reasoning_effort") or (body.get("reasoning") or {}).get("effort")
+        level = {"reasoning_effort": EFFORTS.get(effort, effort)} if effort not in (None, "none") else {}
+        wanted = {} if effort is None else {"enable_thinking": effort != "none", **level}
+        return {**wanted, **body.get("chat_template_kwargs", {})}
 
 
 def check_echo(request: Request, engine: str) -> None:

@@ -4,7 +4,9 @@ from typing import Any
 
 from engine.backends.common import fields
 from engine.calls.request import Request
+from utils import deltas
 from utils.routes import COMPLETIONS
+from utils.sse import Event
 
 
 class Choice:
@@ -26,7 +28,9 @@ class Choice:
                 choice["text"], self._echo = self._echo + choice["text"], ""
             if self._top is not None and (entries := (choice.get("logprobs") or {}).get("content")):
                 entries = [_entry(entry, self._top) for entry in entries]
-                choice["logprobs"] = self._columns(entries) if self._completion else {"content": entries}
+                choice["logprobs"] = (
+                    self._columns(entries) if self._completion else {"content": entries, "refusal": None}
+                )
         return data
 
     def _columns(self, entries: list[dict[str, Any]]) -> dict[str, list[Any]]:
@@ -42,6 +46,14 @@ class Choice:
             ],
             "text_offset": offsets,
         }
+
+
+def prompt_count(tokens: int) -> Event:
+    """The whole stream for a chat that `counts_only`."""
+    return Event(
+        None,
+        {"choices": [{"index": 0, "delta": {}, "finish_reason": "length"}], "usage": deltas.usage(tokens, 0)},
+    )
 
 
 def _entry(given: dict[str, Any], top: int) -> dict[str, Any]:

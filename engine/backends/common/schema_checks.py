@@ -78,7 +78,7 @@ def _has_bare_cycle(root: Any, parts: list[dict[str, Any]]) -> bool:
     stands_for = {}
     for part in parts:
         others = [one for key in _UNIONS if isinstance(part.get(key), list) for one in part[key]]
-        stands_for[id(part)] = [id(one) for one in (*others, _target(root, part.get("$ref")))]
+        stands_for[id(part)] = [id(one) for one in (*others, resolved(root, part.get("$ref")))]
     try:
         TopologicalSorter(stands_for).prepare()
     except CycleError:
@@ -86,7 +86,7 @@ def _has_bare_cycle(root: Any, parts: list[dict[str, Any]]) -> bool:
     return False
 
 
-def _target(root: Any, ref: Any) -> Any:
+def resolved(root: Any, ref: Any) -> Any:
     """What a `$ref` names. The engine reports one that names nothing."""
     if not isinstance(ref, str) or not ref.startswith("#"):
         return None

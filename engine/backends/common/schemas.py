@@ -69,7 +69,9 @@ def _pattern(given: str, param: str) -> str:
     except ValueError as error:
         message = f"`{param}` has a `pattern` with {error}, which this engine cannot enforce."
         raise Unsupported(message, param=param) from None
-    return f"^{pattern or _piece_of('.') + '*'}$"
+    is_beginning = given.startswith("^") and not given.endswith("$") and "|" not in given
+    rest = _piece_of(".") + "*" if is_beginning or not pattern else ""
+    return f"^{pattern}{rest}$"
 
 
 def _check_loops(pattern: str) -> None:

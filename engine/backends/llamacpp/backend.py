@@ -7,10 +7,11 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from engine import apis
 from engine.backends.base import Backend
-from engine.backends.common import fields
+from engine.backends.common import stops, tools
 from engine.backends.common.ggml_log import Redactor
-from engine.backends.common.repairs import Choice
+from engine.backends.common.repairs import Choice, prompt_count
 from engine.backends.llamacpp import replies, requests, truncation
 from engine.backends.llamacpp.launch import NO_GPU, plan
 from engine.backends.llamacpp.log import PATTERNS
@@ -22,8 +23,10 @@ from engine.launch import Launch, Planner, adapter_sources
 from engine.models import gguf_metadata
 from engine.models.survey import Survey
 from engine.runtime.machine import has_avx2
-from utils.routes import EMBEDDINGS, MESSAGES, RERANK, Task
+from utils.routes import EMBEDDINGS, RERANK, Task
 from utils.sse import Event
+
+_PARTS = {"vision": "image_url", "audio": "input_audio", "video": "input_video"}
 
 
 class LlamaCpp(Backend):
@@ -33,7 +36,7 @@ class LlamaCpp(Backend):
     fans_out = True  # llama-server refuses `n` above its slots, and counts the usage of one choice
     extra_fields = frozenset({"logprobs", "ignore_eos", "typical_p", "truncate_prompt_tokens"})
     unfiltered: Mapping[str, Any] = {"top_k": 0, "min_p": 0}
-    handles_stops = False  # given stop strings, it drops text from a stream and runs on when a caller leaves
+    handles_stops = False  # Stoker matches them anyway, and a dialect needs to know which was hit
     variable_prefixes = ("LLAMA_ARG_",)
     side_tasks = frozenset({Task.EMBEDDING, Task.RERANK})
     _model = requests.Model()
@@ -94,6 +97,8 @@ class LlamaCpp(Backend):
         self._model = requests.Model(takes_tools, tuple(adapter_sources(self.settings)))
         if profile.served:
             profile.models.update(dict.fromkeys(self._model.adapters, profile.models[profile.served]))
+        if isinstance(senses := props.get("modalities"), dict):
+            profile.reads = frozenset(part for sense, part in _PARTS.items() if senses.get(sense))
         profile.lacks = self._lacking(str(props.get("model_path")), launch)
         return profile
 
@@ -113,30 +118,39 @@ class LlamaCpp(Backend):
         return not str(self._header[1].keys.get("general.architecture")).startswith("qwen3")  # has a softmax
 
     def runs_as_chat(self, request: Request, profile: Profile) -> bool:
-        return requests.runs_as_chat(request, self._model)
+        return request.path in apis.ROUTES  # the server's own drop formats, adapters and parts of a history
 
     def translate(self, request: Request, profile: Profile) -> None:
-        requests.translate(request, self._model)
+        requests.translate(request, self._model, profile.reads)
 
     def prefers_stream(self, request: Request) -> bool:
-        # Only a stream frees its slot when the caller leaves.
-        # With `stop` or log-probabilities, though, the chunks do not add up to the reply.
-        plain = request.fields.get("stop") or request.fields.get("n_probs")
-        return request.generates and not plain and fields.top_logprobs(request) is None
+        return request.generates  # only a stream frees its slot when the caller leaves
 
     async def send(self, client: Client, request: Request, profile: Profile) -> Any:
-        if request.path == MESSAGES and not request.fields.get("stop_sequences"):  # as in `prefers_stream`
-            return await replies.assemble(self.stream(client, request, profile))
         if request.path in (EMBEDDINGS, *RERANK):
             return await truncation.send(client, request, profile.context)
-        reply = await client.json(request.path, await requests.as_sent(client, request, request.body))
-        return Choice(request).repair(reply) if request.generates else reply
+        return await super().send(client, request, profile)
 
     async def stream(self, client: Client, request: Request, profile: Profile) -> AsyncGenerator[Event, None]:
-        body = await requests.as_sent(client, request, self.streamed(request))
-        choice = Choice(request) if request.generates else None
-        # llama-server closes a connection after a stream, though it offers keep-alive, so do not reuse it.
-        async with contextlib.aclosing(client.events(request.path, body, reuse=False)) as events:
+        def ask(body: dict[str, Any]) -> AsyncGenerator[Event, None]:
+            # llama-server closes a connection after a stream, though it offers keep-alive: do not reuse it.
+            return client.events(request.path, body, reuse=False)
+
+        body, choice = self.streamed(request), None
+        if not request.generates:
+            events = ask(body)
+        else:
+            body, choice = await requests.as_sent(client, request, body), Choice(request)
+            if request.counts_only:
+                yield prompt_count(await replies.prompt_tokens(client, body))
+                return
+            has_stops = bool(stops.wanted(request))
+            if counts := has_stops or body["stream_options"].get("continuous_usage_stats"):
+                body["timings_per_token"] = True
+            events = replies.forced(ask, body) if tools.is_forced(body) else ask(body)
+            events = replies.counted(events, "timings_per_token" in request.fields) if counts else events
+            events = stops.cut(events, request) if has_stops else events
+        async with contextlib.aclosing(events):
             async for event in events:
                 if choice and choice.needed and event is not END:
                     choice.repair(event.data)

@@ -23,5 +23,19 @@ PATTERNS = Patterns(
         r"input \((?P<prompt>\d+) tokens\) is too large.{0,80}batch size: (?P<limit>\d+)",
     ),
     shared_failures=("context size has been exceeded",),
+    templates=(
+        r"Jinja Exception|While executing|Unable to generate parser for this template|by the chat template",
+        r"2 or more assistant messages|Cannot continue an assistant message|prefill is incompatible",
+    ),
+    tool_schemas=(
+        r"JSON schema (conversion failed|error)|Unrecognized schema",
+        r"Failed to (initialize samplers|parse grammar)",
+    ),
+    mistakes=(
+        r"^Failed to parse (messages|tools|tool call arguments)",
+        r"^\[json\.exception\.(type_error|out_of_range)|^(Missing|Invalid|Expected|Unsupported|Cannot use) ",
+        r"input is not supported|^Failed to (load|download) (image|audio|media)",
+        r"must be an? (string|list|array|non-empty)|contains invalid tokens|Empty prompt|Failed to tokenize",
+    ),
     wrong_model=(r"server does not support (embeddings|reranking)|context does not (support )?logits",),
 )

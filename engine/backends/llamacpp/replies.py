@@ -1,42 +1,72 @@
-"""Joins the events of llama-server's /v1/messages into the reply that it gives when not streaming."""
+"""What llama-server's chat and completions streams lack: a call that is forced, and counts before the end."""
 
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
-from engine.calls.client import END
-from utils import jsonio
-from utils.errors import IncompleteStream
+from engine.backends.common import tools
+from engine.calls.client import END, Client
+from utils import deltas
+from utils.routes import TOKENIZE
 from utils.sse import Event
 
+Events = AsyncGenerator[Event, None]
 
-async def assemble(events: AsyncGenerator[Event, None]) -> dict[str, Any]:
-    message: dict[str, Any] = {}
-    blocks: dict[int, dict[str, Any]] = {}
+
+async def forced(ask: Callable[[dict[str, Any]], Events], body: dict[str, Any]) -> Events:
+    """The server's `required` lets a model talk for as long as it likes before it calls.
+
+    A model that goes straight to its call keeps the form that it was trained on, and may make several.
+    One that begins to talk is asked again, and may then write only a call as JSON.
+    """
+    has_called, head = False, None
+    async with contextlib.aclosing(ask(body)) as events:
+        async for event in events:
+            for choice in () if event is END else event.data["choices"]:
+                has_called = has_called or bool(choice["delta"].get("tool_calls"))
+                if not has_called and (
+                    deltas.choice_text(choice).strip() or choice["finish_reason"] == "stop"
+                ):
+                    head = {name: event.data[name] for name in ("id", "created")}
+            if head:
+                break
+            yield event
+    if head is None:
+        return
+    form = {
+        "type": "json_schema",
+        "json_schema": {"name": "call", "schema": tools.call_schema(body["tools"])},
+    }
+    variables = {**body.get("chat_template_kwargs", {}), "enable_thinking": False}  # it has had its thoughts
+    call = tools.ForcedCall()
+    again = {**body, "tool_choice": "auto", "response_format": form, "chat_template_kwargs": variables}
+    async with contextlib.aclosing(ask(again)) as events:
+        async for event in events:
+            if event is END:
+                continue
+            for choice in event.data["choices"]:
+                calls = call.feed(deltas.choice_text(choice), choice["finish_reason"])
+                choice["delta"] = {"tool_calls": calls} if calls else {}
+                choice["finish_reason"] = (
+                    "tool_calls" if choice["finish_reason"] == "stop" else choice["finish_reason"]
+                )
+            yield Event(None, event.data | head)
+
+
+async def counted(events: Events, keep_timings: bool) -> Events:
+    """Usage on each chunk, from its timings, since a stream that is ended early gets none."""
     async with contextlib.aclosing(events):
         async for event in events:
-            data = {} if event is END else event.data
-            match data.get("type"):
-                case "message_start":
-                    message = data["message"]
-                case "content_block_start":
-                    blocks[data["index"]] = data["content_block"]
-                case "content_block_delta":
-                    block = blocks[data["index"]]
-                    for key in data["delta"].keys() - {"type"}:
-                        block[key] = block.get(key, "") + data["delta"][key]
-                case "message_delta":
-                    message |= data["delta"]
-                    message["usage"] |= data["usage"]
-    if not message.get("stop_reason"):
-        raise IncompleteStream("The engine's stream ended early, with no stop reason.")
-    return {**message, "content": [_finished(block) for block in blocks.values()]}
+            if event is not END and "usage" not in event.data and (timings := event.data.get("timings")):
+                cached = timings.get("cache_n", 0)
+                usage = deltas.usage(cached + timings["prompt_n"], timings["predicted_n"])
+                event.data["usage"] = {**usage, "prompt_tokens_details": {"cached_tokens": cached}}
+                if not keep_timings:
+                    del event.data["timings"]
+            yield event
 
 
-def _finished(block: dict[str, Any]) -> dict[str, Any]:
-    if block["type"] == "tool_use":
-        try:
-            block["input"] = jsonio.loads(block.pop("partial_json", "{}"))
-        except ValueError:  # cut short, for which the server too gives an empty object
-            block["input"] = {}
-    return block
+async def prompt_tokens(client: Client, body: dict[str, Any]) -> int:
+    """Without reading the prompt, so that one past the context is counted too."""
+    prompt = (await client.json("/apply-template", body))["prompt"]
+    return len((await client.json(TOKENIZE, {"content": prompt, "add_special": True}))["tokens"])

@@ -9,6 +9,7 @@ from typing import Any
 
 from engine import apis
 from engine.backends.base import Backend
+from engine.backends.common import stops
 from engine.backends.common.repairs import Choice
 from engine.backends.ollama import replies, requests, server, store
 from engine.backends.ollama.launch import Origin, load_options, plan
@@ -20,6 +21,7 @@ from engine.calls.retrieval import TRUNCATE
 from engine.launch import Launch, Planner
 from engine.models import public_name
 from engine.runtime.diagnosis import NoGpu
+from utils import deltas
 from utils.errors import ConfigError, StokerError, Unsupported
 from utils.routes import EMBEDDINGS, Task
 from utils.sse import Event
@@ -109,6 +111,8 @@ class Ollama(Backend):
         profile.digest = loaded.get("digest")
         self._cards = {own: await server.card(client, own)}
         profile.slots = profile.slots if self._cards[own].parallel else 1
+        if len(profile.models) == 1:
+            profile.reads = frozenset({"image_url"} if "vision" in self._cards[own].capabilities else ())
         if "embedding" not in self._cards[own].capabilities and self._must_embed:
             raise ConfigError(f"Cannot use {origin.name!r} (MODEL_NAME): it is no embedding model.")
         if "embedding" in self._cards[own].capabilities and len(profile.models) == 1:
@@ -116,7 +120,7 @@ class Ollama(Backend):
         return profile
 
     def translate(self, request: Request, profile: Profile) -> None:
-        requests.translate(request)
+        requests.translate(request, profile.reads)
 
     def runs_as_chat(self, request: Request, profile: Profile) -> bool:
         return request.path in apis.ROUTES  # Ollama's own cannot be kept from cutting a prompt
@@ -138,7 +142,34 @@ class Ollama(Backend):
         return replies.embeddings(await client.json("/api/embed", _kept(body, profile)), request.fields)
 
     def stream(self, client: Client, request: Request, profile: Profile) -> AsyncGenerator[Event, None]:
+        if request.names_stop and stops.wanted(request):
+            return self._until_a_stop(client, request, profile)
         return (self._generate if request.generates else super().stream)(client, request, profile)
+
+    async def _until_a_stop(
+        self, client: Client, request: Request, profile: Profile
+    ) -> AsyncGenerator[Event, None]:
+        """Ollama does not say which stop string it hit, and counts only at the end of a whole answer."""
+        endless = dataclasses.replace(request, body={**request.fields, "stop": []})
+        pieces, is_counted = 0, False
+
+        async def tallied() -> AsyncGenerator[Event, None]:
+            nonlocal pieces
+            async with contextlib.aclosing(self._generate(client, endless, profile)) as events:
+                async for event in events:
+                    pieces += 1
+                    yield event
+
+        async with contextlib.aclosing(stops.cut(tallied(), request)) as events:
+            async for event in events:
+                is_counted = "usage" in event.data
+                yield event
+        if not is_counted:  # the prompt is in the cache, so this costs one token
+            endless.fields["max_tokens"] = 1
+            *_, last = [event.data async for event in self._generate(client, endless, profile)]
+            yield Event(
+                None, {**last, "choices": [], "usage": deltas.usage(last["usage"]["prompt_tokens"], pieces)}
+            )
 
     async def _generate(
         self, client: Client, request: Request, profile: Profile

@@ -15,6 +15,9 @@ PATTERNS = Patterns(
     ),
     info=(r'msg="(inference compute|downloading |llama( runner|-server) started in)',),
     shared_failures=(r"(runner|llama-server) (process )?has (terminated|unexpectedly stopped)",),
+    templates=(r"^template: ",),
+    tool_schemas=(r"cannot unmarshal .*(Tool|tools)",),
+    mistakes=(r"illegal base64|image: unknown format|failed to process inputs",),
     wrong_model=(r"does not support (embeddings|chat|generate)",),
 )
 _LOG_LINE = re.compile(r'time=\S+ level=(?P<level>\w+) source=(?P<file>\S+):\d+ msg=("[^":]*|\S+)')

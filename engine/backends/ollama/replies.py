@@ -5,8 +5,7 @@ import time
 import uuid
 from typing import Any
 
-from engine.backends.common import fields
-from engine.backends.ollama import requests
+from engine.backends.common import fields, tools
 from engine.calls.request import Request
 from engine.calls.retrieval import as_base64
 from utils import deltas, jsonio
@@ -27,8 +26,7 @@ class Chunks:
             "created": int(time.time()),
             "model": self._body.get("model"),
         }
-        # The pieces of a call that a schema forces, held until it is whole.
-        self._forced: list[str] | None = [] if requests.forces_call(self._body) else None
+        self._forced = tools.ForcedCall() if tools.is_forced(self._body) else None
         self._opening = {"role": "assistant"}
         self._calls = self._repeats = 0
         self._last_piece = ""
@@ -41,14 +39,20 @@ class Chunks:
         piece = (text or message.get("thinking") or "").strip()
         self._repeats, self._last_piece = self._repeats + 1 if piece == self._last_piece else 1, piece
 
-        choice: dict[str, Any] = {"delta": self._delta(message, text)} if self._chat else {"text": text}
+        choice: dict[str, Any] = (
+            {"delta": self._delta(message, text, line.get("done_reason"))} if self._chat else {"text": text}
+        )
         entries = line.get("logprobs")
         choice |= {"index": 0, "logprobs": {"content": entries} if entries else None, "finish_reason": None}
-        chunk = {**self._head, "choices": [choice]}
+        chunk: dict[str, Any] = {**self._head, "choices": [choice]}
         if self._done:
             ended = "tool_calls" if self._calls else "stop"
             choice["finish_reason"] = "length" if line.get("done_reason") == "length" else ended
             chunk["usage"] = deltas.usage(line.get("prompt_eval_count", 0), line.get("eval_count", 0))
+            if "prompt_eval_cached_count" in line:
+                chunk["usage"] |= {
+                    "prompt_tokens_details": {"cached_tokens": line["prompt_eval_cached_count"]}
+                }
         return chunk
 
     def check_end(self) -> None:
@@ -61,28 +65,24 @@ class Chunks:
             )
         raise IncompleteStream("Ollama's stream ended early, with no finish reason.")
 
-    def _delta(self, message: dict[str, Any], text: str) -> dict[str, Any]:
+    def _delta(self, message: dict[str, Any], text: str, done_reason: str | None) -> dict[str, Any]:
         functions = [call["function"] for call in message.get("tool_calls") or ()]
-        if self._forced is not None:
-            self._forced.append(text)
-            text = "".join(self._forced) if self._done and not self._calls else ""
-            try:
-                whole = jsonio.loads(text)
-                functions, text = [*functions, {"name": whole["name"], "arguments": whole["arguments"]}], ""
-            except (ValueError, KeyError, TypeError):
-                pass  # not whole yet, or cut short: then it is delivered as text
+        made = []
+        if self._forced and not functions and (self._forced.has_begun or not self._calls):
+            made, text = self._forced.feed(text, done_reason), ""
+            self._calls = int(self._forced.has_begun)
         if self._body.get("parallel_tool_calls") is False:
             functions = [] if self._calls else functions[:1]
         delta: dict[str, Any] = {**self._opening, "content": text}
         self._opening = {}
         if message.get("thinking"):
             delta["reasoning"] = message["thinking"]
-        if functions:
-            delta["tool_calls"] = [self._call(function) for function in functions]
+        if functions or made:
+            delta["tool_calls"] = made or [self._call(function) for function in functions]
         return delta
 
     def _call(self, function: dict[str, Any]) -> dict[str, Any]:
-        call_id, arguments = f"call_{uuid.uuid4().hex[:24]}", jsonio.dumps(function.get("arguments") or {})
+        call_id, arguments = tools.call_id(), jsonio.dumps(function.get("arguments") or {})
         self._calls += 1
         return {"index": self._calls - 1, **fields.tool_call(call_id, function["name"], arguments.decode())}
 
@@ -100,7 +100,7 @@ def overflow(limit: int) -> ContextOverflow:
     """Ollama does not say how long the prompt was, and has no route that would."""
     error = ContextOverflow(
         f"This model's maximum context length is {limit} tokens. However, your prompt has at least "
-        f"{limit + 1} tokens. Shorten the request or raise MAX_MODEL_LEN."
+        f"{limit + 1} tokens. {ContextOverflow.advice(limit, limit + 1)}"
     )
     error.limit = limit
     return error

@@ -1,8 +1,9 @@
 """OpenAI bodies as calls to Ollama's own API. Its OpenAI routes drop options and cut long prompts."""
 
+from collections.abc import Collection
 from typing import Any, cast
 
-from engine.backends.common import fields, schemas
+from engine.backends.common import fields, schemas, tools, turns
 from engine.backends.ollama.launch import LOAD_OPTIONS
 from engine.backends.ollama.server import Card
 from engine.calls.request import Request
@@ -18,12 +19,12 @@ _TRANSLATED = {"max_tokens", "messages", "prompt", "tools", "logprobs", "top_log
 _MAX_TOP_LOGPROBS = 20
 
 
-def translate(request: Request) -> None:
+def translate(request: Request, reads: Collection[str] | None = None) -> None:
     if request.path in (TOKENIZE, *RERANK):
         cure = "Use ENGINE=llama.cpp" + ("" if request.path == TOKENIZE else " and RERANK_MODEL")
         raise Unsupported(f"{request.path} is not supported by Ollama. {cure}.", param="route")
     if request.generates:
-        _check(request)
+        _check(request, reads)
     elif request.path == EMBEDDINGS and not _is_text(request.fields.get("input")):
         raise InvalidRequest("`input` must be text, or a list of texts, on Ollama.", param="input")
 
@@ -32,11 +33,11 @@ def _is_text(given: Any) -> bool:
     return bool(given) and all(text and isinstance(text, str) for text in fields.listed(given))
 
 
-def _check(request: Request) -> None:
+def _check(request: Request, reads: Collection[str] | None) -> None:
     """Normalise a chat or completions body, and refuse what no model on Ollama would honour."""
     body = request.fields
     fields.normalise(request, penalty="repeat_penalty")
-    fields.refuse(request, NAME, *fields.VLLM_ONLY, "logit_bias", "ignore_eos")
+    fields.refuse(request, NAME, *fields.VLLM_ONLY, "logit_bias", "ignore_eos", "audio", "modalities")
     fields.refuse(request, NAME, "functions", hint="Use `tools`.")
     guided = (*fields.GUIDED, "guided_choice", "grammar", "json_schema")
     fields.refuse(request, NAME, *guided, hint="Use `response_format`.")
@@ -50,7 +51,8 @@ def _check(request: Request) -> None:
         )
         raise InvalidRequest(message, param="options")
     if request.path == CHAT:
-        fields.narrow_tools(body)
+        body["messages"] = turns.tidied(body["messages"], reads)
+        tools.prepare(body)
     elif not _is_text(body.get("prompt")):
         raise Unsupported("`prompt` must be text on Ollama: not empty, and not token ids.", param="prompt")
 
@@ -76,10 +78,6 @@ def call(request: Request, card: Card, load_options: dict[str, Any]) -> tuple[st
     return "/api/generate", native
 
 
-def forces_call(body: dict[str, Any]) -> bool:
-    return "tools" in body and body.get("tool_choice") == "required"
-
-
 def _options(body: dict[str, Any], card: Card) -> dict[str, Any]:
     # Ollama alone penalises repetition unasked. A model's own default is respected.
     options: dict[str, Any] = {} if "repeat_penalty" in card.parameters else {"repeat_penalty": 1}
@@ -94,24 +92,23 @@ def _options(body: dict[str, Any], card: Card) -> dict[str, Any]:
 
 
 def _chat(body: dict[str, Any], card: Card, native: dict[str, Any]) -> None:
-    tools = body.get("tools") if body.get("tool_choice") != "none" else None
-    if tools and "tools" not in card.capabilities:
+    offered = body.get("tools") if body.get("tool_choice") != "none" else None
+    if offered and "tools" not in card.capabilities:
         raise Unsupported(
             "`tools` would be ignored: this model's chat template has no place for them, or none that Ollama "
             "can parse. Choose another model, or give a GGUF --chat-template-file in ENGINE_ARGS.",
             param="tools",
         )
-    if tools:
-        native["tools"] = tools
-    if forces_call(body):  # Ollama has no `tool_choice`, so a schema leaves the model nothing else to say
-        native["format"] = schemas.portable(_calls_schema(tools or []), "tools")
-    variables = dict(body.get("chat_template_kwargs", {}))
+    if offered:  # where Stoker writes the prompt, Ollama needs them only to know a call when it sees one
+        native["tools"] = tools.loosened(offered) if card.template else offered
+    if tools.is_forced(body):  # Ollama has no `tool_choice`, so a schema leaves the model nothing else to say
+        native["format"] = tools.call_schema(body["tools"])
+    variables = fields.thinking(body)
     if body.get("add_generation_prompt") is False and body["messages"][-1]["role"] != "assistant":
         raise Unsupported("`add_generation_prompt` cannot be false on Ollama.", param="add_generation_prompt")
-    effort = body.get("reasoning_effort") or body.get("reasoning", {}).get("effort")
-    think = body.get("think", variables.get("enable_thinking", None if effort is None else effort != "none"))
-    if think and effort in ("low", "medium", "high"):
-        think = variables["reasoning_effort"] = effort
+    think = body.get("think", variables.get("enable_thinking"))
+    if think and variables.get("reasoning_effort") in ("low", "medium", "high"):
+        think = variables["reasoning_effort"]
     if card.template and "format" in native:
         think = False  # else Ollama applies the format only after a thought, to a prompt of its own making
     native.pop("think", None)
@@ -121,11 +118,11 @@ def _chat(body: dict[str, Any], card: Card, native: dict[str, Any]) -> None:
     images: list[list[str]] = [[] for _ in body["messages"]]
     messages = [_message(*pair, card) for pair in zip(body["messages"], images, strict=True)]
     if card.template:
-        prompt = card.template.render(messages, **{**variables, "tools": tools})
+        prompt = card.template.render(messages, **{**variables, "tools": offered})
         native["messages"] = [
             {"role": "user", "content": prompt, "images": [i for own in images for i in own]}
         ]
-        if forces_call(body):
+        if tools.is_forced(body):
             del native["tools"]
         return
     names = {call.get("id"): call["function"]["name"] for m in messages for call in m.get("tool_calls", ())}
@@ -134,19 +131,6 @@ def _chat(body: dict[str, Any], card: Card, native: dict[str, Any]) -> None:
         if message["role"] == "tool":
             message["tool_name"] = message.get("name") or names.get(message.get("tool_call_id"), "")
     native["messages"] = messages
-
-
-def _calls_schema(tools: list[dict[str, Any]]) -> dict[str, Any]:
-    """A call to any one of the tools."""
-    calls, arguments = [], {}
-    for index, tool in enumerate(tools):
-        function, place = tool["function"], f"#/$defs/tool{index}"
-        arguments[f"tool{index}"] = schemas.moved(function.get("parameters") or {"type": "object"}, place)
-        parts = {"name": {"const": function["name"]}, "arguments": {"$ref": place}}
-        calls.append(
-            {"type": "object", "properties": parts, "required": list(parts), "additionalProperties": False}
-        )
-    return {"anyOf": calls, "$defs": arguments}
 
 
 def _message(given: dict[str, Any], images: list[str], card: Card) -> dict[str, Any]:
@@ -158,8 +142,6 @@ def _message(given: dict[str, Any], images: list[str], card: Card) -> dict[str, 
     if not isinstance(content, str):
         content = "\n".join(_part(part, images, card) for part in content)
     message["content"] = content
-    if "reasoning" in message:
-        message.setdefault("reasoning_content", message["reasoning"])
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = [{**call, "function": _function(call["function"])} for call in calls]
     return message

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from engine.models import header
-from utils.errors import ConfigError, InvalidRequest
+from utils.errors import ConfigError, InvalidRequest, TemplateRefusal
 
 if TYPE_CHECKING:
     import jinja2
@@ -78,7 +78,7 @@ class ChatTemplate:
         try:
             prompt = _compiled(self.source).render({**own, **variables, "messages": messages})
         except Exception as error:  # a template is a program, and may raise anything
-            raise InvalidRequest(
+            raise TemplateRefusal(
                 f"The chat template refused the messages: {error}", param="messages"
             ) from None
         return (prompt.removeprefix(self.bos_token) if self.adds_bos else prompt) + begun

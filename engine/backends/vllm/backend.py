@@ -1,11 +1,14 @@
 """vLLM's OpenAI server."""
 
 import contextlib
+import os
 import re
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
+from engine import apis
 from engine.backends.base import Backend
+from engine.backends.common.repairs import prompt_count
 from engine.backends.vllm import replies, requests
 from engine.backends.vllm.log import PATTERNS, LogFilter
 from engine.calls.client import Client
@@ -14,10 +17,22 @@ from engine.calls.request import Request
 from engine.launch import Launch, Planner
 from engine.runtime.diagnosis import NoGpu
 from utils.errors import StokerError
-from utils.routes import CHAT, RESPONSES, Task
+from utils.routes import CHAT, RESPONSES, TOKENIZE, Task
 from utils.settings.environ import environment
 from utils.sse import Event
 
+_KEEPS_RESPONSES = "VLLM_ENABLE_RESPONSES_API_STORE"
+_IN_A_PROMPT = (
+    "model",
+    "messages",
+    "tools",
+    "chat_template_kwargs",
+    "add_generation_prompt",
+    "continue_final_message",
+)
+_PICTURE_TRIAL = [
+    {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}]}
+]
 _TOOLS_TRIAL = {
     "messages": [{"role": "user", "content": "Hi"}],
     "tools": [{"type": "function", "function": {"name": "a", "description": "", "parameters": {}}}],
@@ -67,13 +82,22 @@ class Vllm(Backend):
             profile.models = {entry["id"]: entry["id"] for entry in listing}
             profile.slots = launch.slots or profile.slots
         profile.context = (listing[0].get("max_model_len") if listing else None) or profile.context
+        trial = {"model": next(iter(profile.models.values()), None), "messages": _PICTURE_TRIAL}
+        if re.search("not a multimodal|At most 0 image", str((await client.probe(TOKENIZE, trial))[1])):
+            profile.reads = frozenset()
         # Before 0.11 vLLM read the `guided_` fields itself, and had no `structured_outputs`.
         version = str((await client.probe("/version"))[1])
         self._reads_guided = bool(re.search(r"'0\.([2-9]|10)\.", version))
         return profile
 
+    def runs_as_chat(self, request: Request, profile: Profile) -> bool:
+        """But for a Responses that may use what vLLM keeps between requests, or its own tools."""
+        is_own = _KEEPS_RESPONSES in os.environ or "--tool-server" in " ".join(self.settings.engine_args)
+        is_own = is_own or any(map(request.fields.get, ("previous_response_id", "background", "store")))
+        return request.path in apis.ROUTES and not (request.path == RESPONSES and is_own)
+
     def translate(self, request: Request, profile: Profile) -> None:
-        requests.translate(request, self._reads_guided)
+        requests.translate(request, self._reads_guided, profile.reads)
 
     async def send(self, client: Client, request: Request, profile: Profile) -> Any:
         await self._check_parser(client, request)
@@ -81,6 +105,10 @@ class Vllm(Backend):
 
     async def stream(self, client: Client, request: Request, profile: Profile) -> AsyncGenerator[Event, None]:
         await self._check_parser(client, request)
+        if request.counts_only:
+            body = {name: request.fields[name] for name in _IN_A_PROMPT if name in request.fields}
+            yield prompt_count((await client.json(TOKENIZE, body))["count"])
+            return
         async with contextlib.aclosing(super().stream(client, request, profile)) as events:
             async for event in events:
                 yield event

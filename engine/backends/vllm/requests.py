@@ -1,15 +1,18 @@
 """A job's fields as vLLM needs them."""
 
-from engine.backends.common import fields
+from collections.abc import Collection
+from typing import Any
+
+from engine.backends.common import fields, turns
 from engine.calls.request import Request
 from utils.errors import InvalidRequest
-from utils.routes import COMPLETIONS, TOKENIZE
+from utils.routes import CHAT, COMPLETIONS, TOKENIZE
 
 # Fields that vLLM has dropped and now ignores -> their keys in `structured_outputs`.
 _GUIDED = {"guided_regex": "regex", "guided_choice": "choice", "guided_grammar": "grammar"}
 
 
-def translate(request: Request, reads_guided: bool) -> None:
+def translate(request: Request, reads_guided: bool, reads: Collection[str] | None = None) -> None:
     body = request.fields
     if request.path == TOKENIZE:
         fields.rename(body, "content", "prompt")
@@ -23,12 +26,23 @@ def translate(request: Request, reads_guided: bool) -> None:
         body.pop("best_of", None)
     fields.refuse(request, "vLLM", "best_of", "early_stopping", hint="vLLM has dropped it.")
     fields.refuse(request, "vLLM", "functions", hint="Use `tools`.")
+    if request.path == CHAT:
+        _translate_chat(body, reads)
     if "tools" not in body and body.get("tool_choice") in ("auto", "none"):
         del body["tool_choice"]
     if body.get("temperature") == 0 and "n" in body and "use_beam_search" not in body:
         body.update(temperature=1, top_k=1)  # greedy all the same, but allowed with several choices
     if not reads_guided:
         _translate_guided(request)
+
+
+def _translate_chat(body: dict[str, Any], reads: Collection[str] | None) -> None:
+    if reads is not None:  # a model of several senses has parts of vLLM's own
+        body["messages"] = turns.tidied(body["messages"], reads)
+    if isinstance(body.get("tool_choice"), dict) and "allowed_tools" in body["tool_choice"]:
+        fields.narrow_tools(body)
+    if body.get("tools") and body.get("tool_choice", "auto") not in ("auto", "none"):
+        body.pop("response_format", None)
 
 
 def _translate_guided(request: Request) -> None:

@@ -16,7 +16,7 @@ from stoker.web.bodies import json_reply, read_json
 from stoker.web.respond import job_for, refusal, respond
 from utils.errors import InvalidRequest, StokerError, Unauthorized
 from utils.job import Shape
-from utils.routes import ENGINE_ROUTES, ROOT, ROUTES
+from utils.routes import ENGINE_ROUTES, MODELS, ONE_MODEL, ROOT, ROUTES
 from utils.scope import HUNG_UP, Scope
 
 HEALTH, METRICS, PING = "/health", "/metrics", "/ping"
@@ -57,7 +57,11 @@ class Api:
         return app
 
     async def _dispatch(self, request: web.Request) -> web.StreamResponse:
-        route, scope, status = request.path, Scope(), HUNG_UP
+        route, scope, status = (
+            MODELS if request.path.startswith(ONE_MODEL) else request.path,
+            Scope(),
+            HUNG_UP,
+        )
         is_check = request.method in _GET and route in self._checks
         try:
             try:
@@ -99,9 +103,11 @@ class Api:
             body = await read_json(request, int(self._settings.max_body_mb * 1e6)) if posts else None
             if body == {} and route in ENGINE_ROUTES:
                 raise InvalidRequest("The request body is an object with no fields.")
-            job = job_for(route, body, self._life.pool, scope)
+            job = job_for(request.path, body, self._life.pool, scope)
             job.raw["headers"] = _for_the_handler(request.headers)
-            return await respond(request, self._handler, job, self._settings.wait_timeout)
+            return await respond(
+                request, self._handler, job, self._settings.wait_timeout, self._settings.keep_alive
+            )
 
     def _refusal(self, route: str, error: StokerError) -> web.Response:
         return refusal(Shape({"route": route}, self._life.settings).dialect, error)

@@ -49,6 +49,11 @@ class HttpSettings(EndpointSettings):
     wait_timeout: float = setting(
         120, "Seconds that a request may wait for a slot (then 429) or for the engine to load (503).", gt=0
     )
+    keep_alive: float = setting(
+        30,
+        "Seconds of silence after which a stream gets its headers and a comment, also on Vast; 0 for never.",
+        ge=0,
+    )
     max_body_mb: float = setting(30, "The largest request body, in megabytes.", gt=0)
     error_linger: float | None = setting(
         None,

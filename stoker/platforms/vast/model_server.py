@@ -27,7 +27,7 @@ class ModelServer:
 
 
 @contextlib.asynccontextmanager
-async def serving(handler: Handler, life: Lifecycle) -> AsyncIterator[ModelServer]:
+async def serving(handler: Handler, life: Lifecycle, keep_alive_s: float = 0) -> AsyncIterator[ModelServer]:
     key, failures = secrets.token_urlsafe(), Failures()
 
     async def answer(request: web.Request) -> web.StreamResponse:
@@ -39,7 +39,7 @@ async def serving(handler: Handler, life: Lifecycle) -> AsyncIterator[ModelServe
         job = job_for(request.path, jsonio.loads(body), life.pool)
         life.hold(job.scope, request.path)
         try:
-            response = await respond(request, handler, job)
+            response = await respond(request, handler, job, None, keep_alive_s)
         finally:
             life.release(job.scope)
         if (error := job.scope.error) and isinstance(response, web.Response):

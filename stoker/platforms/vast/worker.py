@@ -70,7 +70,7 @@ class _Worker:
     def __init__(self, handler: Handler, settings: Settings) -> None:
         self.handler, self.settings = handler, settings
         self.vast, self.server = VastSettings.load(), ServerSettings.load()
-        self.max_body_bytes = int(HttpSettings.load().max_body_mb * 1e6)
+        self.http = HttpSettings.load()
         path = self.vast.vast_log_file
         self.log_file = LogFile(path, settings, self.vast) if path else None
         self.began = time.time()
@@ -85,9 +85,9 @@ class _Worker:
             from stoker.platforms.vast.model_server import serving
 
             await aio.in_thread(sdk.load)
-            gate = Gate(life, self.max_body_bytes)
+            gate = Gate(life, int(self.http.max_body_mb * 1e6))
             routes = list(dict.fromkeys((*ROUTES, *self.settings.extra_routes)))
-            async with serving(self.handler, life) as server:
+            async with serving(self.handler, life, self.http.keep_alive) as server:
                 worker = sdk.Worker(routes, self.vast, gate, server.session)
                 async with worker.running(self.server.host, self.began):
                     ends = (self._engine_fails(), self._serve(worker, gate, server), life.stop.wait())

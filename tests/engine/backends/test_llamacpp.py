@@ -53,6 +53,9 @@ async def chat(body, stream):
 
 def comparable(reply):
     for choice in reply["choices"]:
+        for holder in (choice.get("message", {}), choice.get("logprobs") or {}):
+            assert holder.pop("refusal", None) is None  # Stoker adds what OpenAI always sends
+        choice.setdefault("logprobs", None)
         for tool_call in choice.get("message", {}).get("tool_calls", []):
             assert tool_call.pop("id")
     return {key: True if key in ("id", "created", "timings") else value for key, value in reply.items()}
@@ -151,3 +154,37 @@ async def test_a_cancelled_plain_job_frees_its_slot_while_another_streams(url):
     assert not streamed.done()
     assert text("".join(await streamed))
     await asyncio.wait_for(busy_slots(0), 5)
+
+
+async def test_a_cancelled_job_with_a_stop_string_and_logprobs_frees_its_slot(url):
+    async def is_busy():
+        return any(slot["is_processing"] for slot in await direct(url, "/slots"))
+
+    body = {"prompt": "1, 2,", "max_tokens": 1000, "ignore_eos": True, "stop": "never", "logprobs": 1}
+    job = asyncio.create_task(call(COMPLETIONS, body))
+    while not await is_busy():
+        await asyncio.sleep(0.02)
+    job.cancel()
+    while await is_busy():
+        await asyncio.sleep(0.02)
+    assert (
+        max(
+            slot["next_token"][0]["n_decoded"] for slot in await direct(url, "/slots") if "next_token" in slot
+        )
+        < 500
+    )
+
+
+async def test_a_stop_string_gives_the_engines_own_text_and_counts(url):
+    body = {"prompt": "1, 2, 3,", "max_tokens": 20, "stop": [" 6, 7"], **REPEATABLE}
+    (ours,), theirs = await call(COMPLETIONS, body), await direct(url, COMPLETIONS, body)
+    assert (ours["choices"], ours["usage"]) == (theirs["choices"], theirs["usage"])
+
+
+async def test_logprobs_come_beside_tools_and_a_prompt_past_the_context_is_counted():
+    reply = await chat({"messages": FRANCE, "tools": [WEATHER], "max_tokens": 2, "logprobs": True}, False)
+    assert len(reply["choices"][0]["logprobs"]["content"]) == 2
+    (count,) = await call(
+        "/v1/messages/count_tokens", {"messages": [{"role": "user", "content": "word " * 3000}]}
+    )
+    assert count == {"input_tokens": 3010}

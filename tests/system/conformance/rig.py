@@ -9,8 +9,11 @@ import pytest
 
 from engine.pool import Pool
 from handler import handler
-from tests.support import models
+from stoker.dialects import errors
+from tests.support import models, strict
 from utils import deltas, sse
+from utils.errors import StokerError
+from utils.job import Shape
 from utils.routes import CHAT, COMPLETIONS
 from utils.settings import DEMO_MODEL, Settings
 
@@ -31,13 +34,15 @@ class JobError(Exception):
 async def outputs(job_input):
     items = [item async for item in handler({"input": job_input})]
     if isinstance(items[-1], dict) and items[-1].get("error"):
+        shape = Shape(job_input)
+        strict.error(shape.route, errors.reply(shape.dialect, StokerError.from_item(items[-1]))[1])
         raise JobError(items[-1])
     return items
 
 
 async def call(route, **body):
     (reply,) = await outputs({"openai_route": route, "openai_input": body})
-    return reply
+    return strict.reply(route, reply)
 
 
 async def events(route, **body):
@@ -47,7 +52,7 @@ async def events(route, **body):
         assert items.pop() == sse.DONE
     parsed = [(name, json.loads(data)) for item in items for name, data in sse.parse(item)]
     assert all(name == data.get("type") for name, data in parsed)
-    return [data for _, data in parsed]
+    return strict.stream(route, [data for _, data in parsed])
 
 
 async def joined(route, **body):
@@ -82,7 +87,7 @@ async def failure(job):
 
 
 def environment(kind, setup, folder):
-    """The variables for an engine with the plain demo model, with `tools`, an `adapter` or `embeddings`."""
+    """The variables for the plain demo model, a template of that name, an `adapter` or `embeddings`."""
     env = {"ENGINE": kind, "MODEL_NAME": DEMO_MODEL, "ENGINE_ARGS": ""}
     if kind == "vllm":
         from tests.support.vllm import vllm_env
@@ -90,17 +95,24 @@ def environment(kind, setup, folder):
         env |= vllm_env()
     env |= {"SERVED_MODEL_NAME": SERVED, "MAX_MODEL_LEN": str(CONTEXT), "MAX_CONCURRENCY": "2"}
     flags = ["--num-thread", "1"] if kind == "ollama" else []
-    if setup == "tools" and kind == "vllm":
-        flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
-        flags += ["--chat-template", str(TOOLS_TEMPLATE)]
-    elif setup == "tools":
-        flags += ["--chat-template-file", str(TOOLS_TEMPLATE)]
+    template = TOOLS_TEMPLATE.with_name(f"{setup}_template.jinja")
+    if template.exists() and kind == "vllm":
+        flags += [
+            "--enable-prompt-tokens-details",
+            "--enable-auto-tool-choice",
+            "--tool-call-parser",
+            "hermes",
+        ]
+        flags += ["--chat-template", str(template)]
+        flags += ["--reasoning-parser", "qwen3"] * (setup == "strict")
+    elif template.exists():
+        flags += ["--chat-template-file", str(template)]
     elif setup == "adapter":
         write = models.lora_folder if kind == "vllm" else models.lora_gguf
         env["LORA_ADAPTERS"] = f"{ADAPTER}={write(folder)}"
     elif setup == "embeddings":
         env["MODEL_NAME"] = models.EMBEDDING_MODEL
-    if setup == "tools":
+    if template.exists():
         env["MAX_MODEL_LEN"] = "1024"
     env["ENGINE_ARGS"] = f"{env['ENGINE_ARGS']} {shlex.join(flags)}"
     return env

@@ -1,12 +1,18 @@
 """Messages and Responses on top of chat, judged by the official clients' own types."""
 
+import collections.abc
+import json
+import typing
+
 import pytest
-from anthropic.types import Message, RawMessageStreamEvent
-from openai.types.responses import Response, ResponseStreamEvent
+import typing_extensions
+from anthropic.types import ContentBlockParam, Message, RawMessageStreamEvent, ToolUnionParam
+from openai.types.responses import Response, ResponseInputItemParam, ResponseStreamEvent, ToolParam
 from pydantic import TypeAdapter
 
 from engine.apis import Bridge
 from engine.calls.request import Request
+from tests.support import strict
 from utils.errors import IncompleteStream, InvalidRequest
 from utils.routes import MESSAGES, RESPONSES
 from utils.sse import Event
@@ -80,7 +86,9 @@ def test_a_tool_round_trip_reads_the_same_in_both_dialects():
     ("route", "name", "value"),
     [
         (MESSAGES, "messages", [{"role": "user"}]),
-        (MESSAGES, "tools", [{"type": "web_search", "name": "search"}]),
+        (MESSAGES, "tools", [{"name": "search"}]),
+        (MESSAGES, "mcp_servers", [{"type": "url"}]),
+        (RESPONSES, "tool_choice", {"type": "file_search"}),
         (RESPONSES, "input", 5),
         (RESPONSES, "previous_response_id", "resp_1"),
     ],
@@ -89,3 +97,118 @@ def test_what_chat_cannot_carry_is_refused_by_name(route, name, value):
     with pytest.raises(InvalidRequest) as caught:
         bridge(route, **{name: value})
     assert caught.value.param == name
+
+
+def members(kind):
+    is_union = typing.get_origin(kind) is typing.Union
+    return [one for inner in typing.get_args(kind) for one in members(inner)] if is_union else [kind]
+
+
+def sample(kind):
+    """A value of one of an SDK's types, with its required fields and a `type`."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Literal, typing_extensions.Literal):
+        return arguments[0]
+    if origin in (list, collections.abc.Iterable, collections.abc.Sequence):
+        return [sample(arguments[0])]
+    if origin is dict or kind is object:
+        return {}
+    if arguments:
+        return sample(arguments[0])
+    if not typing_extensions.is_typeddict(kind):
+        return {str: "word", bool: False}.get(kind, 1)
+    hints = typing_extensions.get_type_hints(kind, include_extras=True)
+    return {
+        name: sample(hint) for name, hint in hints.items() if "Required[" in str(hint)[:30] or name == "type"
+    }
+
+
+def kinds(union):
+    return pytest.mark.parametrize(
+        "value", list(map(sample, members(union))), ids=lambda value: value.get("type")
+    )
+
+
+HI = ASKED[MESSAGES]["messages"]
+# These are encrypted, or change the request and say nothing to the model.
+SILENT = ("redacted_thinking", "additional_tools", "configuration_update", "compaction_trigger")
+
+
+def adds_to_the_prompt(route, name, history):
+    plain, longer = (
+        bridge(route, **{name: [*HI, *more, *HI]}).chat.fields["messages"] for more in ([], history)
+    )
+    return len(json.dumps(longer)) > len(json.dumps(plain))
+
+
+@kinds(ContentBlockParam)
+@pytest.mark.parametrize("role", ["user", "assistant"])
+def test_each_of_the_sdks_blocks_reaches_the_model_from_a_history(value, role):
+    assert adds_to_the_prompt(MESSAGES, "messages", [{"role": role, "content": [value]}]) != (
+        value["type"] in SILENT
+    )
+
+
+@kinds(ResponseInputItemParam)
+def test_each_of_the_sdks_items_reaches_the_model_from_a_history(value):
+    assert adds_to_the_prompt(RESPONSES, "input", [value]) != (value["type"] in SILENT)
+
+
+@kinds(ToolUnionParam)
+def test_each_of_anthropics_tools_is_offered_unless_it_is_hosted(value):
+    runs_on_the_client = value.get("type", "custom").startswith(("custom", "bash", "text_editor", "memory"))
+    assert len(bridge(MESSAGES, tools=[value]).chat.fields["tools"]) == runs_on_the_client
+
+
+@kinds(ToolParam)
+def test_each_of_openais_tools_is_offered_unless_it_is_hosted(value):
+    runs_on_the_client = value["type"] in (
+        "function",
+        "custom",
+        "namespace",
+        "local_shell",
+        "shell",
+        "apply_patch",
+    )
+    assert len(bridge(RESPONSES, tools=[value]).chat.fields["tools"]) == runs_on_the_client
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "made"),
+    [
+        ({"type": "custom", "name": "f"}, {"input": "a\nb"}, {"type": "custom_tool_call", "input": "a\nb"}),
+        ({"type": "tool_search", "execution": "client"}, {"q": "a"}, {"arguments": {"q": "a"}}),
+        ({"type": "local_shell"}, {"command": ["ls"]}, {"type": "local_shell_call"}),
+        ({"type": "shell"}, {"commands": ["ls"]}, {"type": "shell_call", "action": {"commands": ["ls"]}}),
+        ({"type": "shell"}, {"oops": 1}, {"type": "function_call", "name": "shell"}),
+        ({"type": "apply_patch"}, {"type": "delete_file", "path": "a"}, {"type": "apply_patch_call"}),
+        (
+            {"type": "namespace", "name": "n", "description": "", "tools": [{"type": "custom", "name": "f"}]},
+            {"input": ""},
+            {"name": "f", "namespace": "n"},
+        ),
+    ],
+)
+async def test_a_call_comes_back_as_its_tools_own_item_and_goes_in_again(tool, arguments, made):
+    asked = bridge(RESPONSES, tools=[tool])
+    function = {"name": asked.chat.fields["tools"][0]["function"]["name"], "arguments": json.dumps(arguments)}
+
+    async def answer():
+        delta = {"tool_calls": [{"id": "c", "function": function}]}
+        yield Event(None, {"choices": [{"delta": delta, "finish_reason": "tool_calls"}]})
+
+    (item,) = strict.stream(RESPONSES, [event.data async for event in asked.events(answer())])[-1][
+        "response"
+    ]["output"]
+    assert made.items() <= item.items()
+    (again,) = bridge(RESPONSES, input=[*HI, item]).chat.fields["messages"][1]["tool_calls"]
+    assert again["function"]["name"] == function["name"]
+    assert arguments.items() <= json.loads(again["function"]["arguments"]).items()
+
+
+def test_items_can_add_and_remove_tools():
+    first, second = ({"type": "function", "name": name} for name in "ab")
+    found = {"type": "tool_search_output", "call_id": "c", "tools": [second]}
+    update = {"type": "configuration_update", "tools": {"remove": [first]}, "reasoning": {"effort": "none"}}
+    chat = bridge(RESPONSES, tools=[first], input=[found, update, *HI]).chat.fields
+    assert ([tool["function"]["name"] for tool in chat["tools"]], chat["reasoning_effort"]) == (["b"], "none")

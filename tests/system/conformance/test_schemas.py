@@ -10,7 +10,7 @@ from engine.backends.common.schemas import portable
 from engine.backends.llamacpp import requests
 from engine.calls.request import Request
 from utils.errors import InvalidRequest
-from utils.routes import CHAT, MESSAGES
+from utils.routes import CHAT
 
 PATTERNS = [
     r"^\d{3}-\d{2}$",
@@ -70,13 +70,15 @@ def for_llama_cpp(path, **body):
 
 # These are not sent to a real engine: if one got through, it would take all of the machine's memory.
 @pytest.mark.parametrize("field", IMPOSSIBLE)
-def test_a_schema_that_no_answer_can_meet_is_refused_wherever_it_stands(field):
+def test_a_schema_that_no_answer_can_meet_never_reaches_the_engine(field):
     schema = {"type": "object", "properties": {"field": field}}
     with pytest.raises(InvalidRequest, match="`response_format` is not accepted"):
         portable(schema)
-    for path, tool in ((CHAT, {"function": {"parameters": schema}}), (MESSAGES, {"input_schema": schema})):
-        with pytest.raises(InvalidRequest, match="`tools` is not accepted: it has"):
-            for_llama_cpp(path, tools=[tool])
+    function = {"name": "f", "parameters": schema}
+    with pytest.raises(InvalidRequest, match="`tools` is not accepted: it has"):
+        for_llama_cpp(CHAT, tools=[{"function": {**function, "strict": True}}])
+    (offered,) = for_llama_cpp(CHAT, tools=[{"function": function}])["tools"]
+    assert portable(offered["function"]["parameters"]) != schema
 
 
 def test_a_recursive_schema_and_data_that_looks_like_bounds_pass():

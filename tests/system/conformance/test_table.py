@@ -7,6 +7,7 @@ import pytest_asyncio
 
 from engine.backends import KINDS
 from tests.system.conformance import (
+    agents,  # noqa: F401 - they fill FEATURES
     choices,  # noqa: F401 - they fill FEATURES
     constraints,  # noqa: F401 - they fill FEATURES
     routes,  # noqa: F401 - they fill FEATURES
@@ -45,7 +46,7 @@ def test_each_row_has_a_check_and_each_engine_a_column():
     assert set(TABLE) == set(FEATURES)
     for cells in TABLE.values():
         assert set(cells) == set(KINDS)
-        assert {cells[kind] for kind in ENGINES} <= {"yes", "refused"}
+        assert {cells[kind] for kind in ENGINES} <= {"yes", "refused", "uncounted"}
 
 
 @pytest.mark.asyncio(loop_scope="module")
@@ -59,6 +60,10 @@ async def test_an_engine_does_what_the_table_says(start, kind, row):
 
     if TABLE[row][kind] == "yes":
         await run()
+        return
+    if TABLE[row][kind] == "uncounted":
+        with pytest.raises(AssertionError, match=r"assert 0 >= "):
+            await run()
         return
     with pytest.raises((JobError, ConfigError)) as caught:
         await run()

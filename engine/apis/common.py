@@ -1,0 +1,71 @@
+"""What the two translations share."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from utils import jsonio
+from utils.errors import Unsupported
+
+# Identifiers, and what only the API's maker can read or a model would choke on.
+_UNREADABLE = ("type", "id", "call_id", "tool_use_id", "cache_control", "caller", "signature", "fingerprint")
+_LONGEST_WORD = 2000
+
+
+def refuse(body: dict[str, Any], reason: str, *names: str) -> None:
+    for name in names:
+        if body.get(name):
+            raise Unsupported(f"`{name}` is not supported: {reason}.", param=name)
+
+
+def described(item: dict[str, Any]) -> str:
+    """An item that chat has no form for, such as a hosted tool's work, as text that a model can read."""
+    return f"[{item['type']}: {jsonio.dumps(_readable(item)).decode()}]"
+
+
+def _readable(value: Any) -> Any:
+    if isinstance(value, dict):
+        names = (name for name in value if name not in _UNREADABLE and not name.startswith("encrypted"))
+        return {name: _readable(value[name]) for name in names if value[name] is not None}
+    if isinstance(value, list):
+        return list(map(_readable, value))
+    is_encoded = isinstance(value, str) and len(value) > _LONGEST_WORD and " " not in value[:_LONGEST_WORD]
+    return "(binary data)" if is_encoded else value
+
+
+def function(name: str, description: str | None, parameters: Any, **more: Any) -> dict[str, Any]:
+    given = {"name": name, "description": description, "parameters": parameters, **more}
+    return {
+        "type": "function",
+        "function": {key: value for key, value in given.items() if value or key == "name"},
+    }
+
+
+def object_of(*required: str, **kinds: Any) -> dict[str, Any]:
+    """A schema, from each property's type, or its schema."""
+    properties = {name: {"type": kind} if isinstance(kind, str) else kind for name, kind in kinds.items()}
+    return {"type": "object", "properties": properties, "required": list(required)}
+
+
+class Piece(NamedTuple):
+    kind: str  # thought, text, call or arguments
+    text: str  # for a call, its name
+    call_id: str = ""
+
+
+def pieces(choice: dict[str, Any]) -> Iterator[Piece]:
+    """What one chat chunk adds to the answer."""
+    delta = choice["delta"]
+    if thought := delta.get("reasoning") or delta.get("reasoning_content"):
+        yield Piece("thought", thought)
+    if text := delta.get("content"):
+        yield Piece("text", text)
+    for call in delta.get("tool_calls") or ():
+        called = call.get("function") or {}
+        if called.get("name"):
+            yield Piece("call", called["name"], call.get("id") or "")
+        if called.get("arguments"):
+            yield Piece("arguments", called["arguments"])
+
+
+def cached_tokens(usage: dict[str, Any]) -> int:
+    return int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)

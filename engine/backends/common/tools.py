@@ -1,0 +1,127 @@
+"""Tools for llama.cpp and Ollama: schemas that they can take, and a call that the model has to make."""
+
+import re
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from engine.backends.common import fields, loosening, schema_checks, schemas
+from engine.calls.request import require
+from utils import jsonio
+from utils.errors import EngineError, InvalidRequest, Unsupported
+
+_OPENING = re.compile(r'\s*\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"arguments"\s*:\s*(?=\S)')
+
+
+def prepare(body: dict[str, Any]) -> None:
+    """Check `tools` and `tool_choice`, which is then a word. A forced call takes the place of any format."""
+    require("tools", isinstance(body.get("tools", []), list), "a list")
+    with fields.reading("tools"):
+        for tool in body.get("tools", []):
+            if tool.get("type", "function") != "function":
+                raise Unsupported("`tools` may hold only functions on this route.", param="tools")
+            if not (isinstance(tool["function"]["name"], str) and tool["function"]["name"]):
+                raise ValueError
+    fields.narrow_tools(body)
+    if body.get("tool_choice", "auto") not in (
+        ("auto", "none", "required") if body.get("tools") else ("auto", "none")
+    ):
+        message = (
+            "`tool_choice` is not accepted: it must be auto or none, or with `tools` required or one of them."
+        )
+        raise InvalidRequest(message, param="tool_choice")
+    if not body.get("tools"):
+        body.pop("tools", None)
+        return
+    if is_forced(body):
+        for name in ("response_format", "json_schema", "format"):
+            body.pop(name, None)
+    body["tools"] = _each(body["tools"], _compilable if is_forced(body) else _harmless)
+
+
+def is_forced(body: dict[str, Any]) -> bool:
+    return "tools" in body and body.get("tool_choice") == "required"
+
+
+def loosened(tools: list[Any]) -> list[Any]:
+    """For an engine that has refused the schemas as they were. A `strict` one is never weakened."""
+    return _each(
+        tools, lambda function: function["parameters"] if function.get("strict") else _loose(function)
+    )
+
+
+def _each(tools: list[Any], schema_of: Callable[[dict[str, Any]], Any]) -> list[Any]:
+    functions = ({"parameters": None, **tool["function"]} for tool in tools)
+    filled = (
+        {**one, "parameters": one["parameters"] or {"type": "object", "properties": {}}} for one in functions
+    )
+    return [{"type": "function", "function": {**one, "parameters": schema_of(one)}} for one in filled]
+
+
+def _loose(function: dict[str, Any]) -> Any:
+    return loosening.loosened(function["parameters"], "tools")
+
+
+def _harmless(function: dict[str, Any]) -> Any:
+    """The schema as it is, unless it is one that would bring the engine down."""
+    try:
+        schema_checks.check_schema(function["parameters"], "tools")
+    except InvalidRequest:
+        if function.get("strict"):
+            raise
+        return _loose(function)
+    return function["parameters"] if isinstance(function["parameters"], dict) else _loose(function)
+
+
+def _compilable(function: dict[str, Any]) -> Any:
+    """With a schema that does not compile, no call would be forced."""
+    try:
+        return schemas.portable(_harmless(function), "tools")
+    except Unsupported:
+        if function.get("strict"):
+            raise
+        return schemas.portable(_loose(function), "tools")
+
+
+def call_schema(tools: list[dict[str, Any]]) -> dict[str, Any]:
+    """Of an answer that is a call to any one of these prepared tools, for `ForcedCall` to read."""
+    calls, arguments = [], {}
+    for index, tool in enumerate(tools):
+        function, place = tool["function"], f"#/$defs/tool{index}"
+        arguments[f"tool{index}"] = schemas.moved({"type": "object", **function["parameters"]}, place)
+        parts = {"name": {"const": function["name"]}, "arguments": {"$ref": place}}
+        calls.append(
+            {"type": "object", "properties": parts, "required": list(parts), "additionalProperties": False}
+        )
+    return {"anyOf": calls, "$defs": arguments}
+
+
+def call_id() -> str:
+    return f"call_{uuid.uuid4().hex[:24]}"
+
+
+class ForcedCall:
+    """Turns the text of an answer to `call_schema` into the `tool_calls` of deltas, as it arrives."""
+
+    def __init__(self) -> None:
+        self.has_begun = False
+        self._held = ""
+
+    def feed(self, piece: str, finish_reason: str | None) -> list[dict[str, Any]]:
+        self._held, name = self._held + piece, None
+        if not self.has_begun:
+            if not (opening := _OPENING.match(self._held)):
+                if finish_reason == "stop":
+                    raise EngineError("The engine did not hold the model to the forced call's schema.")
+                return []
+            self.has_begun, name, self._held = True, jsonio.loads(opening[1]), self._held[opening.end() :]
+        # The last brace so far may be the one that closes the call, and not its arguments.
+        end = (
+            len(self._held)
+            if finish_reason == "length"
+            else len(self._held.rstrip().removesuffix("}").rstrip())
+        )
+        arguments, self._held = self._held[:end], self._held[end:]
+        if name:
+            return [{"index": 0, **fields.tool_call(call_id(), name, arguments)}]
+        return [{"index": 0, "function": {"arguments": arguments}}] if arguments else []

@@ -1,0 +1,204 @@
+"""A chat's messages, in the form that engines parse and chat templates take.
+
+A turn is rewritten only by what stands before it and next to it, so a conversation that grows keeps its
+beginning, and with it the engine's prompt cache. The caller's own objects are never changed.
+"""
+
+import base64
+import hashlib
+import re
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from engine.backends.common import fields
+from utils import jsonio
+from utils.errors import Unsupported
+
+Turn = dict[str, Any]
+
+_SYSTEM = ("system", "developer")
+_TEXT_FILE = re.compile(
+    r"data:(text/[\w.+-]+|application/(json|xml|yaml|x-yaml))(;[^,]*)?;base64,(?P<data>.*)", re.S
+)
+_KINDS = {"image_url": "picture", "input_audio": "recording", "input_video": "video"}
+
+
+def tidied(messages: list[Turn], reads: Collection[str] | None, param: str = "messages") -> list[Turn]:
+    """Each turn as an engine can parse it. What it could parse already stays as it is.
+
+    A part that the model cannot read is refused in the user's latest turn. Elsewhere a note takes its place,
+    since a client sends its history again with every request, and could never get past it.
+    """
+    with fields.reading(param):
+        spoken = [index for index, turn in enumerate(messages) if turn["role"] not in _SYSTEM]
+        latest = spoken[-1] if spoken and messages[spoken[-1]]["role"] == "user" else None
+        return [_tidy(turn, reads, param if index == latest else None) for index, turn in enumerate(messages)]
+
+
+def _tidy(given: Turn, reads: Collection[str] | None, refused_as: str | None) -> Turn:
+    content = given.get("content")
+    if isinstance(content, str) and len(given) == 2:
+        return given
+    turn = {name: value for name, value in given.items() if value is not None}
+    if isinstance(content, list):
+        turn["content"] = [_part(part, reads, refused_as) for part in content]
+    elif content is None:
+        turn["content"] = turn.get("refusal", "")
+    elif not isinstance(content, str):
+        raise TypeError
+    if "reasoning" in turn and isinstance(turn["reasoning"], str):
+        turn.setdefault("reasoning_content", turn["reasoning"])
+    if legacy := turn.pop("function_call", None):
+        turn["tool_calls"] = [{"id": legacy["name"], "function": legacy}]
+    if turn["role"] == "function":
+        turn |= {"role": "tool", "tool_call_id": turn["name"]}
+    if calls := turn.pop("tool_calls", None):
+        turn["tool_calls"] = list(map(_call, calls))
+    return turn
+
+
+def _part(part: Any, reads: Collection[str] | None, refused_as: str | None) -> Any:
+    kind = "text" if isinstance(part, str) else part["type"]
+    if kind in ("text", "refusal"):
+        return text_part(part if isinstance(part, str) else part[kind])
+    name = kind == "file" and part["file"].get("filename")
+    if kind == "file" and (found := _TEXT_FILE.fullmatch(part["file"].get("file_data") or "")):
+        return text_part(f"{name}:\n" * bool(name) + base64.b64decode(found["data"]).decode(errors="replace"))
+    if kind != "file" and (reads is None or kind in reads):
+        return (
+            {**part, kind: {"url": part[kind]}}
+            if kind == "image_url" and isinstance(part[kind], str)
+            else part
+        )
+    what = _KINDS.get(kind) or (
+        "file that is not text" if kind == "file" else f"part of type {str(kind)[:40]!r}"
+    )
+    if refused_as:
+        raise Unsupported(f"`{refused_as}` holds a {what}, which this model cannot read.", param=refused_as)
+    return text_part(f"[A {what}{f' ({name})' * bool(name)} was here, which you cannot read.]")
+
+
+def text_part(text: Any) -> dict[str, str]:
+    if not isinstance(text, str):
+        raise TypeError
+    return {"type": "text", "text": text}
+
+
+def _call(call: dict[str, Any]) -> dict[str, Any]:
+    """Templates need arguments that are an object. Those of a call that was cut short are none."""
+    function = call.get("function") or {
+        "name": call["custom"]["name"],
+        "arguments": {"input": call["custom"]["input"]},
+    }
+    arguments = function.get("arguments") or "{}"
+    try:
+        is_object = isinstance(arguments, str) and isinstance(jsonio.loads(arguments), dict)
+    except ValueError:
+        is_object = False
+    if not is_object:
+        arguments = jsonio.dumps(
+            arguments if isinstance(arguments, dict) else {"unparsed": arguments}
+        ).decode()
+    return fields.tool_call(call.get("id") or "call", text_part(function["name"])["text"], arguments)
+
+
+# Ways to restate a conversation, each for stricter templates than the last.
+
+
+def merged(messages: list[Turn]) -> list[Turn]:
+    """One leading system turn. A later one stays in its place as the user's, and no role speaks twice."""
+    turns: list[Turn] = []
+    for given in messages:
+        role, before = given["role"], turns[-1] if turns else {"role": None}
+        if role in _SYSTEM:
+            role = "system" if before["role"] in (None, "system") else "user"
+        turn = {**given, "role": role, "content": _plain(given.get("content"))}
+        if role == before["role"] and role != "tool":
+            turns[-1] = _joined(before, turn)
+        elif role != "system" or turn["content"]:
+            turns.append(turn)
+    if (
+        turns[1:]
+        and turns[-1]["role"] == "assistant"
+        and not (turns[-1]["content"] or "tool_calls" in turns[-1])
+    ):
+        turns.pop()  # there is nothing in it to go on from
+    return turns or [{"role": "user", "content": ""}]
+
+
+def alternating(messages: list[Turn]) -> list[Turn]:
+    """Also: the user begins, each call has a turn, a short id and a result, and the model goes next."""
+    turns: list[Turn] = []
+    for turn in merged(list(_paired(messages))):
+        if turn["role"] == "assistant" and all(earlier["role"] == "system" for earlier in turns[:2]):
+            turns.append({"role": "user", "content": "Begin."})
+        if turn["role"] == "user" and turns and turns[-1]["role"] == "tool":
+            turns[-1] = _joined(turns[-1], {"content": turn["content"]})
+        else:
+            turns.append(turn)
+    return turns if turns[-1]["role"] != "system" else [*turns, {"role": "user", "content": "Begin."}]
+
+
+def _paired(messages: list[Turn]) -> Iterator[Turn]:
+    """Each call, and then its result. A result that answers no call before it becomes the user's text."""
+    groups: list[tuple[Turn, list[Turn]]] = []
+    for turn in merged(messages):
+        if turn["role"] == "tool" and groups:
+            groups[-1][1].append(turn)
+        else:
+            groups.append((_as_text(turn) if turn["role"] == "tool" else turn, []))
+    for turn, results in groups:
+        if "tool_calls" not in turn:
+            yield turn
+        for place, call in enumerate(turn.get("tool_calls", ())):
+            own = next((at for at, one in enumerate(results) if one.get("tool_call_id") == call["id"]), None)
+            result = {"content": "No result."} if own is None else results.pop(own)
+            short_id = hashlib.sha256(str(call["id"]).encode(errors="replace")).hexdigest()[
+                :9
+            ]  # as Mistral's
+            yield {
+                **({"role": "assistant", "content": ""} if place else turn),
+                "tool_calls": [{**call, "id": short_id}],
+            }
+            yield {**result, "role": "tool", "tool_call_id": short_id, "name": call["function"]["name"]}
+        yield from map(_as_text, results)
+
+
+def plainest(messages: list[Turn]) -> list[Turn]:
+    """Only the user and the model, in turn, with everything as their text."""
+    return alternating(list(map(_as_text, messages)))
+
+
+RESTATEMENTS: tuple[Callable[[list[Turn]], list[Turn]], ...] = (merged, alternating, plainest)
+
+
+def _as_text(turn: Turn) -> Turn:
+    plain = {
+        "role": "assistant" if turn["role"] == "assistant" else "user",
+        "content": _plain(turn.get("content")),
+    }
+    if turn["role"] == "tool":
+        return _joined({**plain, "content": "The tool's result:"}, plain)
+    for call in turn.get("tool_calls", ()):
+        plain = _joined(plain, {"content": "Calling {name} with {arguments}".format(**call["function"])})
+    return plain
+
+
+def _plain(content: Any) -> Any:
+    """Text alone becomes a string, which every template can read."""
+    if isinstance(content, list) and all(part["type"] == "text" for part in content):
+        return "\n".join(part["text"] for part in content)
+    return content or ""
+
+
+def _joined(first: Turn, second: Turn) -> Turn:
+    turn = {**first, **second}
+    for name in ("content", "reasoning_content", "tool_calls"):
+        both = [one[name] for one in (first, second) if one.get(name)]
+        if both and all(isinstance(one, str) for one in both):
+            turn[name] = "\n\n".join(both)
+        elif both:
+            turn[name] = [
+                item for one in both for item in ([text_part(one)] if isinstance(one, str) else one)
+            ]
+    return turn
