@@ -17,7 +17,7 @@ from tests.support.fake_queue import FakeQueue
 from tests.support.worker import queue_worker
 from utils.settings import DEMO_MODEL
 
-ROUNDS, ROUND_TRIP_S, GOAL = 7, 0.03, 0.95
+ROUNDS, ROUND_TRIP_S, GOAL = 20, 0.03, 0.95
 STACK = {
     "MODEL_NAME": DEMO_MODEL,
     "EMBEDDING_MODEL": models.EMBEDDING_MODEL,
@@ -27,11 +27,11 @@ COMMON = {"LLAMA_ARG_THREADS": 1, "RUNPOD_SKIP_AUTO_SYSTEM_CHECKS": "true", "RUN
 PASSAGE = "The river runs past the old mill and under the stone bridge on its way to the sea. " * 3
 # A setting -> the job, and how many make a backlog of a few seconds.
 WORK: dict[str, tuple[dict[str, Any], int]] = {
-    "MODEL_NAME": ({"prompt": "1, 2,", "max_tokens": 16, "ignore_eos": True}, 10),
-    "EMBEDDING_MODEL": ({"route": "/v1/embeddings", "body": {"input": [PASSAGE] * 2}}, 40),
+    "MODEL_NAME": ({"prompt": "1, 2,", "max_tokens": 16, "ignore_eos": True}, 8),
+    "EMBEDDING_MODEL": ({"route": "/v1/embeddings", "body": {"input": [PASSAGE] * 2}}, 24),
     "RERANK_MODEL": (
         {"route": "/v2/rerank", "body": {"query": "Which mill?", "documents": [PASSAGE] * 2}},
-        40,
+        24,
     ),
 }
 
@@ -51,10 +51,11 @@ async def main() -> bool:
         for setting, work in WORK.items():
             env = {**COMMON, "MODEL_NAME": STACK[setting]}
             async with queue_worker(env, queue=FakeQueue(ROUND_TRIP_S)) as alone:
-                pairs = [
-                    (await jobs_per_s(alone, *work), await jobs_per_s(shared, *work))
-                    for _ in range(ROUNDS + 1)
-                ]
+                pairs = []
+                for turn in range(ROUNDS + 1):
+                    order = (alone, shared) if turn % 2 else (shared, alone)
+                    rates = {id(worker): await jobs_per_s(worker, *work) for worker in order}
+                    pairs.append((rates[id(alone)], rates[id(shared)]))
             ratios = [beside / own for own, beside in pairs[1:]]  # the first round warms up
             shares.append(statistics.median(ratios))
             rate = statistics.median(own for own, _ in pairs[1:])

@@ -52,6 +52,14 @@ def dumps(value: Any) -> bytes:
             raise TypeError(str(error)) from None
 
 
+def for_engine(value: Any) -> bytes:
+    """As `dumps`, with U+FFFD for half of a surrogate pair, as a client leaves when it cuts an emoji."""
+    raw = dumps(value)
+    if b"\\ud" not in raw:
+        return raw
+    return re.sub("[\ud800-\udfff]", "\ufffd", json.dumps(value, ensure_ascii=False)).encode()
+
+
 def too_deep(value: Any) -> bool:
     level = [value] if isinstance(value, _NESTING) else []
     for _ in range(MAX_DEPTH):

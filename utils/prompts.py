@@ -3,6 +3,8 @@
 These functions replace values at the top of a body, and change nothing below it, which is the caller's.
 """
 
+import base64
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +19,14 @@ from utils.routes import (
     RESPONSES,
     TGI_ROUTES,
     TOKENIZE,
+)
+
+_NOT_THE_USER = ("system", "developer", "assistant", "tool", "function")
+_HOLDS_TEXT = frozenset(
+    {"text", "prompt_string", "title", "context", "source", "content", "file", "filename"}
+)
+_TEXT_FILE = re.compile(
+    r"(data:(?:text/[\w.+-]+|application/(?:json|xml|x?-?yaml))(?:;[^,]*)?;base64,)(.*)", re.S
 )
 
 Change = Callable[[str], str]
@@ -109,7 +119,7 @@ def change_user_text(route: str, body: dict[str, Any], change: Change, *, strict
 
 
 def _changed_turn(turn: Any, change: Change) -> Any:
-    is_users = isinstance(turn, dict) and turn.get("role") == "user" and "content" in turn
+    is_users = isinstance(turn, dict) and turn.get("role", "tool") not in _NOT_THE_USER and "content" in turn
     return {**turn, "content": _changed(turn["content"], change, None)} if is_users else turn
 
 
@@ -120,11 +130,32 @@ def _changed(value: Any, change: Change, field: str | None) -> Any:
     if isinstance(value, list):
         return [_changed(item, change, field) for item in value]
     if isinstance(value, dict):
-        names = value.keys() & {"text", "prompt_string"}
-        return {**value, **{name: _changed(value[name], change, field) for name in names}}
+        return _changed_part(value, change, field)
     if field and value is not None:
         raise Unsupported(f"`{field}` must be text, not token ids: this worker reads it.", param=field)
     return value
+
+
+def _changed_part(part: dict[str, Any], change: Change, field: str | None) -> dict[str, Any]:
+    """Text, a document, a search result or a text file. A tool's result is not the user's."""
+    if part.get("type") == "tool_result":
+        return part
+    names = [name for name in part if name in _HOLDS_TEXT or (name == "data" and part.get("type") == "text")]
+    changed = {**part, **{name: _changed(part[name], change, field) for name in names}}
+    for name, head in (("file_data", ""), ("data", f"data:{part.get('media_type')};base64,")):
+        if name not in names and (text := text_file(f"{head}{part.get(name)}")) is not None and name in part:
+            start = part[name].partition(",")[0] + "," if name == "file_data" else ""
+            changed[name] = start + base64.b64encode(change(text).encode(errors="replace")).decode()
+    return changed
+
+
+def text_file(url: str) -> str | None:
+    """The text in a data: URL, if it holds one."""
+    found = _TEXT_FILE.fullmatch(url)
+    try:
+        return base64.b64decode(found[2]).decode(errors="replace") if found else None
+    except ValueError:
+        return None
 
 
 def last_user_text(route: str, body: dict[str, Any]) -> str:

@@ -40,6 +40,7 @@ class Bridge:
         )
         if body["messages"][-1]["role"] == "assistant" and "tool_calls" not in body["messages"][-1]:
             body |= {"continue_final_message": True, "add_generation_prompt": False}
+        body.pop("n", None)  # neither API has room for a second answer
         # A message's first event holds the prompt's tokens.
         early = {"continuous_usage_stats": True} if request.stream and not is_response else {}
         body["stream_options"] = {"include_usage": True, **early}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from utils import jsonio
 from utils.errors import Unsupported
 
+ROLES = ("user", "assistant", "system", "developer")
 # Identifiers, and what only the API's maker can read or a model would choke on.
 _UNREADABLE = ("type", "id", "call_id", "tool_use_id", "cache_control", "caller", "signature", "fingerprint")
 _LONGEST_WORD = 2000

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from engine.apis.common import described, function, object_of, refuse
+from engine.apis.common import ROLES, described, function, object_of, refuse
 from engine.backends.common import fields
 from engine.backends.common.turns import text_part
 from engine.calls.request import require
@@ -119,10 +119,9 @@ def _choice(choice: dict[str, Any], given: list[Any], offered: list[Any]) -> dic
 
 def _turns(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Each tool result is a turn of its own, ahead of the rest of its message."""
-    if message["role"] not in ("user", "assistant", "system"):
-        raise ValueError
+    require("messages", message["role"] in ROLES, f"a list whose roles are {', '.join(ROLES)}")
     turn: dict[str, Any] = {"role": message["role"], "content": []}
-    for block in _blocks(message["content"]):
+    for block in _blocks(message["content"] or ""):
         if block["type"] == "tool_result":
             parts = [text_part("The tool failed.")] * bool(block.get("is_error")) + _parts(
                 block.get("content") or ""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from engine.apis.common import described, refuse
+from engine.apis.common import ROLES, described, refuse
 from engine.apis.responses_tools import Toolbox, flat_name
 from engine.backends.common import fields
 from engine.backends.common.turns import text_part
@@ -119,8 +119,7 @@ def _configure(item: dict[str, Any], toolbox: Toolbox, settings: dict[str, Any])
 def _turns(item: dict[str, Any]) -> Iterator[dict[str, Any]]:
     kind, call_id = _kind(item), item.get("call_id")
     if kind == "message":
-        if item["role"] not in ("user", "assistant", "system", "developer"):
-            raise ValueError
+        require("input", item["role"] in ROLES, f"a list whose roles are {', '.join(ROLES)}")
         yield {"role": item["role"], "content": _content(item["content"])}
     elif kind == "reasoning":
         if thought := "\n".join(part["text"] for part in item.get("content") or item.get("summary") or ()):

@@ -153,6 +153,7 @@ class Backend:
         if overflow := overflow_in(error.message, self.patterns.overflows):
             return overflow
         is_engines_word = type(error) in (EngineError, InvalidRequest) and request.path in ENGINE_ROUTES
+        is_engines_word = is_engines_word and self.normalised  # a server of unknown kind has other words
         return (is_engines_word and refusal_in(error.message, self.patterns)) or error
 
     def scores_are_logits(self, request: Request) -> bool:

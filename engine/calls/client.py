@@ -156,7 +156,7 @@ class Client:
         if body is not None:
             headers["Content-Type"] = "application/json"
             try:
-                data = aiohttp.BytesPayload(jsonio.dumps(body))
+                data = aiohttp.BytesPayload(jsonio.for_engine(body))
             except TypeError as error:
                 raise InvalidRequest(f"The request is not JSON: {error}.") from None
         session = self._session or await self._start_session()

@@ -67,11 +67,11 @@ def overflow_in(message: str, patterns: Sequence[str]) -> ContextOverflow | None
 
 def refusal_in(message: str, patterns: Patterns) -> InvalidRequest | None:
     """The caller's mistake that an engine's message tells of, whatever status it came with."""
+    if first_match(patterns.tool_schemas, [message]):
+        return ToolSchemaRefusal(f"A schema is not accepted: {message.rpartition('failed:')[2].strip()}")
     if first_match((_TEMPLATES_OWN_WORDS, *patterns.templates), [message]):
         said = re.split("Jinja Exception: |Error: ", message)[-1]
         return TemplateRefusal(f"The chat template refused the messages: {said}", param="messages")
-    if first_match(patterns.tool_schemas, [message]):
-        return ToolSchemaRefusal(f"A schema is not accepted: {message.rpartition('failed:')[2].strip()}")
     if first_match(patterns.mistakes, [message]):
         said = re.sub(r"\[json\.exception[\w.]*\] ", "", message).rstrip(".")
         return InvalidRequest(f"The request is not accepted: {said}.")

@@ -36,6 +36,7 @@ class Request:
     repeats_prompt: bool = False  # it is a further choice, whose prompt has been charged already
     names_stop: bool = False  # the last chunk must give the stop string that was hit, as `stop_reason`
     counts_only: bool = False  # only the prompt's tokens are wanted, so an engine that can need not read it
+    exact_call: bool = False  # the forced call must be one, and hold to its schema
     restated: int = 0  # how many of the ways to restate the messages have been used up
     is_loosened: bool = False  # the tools' schemas have been weakened
 

@@ -21,9 +21,11 @@ Send = Callable[[Request], Awaitable[Any]]
 
 async def embed(request: Request, send: Send) -> Any:
     body = request.fields
+    if "content" in body:  # llama.cpp's own word
+        body.setdefault("input", body.pop("content"))
     given, wanted, form = body.get("input"), body.pop("dimensions", None), body.get("encoding_format")
     items = given if isinstance(given, list) and not (given and type(given[0]) is int) else [given]
-    if "input" in body or not {"content", "messages"} & body.keys():  # llama.cpp's and vLLM's own forms
+    if "input" in body or "messages" not in body:  # vLLM's own form
         valid = bool(items) and all(item and isinstance(item, str | list | dict) for item in items)
         require("input", valid, "a text or a list of texts, none of them empty")
     _require_count("dimensions", wanted)

@@ -1,6 +1,7 @@
 """Where the model's text stands in each API's replies and events."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from utils import jsonio
 from utils.errors import Unsupported
 from utils.sse import Event
 
+_ESCAPE = re.compile(r'\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt])')
 _SAID = ("content", "reasoning", "reasoning_content", "refusal")  # in a chat's message
 _TEXTS = frozenset({*_SAID, "text", "thinking", "generated_text", "response"})
 _SPELLING = frozenset({"logprobs", "prompt_logprobs", "token_ids", "top_tokens", "details", "tokens"})
@@ -57,14 +59,17 @@ class Rewriter:
     def _in_json(self, text: str) -> str:
         try:
             given = jsonio.loads(text)
-        except ValueError:  # cut short
-            return self._substitute(text)
-        return text if (changed := self._strings(given)) == given else jsonio.dumps(changed).decode()
+        except ValueError:  # cut short, so no client can use it as JSON
+            plain = _ESCAPE.sub(lambda escape: jsonio.loads(f'"{escape[0]}"'), text)
+            return text if (said := self._substitute(plain)) == plain else said
+        changed = self._strings(given)
+        # Of two equal keys only the last is parsed, so a match may stand in the text alone.
+        return text if changed == given and self._substitute(text) == text else jsonio.dumps(changed).decode()
 
     def _strings(self, value: Any) -> Any:
         """Every string in a tool's arguments, and any number that matches."""
         if isinstance(value, dict):
-            return {name: self._strings(item) for name, item in value.items()}
+            return {self._substitute(name): self._strings(item) for name, item in value.items()}
         if isinstance(value, list):
             return list(map(self._strings, value))
         if type(value) not in (str, int, float):

@@ -40,7 +40,15 @@ PATTERNS = [
         r"a\Z",
         r"(.)\1",
     ),
-    *("b*", r"a\nb", re.compile("a  b # spaced", re.VERBOSE), re.compile("A.", re.I | re.S)),
+    *(
+        "b*",
+        r"a\B",
+        r"a \b",
+        r"[\b]a",
+        r"a\nb",
+        re.compile("a  b # spaced", re.VERBOSE),
+        re.compile("A.", re.I | re.S),
+    ),
 ]
 
 
@@ -131,3 +139,17 @@ async def test_tgis_own_stream_is_rewritten():
 async def test_a_stream_of_an_unknown_form_is_refused():
     with pytest.raises(Unsupported):
         await rewritten(sse.frame({"content": "sec"}))
+
+
+def test_a_long_text_that_is_held_is_searched_a_bounded_number_of_times(monkeypatch):
+    stream, looks = Pieces(Substitution("(?s).+", "all")), []
+    settled = stream._settled
+    monkeypatch.setattr(stream, "_settled", lambda *where: looks.append(where) or settled(*where))
+    assert "".join(stream.feed("word ") for _ in range(20_000)) + stream.feed("", last=True) == "all"
+    assert len(looks) < 120
+
+
+@pytest.mark.parametrize("arguments", ['{"secret": 1}', '{"a": "secret", "a": 1}', '{"a": "s\\u0065cret and'])
+async def test_keys_and_cut_arguments_are_rewritten_too(arguments):
+    (changed,) = await rewritten({"output": [{"arguments": arguments}]})
+    assert "cret" not in json.dumps(changed)

@@ -63,6 +63,36 @@ def test_it_joins_the_callers_own_system_prompt(job):
         ("/v1/embeddings", {"input": ["a@b.test"]}),
         ("/v2/rerank", {"query": "a@b.test", "documents": ["a@b.test", {"text": "a@b.test"}]}),
         ("/tokenize", {"content": "a@b.test"}),
+        ("/v1/chat/completions", {"messages": [{"role": "User", "content": "a@b.test"}]}),
+        (
+            "/v1/responses",
+            {
+                "input": [
+                    {
+                        "role": "user",
+                        "content": [
+                            {"type": "input_file", "file_data": "data:text/plain;base64,YUBiLnRlc3Q="}
+                        ],
+                    }
+                ]
+            },
+        ),
+        *(
+            ("/v1/messages", {"messages": [{"role": "user", "content": [block]}]})
+            for block in (
+                {"type": "document", "title": "a@b.test", "source": {"type": "text", "data": "a@b.test"}},
+                {
+                    "type": "document",
+                    "source": {"type": "base64", "media_type": "text/plain", "data": "YUBiLnRlc3Q="},
+                },
+                {
+                    "type": "search_result",
+                    "title": "",
+                    "source": "",
+                    "content": [{"type": "text", "text": "a@b.test"}],
+                },
+            )
+        ),
         ("/v1/completions", {"prompt": ["Hi", "a@b.test"]}),
         (
             "/v1/responses",

@@ -111,7 +111,8 @@ async def test_flags_that_a_newer_engine_has_replaced_still_start_it(env):
 
 async def test_an_engine_that_runs_out_of_memory_starts_smaller_and_remembers(env):
     # 32 slots take 5.6 GB of cache, and the address space has room for half of that.
-    env |= {"ENGINE_COMMAND": before(models.llama_server(), "ulimit -v 5000000"), "GPU_MEMORY_GB": 24}
+    env |= {"ENGINE_COMMAND": before(models.llama_server(), "ulimit -v 5500000"), "GPU_MEMORY_GB": 24}
+    env["MALLOC_ARENA_MAX"] = 1  # else each of the server's threads may reserve 64 MB
     async with queue_worker(env) as worker:
         assert await answers(worker) and "ran out of memory, and is started smaller" in worker.log()
         assert starts(worker.log()) == [(32, 262144), (16, 131072)]

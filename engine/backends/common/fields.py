@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from engine.calls.request import Request
+from engine.calls.request import Request, require
 from utils import jsonio
 from utils.errors import InvalidRequest, StokerError, Unsupported
 from utils.routes import COMPLETIONS
@@ -156,7 +156,12 @@ def json_schema(request: Request) -> dict[str, Any] | None:
     if kind == "json_object":
         return wanted.get("schema") or {"type": "object"}
     if kind == "json_schema" and isinstance(spec := wanted.get("json_schema", wanted), dict):
-        return spec.get("schema") or {"type": "object"}
+        require(
+            "response_format", isinstance(spec.get("schema"), dict | bool | None), "a schema as an object"
+        )
+        return (
+            spec["schema"] if isinstance(spec.get("schema"), dict) and spec["schema"] else {"type": "object"}
+        )
     message = "`response_format` is not accepted: its type must be text, json_object or json_schema."
     raise InvalidRequest(message, param="response_format")
 

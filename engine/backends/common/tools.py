@@ -6,15 +6,17 @@ from collections.abc import Callable
 from typing import Any
 
 from engine.backends.common import fields, loosening, schema_checks, schemas
-from engine.calls.request import require
+from engine.calls.request import Request, require
 from utils import jsonio
 from utils.errors import EngineError, InvalidRequest, Unsupported
 
 _OPENING = re.compile(r'\s*\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"arguments"\s*:\s*(?=\S)')
 
 
-def prepare(body: dict[str, Any]) -> None:
+def prepare(request: Request) -> None:
     """Check `tools` and `tool_choice`, which is then a word. A forced call takes the place of any format."""
+    body = request.fields
+    is_named = isinstance(body.get("tool_choice"), dict) and "allowed_tools" not in body["tool_choice"]
     require("tools", isinstance(body.get("tools", []), list), "a list")
     with fields.reading("tools"):
         for tool in body.get("tools", []):
@@ -36,6 +38,12 @@ def prepare(body: dict[str, Any]) -> None:
     if is_forced(body):
         for name in ("response_format", "json_schema", "format"):
             body.pop(name, None)
+        request.exact_call = is_named or any(tool["function"].get("strict") for tool in body["tools"])
+        if (
+            body.get("messages") and body["messages"][-1]["role"] == "assistant"
+        ):  # a call cannot continue a text
+            body["messages"] = [*body["messages"], {"role": "user", "content": "Go on."}]
+            body |= {"continue_final_message": False, "add_generation_prompt": True}
     body["tools"] = _each(body["tools"], _compilable if is_forced(body) else _harmless)
 
 
@@ -46,7 +54,7 @@ def is_forced(body: dict[str, Any]) -> bool:
 def loosened(tools: list[Any]) -> list[Any]:
     """For an engine that has refused the schemas as they were. A `strict` one is never weakened."""
     return _each(
-        tools, lambda function: function["parameters"] if function.get("strict") else _loose(function)
+        tools, lambda function: _compilable(function) if function.get("strict") else _loose(function)
     )
 
 
@@ -106,6 +114,22 @@ class ForcedCall:
     def __init__(self) -> None:
         self.has_begun = False
         self._held = ""
+        self._depth: int | None = 0  # None once the arguments have closed
+        self._in_string = self._is_escaped = False
+
+    def _within_arguments(self, text: str) -> str:
+        """What follows their closing brace belongs to the call around them."""
+        for place, char in enumerate(text):
+            if self._depth is None:
+                return text[:place]
+            if self._in_string:
+                self._in_string = self._is_escaped or char != '"'
+                self._is_escaped = not self._is_escaped and char == "\\"
+            elif char in "{}":
+                self._depth = self._depth + (1 if char == "{" else -1) or None
+            else:
+                self._in_string = char == '"'
+        return text
 
     def feed(self, piece: str, finish_reason: str | None) -> list[dict[str, Any]]:
         self._held, name = self._held + piece, None
@@ -115,13 +139,7 @@ class ForcedCall:
                     raise EngineError("The engine did not hold the model to the forced call's schema.")
                 return []
             self.has_begun, name, self._held = True, jsonio.loads(opening[1]), self._held[opening.end() :]
-        # The last brace so far may be the one that closes the call, and not its arguments.
-        end = (
-            len(self._held)
-            if finish_reason == "length"
-            else len(self._held.rstrip().removesuffix("}").rstrip())
-        )
-        arguments, self._held = self._held[:end], self._held[end:]
+        arguments, self._held = self._within_arguments(self._held), ""
         if name:
             return [{"index": 0, **fields.tool_call(call_id(), name, arguments)}]
         return [{"index": 0, "function": {"arguments": arguments}}] if arguments else []

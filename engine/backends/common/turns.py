@@ -4,22 +4,17 @@ A turn is rewritten only by what stands before it and next to it, so a conversat
 beginning, and with it the engine's prompt cache. The caller's own objects are never changed.
 """
 
-import base64
 import hashlib
-import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from engine.backends.common import fields
-from utils import jsonio
+from utils import jsonio, prompts
 from utils.errors import Unsupported
 
 Turn = dict[str, Any]
 
 _SYSTEM = ("system", "developer")
-_TEXT_FILE = re.compile(
-    r"data:(text/[\w.+-]+|application/(json|xml|yaml|x-yaml))(;[^,]*)?;base64,(?P<data>.*)", re.S
-)
 _KINDS = {"image_url": "picture", "input_audio": "recording", "input_video": "video"}
 
 
@@ -42,6 +37,8 @@ def _tidy(given: Turn, reads: Collection[str] | None, refused_as: str | None) ->
     turn = {name: value for name, value in given.items() if value is not None}
     if isinstance(content, list):
         turn["content"] = [_part(part, reads, refused_as) for part in content]
+    elif content is None and given["role"] == "user":
+        raise KeyError("content")
     elif content is None:
         turn["content"] = turn.get("refusal", "")
     elif not isinstance(content, str):
@@ -62,17 +59,15 @@ def _part(part: Any, reads: Collection[str] | None, refused_as: str | None) -> A
     if kind in ("text", "refusal"):
         return text_part(part if isinstance(part, str) else part[kind])
     name = kind == "file" and part["file"].get("filename")
-    if kind == "file" and (found := _TEXT_FILE.fullmatch(part["file"].get("file_data") or "")):
-        return text_part(f"{name}:\n" * bool(name) + base64.b64decode(found["data"]).decode(errors="replace"))
+    if kind == "file" and (text := prompts.text_file(part["file"].get("file_data") or "")) is not None:
+        return text_part(f"{name}:\n" * bool(name) + text)
     if kind != "file" and (reads is None or kind in reads):
         return (
             {**part, kind: {"url": part[kind]}}
             if kind == "image_url" and isinstance(part[kind], str)
             else part
         )
-    what = _KINDS.get(kind) or (
-        "file that is not text" if kind == "file" else f"part of type {str(kind)[:40]!r}"
-    )
+    what = _KINDS.get(kind) or ("file that is not text" if kind == "file" else "part of an unknown type")
     if refused_as:
         raise Unsupported(f"`{refused_as}` holds a {what}, which this model cannot read.", param=refused_as)
     return text_part(f"[A {what}{f' ({name})' * bool(name)} was here, which you cannot read.]")
@@ -92,12 +87,12 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
     }
     arguments = function.get("arguments") or "{}"
     try:
-        is_object = isinstance(arguments, str) and isinstance(jsonio.loads(arguments), dict)
+        parsed = jsonio.loads(arguments) if isinstance(arguments, str) else arguments
     except ValueError:
-        is_object = False
-    if not is_object:
-        arguments = jsonio.dumps(
-            arguments if isinstance(arguments, dict) else {"unparsed": arguments}
+        parsed = None
+    if not (isinstance(parsed, dict) and isinstance(arguments, str)) or "\\ud" in arguments.lower():
+        arguments = jsonio.for_engine(
+            parsed if isinstance(parsed, dict) else {"unparsed": arguments}
         ).decode()
     return fields.tool_call(call.get("id") or "call", text_part(function["name"])["text"], arguments)
 

@@ -93,8 +93,11 @@ class LlamaCpp(Backend):
         if slots := props.get("total_slots"):
             profile.slots = min(self.settings.max_concurrency or slots, slots)
         profile.context = (props.get("default_generation_settings") or {}).get("n_ctx") or profile.context
-        takes_tools = (props.get("chat_template_caps") or {}).get("supports_tools", True)
-        self._model = requests.Model(takes_tools, tuple(adapter_sources(self.settings)))
+        caps, adapters = props.get("chat_template_caps") or {}, tuple(adapter_sources(self.settings))
+        takes_tools, several = (
+            caps.get(f"supports_{name}", True) for name in ("tools", "parallel_tool_calls")
+        )
+        self._model = requests.Model(takes_tools, adapters, several or not takes_tools)
         if profile.served:
             profile.models.update(dict.fromkeys(self._model.adapters, profile.models[profile.served]))
         if isinstance(senses := props.get("modalities"), dict):
@@ -147,7 +150,7 @@ class LlamaCpp(Backend):
             has_stops = bool(stops.wanted(request))
             if counts := has_stops or body["stream_options"].get("continuous_usage_stats"):
                 body["timings_per_token"] = True
-            events = replies.forced(ask, body) if tools.is_forced(body) else ask(body)
+            events = replies.forced(ask, body, request.exact_call) if tools.is_forced(body) else ask(body)
             events = replies.counted(events, "timings_per_token" in request.fields) if counts else events
             events = stops.cut(events, request) if has_stops else events
         async with contextlib.aclosing(events):

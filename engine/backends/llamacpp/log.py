@@ -33,7 +33,8 @@ PATTERNS = Patterns(
     ),
     mistakes=(
         r"^Failed to parse (messages|tools|tool call arguments)",
-        r"^\[json\.exception\.(type_error|out_of_range)|^(Missing|Invalid|Expected|Unsupported|Cannot use) ",
+        r"^\[json\.exception\.(type_error|out_of_range)|^(Missing|Invalid|Expected|Unsupported|Cannot use) "
+        r"|^Unknown ",
         r"input is not supported|^Failed to (load|download) (image|audio|media)",
         r"must be an? (string|list|array|non-empty)|contains invalid tokens|Empty prompt|Failed to tokenize",
     ),

@@ -13,21 +13,23 @@ from utils.sse import Event
 Events = AsyncGenerator[Event, None]
 
 
-async def forced(ask: Callable[[dict[str, Any]], Events], body: dict[str, Any]) -> Events:
+async def forced(ask: Callable[[dict[str, Any]], Events], body: dict[str, Any], exact: bool) -> Events:
     """The server's `required` lets a model talk for as long as it likes before it calls.
 
-    A model that goes straight to its call keeps the form that it was trained on, and may make several.
-    One that begins to talk is asked again, and may then write only a call as JSON.
+    A model that goes straight to its call keeps the form that it was trained on, and may make several. In
+    some of those forms the server does not enforce the schema. So for an `exact` call, or once the model
+    begins to talk, it is asked again after its thoughts, and may then write only one call as JSON.
     """
-    has_called, head = False, None
+    has_called, head, spent = False, None, 0
     async with contextlib.aclosing(ask(body)) as events:
         async for event in events:
             for choice in () if event is END else event.data["choices"]:
-                has_called = has_called or bool(choice["delta"].get("tool_calls"))
-                if not has_called and (
-                    deltas.choice_text(choice).strip() or choice["finish_reason"] == "stop"
-                ):
+                delta = choice["delta"]
+                has_called = has_called or bool(delta.get("tool_calls"))
+                has_strayed = deltas.choice_text(choice).strip() or choice["finish_reason"] == "stop"
+                if exact if has_called else has_strayed:
                     head = {name: event.data[name] for name in ("id", "created")}
+                spent += bool(delta.get("reasoning_content"))
             if head:
                 break
             yield event
@@ -40,6 +42,8 @@ async def forced(ask: Callable[[dict[str, Any]], Events], body: dict[str, Any]) 
     variables = {**body.get("chat_template_kwargs", {}), "enable_thinking": False}  # it has had its thoughts
     call = tools.ForcedCall()
     again = {**body, "tool_choice": "auto", "response_format": form, "chat_template_kwargs": variables}
+    if "max_tokens" in body:
+        again["max_tokens"] = max(body["max_tokens"] - spent, 1)
     async with contextlib.aclosing(ask(again)) as events:
         async for event in events:
             if event is END:
@@ -50,6 +54,13 @@ async def forced(ask: Callable[[dict[str, Any]], Events], body: dict[str, Any]) 
                 choice["finish_reason"] = (
                     "tool_calls" if choice["finish_reason"] == "stop" else choice["finish_reason"]
                 )
+            for holder, name in (
+                ("usage", "completion_tokens"),
+                ("usage", "total_tokens"),
+                ("timings", "predicted_n"),
+            ):
+                if event.data.get(holder):
+                    event.data[holder][name] += spent
             yield Event(None, event.data | head)
 
 

@@ -16,6 +16,7 @@ _NAME, _TRUNCATE = "llama.cpp", "truncate_prompt_tokens"
 class Model(NamedTuple):
     takes_tools: bool = True  # the chat template has a place for them
     adapters: tuple[str, ...] = ()
+    takes_parallel_calls: bool = True
 
 
 def translate(request: Request, model: Model, reads: Collection[str] | None = None) -> None:
@@ -37,7 +38,7 @@ def translate(request: Request, model: Model, reads: Collection[str] | None = No
     fields.refuse(request, _NAME, "audio", "modalities")
     fields.check_echo(request, _NAME)
     if request.path == CHAT:
-        _translate_chat(body, model, reads)
+        _translate_chat(request, model, reads)
     else:
         body.pop("tools", None)
     # Completions ignore `response_format`, and chat ignores `json_object` unless it has a schema.
@@ -53,12 +54,15 @@ def translate(request: Request, model: Model, reads: Collection[str] | None = No
         body.setdefault("grammar", _one_of(body.pop("guided_choice")))
 
 
-def _translate_chat(body: dict[str, Any], model: Model, reads: Collection[str] | None) -> None:
+def _translate_chat(request: Request, model: Model, reads: Collection[str] | None) -> None:
+    body = request.fields
     body["messages"] = turns.tidied(body.get("messages", []), reads)
     if variables := fields.thinking(body):  # older builds ignore `reasoning_effort`
         body["chat_template_kwargs"] = variables
         body.pop("reasoning_effort", None)
-    tools.prepare(body)
+    if not model.takes_parallel_calls and any(turn.get("tool_calls", ())[1:] for turn in body["messages"]):
+        body["messages"] = turns.alternating(body["messages"])  # the template would drop all but the first
+    tools.prepare(request)
     if "tools" in body and not model.takes_tools and body.get("tool_choice") != "none":
         raise Unsupported(
             "`tools` would be ignored: this model's chat template has no place for them. "

@@ -118,8 +118,11 @@ def _import(planner: Planner, name: str, weights: Weights, template: str | None)
         return Origin(name, stored_as, cache / "ollama", weights)
     folder = store.for_import(stored_as, weights, template, cache)
     if not planner.dry_run and not store.has(folder, stored_as):
+        chat_template = ChatTemplate.of_gguf(weights.path, template)
         parser = _PARSERS.get(gguf_metadata(weights.path).get("general.architecture", ""))
-        passing = ChatTemplate.of_gguf(weights.path, template).as_go_template()
+        if "<function=" in chat_template.source and "<parameter=" in chat_template.source:  # Qwen's XML
+            parser = "qwen3.5" if "</think>" in chat_template.source else "qwen3-coder"
+        passing = chat_template.as_go_template()
         store.write_import(folder, stored_as, weights, passing, {"parser": parser} if parser else {})
     return Origin(name, stored_as, folder, weights)
 

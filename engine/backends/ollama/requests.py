@@ -52,7 +52,9 @@ def _check(request: Request, reads: Collection[str] | None) -> None:
         raise InvalidRequest(message, param="options")
     if request.path == CHAT:
         body["messages"] = turns.tidied(body["messages"], reads)
-        tools.prepare(body)
+        tools.prepare(request)
+        if tools.is_forced(body):  # Ollama would look for them inside the call
+            body.pop("stop", None)
     elif not _is_text(body.get("prompt")):
         raise Unsupported("`prompt` must be text on Ollama: not empty, and not token ids.", param="prompt")
 

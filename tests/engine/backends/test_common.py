@@ -49,7 +49,7 @@ def test_a_forced_calls_arguments_are_streamed_whole(arguments, step, indent):
         tools.ForcedCall(),
     )
     made = [one for at in range(0, len(said), step) for one in call.feed(said[at : at + step], None)]
-    made += call.feed("", "stop")
+    made += call.feed("", "length")
     assert made[0]["function"]["name"] == 'a"b'
     assert json.loads("".join(one["function"]["arguments"] for one in made)) == arguments
 

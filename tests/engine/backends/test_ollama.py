@@ -221,3 +221,17 @@ async def test_failures_in_a_job_are_named_and_no_prompt_reaches_the_log(env, ca
         assert (await job).status == 503
         assert text(await complete(max_tokens=2)) == " 5"
     assert "completion request" in caplog.text and "aubergine" not in caplog.text
+
+
+XML_CALLS = """{% for tool in tools or [] %}{{ tool | tojson }} <function=f><parameter=a>{% endfor %}
+{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
+<|im_start|>assistant\n"""
+
+
+async def test_a_template_with_xml_calls_takes_tools_and_a_stop_string_spares_a_forced_call(env, tmp_path):
+    (tmp_path / "xml.jinja").write_text(XML_CALLS)
+    flags = f"--num-thread 1 --chat-template-file {tmp_path}/xml.jinja"
+    async with running(env | {"MODEL_NAME": models.demo_gguf(), "ENGINE_ARGS": flags}):
+        assert finish(await chat(tools=TOOLS[1:], max_tokens=1)) == "length"
+        reply = await chat(tools=TOOLS[1:], tool_choice="required", stop=['"', "\n"], max_tokens=60)
+        assert "city" in json.loads(reply["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"])

@@ -214,6 +214,11 @@ async def forced_calls():
         assert json.loads(made["arguments"]) == {"city": "Oslo"} and (
             choice == "required" or made["name"] == "date"
         )
+    begun = [*user("Hi"), {"role": "assistant", "content": "Well,"}]
+    reply = await chat(
+        messages=begun, tools=tools[:1], tool_choice="required", parallel_tool_calls=False, max_tokens=60
+    )
+    assert "Oslo" in reply["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"]
     body = {"messages": user("Hi"), "tools": [{"name": "time", "input_schema": CITY}], "max_tokens": 60}
     reply = await message(**body, tool_choice={"type": "tool", "name": "time"})
     assert (reply["stop_reason"], reply["content"][-1]["input"]) == ("tool_use", {"city": "Oslo"})
@@ -236,11 +241,11 @@ async def forced_calls():
 
 @feature("A call in the history that was cut short", setup="strict")
 async def cut_calls():
-    for arguments in ("{", "", "[1]"):
+    for arguments in ("{", "", "[1]", '{"half an emoji": "\\ud83d"}'):
         made = {"id": "c", "type": "function", "function": {"name": "time", "arguments": arguments}}
         history = [
             {"role": "assistant", "tool_calls": [made]},
-            {"role": "tool", "tool_call_id": "c", "content": "?"},
+            {"role": "tool", "tool_call_id": "c", "content": "\ud83d"},
         ]
         assert await chat(messages=[*QUESTION, *history], max_tokens=1)
 
