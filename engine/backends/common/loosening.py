@@ -3,7 +3,7 @@
 from typing import Any
 
 from engine.backends.common import schemas
-from engine.backends.common.schema_checks import resolved
+from engine.backends.common.schema_checks import check_schema, resolved
 from utils import jsonio
 from utils.errors import InvalidRequest
 
@@ -30,9 +30,21 @@ def loosened(schema: Any, param: str) -> dict[str, Any]:
     )
 
 
+def is_plain(schema: Any) -> bool:
+    """Whether it holds only what every engine's grammar compiler knows."""
+    loosener = _Loosener(schema, "")
+    try:
+        check_schema(schema, "")
+        loosener.part(schema, 0)
+    except InvalidRequest:
+        return False
+    return not loosener.has_lost
+
+
 class _Loosener:
     def __init__(self, root: Any, param: str) -> None:
         self._root, self._param, self._parts = root, param, 0
+        self.has_lost = False
 
     def part(self, given: Any, depth: int) -> dict[str, Any]:
         """`depth` counts references, which are written out, so that a recursive schema ends."""
@@ -67,6 +79,7 @@ class _Loosener:
             key: value for key, value in schema.items() if key not in (*kept, *_UNSAID, "description", "type")
         }
         lost |= {"oneOf": choices} if "oneOf" in schema and "anyOf" not in kept else {}
+        self.has_lost |= bool(lost)
         said = [schema.get("description"), lost and f"It must also meet {jsonio.dumps(lost).decode()}"]
         return kept | ({"description": text} if (text := " ".join(map(str, filter(None, said)))) else {})
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from engine.backends.common import fields, turns
+from engine.backends.common import fields, loosening, turns
 from engine.calls.request import Request
 from utils.errors import InvalidRequest
 from utils.routes import CHAT, COMPLETIONS, TOKENIZE
@@ -43,6 +43,16 @@ def _translate_chat(body: dict[str, Any], reads: Collection[str] | None) -> None
         fields.narrow_tools(body)
     if body.get("tools") and body.get("tool_choice", "auto") not in ("auto", "none"):
         body.pop("response_format", None)
+        with fields.reading("tools"):
+            body["tools"] = [_held_to_its_schema(tool) for tool in body["tools"]]
+
+
+def _held_to_its_schema(tool: dict[str, Any]) -> dict[str, Any]:
+    """vLLM forces only the name of a tool that is not `strict`, where the other engines force all of it."""
+    function = tool.get("function") or {}
+    if function.get("strict") is None and loosening.is_plain(function.get("parameters")):
+        return {**tool, "function": {**function, "strict": True}}
+    return tool
 
 
 def _translate_guided(request: Request) -> None:

@@ -105,8 +105,11 @@ async def test_on_a_terminal_text_shows_as_it_comes_and_ctrl_c_stops_the_engine(
 
 
 async def test_the_system_prompt_example_in_the_docs_runs_locally_and_under_the_loop(llama_url):
-    page = (ROOT / "docs/handler.md").read_text()
-    Path("handler.py").write_text(re.search(r"```python\n(.*?SYSTEM.*?)```", page, re.DOTALL)[1])
+    recipe = re.search(
+        r"```python\n(.*?add_system.*?)```", (ROOT / "docs/handler.md").read_text(), re.DOTALL
+    )[1]
+    last_lines = (ROOT / "handler.py").read_text().splitlines(keepends=True)[-4:]
+    Path("handler.py").write_text("".join([recipe, *last_lines]))
     question = {
         "messages": [{"role": "user", "content": "What is your name?"}],
         "temperature": 0,

@@ -157,8 +157,8 @@ async def prompt_cache():
     assert prompt_tokens(opening) == prompt_tokens(second)
     first, second = await response(**codex()), await response(**codex(*CODEX_HISTORY))
     assert second["usage"]["input_tokens_details"]["cached_tokens"] >= prompt_tokens(first) - 20
-    replies = [await chat(messages=user("word " * 100), max_tokens=1) for _ in range(2)]
-    assert replies[1]["usage"]["prompt_tokens_details"]["cached_tokens"] >= 90
+    replies = [await chat(messages=user("word " * 300), max_tokens=1) for _ in range(2)]
+    assert replies[1]["usage"]["prompt_tokens_details"]["cached_tokens"] >= 256  # vLLM counts whole blocks
 
 
 @feature("A `document` and a text file reach the model")

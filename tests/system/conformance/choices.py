@@ -1,7 +1,19 @@
 """Chat and completions: limits, sampling, and the shape of what comes back."""
 
-from tests.system.conformance.rig import SERVED, call, chat, complete, events, failure, finish, joined, text
+from tests.system.conformance.rig import (
+    SERVED,
+    call,
+    chat,
+    complete,
+    events,
+    failure,
+    finish,
+    joined,
+    outputs,
+    text,
+)
 from tests.system.conformance.table import feature
+from utils.routes import COMPLETIONS
 
 PROMPT_TOKENS = 36  # the question in the demo model's own template, which adds a system message
 COUNTING, COUNTING_TOKENS = "1, 2, 3, 4,", 11
@@ -161,7 +173,9 @@ async def echo():
 
 @feature("`echo` with `logprobs`", "echo")
 async def echo_with_logprobs():
-    reply = await complete(echo=True, logprobs=1, max_tokens=1)
+    # Not checked against the SDK's type, which has no place for the null of a prompt's first token.
+    body = {"prompt": COUNTING, "echo": True, "logprobs": 1, "max_tokens": 1}
+    (reply,) = await outputs({"route": COMPLETIONS, "body": body})
     assert len(reply["choices"][0]["logprobs"]["tokens"]) == COUNTING_TOKENS + 1
 
 

@@ -104,7 +104,9 @@ def environment(kind, setup, folder):
             "hermes",
         ]
         flags += ["--chat-template", str(template)]
-        flags += ["--reasoning-parser", "qwen3"] * (setup == "strict")
+        if setup == "strict":  # this parser takes all for thought unless it is told the template's default
+            flags += ["--reasoning-parser", "qwen3"]
+            flags += ["--default-chat-template-kwargs", '{"enable_thinking": false}']
     elif template.exists():
         flags += ["--chat-template-file", str(template)]
     elif setup == "adapter":
