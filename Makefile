@@ -53,8 +53,9 @@ image-test: $(VENV)/.dev  ## Build the Dockerfile on a local base and run it. Ne
 bench: $(VENV)/.dev  ## Measure the queue worker; ARGS=--help lists the options
 	$(BIN)/python -m benchmarks.worker $(ARGS)
 
-soak: $(VENV)/.dev  ## The fault campaign: 10,000 jobs; ARGS=--sabotage shows that it can fail
+soak: $(VENV)/.dev  ## The fault campaign: 10,000 jobs, then 1,000 on real llama.cpp; ARGS=--sabotage shows that it can fail
 	$(BIN)/python -m tests.system.soak.campaign $(ARGS)
+	$(if $(findstring --sabotage,$(ARGS)),,$(BIN)/python -m tests.system.soak.real $(ARGS))
 
 docs: $(VENV)/.runtime  ## Write the settings and command reference from the code
 	$(BIN)/python -m scripts.reference

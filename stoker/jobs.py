@@ -113,6 +113,8 @@ class Job:
         shape = self.shape
         is_events = shape.stream and shape.route and shape.dialect in _ARE_EVENTS
         try:
+            if isinstance(refusal := self.raw.get("input"), StokerError):
+                raise refusal
             self._check_route()
             await self.pool.prepared()
             async with contextlib.aclosing(self._in_dialect(handler)) as outputs:

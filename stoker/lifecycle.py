@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 
 from engine.calls.link import Link
 from engine.pool import Pool
-from stoker import hooks
+from stoker import deadline, hooks
 from stoker.jobs import Handler
-from utils import JobInput, aio, logs
+from utils import JobInput, aio, logs, outlet
 from utils.errors import ConfigError, EngineUnavailable
 from utils.scope import Scope
 from utils.settings import Settings, environ, other_workers
@@ -26,6 +26,9 @@ from utils.settings import Settings, environ, other_workers
 T = TypeVar("T")
 
 log = logging.getLogger("stoker")
+
+_LAST_WORDS_S = 10  # past SHUTDOWN_TIMEOUT, for jobs to send their errors
+_CLOSING_S = 40  # for the handler's lifespans and recorders, and for the engines
 
 
 class Lifecycle:
@@ -40,12 +43,13 @@ class Lifecycle:
         runs_handler: bool = True,
     ) -> None:
         alongside = functools.partial(_hooks, settings, on_queue) if runs_handler else None
-        self.settings = settings
+        self.settings, self._runs_handler = settings, runs_handler
         self.pool = Pool(settings, on_platform=on_platform or on_queue, alongside=alongside)
         self.stop, self._hurry = asyncio.Event(), asyncio.Event()  # the first signal, and a second
         self.running: dict[Scope, Link] = {}  # the jobs that the door has taken on, and their engines
         self.held: collections.Counter[Link] = collections.Counter()
         self._idle = asyncio.Event()
+        self._signals, self._is_closing = 0, False
 
     async def __aenter__(self) -> "Lifecycle":
         self.take_signals()
@@ -53,12 +57,27 @@ class Lifecycle:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self._is_closing = True
+        self._exit_in(_CLOSING_S)
         await self.pool.__aexit__()
 
     def take_signals(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
                 asyncio.get_running_loop().add_signal_handler(number, self._signalled)
+                signal.signal(number, functools.partial(self._set_deadline, signal.getsignal(number)))
+
+    def _set_deadline(self, loops_own: Any, number: int, frame: object) -> None:
+        """Python calls this even while a handler blocks the loop."""
+        self._signals += 1
+        if not self._is_closing:
+            limit_s = self.settings.shutdown_timeout if self._signals == 1 else 0
+            self._exit_in(limit_s + _LAST_WORDS_S, only_closer=True)
+        loops_own(number, frame)
+
+    def _exit_in(self, seconds: float, *, only_closer: bool = False) -> None:
+        if self._runs_handler:
+            deadline.move(seconds, only_closer=only_closer)
 
     def _signalled(self) -> None:
         (self._hurry if self.stop.is_set() else self.stop).set()
@@ -78,6 +97,7 @@ class Lifecycle:
         """Let jobs finish until the deadline or a second signal. The rest get time to send their error."""
         limit_s = self.settings.shutdown_timeout
         self.stop.set()
+        self._exit_in(limit_s + _LAST_WORDS_S)
         if finish and any(link.slots for link in self.running.values()):  # not for an engine that still loads
             log.info("Stopping: running jobs get up to %g s to finish (SHUTDOWN_TIMEOUT).", limit_s)
             await aio.first_of(self._idle.wait(), self._hurry.wait(), asyncio.sleep(limit_s))
@@ -86,6 +106,7 @@ class Lifecycle:
             scope.tripwire.trip(EngineUnavailable(f"{stopped} It is shutting down."))
         if self.running:
             await aio.first_of(self._idle.wait(), asyncio.sleep(last_words_s))
+        self._exit_in(deadline.LEFTOVERS_S if self.running else _CLOSING_S)
 
 
 @contextlib.asynccontextmanager
@@ -98,8 +119,9 @@ async def _hooks(settings: Settings, on_queue: bool) -> AsyncIterator[None]:
         yield
 
 
-def prepare() -> Settings:
+def prepare(*, prints_answers: bool = False) -> Settings:
     """Export .env, check the settings and start logging."""
+    outlet.install("stderr", *([] if prints_answers else ["stdout"]))
     logs.configure("info")
     environ.export_dotenv()
     settings = Settings.load()
@@ -135,7 +157,14 @@ def load_handler(path: Path | None) -> Handler:
 def run(main: Coroutine[Any, Any, T]) -> T:
     import uvloop
 
-    return uvloop.run(main)
+    async def then_leave() -> T:
+        try:
+            return await main
+        finally:
+            deadline.move(deadline.LEFTOVERS_S)
+
+    with deadline.watched():
+        return uvloop.run(then_leave())
 
 
 def warm_up() -> None:

@@ -4,6 +4,7 @@ StokerError
     InvalidRequest        the caller can fix it
         ContextOverflow
         Unsupported
+        BreaksEngine
         InvalidRoute
         ModelNotFound
         TooLarge
@@ -12,6 +13,7 @@ StokerError
     EngineError           the engine failed the request
         IncompleteStream
         EngineUnavailable
+            EngineDied
         EngineTimeout
     HandlerError          the user's handler raised, or yielded what JSON cannot hold
     DeliveryError         the queue did not take the answer
@@ -128,6 +130,10 @@ class ToolSchemaRefusal(InvalidRequest):
     """The engine cannot read or compile a tool's schema as it stands."""
 
 
+class BreaksEngine(InvalidRequest):
+    type = "breaks_engine"
+
+
 class InvalidRoute(InvalidRequest):
     type = "invalid_route"
 
@@ -163,6 +169,10 @@ class IncompleteStream(EngineError):
 
 class EngineUnavailable(EngineError):
     status, type = 503, "engine_unavailable"
+
+
+class EngineDied(EngineUnavailable):
+    """The server says that the process which runs the model is gone."""
 
 
 class EngineTimeout(EngineError):

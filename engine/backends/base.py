@@ -12,7 +12,7 @@ from engine.calls.request import Request
 from engine.launch import Launch, Planner
 from engine.models import public_name
 from engine.runtime.diagnosis import Patterns, first_match
-from utils.errors import EngineError, InvalidRequest, StokerError
+from utils.errors import EngineDied, EngineError, InvalidRequest, StokerError
 from utils.routes import COMPLETIONS, ENGINE_ROUTES, Task
 from utils.settings import Settings
 from utils.sse import Event
@@ -47,6 +47,7 @@ class Backend:
     unfiltered: Mapping[str, Any] = {}  # fields that turn off the sampling filters that it applies unasked
     handles_stops = True  # False has a dialect match stop strings itself, where it can
     variable_prefixes: tuple[str, ...] = ()  # of the variables that change how much memory the engine takes
+    key_variable: str | None = None  # makes the server ask for a key
     side_tasks: frozenset[Task] = frozenset()  # what `plan` can start it for, as `planner.task`
     log_filter: type | None = None  # built from LOG_CONTENT, then called as `log_line`
 
@@ -162,9 +163,8 @@ class Backend:
 
     def hits_every_request(self, error: StokerError) -> bool:
         """Whether this failure hits all that the engine holds, so that a request may not be to blame."""
-        return bool(
-            first_match(("out of memory|CUDA error", *self.patterns.shared_failures), [error.message])
-        )
+        signs = ("out of memory|CUDA error", *self.patterns.shared_failures, *self.patterns.deaths)
+        return isinstance(error, EngineDied) or bool(first_match(signs, [error.message]))
 
 
 def _share_released_names(backend: type[Backend]) -> None:

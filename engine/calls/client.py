@@ -1,7 +1,9 @@
 """HTTP to one engine: JSON and event streams in, Stoker's errors out."""
 
 import contextlib
+import errno
 import math
+import os
 import re
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
@@ -10,7 +12,15 @@ from typing import TYPE_CHECKING, Any
 from engine.calls.errors import error_from
 from utils import aio, jsonio, sse
 from utils.aio import Watchdog
-from utils.errors import EngineError, EngineTimeout, EngineUnavailable, InvalidRequest, StokerError, TooLarge
+from utils.errors import (
+    EngineError,
+    EngineTimeout,
+    EngineUnavailable,
+    InvalidRequest,
+    Overloaded,
+    StokerError,
+    TooLarge,
+)
 from utils.settings import Settings
 from utils.sse import Event
 
@@ -22,6 +32,7 @@ MAX_REPLY_BYTES = 256_000_000
 # llama.cpp and vLLM close an idle connection after 5 s; letting go first avoids racing them.
 _KEEP_ALIVE_S = 3
 _AT_ONCE_S = 0.2  # a connection that fails later than this may have been read from
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)  # of the worker, not the engine
 _ENDS = (b"\n\n", b"\r\n\r\n")
 _COMMENTS = re.compile(rb"(?::[^\r\n]*[\r\n]+)+")
 
@@ -41,7 +52,10 @@ class Client:
         self._watchdogs: set[Watchdog] = set()
 
     async def probe(self, path: str, body: Any = None, timeout_s: float = 10) -> tuple[int, Any]:
-        """Status and JSON (or None) of a call of Stoker's own. Status 0 means that nothing answered."""
+        """Status and JSON (or None) of a call of Stoker's own. Status 0 means that nothing answered.
+
+        Raises Overloaded if the worker itself lacks what a connection takes.
+        """
         try:
             with self._watch(timeout_s, "", report=False) as watchdog, watchdog:
                 async with await self._open(path, body, reuse=False) as response:
@@ -133,9 +147,12 @@ class Client:
         try:
             try:
                 yield watchdog
-            except aiohttp.ClientConnectorError as error:
-                raise EngineUnavailable(f"Cannot connect to the engine at {self.url}.") from error
             except (aiohttp.ClientError, OSError) as error:
+                if (number := getattr(error, "errno", None)) in _SHORTAGES:
+                    lack = f"The worker cannot open a connection to its engine ({os.strerror(number)})."
+                    raise Overloaded(f"{lack} Try again.") from error
+                if isinstance(error, aiohttp.ClientConnectorError):
+                    raise EngineUnavailable(f"Cannot connect to the engine at {self.url}.") from error
                 cut = f"The engine closed the connection before its answer ended ({type(error).__name__})."
                 raise EngineUnavailable(cut) from error
         except (EngineUnavailable, EngineTimeout) as error:

@@ -1,5 +1,6 @@
 """The request path: choose the model, translate, take a slot, call, and check what comes back."""
 
+import asyncio
 import contextlib
 import dataclasses
 import time
@@ -12,10 +13,11 @@ from engine.calls.client import END
 from engine.calls.errors import no_model
 from engine.calls.link import Link
 from engine.calls.profile import Profile
+from engine.calls.recovery import Rerun, Run
 from engine.calls.request import Request
 from engine.calls.retries import second_try
 from utils import aio, deltas, sse
-from utils.errors import EngineError, IncompleteStream, StokerError
+from utils.errors import EngineError, EngineTimeout, EngineUnavailable, IncompleteStream, StokerError
 from utils.routes import CHAT, COUNT_TOKENS, EMBEDDINGS, ENGINE_ROUTES, MODELS, OTHER, Task
 from utils.sse import Event
 
@@ -41,12 +43,11 @@ async def outputs(link: Link, request: Request) -> AsyncGenerator[Any, None]:
             reply = await calls[0] if len(parts) == 1 else fanout.joined(request, await aio.all_of(calls))
             yield _completed(reply) if request.path == CHAT and link.backend.normalised else reply
             return
+        if bridge and not request.stream:
+            yield await _bridged_reply(link, request, bridge, parts[0], profile)
+            return
         streams = [_events(link, part, profile) for part in parts]
         events = streams[0] if len(parts) == 1 else fanout.interleave(sent, streams)
-        if bridge and not request.stream:
-            reply = await bridge.reply(events)
-            yield {"input_tokens": bridge.prompt_tokens} if request.path == COUNT_TOKENS else reply
-            return
         tidy = request.generates and link.backend.normalised and not options.get("continuous_usage_stats")
         usage, is_chat = None, request.path == CHAT and link.backend.normalised
         async with contextlib.aclosing(bridge.events(events) if bridge else events) as events:
@@ -130,23 +131,53 @@ def _translated(link: Link, request: Request, profile: Profile) -> list[Request]
 
 
 @contextlib.asynccontextmanager
-async def _in_slot(link: Link, request: Request) -> AsyncIterator[None]:
-    async with link.slot(request.scope):
+async def _in_slot(link: Link, request: Request, *, streamed: bool) -> AsyncIterator[Run]:
+    """Raises Rerun if the engine was lost and is back, and the caller has had nothing yet."""
+    recovery = link.recovery
+    recovery.check(request)
+    async with link.slot(request.scope, first=request.reruns > 0):
+        recovery.check(request)  # its twin may have been found out meanwhile
+        run, abandoned = recovery.begin(request, streamed=streamed), False
         try:
-            yield
+            yield run
+            recovery.answered += 1
         except StokerError as error:
-            raise await link.backend.explain(error, link.client, request) from None
+            if not isinstance(lost := link.as_loss(error) or error, EngineUnavailable | EngineTimeout):
+                raise await link.backend.explain(error, link.client, request) from None
+            verdict = await recovery.verdict(run, lost, is_settled=link.is_open or bool(link.failure))
+            abandoned = not link.is_open  # it remains a suspect
+            raise verdict from None
+        except (asyncio.CancelledError, GeneratorExit):
+            abandoned = True
+            raise
+        finally:
+            recovery.end(run, abandoned=abandoned)
+
+
+async def _bridged_reply(link: Link, asked: Request, bridge: Bridge, chat: Request, profile: Profile) -> Any:
+    try:
+        reply = await bridge.reply(_events(link, chat, profile, gathered=True))
+    except Rerun:
+        return await _bridged_reply(link, asked, Bridge(asked, profile.reads), chat, profile)
+    return {"input_tokens": bridge.prompt_tokens} if asked.path == COUNT_TOKENS else reply
 
 
 async def _reply(link: Link, request: Request, profile: Profile) -> Any:
-    if link.backend.prefers_stream(request):
-        whole: dict[str, Any] = {}
-        async with contextlib.aclosing(_events(link, request, profile)) as events:
-            async for event in events:
-                deltas.add(whole, event.data)
-        return deltas.as_reply(whole)
     try:
-        async with _in_slot(link, request):
+        if link.backend.prefers_stream(request):
+            whole: dict[str, Any] = {}
+            async with contextlib.aclosing(_events(link, request, profile, gathered=True)) as events:
+                async for event in events:
+                    deltas.add(whole, event.data)
+            return deltas.as_reply(whole)
+        return await _in_one_piece(link, request, profile)
+    except Rerun:
+        return await _reply(link, request, profile)
+
+
+async def _in_one_piece(link: Link, request: Request, profile: Profile) -> Any:
+    try:
+        async with _in_slot(link, request, streamed=False):
             data = await link.backend.send(link.client, request, profile)
     except StokerError as error:
         if again := second_try(request, error, profile):
@@ -160,11 +191,14 @@ async def _reply(link: Link, request: Request, profile: Profile) -> Any:
     return data
 
 
-async def _events(link: Link, request: Request, profile: Profile) -> AsyncGenerator[Event, None]:
+async def _events(
+    link: Link, request: Request, profile: Profile, *, gathered: bool = False
+) -> AsyncGenerator[Event, None]:
+    """If they are `gathered` into a reply, Rerun may follow some of them: start that reply again."""
     scope, progress = request.scope, _Progress(request)
     try:
         async with (
-            _in_slot(link, request),
+            _in_slot(link, request, streamed=True) as run,
             contextlib.aclosing(link.backend.stream(link.client, request, profile)) as events,
         ):
             async for event in events:
@@ -173,10 +207,16 @@ async def _events(link: Link, request: Request, profile: Profile) -> AsyncGenera
                 if scope.first_token is None:
                     scope.first_token = time.perf_counter()
                 progress.see(event)
+                run.progressed(delivered=not gathered)
                 if request.model:
                     _rename(event.data, request.model)
                 yield event
         progress.check()
+    except Rerun:
+        progress.events, progress.usage = 0, None  # the job is not charged for what was lost
+        if gathered:
+            raise
+        again: Request | None = request
     except StokerError as error:
         if progress.events or not (again := second_try(request, error, profile)):
             raise
@@ -184,7 +224,8 @@ async def _events(link: Link, request: Request, profile: Profile) -> AsyncGenera
         return
     finally:
         _count(request, profile, progress.usage, progress.events)
-    async with contextlib.aclosing(_events(link, again, profile)) as events:
+    assert again
+    async with contextlib.aclosing(_events(link, again, profile, gathered=gathered)) as events:
         async for event in events:
             yield event
 

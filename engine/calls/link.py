@@ -11,8 +11,10 @@ from engine import backends
 from engine.calls.call import Call
 from engine.calls.client import NOT_IMPLEMENTED, Client
 from engine.calls.profile import Profile
+from engine.calls.recovery import Recovery
 from engine.launch import Launch
-from utils.errors import ConfigError, EngineUnavailable, StokerError
+from engine.runtime.diagnosis import first_match
+from utils.errors import ConfigError, EngineDied, EngineError, EngineUnavailable, StokerError
 from utils.routes import ENGINE_ROUTES, OTHER, Task
 from utils.scope import Scope
 from utils.settings import Settings
@@ -32,6 +34,7 @@ class Link:
         self.profile: Profile | None = None
         self.failure: StokerError | None = None
         self.calls: set[Call] = set()
+        self.recovery = Recovery()
         self.running = 0  # requests that hold a slot
         self._turns: OrderedDict[asyncio.Future[None], None] = OrderedDict()  # of those that wait for one
         self._looks_for_idle_calls = False
@@ -62,6 +65,7 @@ class Link:
 
     def open(self) -> None:
         self._open.set()
+        self.recovery.settle()
         self._give_turns()
 
     def pause(self) -> None:
@@ -74,6 +78,13 @@ class Link:
         self.failure = self.failure or error
         self.client.abort(error)
         self.open()
+
+    def as_loss(self, error: StokerError) -> EngineDied | None:
+        """If the engine's error says that its model is gone, tell the supervisor, and return the loss."""
+        if type(error) is not EngineError or not first_match(self.backend.patterns.deaths, [error.message]):
+            return None
+        self.client.on_trouble(loss := EngineDied("The process that runs the engine's model has died."))
+        return loss
 
     async def opened(self) -> None:
         while not self._open.is_set():
@@ -126,10 +137,11 @@ class Link:
         return [entry for entry in entries if isinstance(entry, dict) and isinstance(entry.get("id"), str)]
 
     @contextlib.asynccontextmanager
-    async def slot(self, scope: Scope) -> AsyncIterator[None]:
-        """Hold one of the engine's slots. Requests get them in the order in which they asked."""
+    async def slot(self, scope: Scope, *, first: bool = False) -> AsyncIterator[None]:
+        """Hold one of the engine's slots. Requests get them in the order in which they asked, or `first`."""
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._turns[turn] = None
+        self._turns.move_to_end(turn, last=not first)
         self._give_turns()
         try:
             if not turn.done() and not self._looks_for_idle_calls:

@@ -39,6 +39,8 @@ class Request:
     exact_call: bool = False  # the forced call must be one, and hold to its schema
     restated: int = 0  # how many of the ways to restate the messages have been used up
     is_loosened: bool = False  # the tools' schemas have been weakened
+    schemas: dict[str | None, Any] = field(default_factory=dict)  # of strict tools by name, and the answer's
+    reruns: int = 0  # how often the engine was lost under it, and it was sent again
 
     @property
     def generates(self) -> bool:

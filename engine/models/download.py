@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 from huggingface_hub import get_session
 from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defined]
 
+from engine.models.header import MAGIC
 from engine.models.progress import size
 from engine.models.task import Meter, require_space
 from engine.models.task_runner import log
@@ -27,6 +28,7 @@ from utils.errors import HostError, StartupError
 
 PIECE_BYTES = 64 << 20
 CONNECTIONS = 8
+MAX_RATE_LIMIT_WAIT_S = 900
 
 _MIN_PIECE_BYTES = 1 << 20
 _BLOCK_BYTES = 4 << 20
@@ -46,7 +48,7 @@ class Download:
 
 def download(wanted: list[Download], scratch: Path, headers: dict[str, str], label: str) -> None:
     """Fetch the files that are not there yet. A target appears only whole and checked. Call under a lock."""
-    if not (wanted := [item for item in wanted if not item.target.is_file()]):
+    if not (wanted := [item for item in wanted if not _is_there(item)]):
         return
     scratch.mkdir(parents=True, exist_ok=True)
     files = [_Partial(item, scratch, headers) for item in wanted]
@@ -74,19 +76,61 @@ def status_of(error: Exception) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def retrying(call: Callable[[], T], attempts: int) -> T:
-    """Call again after a failure of the network or the server; not after a refusal or a disk's error."""
-    for attempt in range(attempts - 1):
+def is_from_cdn(error: Exception) -> bool:
+    """Whether the Hub had granted the request, and sent it on to a signed link."""
+    response = getattr(error, "response", None)
+    return bool(getattr(response, "history", None)) and "X-Error-Code" not in getattr(response, "headers", ())
+
+
+def retrying(call: Callable[[], T], attempts: int, progress: Callable[[], int] = int) -> T:
+    """Call again after a failure of the network or the server; not after a refusal or a disk's error.
+
+    `attempts` counts failures in a row with no `progress`. A rate limit that names its end is waited out.
+    """
+    failures, waited_s = 0, 0
+    while True:
+        before = progress()
         try:
             return call()
         except Exception as error:
             status = status_of(error) or 500
             local = isinstance(error, StartupError) or (isinstance(error, OSError) and error.errno)
-            if local or (status < 500 and status not in (408, 429)):
+            if local or (
+                status < 500 and status not in (408, 429) and not (status == 403 and is_from_cdn(error))
+            ):
                 raise
-            retry_after = getattr(getattr(error, "response", None), "headers", {}).get("Retry-After", "")
-            time.sleep(min(int(retry_after), _MAX_PAUSE_S) if retry_after.isdigit() else 0.25 * 2**attempt)
-    return call()
+            asked_s = _asked_pause_s(error)
+            if status == 429 and asked_s and waited_s + asked_s <= MAX_RATE_LIMIT_WAIT_S:
+                log.warning(
+                    "The Hub limits the rate of requests; waiting %d s. HF_TOKEN raises the limit.", asked_s
+                )
+                waited_s += asked_s
+                time.sleep(asked_s)
+                continue
+            failures = 0 if progress() > before else failures + 1
+            if failures >= attempts or asked_s > MAX_RATE_LIMIT_WAIT_S - waited_s:
+                raise
+            time.sleep(min(asked_s, _MAX_PAUSE_S) or 0.125 * 2**failures)
+
+
+def _asked_pause_s(error: Exception) -> int:
+    """By `Retry-After`, or by the Hub's `RateLimit: "api";r=0;t=55`, which every reply of its carries."""
+    headers = getattr(getattr(error, "response", None), "headers", {})
+    if (seconds := headers.get("Retry-After", "")).isdecimal():
+        return int(seconds)
+    resets = re.findall(r"\bt=(\d+)", headers.get("RateLimit", "")) if status_of(error) == 429 else []
+    return min(map(int, resets)) + 1 if resets else 0
+
+
+def _is_there(item: Download) -> bool:
+    if not item.target.is_file():
+        return False
+    with item.target.open("rb") as file:
+        is_sound = item.target.suffix != ".gguf" or file.read(len(MAGIC)) == MAGIC
+    if not (is_sound := is_sound and item.target.stat().st_size == item.size):
+        log.warning("%s is damaged, and is fetched again", item.target)
+        item.target.unlink(missing_ok=True)
+    return is_sound
 
 
 class _Partial:
@@ -156,7 +200,11 @@ class _Partial:
         pending: dict[int, Future[None]] = {}
 
         def fetch(start: int, on_range: Callable[[], None] = lambda: None) -> None:
-            retrying(lambda: self._fetch(fd, start, meter, on_range), attempts=5)
+            retrying(
+                lambda: self._fetch(fd, start, meter, on_range),
+                attempts=5,
+                progress=lambda: self._reached[start],
+            )
 
         def fan_out() -> None:
             later = [start for start in missing[1:] if start not in pending]

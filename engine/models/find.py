@@ -1,12 +1,11 @@
 """Looks on disk first, and sends a child process for what is not there."""
 
-import os
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from engine.models import quants, store, survey
-from engine.models.header import MAGIC
+from engine.models.header import MAGIC, is_whole
 from engine.models.names import Reference, parse
 from engine.models.plan import Plan, make_plan, weights_in
 from engine.models.survey import Survey
@@ -138,9 +137,9 @@ def _examine(ref: Reference, snapshot: store.Snapshot, cache: Path, gguf: bool) 
     if plan.kind == "convert":
         converted = store.converted_path(ref, folder, plan.files)
         for root, source in ((store.BAKED, "the baked weights"), (cache, "Stoker's cache")):
-            if os.path.isfile(root / converted):
+            if is_whole(root / converted):
                 return Weights(root / converted, None, source)
-    if not all(os.path.isfile(folder / file) for file in plan.files):
+    if not all(map(snapshot.has_whole, plan.files)):
         return None
     if plan.kind == "gguf":
         _check_gguf(ref, folder / plan.files[0])

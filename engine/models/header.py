@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import mmap
 import struct
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ MAGIC = b"GGUF"
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _MAX_KEPT_ITEMS = 1024  # an array with an item for each layer is kept, and a vocabulary only counted
+_BITS = {0: 32, 1: 16, 8: 8.5}  # a weight, in the types that Stoker converts to: F32, F16 and Q8_0
+_ALIGNMENT = 32
 _DAMAGED = (OSError, ValueError, KeyError, OverflowError)
 
 
@@ -26,6 +29,7 @@ class Header:
     keys: dict[str, Any] = field(default_factory=dict)  # a long array stands here as its length
     tensors: dict[str, int] = field(default_factory=dict)  # name -> bytes
     types: set[int] = field(default_factory=set)  # ggml's numbers for the tensors' types
+    is_whole: bool = True  # the file reaches the end of its last tensor, as far as that type's size is known
     keys_end: int = 0  # the offset at which the keys end
 
 
@@ -34,13 +38,15 @@ def parse(start: bytes | mmap.mmap, file_bytes: int) -> Header:
     reader, header = _Reader(start), Header()
     try:
         header.keys = dict(reader.entries(keep_all=False))
-        header.keys_end, offsets = reader.at, {}
+        header.keys_end, offsets, data_end = reader.at, {}, 0.0
         for _ in range(reader.tensor_count):
             name, dimensions = reader.value(_STRING), reader.unpack("I")[0]
-            *_, kind, offsets[name] = reader.unpack(f"{dimensions}QIQ")
+            *shape, kind, offsets[name] = reader.unpack(f"{dimensions}QIQ")
+            data_end = max(data_end, offsets[name] + math.prod(shape) * _BITS.get(kind, 0) / 8)
             header.types.add(kind)
     except (KeyError, OverflowError) as error:
         raise ValueError("the header is damaged") from error
+    header.is_whole = -(-reader.at // _ALIGNMENT) * _ALIGNMENT + data_end <= file_bytes
     # A tensor ends where the next begins, which holds for types that are newer than this code too.
     places = [*sorted(offsets.items(), key=lambda item: item[1]), ("", file_bytes - reader.at)]
     header.tensors = {name: max(end - at, 0) for (name, at), (_, end) in itertools.pairwise(places)}
@@ -51,6 +57,14 @@ def read(path: Path) -> Header:
     """Raises OSError or ValueError."""
     with _mapped(path) as content:
         return parse(content, len(content))
+
+
+def is_whole(path: Path) -> bool:
+    """False for a converted file that is missing, cut short or has a damaged header."""
+    try:
+        return read(path).is_whole
+    except _DAMAGED:
+        return False
 
 
 def gguf_metadata(path: Path) -> dict[str, Any]:

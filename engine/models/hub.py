@@ -13,7 +13,7 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from engine.models import store
-from engine.models.download import Download, download, retrying, status_of
+from engine.models.download import Download, download, is_from_cdn, retrying, status_of
 from engine.models.names import FORMS, Reference, is_inside
 from engine.models.plan import make_plan, weights_in
 from engine.models.store import atomic
@@ -116,7 +116,7 @@ def _explain(ref: Reference, error: Exception, token: str | None) -> StartupErro
         return HostError(f"Cannot download {ref.repo}: the Hub lists a file that it does not serve.")
     if isinstance(error, errors.HFValidationError):
         return ref.refuse(f"it is not a model name. Use {FORMS}.")
-    if status in (401, 403, 404):
+    if status in (401, 403, 404) and not (status == 403 and is_from_cdn(error)):
         return ref.refuse(
             f"the Hub has no repository {ref.repo}, or it is private and {access} (HTTP {status}). "
             f"Accepted forms: {FORMS}."

@@ -1,6 +1,7 @@
 """Where weights lie on disk. The layout is a stored format: see docs/models.md before changing it."""
 
 import contextlib
+import functools
 import glob
 import hashlib
 import json
@@ -38,6 +39,16 @@ class Snapshot:
         own = listing_path(self.folder)
         files = (read_json(own) or read_json(own.parent.with_name("trees") / own.name)).get("files")
         return list(files) if isinstance(files, dict | list) else None
+
+    def has_whole(self, file: str) -> bool:
+        """Whether it is there, with the size that Stoker recorded as it fetched it."""
+        path, size = self.folder / file, self._sizes.get(file)
+        return os.path.isfile(path) and size in (None, path.stat().st_size)
+
+    @functools.cached_property
+    def _sizes(self) -> dict[str, int]:
+        sizes = read_json(listing_path(self.folder)).get("files") if self.partial else None
+        return sizes if isinstance(sizes, dict) else {}
 
 
 def repo_folder(cache: Path, repo: str) -> Path:

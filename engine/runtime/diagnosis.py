@@ -98,6 +98,7 @@ class Patterns(NamedTuple):
     # In a failed request's message:
     overflows: tuple[str, ...] = ()  # with the groups `limit`, and perhaps `prompt` and `output`
     shared_failures: tuple[str, ...] = ()  # the failure hit every request in the engine
+    deaths: tuple[str, ...] = ()  # the process that runs the model is gone, though the server answers
     wrong_model: tuple[str, ...] = ()  # the model is not of the kind that the route needs
     templates: tuple[str, ...] = ()  # the chat template refused the conversation
     tool_schemas: tuple[str, ...] = ()  # a schema could not be read or compiled

@@ -1,34 +1,43 @@
 """Owns the engine's life: start, ready, restart, stop. One task changes the state; callers wait on it."""
 
 import asyncio
-import collections
 import contextlib
+import dataclasses
 import itertools
 import logging
 import math
+import secrets
 import socket
 import time
+from collections.abc import Awaitable
 
-from engine.calls.client import NOT_IMPLEMENTED
 from engine.calls.link import Link
-from engine.calls.request import Request
 from engine.launch import LOOPBACK, Launch
 from engine.roles import Role
 from engine.runtime import diagnosis
+from engine.runtime.allowance import Allowance
 from engine.runtime.diagnosis import NoGpu
+from engine.runtime.inquiry import Inquiry
 from engine.runtime.machine import Machine
 from engine.runtime.planning import Planning
 from engine.runtime.process import Process
+from engine.runtime.vigil import Vigil
 from utils import aio, reaper
-from utils.errors import EngineTimeout, EngineUnavailable, HostError, OutOfMemory, StartupError, StokerError
-from utils.routes import COMPLETIONS
+from utils.errors import (
+    EngineUnavailable,
+    HostError,
+    OutOfMemory,
+    Overloaded,
+    StartupError,
+    StokerError,
+)
+from utils.settings import environ
 
 log = logging.getLogger("stoker.engine")
 
+_KEY = secrets.token_hex(16)
 _READY_POLL_S = 0.02
-_HEALTH_INTERVAL_S = 5
-_HEALTH_PATIENCE_S = 30
-_RESTART_WINDOW_S = 3600
+_READY_TIMEOUT_S = 5
 _LAST_LINES = 100  # of a dead engine's output, in which the cause stands before a backtrace
 
 
@@ -43,7 +52,7 @@ class Supervisor:
         self.role, self.settings, self._on_platform = role, role.settings, on_platform
         self._label = f"{role.label} engine" if role.task else "engine"
         self.link = Link(role.settings, supervised=True, task=role.task)
-        self.link.client.on_trouble = self._suspect
+        self._vigil = Vigil(self.link)
         self.machine = Machine()
         self.restarts = 0
         self.launched = asyncio.Event()  # the program runs, or never will
@@ -51,12 +60,17 @@ class Supervisor:
         self._task: asyncio.Task[None] | None = None
         self._planning: Planning | None = None
         self._process: Process | None = None
-        self._trouble: StokerError | None = None
-        self._check_now = asyncio.Event()
 
     @property
     def _launch(self) -> Launch | None:
-        return self._planning.launch if self._planning else None
+        if self._planning is None:
+            return None
+        launch, variable = self._planning.launch, self.link.backend.key_variable
+        # A worker that asks for a key must not leave its engine open to every program and page here.
+        if variable and not launch.api_key and environ.lenient_environment().get("API_KEY"):
+            key = self.settings.engine_api_key or _KEY
+            return dataclasses.replace(launch, env={**launch.env, variable: key}, api_key=key)
+        return launch
 
     def start(self) -> None:
         """Plan and start the engine, unless it runs. An earlier failure is forgotten."""
@@ -71,6 +85,8 @@ class Supervisor:
         """End the engine. Requests in flight fail, and others wait for the next `start`."""
         await aio.cancel(*filter(None, [self._task]))
         self.link.pause()
+        self.link.recovery.is_on = False
+        self.link.recovery.settle()
         self.link.client.abort(EngineUnavailable("The engine was stopped."))
         await self.link.client.close()  # first: llama.cpp and vLLM do not exit while requests are open
         process, self._process = self._process, None
@@ -82,7 +98,8 @@ class Supervisor:
         profile = self.link.profile
         assert profile, "the engine is not ready"
         if self.role.task:
-            return {f"{self.role.task.name}_URL": self.link.client.url}
+            key = {"ENGINE_API_KEY": _KEY} if self.link.client.api_key == _KEY else {}
+            return {f"{self.role.task.name}_URL": self.link.client.url, **key}
         values = {
             "ENGINE_URL": self.link.client.url,
             "ENGINE": self.settings.engine if self._launch else None,
@@ -122,7 +139,8 @@ class Supervisor:
             reserved.bind((LOOPBACK, 0))
             port = reserved.getsockname()[1]
             self._planning = await aio.in_thread(lambda: plan(port))
-        launch = self._planning.launch
+        launch = self._launch
+        assert launch
         self.link.client.url = f"http://{LOOPBACK}:{port}"
         self.link.client.api_key = launch.api_key or self.link.client.api_key
         source = f" (weights: {launch.weights.source})" if launch.weights else ""
@@ -168,14 +186,11 @@ class Supervisor:
         if process and self._planning:
             self._planning.remember()
             process.log_line = self.link.backend.log_line
-        self._trouble = None
-        self._check_now.clear()
-        self.link.open()
 
     async def _come_up(self) -> None:
         for attempts in itertools.count(1):
-            if await self.answers(_HEALTH_INTERVAL_S):
-                with contextlib.suppress(EngineUnavailable):
+            if await self.answers(_READY_TIMEOUT_S):
+                with contextlib.suppress(EngineUnavailable, Overloaded):
                     await self.link.look_up(launch=self._launch)
                     return
             if self._launch is None and attempts == 50:
@@ -183,9 +198,7 @@ class Supervisor:
             await asyncio.sleep(_READY_POLL_S if attempts < 1000 else 5 * _READY_POLL_S)
 
     async def answers(self, timeout_s: float) -> bool:
-        """A server with no health route counts as healthy if it says so promptly."""
-        status, _ = await self.link.client.probe(self.link.backend.health_path, timeout_s=timeout_s)
-        return 0 < status < 500 or status == NOT_IMPLEMENTED
+        return await self._vigil.answers(timeout_s)
 
     def _announce(self, seconds: float) -> None:
         profile, backend = self.link.profile, self.link.backend
@@ -216,91 +229,64 @@ class Supervisor:
     # Staying up
 
     async def _keep_alive(self) -> None:
-        recent: collections.deque[float] = collections.deque()
+        self.link.recovery.is_on = self._process is not None  # others may call a server at ENGINE_URL
+        allowance, suspected = Allowance(self.settings.max_restarts), set[bytes]()
         while True:
-            error = await self._until_lost()
+            self.link.open()
+            loss = await self._until_lost(self._vigil.follow())
+            assert loss
             self.link.pause()
-            self.link.client.abort(error)
-            cause = error.message
-            if self._process:
-                await self._process.stop(force=True)
-                cause += f" {diagnosis.last_output(self._process.output)}"
-                found = diagnosis.find_cause(
-                    list(self._process.output)[-_LAST_LINES:], self.link.backend.patterns
-                )
-                if found and found[0] is diagnosis.Cause.MEMORY:
-                    await self._cured(OutOfMemory(cause))
-            while recent and recent[0] < time.monotonic() - _RESTART_WINDOW_S:
-                recent.popleft()
+            inquiry = Inquiry(self.link, loss, suspected, self._vigil.patience_s)
+            suspected = inquiry.fingerprints
+            if not self.link.recovery.is_on:
+                inquiry.suspects.clear()
+            await self._recover(loss, inquiry, allowance)
+
+    async def _recover(self, first: EngineUnavailable, inquiry: Inquiry, allowance: Allowance) -> None:
+        """Return once the engine runs and its suspects have been tried. Jobs wait all the while."""
+        loss: EngineUnavailable | None = first
+        allowance.begin()
+        while loss:
+            self.link.client.abort(loss)
+            cause, was_shrunk = await self._bury(loss)
+            if was_shrunk:  # that is cause enough
+                inquiry.suspects.clear()
+            is_excused = False
+            if inquiry.suspects and (culprit := inquiry.culprit(loss)):
+                self.link.recovery.refuse(culprit, loss.message)
+                log.error("A request to %s brings the %s down, and is refused.", culprit.path, self._label)
+                is_excused = allowance.excuse(self.link.recovery.answered)
             while True:  # failures in a row all count, however long each takes
                 log.error("%s", self.role.reworded(StokerError(cause)).message)
-                if len(recent) >= self.settings.max_restarts:
-                    summary = f"Giving up after {len(recent)} restarts (MAX_RESTARTS)."
-                    raise EngineUnavailable(f"{error.message} {summary}")
-                recent.append(time.monotonic())
+                if not is_excused:
+                    await allowance.spend(first, on_credit=bool(inquiry.suspects))
                 self.restarts += 1
                 try:
                     await self._start()
                     break
                 except StartupError as failure:  # the GPU's memory may not have been given back yet
-                    cause = failure.message
+                    cause, is_excused = failure.message, False
+            loss = await self._until_lost(inquiry.hold_trials())
+        allowance.settle(first)
 
-    async def _until_lost(self) -> EngineUnavailable:
-        process = self._process
+    async def _bury(self, loss: StokerError) -> tuple[str, bool]:
+        """End what is left of the engine. Returns the cause, and whether the next start is smaller."""
+        if not self._process:
+            return loss.message, False
+        await self._process.stop(force=True)
+        cause = f"{loss.message} {diagnosis.last_output(self._process.output)}"
+        found = diagnosis.find_cause(list(self._process.output)[-_LAST_LINES:], self.link.backend.patterns)
+        lacked_memory = found is not None and found[0] is diagnosis.Cause.MEMORY
+        return cause, lacked_memory and await self._cured(OutOfMemory(cause))
+
+    async def _until_lost(self, work: Awaitable[None]) -> EngineUnavailable | None:
+        """None if `work` ends first."""
+
+        async def ends(process: Process) -> None:
+            raise EngineUnavailable(f"The engine {reaper.ending(await process.exited())}.")
+
         try:
-            await aio.first_of(*([process.exited()] if process else []), self._follow_health())
+            await aio.first_of(*([ends(self._process)] if self._process else []), work)
         except EngineUnavailable as error:
             return error
-        assert process
-        return EngineUnavailable(f"The engine {reaper.ending(await process.exited())}.")
-
-    def _suspect(self, error: StokerError) -> None:
-        """A request lost the engine. Hold the others back until a check says whether it is alive."""
-        self._trouble = error
-        self.link.pause()
-        self._check_now.set()
-
-    async def _follow_health(self) -> None:
-        patience_s = min(self.settings.stall_timeout, _HEALTH_PATIENCE_S)
-        unhealthy = EngineUnavailable(f"The engine failed its health check for {patience_s:g} s.")
-        while True:
-            await aio.first_of(self._check_now.wait(), asyncio.sleep(_HEALTH_INTERVAL_S))
-            self._check_now.clear()
-            trouble, self._trouble = self._trouble, None
-            was_down = await aio.within(patience_s, self._shows_life(2 * patience_s), lambda: unhealthy)
-            if isinstance(trouble, EngineTimeout) and self._process and not await self._generates(patience_s):
-                raise EngineUnavailable("The engine hangs: it passes its health check but generates nothing.")
-            if self.settings.engine_url and (was_down or self.link.backend.reports_slots):
-                await aio.first_of(self.link.refresh(), self._check_now.wait())
-            if not self._check_now.is_set():
-                self.link.open()
-
-    async def _shows_life(self, timeout_s: float) -> bool:
-        """Wait until the health check passes or a request makes progress. True if it had to pause jobs."""
-        client, was_down = self.link.client, False
-        reads = client.reads
-
-        async def passes() -> None:
-            nonlocal was_down
-            while not await self.answers(timeout_s) and client.reads == reads:
-                was_down = True
-                self.link.pause()
-                await asyncio.sleep(0.1)
-
-        await aio.first_of(passes(), aio.until(lambda: client.reads != reads, 0.1))
-        return was_down
-
-    async def _generates(self, timeout_s: float) -> bool:
-        """A stuck GPU leaves the HTTP threads alive, so after a stall only a token proves health."""
-        client, profile = self.link.client, self.link.profile
-        assert profile
-        reads, backend = client.reads, self.link.backend
-        body = {"model": next(iter(profile.models.values()), None), "prompt": "Hi", "max_tokens": 1}
-        try:
-            backend.translate(trial := Request(COMPLETIONS, body, model=profile.served), profile)
-            await aio.within(timeout_s, backend.send(client, trial, profile))
-        except (TimeoutError, EngineTimeout, EngineUnavailable):
-            return client.reads != reads
-        except StokerError:
-            pass  # a refusal, from an embedding model for one, is an answer too
-        return True
+        return None

@@ -41,7 +41,7 @@ def command(model: str | None, token_file: Path | None) -> None:
         os.environ["MODEL_NAME"] = model
     if token_file and (token := _read_token(token_file)):
         os.environ["HF_TOKEN"] = token
-    settings = lifecycle.prepare()
+    settings = lifecycle.prepare(prints_answers=True)
     started = [role for role in roles(settings) if not role.settings.engine_url]
     if not started:
         raise ConfigError("ENGINE_URL is set, so the weights are that server's. Unset it to fetch a model.")

@@ -79,7 +79,7 @@ def run(
         await first_of(serve(), life.stop.wait())
         log.info("Stopped.")
 
-    asyncio.run(until_signalled())
+    lifecycle.run(until_signalled())
 
 
 @contextlib.asynccontextmanager

@@ -69,7 +69,7 @@ async def _outputs(handler: Handler, raw: dict[str, Any], terminal: TextIO | Non
                         _show(item, job, terminal)
 
     # The handler starts while the engine loads, so a wrong job fails without waiting for it.
-    async with Lifecycle(lifecycle.prepare()) as life:
+    async with Lifecycle(lifecycle.prepare(prints_answers=True)) as life:
         await aio.first_of(answer(Job(raw, life.pool)), life.stop.wait())
         if life.stop.is_set():
             raise asyncio.CancelledError

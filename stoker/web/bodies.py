@@ -2,15 +2,31 @@
 
 import asyncio
 import json
+from dataclasses import dataclass
 from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from utils import jsonio, text
-from utils.errors import InvalidRequest, TooLarge
+from utils import aio, jsonio, text
+from utils.errors import InvalidRequest, Overloaded, TooLarge
+from utils.scope import Scope
 
 BODY_TIMEOUT_S = 60
+WAITING_BODIES = 4  # the bytes that may wait, as a multiple of the largest body
+
+_SMALL_BYTES = 65536  # the cap on connections bounds these
+
+
+@dataclass
+class _Share:
+    """What one request has sent. It counts until the request ends, or its job gets a slot."""
+
+    scope: Scope
+    size: int = 0
+
+
+_shares: dict[object, _Share] = {}  # by the task that answers the request
 
 
 def json_reply(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
@@ -19,12 +35,19 @@ def json_reply(value: Any, status: int = 200, headers: dict[str, str] | None = N
 
 
 async def read_json(
-    request: web.BaseRequest, limit_bytes: int, timeout_s: float = BODY_TIMEOUT_S
+    request: web.BaseRequest,
+    limit_bytes: int,
+    timeout_s: float = BODY_TIMEOUT_S,
+    *,
+    scope: Scope | None = None,
 ) -> dict[str, Any]:
-    """The body as a JSON object, whatever its Content-Type. Anything else raises InvalidRequest."""
+    """The body as a JSON object, whatever its Content-Type. Anything else raises InvalidRequest.
+
+    A body that will wait as the job of `scope` counts against a budget, beyond which Overloaded is raised.
+    """
     try:
-        raw = await asyncio.wait_for(_read(request, limit_bytes), timeout_s)
-    except asyncio.TimeoutError:
+        raw = await aio.within(timeout_s, _read(request, limit_bytes, scope))
+    except TimeoutError:
         raise InvalidRequest(f"The request body did not arrive in {timeout_s:g} s.", status=408) from None
     except (web.RequestPayloadError, HttpProcessingError):
         raise InvalidRequest("The request body does not match its length or encoding headers.") from None
@@ -47,7 +70,7 @@ def _refuse_non_finite(body: dict[str, Any]) -> None:
         raise InvalidRequest("The request body holds NaN or Infinity, which JSON does not allow.") from None
 
 
-async def _read(request: web.BaseRequest, limit_bytes: int) -> bytes:
+async def _read(request: web.BaseRequest, limit_bytes: int, scope: Scope | None) -> bytes:
     parts: list[bytes] = []
     size = 0
     # The declared length gives a quick refusal; the count covers chunked and compressed bodies.
@@ -56,4 +79,18 @@ async def _read(request: web.BaseRequest, limit_bytes: int) -> bytes:
             return b"".join(parts)
         parts.append(part)
         size += len(part)
+        if scope and _SMALL_BYTES < size <= limit_bytes:
+            _claim(size, scope, WAITING_BODIES * limit_bytes)
     raise TooLarge(f"The request body is larger than the limit of {limit_bytes:,} bytes.")
+
+
+def _claim(size: int, scope: Scope, budget_bytes: int) -> None:
+    task = asyncio.current_task()
+    assert task
+    if task not in _shares:
+        _shares[task] = _Share(scope)
+        task.add_done_callback(_shares.pop)
+    _shares[task].size = size
+    if sum(one.size for one in _shares.values() if one.scope.sent is None) > budget_bytes:
+        _shares[task].size = 0
+        raise Overloaded(f"Requests of {budget_bytes:,} bytes in all are waiting already. Try again.")

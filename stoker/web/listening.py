@@ -10,6 +10,7 @@ from typing import Any
 
 from aiohttp import web
 
+from stoker.web.connections import Runner
 from utils.errors import ConfigError
 from utils.settings import ServerSettings
 
@@ -35,7 +36,7 @@ async def listening(
             f"Listening on {host} would let anyone who can reach this machine use it. "
             "Set API_KEY, or ALLOW_NO_KEY=true if something else guards the port."
         )
-    runner = web.AppRunner(
+    runner = Runner(
         app, handler_cancellation=True, access_log=None, shutdown_timeout=shutdown_timeout_s, **server_options
     )
     await runner.setup()

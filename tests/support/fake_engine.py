@@ -5,8 +5,10 @@ Token i is " w<i>". A request steers it with a `fake` object in its body:
     {"fake": {"fault": "drop", "at": 3, "gap": 0.5, "token": "é"}}
 
 Faults: refuse (400), silent (never answers), and at token `at`: stall, drop (clean early end),
-reset (connection cut), error-event, exit (the process dies). `split` sends events a byte at a time,
-`padding` lengthens each one's id, and `cut_at_byte` cuts the connection there.
+reset (connection cut), error-event, exit (the process dies), jam (no request gets another token).
+`split` sends events a byte at a time, `padding` lengthens each one's id, and `cut_at_byte` cuts the
+connection there.
+While the file named by FAKE_ENGINE_DIES_IF exists, every request kills the process.
 A `#` in `token` becomes the token's number.
 
 Run as a program it takes llama-server's flags, so it can stand in as ENGINE_COMMAND.
@@ -46,6 +48,7 @@ class FakeEngine:
         self.gate = asyncio.Semaphore(slots)
         self.calls, self.other_calls = [], []
         self.inside = self.most_inside = 0
+        self.is_jammed = False
         self.health_fault = None  # "hang", or a status
 
     def routes(self):
@@ -98,6 +101,8 @@ class FakeEngine:
         call = Call(request.path, await request.json(), dict(request.headers), time.perf_counter())
         self.calls.append(call)
         fake = call.body.get("fake", {})
+        if os.path.exists(os.environ.get("FAKE_ENGINE_DIES_IF", "")):
+            os._exit(1)
         if fake.get("fault") == "refuse":
             error = {"message": "the template does not parse", "type": "invalid_request_error", "code": 400}
             return web.json_response({"error": error}, status=400)
@@ -106,7 +111,7 @@ class FakeEngine:
         try:
             async with self.gate:
                 call.started = time.perf_counter()
-                if fake.get("fault") == "silent":
+                if fake.get("fault") == "silent" or self.is_jammed:
                     await asyncio.Event().wait()
                 return await (self._stream if call.body.get("stream") else self._plain)(request, call, fake)
         except (asyncio.CancelledError, ConnectionError):
@@ -126,6 +131,11 @@ class FakeEngine:
     async def _plain(self, request, call, fake):
         tokens, usage, head = self._parts(call, fake)
         await asyncio.sleep(self.ttft + len(tokens) * fake.get("gap", self.gap))
+        if fake.get("fault") == "exit":
+            os._exit(1)
+        self.is_jammed |= fake.get("fault") == "jam"
+        if self.is_jammed:
+            await asyncio.Event().wait()
         text, chat = "".join(tokens), "chat" in call.path
         said = {"message": {"role": "assistant", "content": text}} if chat else {"text": text}
         choices = [{"index": 0, "finish_reason": "length", **said}]
@@ -158,7 +168,9 @@ class FakeEngine:
 
         for i, token in enumerate(tokens):
             await asyncio.sleep(max(0, call.started + self.ttft + (i + 1) * gap - time.perf_counter()))
-            match fake.get("fault") if i == fake.get("at", 3) else None:
+            fault = fake.get("fault") if i == fake.get("at", 3) else None
+            self.is_jammed |= fault == "jam"
+            match "stall" if self.is_jammed else fault:
                 case "stall":
                     await asyncio.Event().wait()
                 case "exit":

@@ -20,6 +20,8 @@ class Job:
     posts: list = field(default_factory=list)  # the output of each stream post
     post_sizes: list = field(default_factory=list)
     results: list = field(default_factory=list)  # there must never be two
+    unacknowledged: bytes | None = None  # the last post, if it was taken and then cut
+    doubled: list = field(default_factory=list)  # the places in `posts` of those that then came again
     done: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
@@ -33,7 +35,7 @@ class Job:
 
     @property
     def sse(self):
-        return "".join(self.posts)
+        return "".join(post for place, post in enumerate(self.posts) if place not in self.doubled)
 
 
 def events(sse):
@@ -50,8 +52,8 @@ class FakeQueue:
     """Half of `rtt` passes before a request is seen, and half before its reply leaves.
 
     `faults["stream"]` and `faults["done"]` hold what the coming posts meet, one each: a status,
-    "drop" (the connection is cut), "hang" (taken, never answered), "lose" (neither taken nor answered),
-    or an asyncio.Event to wait for.
+    "drop" (the connection is cut), "cut" (taken, then cut), "hang" (taken, never answered), "lose" (neither
+    taken nor answered), or an asyncio.Event to wait for.
     """
 
     def __init__(self, rtt=0.0, hold=5.0):
@@ -165,14 +167,18 @@ class FakeQueue:
 
         job, body = self.jobs[request.match_info["id"]], json.loads(raw)
         self._note(request, body)
-        if job.results:
+        is_repeat, job.unacknowledged = raw == job.unacknowledged, raw if fault == "cut" else None
+        if job.results and not is_repeat:
             self.breaches.append(f"{job.id}: a {kind} post after the result")
         if kind == "stream":
+            job.doubled += [len(job.posts)] * is_repeat
             job.posts.append(body["output"])
             job.post_sizes.append(len(raw))
-        elif body.get("status") != "IN_PROGRESS":
+        elif body.get("status") != "IN_PROGRESS" and not is_repeat:
             job.results.append(body)
             job.ended = time.perf_counter()
             job.done.set()
+        if fault == "cut":
+            request.transport.abort()
         await (asyncio.Event().wait() if fault == "hang" else asyncio.sleep(self.half))
         return web.json_response({})

@@ -34,6 +34,7 @@ class Hub:
         self.served = []  # (file, first byte, count) for each body that was sent whole
         self.cdn_tokens = []  # Authorization headers that reached the other origin
         self.status = None  # answer everything with this
+        self.refusals = []  # (part of a path, status, headers): each answers one request
         self.ranges = True
         self.corrupt = False
         self.cuts = 0  # so many bodies end halfway
@@ -87,6 +88,9 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server.hub, urlsplit(self.path).path
         hub.requests.append(path)
         match = next(filter(None, (re.fullmatch(route, path) for route in _ROUTES)), None)
+        if hub.refusals and hub.refusals[0][0] in path:
+            _, status, headers = hub.refusals.pop(0)
+            return self._send(status, b"{}", headers)
         if hub.status or not match:
             return self._error(hub.status or 404, "")
         asked = {key: unquote(value) for key, value in match.groupdict().items() if value}

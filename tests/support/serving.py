@@ -43,7 +43,7 @@ async def calling(url):
 
 @contextlib.asynccontextmanager
 async def served(engine_url, handler=stock_handler, *, wait=True, **env):
-    """The server in this process, in front of an engine that runs. Yields a Caller, with `.link`."""
+    """The server in this process, before an engine that runs. Yields a Caller, with `.life` and `.link`."""
     env = {"ENGINE_URL": engine_url, "PORT": "0", **{name: str(value) for name, value in env.items()}}
     http = HttpSettings.load(env)
     where = server.where(ServerSettings.load(env), http, "127.0.0.1", None)
@@ -53,7 +53,7 @@ async def served(engine_url, handler=stock_handler, *, wait=True, **env):
         server.serving(handler, life, http, where) as url,
         calling(url) as caller,
     ):
-        caller.link = life.pool.link()
+        caller.life, caller.link = life, life.pool.link()
         if wait:
             await life.pool.ready()
         yield caller

@@ -144,7 +144,9 @@ class Settings(SettingsGroup):
         "newline", "What ends each object in a legacy vLLM `/generate` stream: `newline` or `nul`."
     )
     startup_timeout: float = setting(1200, "Seconds that the engine may take to become ready.", gt=0)
-    stall_timeout: float = setting(300, "Seconds of silence from the engine that fail a stream.", gt=0)
+    stall_timeout: float = setting(
+        300, "Seconds with no progress after which the engine is checked for a hang.", gt=0
+    )
     request_timeout: float | None = setting(
         None,
         "Seconds to wait for a reply that the engine sends in one piece.",
@@ -156,7 +158,10 @@ class Settings(SettingsGroup):
     )
     shutdown_timeout: float = setting(30, "Seconds that running jobs get to finish after SIGTERM.", ge=0)
     max_restarts: int = setting(
-        3, "Times in an hour that a dead or hung engine is started again before the worker exits.", ge=0
+        3,
+        "Times in an hour that a dead or hung engine is started again before the worker exits. "
+        "Restarts that one request caused do not count.",
+        ge=0,
     )
     report_startup_error: Flag = setting(
         True, "Fail one waiting job with the cause of a failed start, unless this machine is to blame."

@@ -10,16 +10,36 @@ from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NoReturn
 
+from utils import jsonio
 from utils.errors import InvalidRequest
 
 COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
 BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 DATA = ("const", "enum", "default", "examples")
 
+MAX_BYTES, MAX_PARTS, MAX_PATTERN_CHARS = 1_000_000, 20_000, 10_000
+
+_SCHEMA_FIELDS = ("tools", "response_format", "json_schema", "format", "grammar", "guided_choice")
 _MAX_INT = 2**31 - 1
 _UNIONS = ("anyOf", "oneOf", "allOf")
 # Literals, sets and comments are matched only to be passed over.
 _RANGE = re.compile(r'"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|#.*|\{\s*(\d+)\s*,\s*(\d+)\s*\}')
+
+
+def check_sizes(body: dict[str, Any]) -> None:
+    """Schemas are rewritten on the loop that serves every job, and compiled by the engine that runs them."""
+    for name in filter(body.get, _SCHEMA_FIELDS):
+        try:
+            raw = jsonio.dumps(body[name])
+        except TypeError:
+            _refuse(name, "a value that JSON cannot hold")
+        if len(raw) > MAX_BYTES:
+            _refuse(name, f"more than the limit of {MAX_BYTES:,} bytes")
+        if raw.count(b"{") + raw.count(b"[") > MAX_PARTS:
+            _refuse(name, f"more than the limit of {MAX_PARTS:,} objects and arrays")
+        patterns = [part.get("pattern") for part in parts_of(body[name])] if b'"pattern"' in raw else []
+        if sum(len(pattern) for pattern in patterns if isinstance(pattern, str)) > MAX_PATTERN_CHARS:
+            _refuse(name, f"patterns of more than the limit of {MAX_PATTERN_CHARS:,} characters in all")
 
 
 def check_schema(schema: Any, param: str) -> None:

@@ -12,6 +12,9 @@ from engine.backends.common.schema_checks import BY_NAME, COUNTS, DATA, check_sc
 from utils.errors import InvalidRequest, Unsupported
 
 MAX_COUNT = 1999
+# An item takes three of the compiler's 2,000 repeats. A higher `maxItems` is checked on the answer instead.
+MAX_ITEMS = 600
+_MAX_EMPTY_REPEATS = 12  # the sampler's work grows steeply with them
 
 _ESCAPE = r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|.)"
 _PIECE = re.compile(
@@ -26,6 +29,8 @@ _NOT_IN_A_STRING = r"\x00-\x1f\x22\x5c"  # the pattern is matched against JSON t
 def portable(schema: Any, param: str = "response_format") -> Any:
     """A copy that the compiler enforces, or a refusal that names `param`."""
     check_schema(schema, param)
+    if any(part.get("$ref") == "#" for part in parts_of(schema)):  # the compiler cannot refer to the root
+        schema = {"$ref": "#/$defs/whole", "$defs": {"whole": moved(schema, "#/$defs/whole")}}
     return _rewritten(schema, param)
 
 
@@ -43,14 +48,21 @@ def _rewritten(schema: Any, param: str) -> Any:
         return [_rewritten(part, param) for part in schema]
     if not isinstance(schema, dict):
         return schema
+    # Pydantic 1 wraps a reference so. The compiler expands `allOf` in place, for ever if it is recursive.
+    match schema:
+        case {"allOf": [{"$ref": _} as reference], **rest} if not {"$ref", "properties"} & {*rest}:
+            schema = {**reference, **rest}
     result = dict(schema)
     for key, value in schema.items():
         if key == "pattern" and isinstance(value, str):
             result[key] = _pattern(value, param)
-        elif key in COUNTS and isinstance(value, int | float) and value > MAX_COUNT:
-            raise Unsupported(
-                f"`{param}` has a `{key}` above this engine's limit of {MAX_COUNT}.", param=param
-            )
+        elif key in COUNTS and isinstance(value, int | float):
+            if value > (most := MAX_ITEMS if key == "minItems" else MAX_COUNT):
+                raise Unsupported(
+                    f"`{param}` has a `{key}` above this engine's limit of {most}.", param=param
+                )
+            if key == "maxItems" and value > MAX_ITEMS:
+                del result[key]
         elif key in BY_NAME and isinstance(value, dict):
             result[key] = {name: _rewritten(part, param) for name, part in value.items()}
         elif key not in DATA:
@@ -82,6 +94,8 @@ def _check_loops(pattern: str) -> None:
         if count := piece["count"]:
             if items[-1] and count.endswith(("*", "+", ",}")):
                 raise ValueError("an endless repeat of what may be empty")
+            if items[-1] and int([0, *re.findall(r"\d+", count)][-1]) > _MAX_EMPTY_REPEATS:
+                raise ValueError(f"more than {_MAX_EMPTY_REPEATS} repeats of what may be empty")
             items[-1] |= bool(re.match(r"[*?]|\{0+\b", count))
         elif piece[0] == "(":
             groups.append([[]])

@@ -9,7 +9,7 @@ from typing import Any
 
 from engine import apis
 from engine.backends.base import Backend
-from engine.backends.common import stops, tools
+from engine.backends.common import conformance, stops, tools
 from engine.backends.common.ggml_log import Redactor
 from engine.backends.common.repairs import Choice, prompt_count
 from engine.backends.llamacpp import replies, requests, truncation
@@ -38,6 +38,7 @@ class LlamaCpp(Backend):
     unfiltered: Mapping[str, Any] = {"top_k": 0, "min_p": 0}
     handles_stops = False  # Stoker matches them anyway, and a dialect needs to know which was hit
     variable_prefixes = ("LLAMA_ARG_",)
+    key_variable = "LLAMA_API_KEY"
     side_tasks = frozenset({Task.EMBEDDING, Task.RERANK})
     _model = requests.Model()
     _sees_no_gpu = False
@@ -135,9 +136,15 @@ class LlamaCpp(Backend):
         return await super().send(client, request, profile)
 
     async def stream(self, client: Client, request: Request, profile: Profile) -> AsyncGenerator[Event, None]:
-        def ask(body: dict[str, Any]) -> AsyncGenerator[Event, None]:
+        async def ask(body: dict[str, Any]) -> AsyncGenerator[Event, None]:
+            # With `return_progress`, a long prompt does not look like a hang.
+            is_own = request.generates and not body.get("return_progress")
+            body = {**body, "return_progress": True} if is_own else body
             # llama-server closes a connection after a stream, though it offers keep-alive: do not reuse it.
-            return client.events(request.path, body, reuse=False)
+            async with contextlib.aclosing(client.events(request.path, body, reuse=False)) as events:
+                async for event in events:
+                    if not (is_own and "prompt_progress" in event.data):
+                        yield event
 
         body, choice = self.streamed(request), None
         if not request.generates:
@@ -153,6 +160,7 @@ class LlamaCpp(Backend):
             events = replies.forced(ask, body, request.exact_call) if tools.is_forced(body) else ask(body)
             events = replies.counted(events, "timings_per_token" in request.fields) if counts else events
             events = stops.cut(events, request) if has_stops else events
+            events = conformance.checked(events, request) if request.schemas else events
         async with contextlib.aclosing(events):
             async for event in events:
                 if choice and choice.needed and event is not END:

@@ -1,14 +1,16 @@
 """A job's fields as llama-server needs them."""
 
-import json
+import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from engine.backends.common import fields, schema_checks, schemas, stops, tools, turns
+from engine.backends.common import conformance, fields, schema_checks, schemas, stops, tools, turns
 from engine.calls.client import Client
-from engine.calls.request import Request
+from engine.calls.request import Request, require
 from utils.errors import InvalidRequest, Unsupported
 from utils.routes import CHAT, COMPLETIONS, TOKENIZE
+
+MAX_TOP_LOGPROBS = 256
 
 _NAME, _TRUNCATE = "llama.cpp", "truncate_prompt_tokens"
 
@@ -26,10 +28,14 @@ def translate(request: Request, model: Model, reads: Collection[str] | None = No
         body.setdefault("lora", scales)
     if request.path == TOKENIZE:
         fields.rename(body, "prompt", "content")
+    if request.generates:
+        fields.normalise(request, penalty="repeat_penalty")
+    schema_checks.check_sizes(body)
     schema_checks.check_grammar(body.get("grammar"))
     if not request.generates:
         return
-    fields.normalise(request, penalty="repeat_penalty")
+    _check_sampling(request)
+    conformance.expect(request, body.get("json_schema") or fields.json_schema(request))
     truncates = request.path == COMPLETIONS and isinstance(body.get("prompt"), str)
     truncates = truncates and type(body.get(_TRUNCATE)) is int and body[_TRUNCATE] > 0
     fields.refuse(request, _NAME, *(n for n in fields.VLLM_ONLY if n != _TRUNCATE or not truncates), "suffix")
@@ -52,6 +58,24 @@ def translate(request: Request, model: Model, reads: Collection[str] | None = No
         body["json_schema"] = schemas.portable(body["json_schema"], "json_schema")
     if "guided_choice" in body:
         body.setdefault("grammar", _one_of(body.pop("guided_choice")))
+
+
+def _check_sampling(request: Request) -> None:
+    """Refuse the values at which llama-server is known to die, hang or run out of memory."""
+    body = request.fields
+    require("mirostat", body.get("mirostat", 0) in (0, 1, 2), "0, 1 or 2")
+    samplers = body.get("samplers", "")
+    has_infill = "infill" in samplers if isinstance(samplers, list) else "i" in str(samplers)
+    require("samplers", not has_infill, "free of `infill`")
+    top = "top_logprobs" if request.path == CHAT or body.get("logprobs") is True else "logprobs"
+    for name, count in ((top, fields.top_logprobs(request)), ("n_probs", body.get("n_probs"))):
+        is_within = not isinstance(count, int | float) or count <= MAX_TOP_LOGPROBS
+        require(name, is_within, f"at most {MAX_TOP_LOGPROBS} on {_NAME}")
+    has_form = fields.json_schema(request) or any(map(body.get, ("grammar", "json_schema", "guided_choice")))
+    if has_form or body.get("tool_choice", "auto") not in ("auto", "none"):
+        fields.refuse(
+            request, _NAME, "ignore_eos", hint="A schema, grammar or forced call must be free to end."
+        )
 
 
 def _translate_chat(request: Request, model: Model, reads: Collection[str] | None) -> None:
@@ -90,4 +114,6 @@ def _one_of(choices: Any) -> str:
         raise InvalidRequest(
             "`guided_choice` is not accepted: it must be a list of strings.", param="guided_choice"
         )
-    return "root ::= " + " | ".join(json.dumps(one, ensure_ascii=False) for one in choices)
+    require("guided_choice", not any("\0" in one for one in choices), "free of NUL characters")
+    escaped = (re.sub(r'["\\\x01-\x1f]', lambda found: rf"\x{ord(found[0]):02x}", one) for one in choices)
+    return "root ::= " + " | ".join(f'"{one}"' for one in escaped)

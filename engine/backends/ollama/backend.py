@@ -9,7 +9,7 @@ from typing import Any
 
 from engine import apis
 from engine.backends.base import Backend
-from engine.backends.common import stops
+from engine.backends.common import conformance, stops
 from engine.backends.common.repairs import Choice
 from engine.backends.ollama import replies, requests, server, store
 from engine.backends.ollama.launch import Origin, load_options, plan
@@ -143,8 +143,10 @@ class Ollama(Backend):
 
     def stream(self, client: Client, request: Request, profile: Profile) -> AsyncGenerator[Event, None]:
         if request.names_stop and stops.wanted(request):
-            return self._until_a_stop(client, request, profile)
-        return (self._generate if request.generates else super().stream)(client, request, profile)
+            events = self._until_a_stop(client, request, profile)
+        else:
+            events = (self._generate if request.generates else super().stream)(client, request, profile)
+        return conformance.checked(events, request) if request.schemas else events
 
     async def _until_a_stop(
         self, client: Client, request: Request, profile: Profile

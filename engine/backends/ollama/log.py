@@ -14,7 +14,10 @@ PATTERNS = Patterns(
         r"^Error: (listen tcp |unknown (flag|command)|mkdir |could not create directory)|INFO exited: ollama",
     ),
     info=(r'msg="(inference compute|downloading |llama( runner|-server) started in)',),
-    shared_failures=(r"(runner|llama-server) (process )?has (terminated|unexpectedly stopped)",),
+    deaths=(
+        r"(runner|llama-server) (process )?has (terminated|unexpectedly stopped)",
+        r"encountered while running the model|/(completion|embeddings?)\": (EOF|dial tcp|read tcp)",
+    ),
     templates=(r"^template: ",),
     tool_schemas=(r"cannot unmarshal .*(Tool|tools)",),
     mistakes=(r"illegal base64|image: unknown format|failed to process inputs",),

@@ -9,7 +9,7 @@ from engine.backends.common import fields, tools
 from engine.calls.request import Request
 from engine.calls.retrieval import as_base64
 from utils import deltas, jsonio
-from utils.errors import ContextOverflow, EngineUnavailable, IncompleteStream, InvalidRequest, StokerError
+from utils.errors import ContextOverflow, IncompleteStream, InvalidRequest, StokerError
 from utils.routes import CHAT
 
 _MAX_REPEATS = 30  # beyond this many equal tokens Ollama drops a request, without a word
@@ -107,13 +107,11 @@ def overflow(limit: int) -> ContextOverflow:
 
 
 def reclassified(error: StokerError) -> StokerError:
-    """Ollama answers 500 both to a caller's mistakes and to the death of its runner."""
+    """Ollama answers 500 to a caller's mistakes too."""
     if "invalid JSON schema" in error.message or "invalid format" in error.message:
         return InvalidRequest(
             "`response_format` holds a JSON schema that is not valid.", param="response_format"
         )
     if found := re.match(r'option "(\w+)" must be', error.message):
         return InvalidRequest(error.message, param=found[1])
-    if re.search(r"runner has unexpectedly stopped|encountered while running the model", error.message):
-        return EngineUnavailable(error.message)
     return error

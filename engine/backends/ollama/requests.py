@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any, cast
 
-from engine.backends.common import fields, schemas, tools, turns
+from engine.backends.common import conformance, fields, schema_checks, schemas, tools, turns
 from engine.backends.ollama.launch import LOAD_OPTIONS
 from engine.backends.ollama.server import Card
 from engine.calls.request import Request
@@ -42,6 +42,8 @@ def _check(request: Request, reads: Collection[str] | None) -> None:
     guided = (*fields.GUIDED, "guided_choice", "grammar", "json_schema")
     fields.refuse(request, NAME, *guided, hint="Use `response_format`.")
     fields.check_echo(request, NAME)
+    schema_checks.check_sizes(body)
+    conformance.expect(request, fields.json_schema(request) or body.get("format"))
     if (fields.top_logprobs(request) or 0) > _MAX_TOP_LOGPROBS:
         name = "top_logprobs" if request.path == CHAT else "logprobs"
         raise InvalidRequest(f"`{name}` is not accepted: Ollama's limit is {_MAX_TOP_LOGPROBS}.", param=name)

@@ -43,6 +43,7 @@ _TOOLS_TRIAL = {
 class Vllm(Backend):
     name = "vLLM"
     patterns, log_filter = PATTERNS, LogFilter
+    key_variable = "VLLM_API_KEY"
     normalised = True
     default_slots = 64
     extra_fields = frozenset({"logprobs", "ignore_eos", "truncate_prompt_tokens"})

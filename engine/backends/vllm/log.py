@@ -31,7 +31,7 @@ PATTERNS = Patterns(
     overflows=(
         r"tokens=(?P<output>\d+) ?cannot be greater than max_model_len=(max_total_tokens=)?(?P<limit>\d+)",
     ),
-    shared_failures=("EngineCore encountered|engine is dead",),
+    deaths=("EngineCore encountered|engine is dead",),
 )
 _PROCESS = r"(?:\(\w+(?: \w+)? pid=\d+\) ?)?"
 _LINE = re.compile(

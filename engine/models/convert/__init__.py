@@ -11,7 +11,7 @@ from typing import Any
 
 import gguf
 
-from engine.models import store
+from engine.models import header, store
 from engine.models.convert.bert import BertEmbedder, BertReranker
 from engine.models.convert.llama import Llama
 from engine.models.convert.source import Checkpoint, Recipe, Tensor, Untested
@@ -82,7 +82,7 @@ def convert(reference: dict[str, Any], folder: str, target: str) -> None:
     recipe = examine(ref, Path(folder), weights_in(store.files_in(Path(folder), depth=1)))
     kind = ref.quant.upper() or recipe.default_type
     with locked(result.with_suffix(".lock"), f"convert {ref.name}"):
-        if result.is_file():
+        if header.is_whole(result):
             return
         log.info("Converting %s to GGUF (%s), once", ref.name, kind)
         started = time.monotonic()

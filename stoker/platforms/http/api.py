@@ -100,7 +100,11 @@ class Api:
         posts = request.method == "POST"
         needs_slot = posts or route not in ROUTES
         with admit(self._life, scope, route, self._settings.max_waiting, needs_slot=needs_slot):
-            body = await read_json(request, int(self._settings.max_body_mb * 1e6)) if posts else None
+            body = (
+                await read_json(request, int(self._settings.max_body_mb * 1e6), scope=scope)
+                if posts
+                else None
+            )
             if body == {} and route in ENGINE_ROUTES:
                 raise InvalidRequest("The request body is an object with no fields.")
             job = job_for(request.path, body, self._life.pool, scope)

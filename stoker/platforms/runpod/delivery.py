@@ -1,6 +1,7 @@
 """Posts one job's outputs in order, then ends the job exactly once."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable
 
@@ -8,7 +9,7 @@ from stoker.jobs import encoded, error_text
 from stoker.platforms.runpod.outbox import Outbox
 from stoker.platforms.runpod.queue import PostRefused, QueueClient
 from stoker.platforms.runpod.result import Result
-from utils import jsonio
+from utils import aio, jsonio
 from utils.errors import DeliveryError, StokerError
 
 log = logging.getLogger("stoker.queue")
@@ -45,7 +46,10 @@ class Delivery:
         async with contextlib.aclosing(self._outbox.batches(self._spacing_s)) as batches:
             async for batch in batches:
                 output = encoded(batch)
-                result.add(output)
+                if result.has_room_for(output):
+                    result.add(output)
+                else:
+                    await aio.in_thread(functools.partial(result.add, output))
                 try:
                     await self._queue.post_output(self._id, output)
                 except DeliveryError as error:
@@ -59,7 +63,7 @@ class Delivery:
                 await self._queue.post_result(self._id, result.body())
             except DeliveryError as error:
                 with contextlib.suppress(Exception):  # a handler's own events may be of any shape
-                    if isinstance(error, PostRefused) and result.shrink():
+                    if isinstance(error, PostRefused) and await aio.in_thread(result.shrink):
                         continue
                 return error
             return None

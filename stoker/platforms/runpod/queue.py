@@ -11,13 +11,13 @@ from aiohttp import BytesPayload
 
 from stoker.platforms.runpod import sdk
 from utils import aio, jsonio
-from utils.errors import ConfigError, DeliveryError
+from utils.errors import ConfigError, DeliveryError, TooLarge
 
 log = logging.getLogger("stoker.queue")
 
 POLL_TIMEOUT_S = 90
-# About a minute in all. The first repeat is at once: a stale connection is the usual cause.
-RETRY_DELAYS_S = (0, 0.1, 0.2, 0.5, 1, 2, 4, 8, 15, 30)
+# About ten minutes in all. The first repeat is at once: a stale connection is the usual cause.
+RETRY_DELAYS_S = (0, 0.1, 0.2, 0.5, 1, 2, 4, 8, *[15] * 39)
 
 
 class PollFailed(Exception):
@@ -100,7 +100,7 @@ class QueueClient:
                     raise PollFailed(f"status {response.status}", 5 if response.status == 429 else 1)
                 on_reply()
                 raw = await response.read()
-                return jsonio.loads(raw) if raw else None
+                return _parsed(raw) if raw else None
 
         try:
             return await aio.within(POLL_TIMEOUT_S, call())
@@ -155,6 +155,18 @@ class QueueClient:
         raise DeliveryError(
             f"The queue did not take a post in {len(delays_s) + 1} tries; the last gave {reason}."
         )
+
+
+def _parsed(raw: bytes) -> Any:
+    """A job that is too wide has its refusal for input: each pass over it would hold up the other jobs."""
+    reply = jsonio.loads(raw)
+    if len(raw) > jsonio.MAX_VALUES and jsonio.too_wide(raw.decode(errors="replace")):
+        for job in reply if isinstance(reply, list) else [reply]:
+            if isinstance(job, dict) and (job is reply or jsonio.too_wide(jsonio.dumps(job).decode())):
+                job["input"] = TooLarge(
+                    f"`input` holds more than the limit of {jsonio.MAX_VALUES:,} JSON values."
+                )
+    return reply
 
 
 def _url(name: str) -> str:

@@ -16,6 +16,10 @@ class Result:
         self._size = 0
         self._shrink_at = MAX_VERBATIM_BYTES
 
+    def has_room_for(self, output: bytes) -> bool:
+        """If not, adding it shrinks the result, which takes up to a second."""
+        return self._size + len(output) < self._shrink_at
+
     def add(self, output: bytes) -> None:
         """Raises TooLarge once the result can no longer fit."""
         self._outputs.append(output)

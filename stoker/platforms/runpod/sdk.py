@@ -8,6 +8,7 @@ import inspect
 import multiprocessing
 import os
 import signal
+import stat
 import sys
 import types
 from collections.abc import Iterator
@@ -89,7 +90,7 @@ def heartbeat() -> Iterator[Any]:
     mirror, running = state.PingJobMirror(), state.JobsProgress()
     running.set_mirror(mirror)
     before = set(multiprocessing.active_children())
-    with _default_signals_in_forks():
+    with _clean_forks():
         serverless.worker.heartbeat.start_ping(mirror)
     with contextlib.ExitStack() as stack:
         for child in set(multiprocessing.active_children()) - before:
@@ -100,8 +101,11 @@ def heartbeat() -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _default_signals_in_forks() -> Iterator[None]:
-    """A fork inherits the loop's signal handlers, and would relay its own signals to the worker."""
+def _clean_forks() -> Iterator[None]:
+    """A fork inherits the loop's signal handlers, and would relay its own signals to the worker.
+
+    It inherits connections too. While it held one to the engine, a hang-up would not free that slot.
+    """
     active = True
 
     def reset() -> None:
@@ -110,9 +114,18 @@ def _default_signals_in_forks() -> Iterator[None]:
             for number in (signal.SIGINT, signal.SIGHUP):  # the heartbeat must outlast the jobs that drain
                 signal.signal(number, signal.SIG_IGN)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            _let_go_of_sockets()
 
     os.register_at_fork(after_in_child=reset)
     try:
         yield
     finally:
         active = False
+
+
+def _let_go_of_sockets() -> None:
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for fd in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            if fd > 2 and stat.S_ISSOCK(os.fstat(fd).st_mode):
+                os.dup2(nothing, fd)  # the number stays taken, since an object may yet close it

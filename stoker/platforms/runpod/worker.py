@@ -38,7 +38,6 @@ async def _work(handler: Handler, settings: Settings) -> None:
         from stoker.platforms.runpod.loop import Loop
         from stoker.platforms.runpod.queue import QueueClient
 
-        # The heartbeat is a fork, so it starts while no connection is open for it to keep alive.
         with sdk.heartbeat() as pinged:
             async with contextlib.aclosing(QueueClient(settings.post_timeout)) as queue:
                 log.info("Start-up: taking jobs after %.2f s", time.monotonic() - began)

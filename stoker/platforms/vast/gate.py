@@ -53,12 +53,12 @@ class Gate:
     def guard(self, sdk_route: Route) -> Route:
         async def guarded(request: web.Request) -> web.StreamResponse:
             try:
-                envelope = await read_json(request, self._max_body_bytes)
+                envelope = await read_json(request, self._max_body_bytes, scope=(scope := Scope()))
                 _check(envelope)
                 if not self.open:
                     raise EngineUnavailable("This worker is starting.")
                 # The SDK refuses by expected wait.
-                with admit(self._life, Scope(), request.path, max_waiting=math.inf):
+                with admit(self._life, scope, request.path, max_waiting=math.inf):
                     return await sdk_route(Admitted(request, envelope))
             except StokerError as error:
                 return refusal(Shape({"route": request.path}, self._life.settings).dialect, error)

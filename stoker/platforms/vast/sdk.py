@@ -7,6 +7,7 @@ import importlib.metadata
 import logging
 import os
 import secrets
+import types
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -128,8 +129,12 @@ class Worker:
     @contextlib.asynccontextmanager
     async def running(self, host: str | None, began: float) -> AsyncIterator[None]:
         """Listen and report. `began` is when loading started, by `time.time()`."""
+        from aiohttp import web
         from vastai.serverless.server.lib import server
 
+        from stoker.web.connections import Runner
+
+        server.web = types.SimpleNamespace(**{**vars(web), "AppRunner": Runner})
         self._metrics.system_metrics.model_loading_start = began
         # An SDK that cannot listen does not raise: it logs why, and idles on the meter.
         complaints: list[logging.LogRecord] = []

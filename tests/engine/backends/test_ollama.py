@@ -213,12 +213,12 @@ async def test_failures_in_a_job_are_named_and_no_prompt_reaches_the_log(env, ca
         assert (await failure(chat(messages=[{"content": "no role"}]))).param == "messages"
 
         reads = supervisor.link.client.reads
-        job = asyncio.create_task(failure(complete(max_tokens=200)))
+        job = asyncio.create_task(complete(max_tokens=40))
         while supervisor.link.client.reads == reads:
             await asyncio.sleep(0.01)
         (runner,) = psutil.Process(supervisor._process.pid).children()
         runner.kill()
-        assert (await job).status == 503
+        assert (text(await job)[:5], supervisor.restarts) == (" 5, 6", 1)
         assert text(await complete(max_tokens=2)) == " 5"
     assert "completion request" in caplog.text and "aubergine" not in caplog.text
 

@@ -18,8 +18,10 @@ from engine.models import find_folder, find_gguf, locate, store
 from engine.models.task import SDK_MIN_DISK_PERCENT, require_space
 from engine.runtime.machine import Machine
 from tests.engine.models.helpers import GGUF, TRANSFORMERS, hub_cache, kill, result, start, write
+from tests.support import models
 from tests.support.net import until
 from utils.errors import ConfigError, HostError
+from utils.settings import Settings
 
 MIB = 1 << 20
 BIG = b"GGUF" + random.Random(0).randbytes(4 * MIB - 4)
@@ -218,3 +220,39 @@ def test_what_huggingface_hub_fetched_is_used_only_if_whole(hub, settings):
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
     assert locate("o/whole", settings, gguf=True).source == "the Hugging Face cache"
     assert locate("o/r:Q8_0", settings, gguf=True) is None
+
+
+def test_rate_limits_refusals_of_the_cdn_and_cuts_with_progress_are_outlasted(hub, settings):
+    content = BIG[:MIB]  # one piece
+    hub.add("o/r", {"m-Q4_K_M.gguf": content})
+    hub.refusals = [("/api/", 429, {"RateLimit": '"api";r=0;t=0'})] * 4 + [("/cdn/", 403, {})] * 2
+    hub.cuts = 8
+    assert find_gguf("o/r", settings).path.read_bytes() == content
+    assert not hub.refusals and not hub.cuts
+
+
+@pytest.mark.parametrize(
+    "refusals", [[("/cdn/", 403, {})] * 99, [("/api/", 429, {"RateLimit": '"api";r=0;t=86400'})]]
+)
+def test_a_refusal_that_lasts_is_not_taken_for_a_wrong_name(hub, settings, refusals):
+    hub.add("o/r", {"m-Q4_K_M.gguf": GGUF})
+    hub.refusals = list(refusals)
+    with pytest.raises(HostError, match=f"Cannot download o/r .*HTTP {refusals[0][1]}"):
+        find_gguf("o/r", settings)
+
+
+@pytest.mark.parametrize("damaged", [BIG[:MIB], b"", bytes(len(BIG))], ids=["cut", "empty", "zeroed"])
+def test_a_damaged_file_in_the_cache_is_fetched_again(hub, settings, damaged):
+    hub.add("o/r", {"m-Q4_K_M.gguf": BIG})
+    find_gguf("o/r", settings).path.write_bytes(damaged)
+    assert find_gguf("o/r", settings).path.read_bytes() == BIG
+
+
+@pytest.mark.parametrize("kept", [0, 1000, -64])
+def test_a_conversion_that_was_cut_short_is_made_again(settings, kept):
+    name = str(find_folder(models.EMBEDDING_MODEL, Settings(stoker_cache=models.CACHE)).path)
+    path = find_gguf(name, settings).path
+    whole = path.read_bytes()
+    assert find_gguf(name, settings).source == "Stoker's cache"
+    path.write_bytes(whole[:kept])
+    assert find_gguf(name, settings).path.read_bytes() == whole

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from tests.support.fake_queue import FakeQueue, Job
 
-POST_FAULTS = {None: 970, 503: 10, 429: 8, "drop": 10, "hang": 1, 400: 1}
+POST_FAULTS = {None: 965, 503: 10, 429: 8, "drop": 10, "cut": 5, "hang": 1, 400: 1}
 
 
 class ChaosQueue(FakeQueue):
@@ -61,7 +61,9 @@ class ChaosQueue(FakeQueue):
 
     async def _post(self, request):
         kind = request.match_info["kind"]
-        if self._root.stormy and (fault := self.rng.choices(*zip(*POST_FAULTS.items(), strict=True))[0]):
+        # A worker that is refused a result must fail the job, so the repeat of one that was cut is spared.
+        can_fail = self._root.stormy and not self.jobs[request.match_info["id"]].unacknowledged
+        if can_fail and (fault := self.rng.choices(*zip(*POST_FAULTS.items(), strict=True))[0]):
             self.tally[f"posts that met {fault}"] += 1
             # A result that was taken but never acknowledged is rightly sent again, so here it is lost.
             self.faults[kind].append("lose" if (kind, fault) == ("done", "hang") else fault)

@@ -51,13 +51,16 @@ async def test_ping_shows_why_the_engine_failed_and_then_the_exit_is_non_zero():
         assert await server.child.exited() == 1
 
 
-async def test_a_dead_engine_is_restarted_and_in_the_end_the_server_exits():
+async def test_a_dead_engine_is_restarted_and_in_the_end_the_server_exits(tmp_path):
     dies = {"prompt": "Hi", "stream": True, "fake": {"fault": "exit", "gap": 0.01}}
-    async with program({**OWN_ENGINE, "MAX_RESTARTS": 1, "ERROR_LINGER": 0.5}) as server:
-        assert events((await server.call(COMPLETIONS, dies)).said)[-1]["error"]["status"] == 503
+    env = {**OWN_ENGINE, "MAX_RESTARTS": 1, "ERROR_LINGER": 0.5, "FAKE_ENGINE_DIES_IF": tmp_path / "broken"}
+    async with program(env) as server:
+        assert events((await server.call(COMPLETIONS, dies)).said)[-1]["error"]["status"] == 400
+        assert (await server.call(COMPLETIONS, dies)).status == 400
         assert (await server.call(COMPLETIONS, {"prompt": "Hi"})).status == 200
-        assert (await server.metrics())["stoker_engine_restarts_total"] == 1
-        await server.call(COMPLETIONS, dies)
+        assert (await server.metrics())["stoker_engine_restarts_total"] == 2
+        (tmp_path / "broken").touch()
+        assert (await server.call(COMPLETIONS, {"prompt": "Hi"})).status == 503
         assert await server.child.exited() == 1
         assert "MAX_RESTARTS" in server.child.log() and "Traceback" not in server.child.log()
 

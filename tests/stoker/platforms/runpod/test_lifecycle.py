@@ -31,6 +31,14 @@ def engine_of(worker):
     return psutil.Process(int(re.findall(r"fake engine, pid (\d+)", worker.log())[-1]))
 
 
+async def test_the_heartbeat_holds_none_of_the_workers_connections(fake):
+    async with queue_worker({"ENGINE_URL": fake.url}) as worker:
+        await worker.until(lambda: worker.queue.pings)
+        port = int(fake.url.rpartition(":")[2])
+        held = [one for child in worker.descendants() for one in child.net_connections()]
+        assert worker.descendants() and not [one for one in held if one.raddr and one.raddr.port == port]
+
+
 async def test_no_job_is_taken_before_the_engine_is_ready():
     queue = FakeQueue()
     job = queue.put(SHORT)
@@ -160,22 +168,22 @@ exit(1)
     assert "does not support the model's architecture" in job.error["message"]
 
 
-async def test_a_frozen_engine_is_replaced():
+async def test_a_frozen_engine_is_replaced_and_its_job_runs_again():
     async with queue_worker({**OWN_ENGINE, "STALL_TIMEOUT": 2}) as worker:
         frozen = engine_of(worker)
         frozen.suspend()
-        assert (await worker.run(SHORT)).error["status"] == 503
         assert (await worker.run(SHORT)).output
         assert not alive([frozen])
 
 
-async def test_an_engine_that_is_healthy_but_generates_nothing_is_replaced():
+async def test_an_engine_that_is_healthy_but_generates_nothing_is_replaced_and_then_given_up():
     async with queue_worker(
-        {**OWN_ENGINE, "ENGINE_ARGS": "-m paced --ttft 300", "STALL_TIMEOUT": 1}
+        {**OWN_ENGINE, "ENGINE_ARGS": "-m paced --ttft 300", "STALL_TIMEOUT": 1, "MAX_RESTARTS": 1}
     ) as worker:
         stuck = engine_of(worker)
-        assert (await worker.run(SHORT)).error["type"] == "engine_timeout"
-        await worker.until(lambda: "generates nothing" in worker.log() and not alive([stuck]))
+        job = worker.queue.put(SHORT)
+        assert await worker.exited() == 1 and not alive([stuck])
+        assert job.error["status"] == 503 and "generates nothing" in job.error["message"]
 
 
 async def test_real_llama_cpp_is_restarted_and_sigterm_leaves_nothing():

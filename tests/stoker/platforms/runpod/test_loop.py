@@ -1,13 +1,17 @@
 """A real worker process between a fake queue and a fake engine."""
 
 import asyncio
+import contextlib
 import json
+import types
 from pathlib import Path
 
 import pytest
 
+from stoker.platforms.runpod import queue as protocol
 from tests.support.fake_engine import words
 from tests.support.fake_queue import FakeQueue, events, text
+from tests.support.net import serve
 from tests.support.worker import STOKER, queue_worker
 
 STALLS = {"prompt": "Hi", "stream": True, "fake": {"fault": "stall"}}
@@ -113,6 +117,36 @@ async def test_posts_are_sent_again_in_order(worker):
     job = await worker.run(stream(60, gap=0.02))
     assert text(job.sse) == words(60)
     assert job.output == job.posts
+
+
+async def test_a_post_that_is_taken_and_then_cut_is_doubled_in_the_stream_but_not_in_the_result(worker):
+    worker.queue.faults["stream"].append("cut")
+    worker.queue.faults["done"].append("cut")
+    job = await worker.run(stream(5, gap=0.02))
+    await worker.until(lambda: f"job {job.id} completed" in worker.log())
+    assert job.posts[0] == job.posts[1] and job.doubled == [1]
+    assert text("".join(job.output)) == words(5) and len(job.results) == 1
+
+
+async def test_a_finished_answer_outlasts_minutes_of_outage(monkeypatch):
+    queue, waited_s, sleep = FakeQueue(), [], asyncio.sleep
+    job = queue.put({})
+    queue.faults["done"].extend([503] * 30)
+    async with serve(queue.routes()) as url:
+        for name, value in queue.worker_env(url).items():
+            monkeypatch.setenv(name, value)
+        stub = types.SimpleNamespace(sleep=lambda seconds: sleep(waited_s.append(seconds) or 0))
+        monkeypatch.setattr(protocol, "asyncio", stub)
+        monkeypatch.setattr(protocol.sdk, "credentials", lambda: ("w1", {}))
+        async with contextlib.aclosing(protocol.QueueClient()) as client:
+            await client.post_result(job.id, b'{"output":[1]}')
+    assert job.output == [1] and sum(waited_s) > 300
+
+
+async def test_a_job_of_millions_of_values_is_refused_alone(worker):
+    wide, plain = (worker.queue.put({"prompt": "Hi", "more": [0] * count}) for count in (3_000_000, 1))
+    await worker.until(lambda: wide.results and plain.results)
+    assert wide.error["status"] == 413 and "2,000,000" in wide.error["message"] and plain.output
 
 
 async def test_a_post_that_times_out_fails_a_stream_but_not_a_plain_job(worker):

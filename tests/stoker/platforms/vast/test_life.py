@@ -93,14 +93,14 @@ async def test_a_busy_port_ends_the_worker(fake):
     assert "address already in use" in cause and "WORKER_HTTP_PORT" in cause
 
 
-async def test_one_crash_is_mended_and_the_last_is_reported():
+async def test_one_crash_is_mended_and_the_last_is_reported(tmp_path):
     kills = {"prompt": "Hi", "fake": {"fault": "exit"}}
-    async with vast_worker(started(MAX_RESTARTS=1)) as vast:
-        assert await vast.status(COMPLETIONS, kills) == 503
-        await vast.child.until(lambda: vast.child.log().count("ready in") == 2)
+    async with vast_worker(started(MAX_RESTARTS=1, FAKE_ENGINE_DIES_IF=tmp_path / "broken")) as vast:
+        assert await vast.status(COMPLETIONS, kills) == 400
         assert (await vast.ask(COMPLETIONS, HI))["ok"]
         assert not any(report["error_msg"] for report in vast.scaler.reports)
-        assert await vast.status(COMPLETIONS, kills) == 424
+        (tmp_path / "broken").touch()
+        assert await vast.status(COMPLETIONS, HI) in (424, 503)
         assert "MAX_RESTARTS" in await vast.failure()
 
 

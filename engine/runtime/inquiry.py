@@ -1,0 +1,129 @@
+"""Finds the request that brought an engine down, by running each suspect alone on the restarted one."""
+
+import asyncio
+import collections
+import contextlib
+import time
+from collections.abc import Collection
+from typing import Any
+
+from engine.calls.link import Link
+from engine.calls.recovery import Run, fingerprint
+from engine.calls.request import Request
+from utils import aio
+from utils.errors import EngineDied, EngineTimeout, EngineUnavailable, StokerError
+from utils.routes import COMPLETIONS, EMBEDDINGS, RERANK
+
+DYING_S = 1  # from an engine's closing its connections to the news of its exit
+
+_IN_ALL_S = 120
+_EXTRA_EVENTS = 64  # a suspect runs this far past twice the point at which the engine was lost
+_LIKELY_FIELDS = {"response_format", "json_schema", "grammar", "format", "tools", "structured_outputs"}
+_TRIALS: dict[str, dict[str, Any]] = {
+    COMPLETIONS: {"prompt": "1, 2, 3,", "max_tokens": 4},
+    EMBEDDINGS: {"input": "Hi"},
+    RERANK[0]: {"query": "Hi", "documents": ["Hi"]},
+}
+
+
+class Inquiry:
+    """Into one loss. It outlasts the further losses that its own trials cause."""
+
+    def __init__(self, link: Link, loss: StokerError, earlier: Collection[bytes], patience_s: float) -> None:
+        """`earlier` are the fingerprints of the last inquiry's suspects."""
+        self._link, self._patience_s, self._earlier = link, patience_s, earlier
+        held = link.recovery.suspects()
+        # A hang began with a request that has been there for long, and a crash follows a new one.
+        runs = {fingerprint(run.request): run for run in (held if isinstance(loss, Hang) else held[::-1])}
+        self.fingerprints = set(runs)
+
+        def innocence(key: bytes) -> tuple[bool, bool]:
+            return _LIKELY_FIELDS.isdisjoint(runs[key].request.fields), key not in earlier
+
+        self.suspects = collections.deque(runs[key] for key in sorted(runs, key=innocence))
+        self._losses = [loss.message]
+        self._is_on_trial = False
+        self._left_s: float = _IN_ALL_S
+
+    async def hold_trials(self) -> None:
+        """Return once no suspect is left. Raises if the engine is lost again."""
+        if self.suspects:
+            await self._control()  # an engine that fails this is broken, whoever calls it
+        while self.suspects and self._left_s > 0:
+            began, self._is_on_trial = time.monotonic(), True
+            try:
+                await aio.within(self._patience_s, self._replay(self.suspects[0]))
+            except EngineDied:
+                raise
+            except (TimeoutError, StokerError):
+                pass
+            await self._control()
+            self._left_s -= time.monotonic() - began
+            self._is_on_trial = False
+            self.suspects.popleft()
+            del self._losses[1:]
+
+    def culprit(self, loss: StokerError) -> Request | None:
+        """After a further loss. One alone could be chance, so the suspect must have seen two of a kind."""
+        was_on_trial, self._is_on_trial = self._is_on_trial, False
+        if was_on_trial and loss.message in self._losses:
+            culprit = self.suspects[0].request
+            self.suspects.clear()
+            return culprit
+        if was_on_trial:
+            self._losses.append(loss.message)
+        return None
+
+    async def _replay(self, run: Run) -> None:
+        is_suspected_again = fingerprint(run.request) in self._earlier
+        await _send(self._link, run.request, run.streamed, None if is_suspected_again else run.events)
+
+    async def _control(self) -> None:
+        try:
+            await prove_working(self._link, self._patience_s)
+        except (Hang, EngineDied):
+            raise
+        except EngineUnavailable:
+            await asyncio.sleep(DYING_S)  # so that the supervisor can say how it ended
+            raise
+
+
+class Hang(EngineUnavailable):
+    """The engine runs, and does no work."""
+
+
+async def prove_working(link: Link, timeout_s: float) -> None:
+    """A stuck engine leaves its HTTP threads alive, so only an answer counts. Raises if none comes."""
+    assert link.profile
+    path = next(filter(link.has_model_for, _TRIALS), COMPLETIONS)
+    model, reads = next(iter(link.profile.models.values()), None), link.client.reads
+    trial = Request(path, {"model": model, **_TRIALS[path]}, model=link.profile.served)
+    try:
+        link.backend.translate(trial, link.profile)
+        await aio.within(timeout_s, _send(link, trial, link.backend.prefers_stream(trial), None))
+    except (TimeoutError, EngineTimeout):
+        if link.client.reads == reads:
+            raise Hang("The engine hangs: it passes its health check but generates nothing.") from None
+    except EngineUnavailable:
+        raise
+    except StokerError:
+        pass  # a refusal is an answer too
+
+
+async def _send(link: Link, request: Request, streamed: bool, reached: int | None) -> None:
+    """Outside the slots, and with the answer thrown away. It stops well past `reached` events."""
+    assert link.profile
+    try:
+        if not streamed:
+            await link.backend.send(link.client, request, link.profile)
+            return
+        async with contextlib.aclosing(link.backend.stream(link.client, request, link.profile)) as events:
+            count = 0
+            async for _ in events:
+                count += 1
+                if reached is not None and count > 2 * reached + _EXTRA_EVENTS:
+                    return
+    except StokerError as error:
+        raise link.as_loss(error) or error from None
+    except (LookupError, TypeError, AttributeError, ValueError):
+        return  # an answer of the wrong form, which is the job's own to report
