@@ -1,6 +1,8 @@
 """Ends the process when a stop takes too long: a handler may block the loop, or ignore its cancellation."""
 
 import contextlib
+import faulthandler
+import functools
 import logging
 import math
 import os
@@ -13,6 +15,7 @@ log = logging.getLogger("stoker")
 LEFTOVERS_S = 5  # for the tasks and threads that a handler has left running
 
 _TICK_S = 0.25
+_BACKSTOP_S = 1
 _ends_at = math.inf
 _is_watched = False
 _watcher: threading.Thread | None = None
@@ -23,6 +26,14 @@ def move(seconds: float, *, only_closer: bool = False) -> None:
     global _ends_at
     if _is_watched:
         _ends_at = min(time.monotonic() + seconds, _ends_at if only_closer else math.inf)
+        # For code that holds the interpreter's lock, as a runaway regular expression does.
+        left_s = max(_ends_at - time.monotonic(), 0) + _BACKSTOP_S
+        faulthandler.dump_traceback_later(left_s, exit=True, file=_nowhere())
+
+
+@functools.cache
+def _nowhere() -> int:
+    return os.open(os.devnull, os.O_WRONLY)  # a log that nobody reads would block the exit
 
 
 @contextlib.contextmanager
@@ -36,6 +47,7 @@ def watched() -> Iterator[None]:
         yield
     finally:
         _is_watched, _ends_at = False, math.inf
+        faulthandler.cancel_dump_traceback_later()
         # Python waits for threads before it runs `atexit`'s functions, and after it has run these.
         threading._register_atexit(_python_exits)  # type: ignore[attr-defined]
 

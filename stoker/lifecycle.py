@@ -121,7 +121,10 @@ async def _hooks(settings: Settings, on_queue: bool) -> AsyncIterator[None]:
 
 def prepare(*, prints_answers: bool = False) -> Settings:
     """Export .env, check the settings and start logging."""
-    outlet.install("stderr", *([] if prints_answers else ["stdout"]))
+    if not prints_answers:
+        outlet.install("stderr", "stdout")
+    elif not sys.stderr.isatty():  # on a terminal, the log and the answer must keep their order
+        outlet.install("stderr")
     logs.configure("info")
     environ.export_dotenv()
     settings = Settings.load()

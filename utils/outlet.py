@@ -18,7 +18,7 @@ class Outlet(io.RawIOBase):
     """Writes at once while the reader keeps up. Beyond a backlog it drops lines, and later says how many."""
 
     def __init__(self, fd: int) -> None:
-        self._fd = fd
+        self._fd, self._is_terminal = fd, os.isatty(fd)
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
         atexit.register(lambda: self._drained.wait(_LAST_WAIT_S))
@@ -34,14 +34,17 @@ class Outlet(io.RawIOBase):
     def fileno(self) -> int:
         return self._fd
 
+    def isatty(self) -> bool:
+        return self._is_terminal
+
     def writable(self) -> bool:
         return True
 
     def write(self, data: Any) -> int:
         rest = bytes(data)
         with self._lock:
-            # A pipe that has any room takes PIPE_BUF bytes without blocking.
-            while rest and self._drained.is_set() and self._room.poll(0):
+            # A pipe that has any room takes PIPE_BUF bytes without blocking. A terminal may not.
+            while rest and not self._is_terminal and self._drained.is_set() and self._room.poll(0):
                 rest = rest[self._write(rest[: select.PIPE_BUF]) :]
             if self._waiting_bytes > MAX_WAITING_BYTES or self._dropped_lines:
                 self._dropped_lines += rest.count(b"\n")
@@ -79,10 +82,10 @@ class Outlet(io.RawIOBase):
 
 
 def install(*names: str) -> None:
-    """For `stdout` or `stderr`, unless it is a terminal, or the program has replaced it."""
+    """For `stdout` or `stderr`, unless the program has replaced it."""
     for name in names:
         stream = getattr(sys, name)
-        if stream is getattr(sys, f"__{name}__") and stream and not stream.isatty():
+        if stream is getattr(sys, f"__{name}__") and stream:
             stream.flush()
             outlet: Any = Outlet(stream.fileno())
             setattr(

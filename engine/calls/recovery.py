@@ -10,7 +10,8 @@ from engine.calls.request import Request
 from utils import jsonio
 from utils.errors import BreaksEngine, StokerError
 
-MOST_RERUNS = 8
+MOST_RERUNS = 64
+MOST_UNEXPLAINED = 2  # reruns after a loss with no culprit: the request may be it, and each costs a restart
 REFUSED_FOR_S = 3600
 
 _MOST_REFUSED = 1000
@@ -30,8 +31,10 @@ class Run:
 
     request: Request
     streamed: bool  # from the engine, so that its progress shows
+    culprits: int  # how many had been found when it began
     delivered: bool = False  # the caller has part of the answer
     events: int = 0
+    began: float = field(default_factory=time.monotonic)
     last_seen: float = field(default_factory=time.monotonic)
     was_lost: bool = False  # the engine was restarted under it
 
@@ -58,10 +61,11 @@ class Recovery:
         # The caller left while it saw no progress. The engine may still be stuck on it.
         self.abandoned: collections.deque[Run] = collections.deque(maxlen=_MOST_ABANDONED)
         self._refused: dict[bytes, tuple[float, str]] = {}  # until when, and what it did to the engine
+        self._culprits = 0
         self._settled = asyncio.Event()
 
     def begin(self, request: Request, *, streamed: bool) -> Run:
-        run = Run(request, streamed)
+        run = Run(request, streamed, self._culprits)
         self.runs[run] = None
         return run
 
@@ -88,6 +92,7 @@ class Recovery:
 
     def refuse(self, request: Request, cause: str) -> None:
         self._refused[fingerprint(request)] = time.monotonic() + REFUSED_FOR_S, cause
+        self._culprits += 1
         if len(self._refused) > _MOST_REFUSED:
             del self._refused[next(iter(self._refused))]
 
@@ -113,7 +118,9 @@ class Recovery:
             finally:
                 settled.cancel()
         self.check(run.request)
-        if self.is_on and run.was_lost and not run.delivered and run.request.reruns < MOST_RERUNS:
-            run.request.reruns += 1
-            return Rerun()
-        return error
+        if not (self.is_on and run.was_lost) or run.delivered:
+            return error
+        run.request.reruns += 1
+        run.request.unexplained += run.culprits == self._culprits
+        is_within = run.request.reruns <= MOST_RERUNS and run.request.unexplained <= MOST_UNEXPLAINED
+        return Rerun() if is_within else error

@@ -41,6 +41,7 @@ class Request:
     is_loosened: bool = False  # the tools' schemas have been weakened
     schemas: dict[str | None, Any] = field(default_factory=dict)  # of strict tools by name, and the answer's
     reruns: int = 0  # how often the engine was lost under it, and it was sent again
+    unexplained: int = 0  # how many of those losses had no culprit
 
     @property
     def generates(self) -> bool:

@@ -10,13 +10,14 @@ from typing import Any
 from engine.calls.link import Link
 from engine.calls.recovery import Run, fingerprint
 from engine.calls.request import Request
-from utils import aio
+from utils import aio, jsonio
 from utils.errors import EngineDied, EngineTimeout, EngineUnavailable, StokerError
 from utils.routes import COMPLETIONS, EMBEDDINGS, RERANK
 
 DYING_S = 1  # from an engine's closing its connections to the news of its exit
 
 _IN_ALL_S = 120
+_LONG_BYTES = 4000
 _EXTRA_EVENTS = 64  # a suspect runs this far past twice the point at which the engine was lost
 _LIKELY_FIELDS = {"response_format", "json_schema", "grammar", "format", "tools", "structured_outputs"}
 _TRIALS: dict[str, dict[str, Any]] = {
@@ -30,7 +31,7 @@ class Inquiry:
     """Into one loss. It outlasts the further losses that its own trials cause."""
 
     def __init__(self, link: Link, loss: StokerError, earlier: Collection[bytes], patience_s: float) -> None:
-        """`earlier` are the fingerprints of the last inquiry's suspects."""
+        """`earlier` are the fingerprints of the last inquiry's suspects, if that found no culprit."""
         self._link, self._patience_s, self._earlier = link, patience_s, earlier
         held = link.recovery.suspects()
         # A hang began with a request that has been there for long, and a crash follows a new one.
@@ -38,26 +39,28 @@ class Inquiry:
         self.fingerprints = set(runs)
 
         def innocence(key: bytes) -> tuple[bool, bool]:
-            return _LIKELY_FIELDS.isdisjoint(runs[key].request.fields), key not in earlier
+            return not _is_likely(runs[key]), key not in earlier
 
         self.suspects = collections.deque(runs[key] for key in sorted(runs, key=innocence))
-        self._losses = [loss.message]
+        self._losses, self._lost_at = [loss.message], time.monotonic()
         self._is_on_trial = False
         self._left_s: float = _IN_ALL_S
 
     async def hold_trials(self) -> None:
         """Return once no suspect is left. Raises if the engine is lost again."""
         if self.suspects:
-            await self._control()  # an engine that fails this is broken, whoever calls it
+            await self._control(self._patience_s)  # an engine that fails this is broken, whoever calls it
         while self.suspects and self._left_s > 0:
-            began, self._is_on_trial = time.monotonic(), True
+            run, began, self._is_on_trial = self.suspects[0], time.monotonic(), True
             try:
-                await aio.within(self._patience_s, self._replay(self.suspects[0]))
+                await self._replay(run)
             except EngineDied:
                 raise
             except (TimeoutError, StokerError):
                 pass
-            await self._control()
+            # The engine cannot be stopped within a batch of a long prompt, and is silent for as long.
+            is_long = len(jsonio.dumps(run.request.fields)) > _LONG_BYTES
+            await self._control(self._link.settings.stall_timeout if is_long else self._patience_s)
             self._left_s -= time.monotonic() - began
             self._is_on_trial = False
             self.suspects.popleft()
@@ -67,25 +70,36 @@ class Inquiry:
         """After a further loss. One alone could be chance, so the suspect must have seen two of a kind."""
         was_on_trial, self._is_on_trial = self._is_on_trial, False
         if was_on_trial and loss.message in self._losses:
-            culprit = self.suspects[0].request
-            self.suspects.clear()
+            culprit = self.suspects.popleft().request
+            self.suspects = collections.deque(filter(_is_likely, self.suspects))  # a batch shares its schema
+            self.fingerprints.clear()
+            del self._losses[1:]
             return culprit
         if was_on_trial:
             self._losses.append(loss.message)
         return None
 
     async def _replay(self, run: Run) -> None:
-        is_suspected_again = fingerprint(run.request) in self._earlier
-        await _send(self._link, run.request, run.streamed, None if is_suspected_again else run.events)
+        """One that is suspected again gets the time to reach the point at which the engine was lost."""
+        is_again = fingerprint(run.request) in self._earlier
+        ran_s = (run.last_seen if run.streamed else self._lost_at) - run.began
+        limit_s = self._patience_s + (2 * ran_s if is_again else 0)
+        await aio.within(
+            limit_s, _send(self._link, run.request, run.streamed, None if is_again else run.events)
+        )
 
-    async def _control(self) -> None:
+    async def _control(self, patience_s: float) -> None:
         try:
-            await prove_working(self._link, self._patience_s)
+            await prove_working(self._link, patience_s)
         except (Hang, EngineDied):
             raise
         except EngineUnavailable:
             await asyncio.sleep(DYING_S)  # so that the supervisor can say how it ended
             raise
+
+
+def _is_likely(run: Run) -> bool:
+    return not _LIKELY_FIELDS.isdisjoint(run.request.fields)
 
 
 class Hang(EngineUnavailable):

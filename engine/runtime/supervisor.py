@@ -237,10 +237,10 @@ class Supervisor:
             assert loss
             self.link.pause()
             inquiry = Inquiry(self.link, loss, suspected, self._vigil.patience_s)
-            suspected = inquiry.fingerprints
             if not self.link.recovery.is_on:
                 inquiry.suspects.clear()
             await self._recover(loss, inquiry, allowance)
+            suspected = inquiry.fingerprints
 
     async def _recover(self, first: EngineUnavailable, inquiry: Inquiry, allowance: Allowance) -> None:
         """Return once the engine runs and its suspects have been tried. Jobs wait all the while."""

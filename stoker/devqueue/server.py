@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from engine.pool import Pool
 from stoker import lifecycle
 from stoker.devqueue.client_api import ClientApi
 from stoker.devqueue.processes import Workers
@@ -23,7 +24,7 @@ from stoker.devqueue.worker_api import ENDPOINT_ID, PING_LINE_BYTES, WorkerApi
 from stoker.lifecycle import Lifecycle
 from stoker.web.listening import LOOPBACK, listening
 from utils.aio import first_of
-from utils.errors import ConfigError
+from utils.errors import ConfigError, EngineTimeout
 from utils.settings import ServerSettings
 
 log = logging.getLogger("stoker.dev")
@@ -69,6 +70,7 @@ def run(
                 return
             async with life.pool as pool:
                 await pool.ready()
+                site.queue.on_failure = functools.partial(_check_for_hang, pool)
                 attached = collections.ChainMap(*(one.worker_env(workers) for one in pool.supervisors))
                 await first_of(run_workers(_own_worker(handler_file), attached), pool.failed())
                 raise await pool.failed()
@@ -105,6 +107,12 @@ async def serving(
                 yield Site(queue, url, lambda worker: worker_api.variables(worker_url, worker))
             finally:
                 queue.purge()  # callers who still wait get an answer
+
+
+def _check_for_hang(pool: Pool, error: str) -> None:
+    """The supervisor does not see the workers' requests, so it learns of a stalled one from the queue."""
+    if EngineTimeout.type in error:
+        pool.link().client.on_trouble(EngineTimeout(error))
 
 
 def _own_worker(handler_file: Path | None) -> list[str]:

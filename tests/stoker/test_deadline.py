@@ -13,10 +13,11 @@ OWN_ENGINE = {"ENGINE_COMMAND": FAKE_ENGINE, "ENGINE_ARGS": "-m paced", "SHUTDOW
 STUBBORN = {
     "ignores its cancellation": "with contextlib.suppress(BaseException): await asyncio.sleep(600)",
     "blocks the loop": "time.sleep(600)",
+    "holds the interpreter": r"re.match(r'(\w+\s?)+$', 'a' * 60 + '!')",
     "leaves a thread": "threading.Thread(target=time.sleep, args=[600]).start(); return",
 }
 HANDLER = """
-import asyncio, contextlib, threading, time
+import asyncio, contextlib, re, threading, time
 async def handler(job):
     print("it has begun", flush=True)
     yield 1
@@ -38,7 +39,8 @@ async def exits_though(source, name):
         await worker.until(lambda: "it has begun" in worker.log())
         children = worker.descendants()
         worker.process.terminate()
-        assert await worker.exited(60) == 1 and "does not stop" in worker.log(), source
+        assert await worker.exited(60) == 1, source
+        assert "does not stop" in worker.log() or "re.match" in source
         await until(lambda: not alive(children))
 
 

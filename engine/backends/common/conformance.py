@@ -9,6 +9,7 @@ import contextlib
 import json
 import time
 from collections.abc import AsyncGenerator, Iterator
+from fractions import Fraction
 from typing import Any
 
 from engine.backends.common.schema_checks import parts_of
@@ -16,6 +17,7 @@ from engine.calls.client import END
 from engine.calls.request import Request
 from utils import aio, deltas
 from utils.errors import InvalidRequest
+from utils.routes import CHAT
 from utils.sse import Event
 
 Events = AsyncGenerator[Event, None]
@@ -26,7 +28,7 @@ _LIMIT_S = 2  # a check that takes longer is given up, and the answer passes
 def expect(request: Request, schema: Any) -> None:
     """Note the schemas that the caller gave. Call this before they are rewritten for the engine."""
     body = request.fields
-    messages = body.get("messages") or [{}]
+    messages = (request.path == CHAT and body.get("messages")) or [{}]
     is_continued = messages[-1].get("role") == "assistant"
     if isinstance(schema, dict) and not (is_continued or body.get("stop") or body.get("echo")):
         request.schemas = {None: schema}
@@ -85,6 +87,16 @@ def _fault(text: str, schema: dict[str, Any]) -> str | None:
         if isinstance(value, str) and not regex.search(wanted, value, timeout=_LIMIT_S, concurrent=True):
             yield jsonschema.ValidationError("")
 
+    def multiple_of(_: Any, step: Any, value: Any, __: Any) -> Iterator[Exception]:
+        if type(value) in (int, float) and Fraction(str(value)) % Fraction(
+            str(step)
+        ):  # 19.99 / 0.01 is inexact
+            yield jsonschema.ValidationError("")
+
+    def of_type(validator: Any, kinds: Any, value: Any, part: Any) -> Iterator[Exception]:
+        if not (value is None and part.get("nullable")):  # as OpenAPI allows null
+            yield from draft.VALIDATORS["type"](validator, kinds, value, part)
+
     def timed(check: Any) -> Any:
         def within_the_limit(*arguments: Any) -> Any:
             if time.monotonic() > deadline:
@@ -101,7 +113,8 @@ def _fault(text: str, schema: dict[str, Any]) -> str | None:
         draft = jsonschema.Draft7Validator
     if any(part.get(key) is True for part in parts for key in ("exclusiveMinimum", "exclusiveMaximum")):
         draft = jsonschema.Draft4Validator
-    keywords = {name: timed(check) for name, check in {**draft.VALIDATORS, "pattern": pattern}.items()}
+    checks = {**draft.VALIDATORS, "pattern": pattern, "multipleOf": multiple_of, "type": of_type}
+    keywords = {name: timed(check) for name, check in checks.items()}
     own = {key: value for key, value in schema.items() if key != "$schema"}
     # With a registry of its own, it fetches nothing for a `$ref`.
     kind = jsonschema.validators.extend(draft, keywords)  # type: ignore[no-untyped-call]

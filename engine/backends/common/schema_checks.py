@@ -54,6 +54,8 @@ def check_schema(schema: Any, param: str) -> None:
             _check_ranges(re.findall(r"(?<!\\)\{(\d+),(\d+)\}", pattern), param)
     if _has_bare_cycle(schema, parts):
         _refuse(param, "a `$ref` that leads back to itself with no object or array between")
+    if _has_cycle_of_all_of(schema, parts):
+        _refuse(param, "an `allOf` that joins a schema into a part of itself")
 
 
 def check_grammar(grammar: Any) -> None:
@@ -99,8 +101,38 @@ def _has_bare_cycle(root: Any, parts: list[dict[str, Any]]) -> bool:
     for part in parts:
         others = [one for key in _UNIONS if isinstance(part.get(key), list) for one in part[key]]
         stands_for[id(part)] = [id(one) for one in (*others, resolved(root, part.get("$ref")))]
+    return _is_cyclic(stands_for)
+
+
+def _has_cycle_of_all_of(root: Any, parts: list[dict[str, Any]]) -> bool:
+    """The compiler writes out in place what `allOf` refers to. A lone reference is unwrapped for it."""
+    if not any(isinstance(part.get("allOf"), list) for part in parts):
+        return False
+    written_out = {}
+    for part in parts:
+        inner = [value for key, value in part.items() if key not in (*DATA, "$defs", "definitions")]
+        values = [
+            [*one.values()] if one is part.get("properties") and isinstance(one, dict) else one
+            for one in inner
+        ]
+        within = [one for value in values for one in (value if isinstance(value, list) else [value])]
+        joined = part["allOf"] if isinstance(part.get("allOf"), list) and not is_wrapper(part) else []
+        named = [resolved(root, one.get("$ref")) for one in joined if isinstance(one, dict)]
+        written_out[id(part)] = [id(one) for one in (*within, *named) if isinstance(one, dict)]
+    return _is_cyclic(written_out)
+
+
+def is_wrapper(part: dict[str, Any]) -> bool:
+    """Whether it is a reference inside an `allOf` of one, as pydantic 1 writes it."""
+    match part:
+        case {"allOf": [{"$ref": _}]}:
+            return not {"$ref", "properties"} & part.keys()
+    return False
+
+
+def _is_cyclic(graph: dict[int, list[int]]) -> bool:
     try:
-        TopologicalSorter(stands_for).prepare()
+        TopologicalSorter(graph).prepare()
     except CycleError:
         return True
     return False

@@ -8,7 +8,7 @@ import copy
 import re
 from typing import Any
 
-from engine.backends.common.schema_checks import BY_NAME, COUNTS, DATA, check_schema, parts_of
+from engine.backends.common.schema_checks import BY_NAME, COUNTS, DATA, check_schema, is_wrapper, parts_of
 from utils.errors import InvalidRequest, Unsupported
 
 MAX_COUNT = 1999
@@ -48,10 +48,8 @@ def _rewritten(schema: Any, param: str) -> Any:
         return [_rewritten(part, param) for part in schema]
     if not isinstance(schema, dict):
         return schema
-    # Pydantic 1 wraps a reference so. The compiler expands `allOf` in place, for ever if it is recursive.
-    match schema:
-        case {"allOf": [{"$ref": _} as reference], **rest} if not {"$ref", "properties"} & {*rest}:
-            schema = {**reference, **rest}
+    if is_wrapper(schema):  # the compiler writes `allOf` out in place, for ever if it is recursive
+        schema = {**schema["allOf"][0], **{key: value for key, value in schema.items() if key != "allOf"}}
     result = dict(schema)
     for key, value in schema.items():
         if key == "pattern" and isinstance(value, str):
@@ -88,24 +86,26 @@ def _pattern(given: str, param: str) -> str:
 
 def _check_loops(pattern: str) -> None:
     """The compiler cannot repeat without end what may be empty, as `(a*)*` does."""
-    groups: list[list[list[bool]]] = [[[]]]  # open groups > alternatives > whether each item may be empty
+    # Open groups > alternatives > items. Each is 0 if it cannot be empty, else its repeats of emptiness.
+    groups: list[list[list[int]]] = [[[]]]
     for piece in _PIECE.finditer(pattern):
         items = groups[-1][-1]
         if count := piece["count"]:
             if items[-1] and count.endswith(("*", "+", ",}")):
                 raise ValueError("an endless repeat of what may be empty")
-            if items[-1] and int([0, *re.findall(r"\d+", count)][-1]) > _MAX_EMPTY_REPEATS:
+            items[-1] *= int([1, *re.findall(r"\d+", count)][-1])
+            if items[-1] > _MAX_EMPTY_REPEATS:
                 raise ValueError(f"more than {_MAX_EMPTY_REPEATS} repeats of what may be empty")
-            items[-1] |= bool(re.match(r"[*?]|\{0+\b", count))
+            items[-1] = items[-1] or bool(re.match(r"[*?]|\{0+\b", count))
         elif piece[0] == "(":
             groups.append([[]])
         elif piece[0] == "|":
             groups[-1].append([])
         elif piece[0] == ")":
             closed = groups.pop()
-            groups[-1][-1].append(any(map(all, closed)))
+            groups[-1][-1].append(max((max(one, default=1) for one in closed if all(one)), default=0))
         else:
-            items.append(False)
+            items.append(0)
 
 
 def _piece(piece: re.Match[str]) -> str:

@@ -16,7 +16,7 @@ from tests.support import models
 from tests.support.schemas import ENFORCEABLE, GENERATED, record
 from utils import JobInput
 from utils.errors import InvalidRequest
-from utils.routes import CHAT
+from utils.routes import CHAT, COMPLETIONS
 from utils.settings import Settings
 
 ASK = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 100, "temperature": 0}
@@ -69,6 +69,8 @@ async def test_each_schema_is_met_or_refused(engine):
         replies = [(await answer(**formatted(schema), max_tokens=30), schema) for schema in generated(20)]
         assert {reply.get("status", 200) for reply, _ in replies} == {200, 400}
         assert sum(conforms(*pair) for pair in replies if "choices" in pair[0]) >= 5
+        price = await answer(**formatted(record({"price": {"enum": [19.99], "multipleOf": 0.01}})))
+        assert json.loads(price["choices"][0]["message"]["content"]) == {"price": 19.99}
         for stream in (False, True):
             refusal = await answer(**formatted(UNENFORCED), stream=stream)
             assert (refusal["status"], refusal["type"]) == (400, "schema_not_enforced")
@@ -92,6 +94,12 @@ async def test_each_schema_is_met_or_refused(engine):
         ({"n_probs": 50_000}, "n_probs", "256"),
         ({"guided_choice": ["a\0"]}, "guided_choice", "NUL"),
         (formatted({"type": "string", "pattern": "^([a-z]?){0,200}$"}), "response_format", "may be empty"),
+        (formatted({"type": "string", "pattern": "^(([a-z]?){12}){12}$"}), "response_format", "may be empty"),
+        (
+            formatted(record({"next": {"allOf": [{"$ref": "#"}, {"type": "object"}]}})),
+            "response_format",
+            "itself",
+        ),
         (formatted({"type": "string", "pattern": "a" * 300_000}), "response_format", "10,000 characters"),
         (formatted({"anyOf": [{}] * schema_checks.MAX_PARTS}), "response_format", "20,000 objects"),
         (
@@ -105,3 +113,8 @@ def test_what_is_known_to_hurt_is_refused_beforehand(fields, param, words):
     with pytest.raises(InvalidRequest, match=words) as refusal:
         requests.translate(Request(CHAT, {**ASK, **fields}), requests.Model())
     assert refusal.value.param == param
+
+
+def test_a_completion_is_not_read_for_messages():
+    requests.translate(request := Request(COMPLETIONS, {"prompt": "Hi", "messages": ["x"]}), requests.Model())
+    assert request.fields["prompt"] == "Hi"

@@ -11,14 +11,16 @@ import pytest
 
 from engine import Engine
 from engine.pool import Pool
-from engine.runtime import allowance
+from engine.runtime import allowance, vigil
+from tests.support import doors
 from tests.support.fake_engine import words
 from tests.support.fake_queue import text
 from tests.support.net import until
 from tests.support.schemas import HANGS, KILLS
+from tests.support.serving import calling
 from tests.support.worker import FAKE_ENGINE
 from utils import JobInput
-from utils.routes import EMBEDDINGS, MESSAGES
+from utils.routes import EMBEDDINGS, MESSAGES, TOKENIZE
 from utils.settings import Settings
 
 OWN_ENGINE = {"ENGINE_COMMAND": FAKE_ENGINE, "ENGINE_ARGS": "-m paced", "MAX_CONCURRENCY": "8"}
@@ -72,6 +74,9 @@ async def test_on_llama_cpp_a_hang_is_noticed_though_every_caller_gives_up_early
         for job in ({**COUNTING, **HANGS}, SHORT):
             with pytest.raises(asyncio.TimeoutError):
                 await asyncio.wait_for(last(job), 1.5)
+        while not pool.main.restarts:  # the server counts tokens even while its model is stuck
+            await last({"route": TOKENIZE, "body": {"prompt": "Hi"}})
+            await asyncio.sleep(0.1)
         await until(lambda: pool.main.restarts == 2 and pool.is_open)
         assert (await last({**COUNTING, **HANGS}))["type"] == "breaks_engine"
         assert "choices" in await last(SHORT)
@@ -98,6 +103,31 @@ async def test_culprits_use_up_no_restarts_and_their_neighbours_run_again(fault,
             assert [reply["choices"][0]["text"] for reply in plain] == [words(10)] * 2
             assert streamed == "data: [DONE]"
         assert pool.main.restarts == 4 and not pool.failure
+
+
+async def test_a_job_outlasts_a_dozen_killers_beside_it():
+    async with running(OWN_ENGINE, MAX_CONCURRENCY="16") as pool:
+        innocent = asyncio.create_task(last({**slow(1), "max_tokens": 30}))
+        await until(lambda: pool.link().running == 1)
+        killers = [{**faulty("exit", number), "grammar": 'root ::= "a"'} for number in range(12)]
+        assert {reply["type"] for reply in await asyncio.gather(*map(last, killers))} == {"breaks_engine"}
+        assert (await innocent)["choices"][0]["text"] == words(30) and pool.main.restarts == 13
+
+
+async def test_a_job_that_kills_later_than_a_trial_lasts_is_found_the_second_time():
+    late = {"prompt": "Hi", "max_tokens": 30, "fake": {"fault": "exit", "at": 15, "gap": 0.1}}
+    async with running(OWN_ENGINE, STALL_TIMEOUT="1") as pool:
+        assert (await last(late))["type"] == "breaks_engine"
+        assert pool.main.restarts == 3 and "choices" in await last(SHORT)
+
+
+async def test_a_long_prompt_that_outlasts_its_trial_is_no_hang(monkeypatch):
+    monkeypatch.setattr(vigil, "_PATIENCE_S", 0.5)
+    async with running(REAL_ENGINE) as pool:
+        job = asyncio.create_task(last({"prompt": "word " * 850, "max_tokens": 1}))
+        await until(lambda: pool.link().running)
+        psutil.Process(pool.main._process.pid).kill()
+        assert "choices" in await job and pool.main.restarts == 1
 
 
 async def test_a_kill_from_outside_blames_nobody_and_fails_only_what_was_delivered():
@@ -156,3 +186,13 @@ async def test_with_an_api_key_the_engines_own_port_asks_for_one_too(monkeypatch
             ) as reply:
                 assert reply.status == 401
         assert "choices" in await last(SHORT)
+
+
+async def test_stoker_dev_restarts_an_engine_that_has_let_a_job_time_out(tmp_path):
+    async with (
+        doors.listening("dev", {**OWN_ENGINE, "STALL_TIMEOUT": 1}, tmp_path) as (child, url),
+        calling(url) as caller,
+    ):
+        assert (await caller.call("/runsync", {"input": faulty("jam")})).said["status"] == "FAILED"
+        await child.until(lambda: child.log().count("ready in") > 2 and "hangs" in child.log())
+        assert (await caller.call("/runsync", {"input": SHORT})).said["status"] == "COMPLETED"

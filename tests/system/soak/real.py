@@ -21,7 +21,7 @@ _HARMS = {"killer": KILLS, "hang": HANGS, "cancel": {"max_tokens": 400, "ignore_
 
 class CancellingQueue(ChaosQueue):
     def handed_over(self, job):
-        if job.input["body"].get("ignore_eos"):
+        if job.input.get("body", {}).get("ignore_eos"):
             asyncio.get_running_loop().call_later(self.rng.uniform(0, 0.5), self.cancel, job)
 
 
