@@ -6,16 +6,18 @@ beside that says how far each piece has come.
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from huggingface_hub import get_session
 from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defined]
@@ -27,13 +29,15 @@ from engine.models.task_runner import log
 from utils.errors import HostError, StartupError
 
 PIECE_BYTES = 64 << 20
-CONNECTIONS = 8
+CONNECTIONS = 8  # at first
+MOST_CONNECTIONS = 64
 MAX_RATE_LIMIT_WAIT_S = 900
 
 _MIN_PIECE_BYTES = 1 << 20
 _BLOCK_BYTES = 4 << 20
 _SAVE_EVERY_S = 0.25
 _MAX_PAUSE_S = 60
+_WORTH_DOUBLING = 1.4
 
 T = TypeVar("T")
 
@@ -58,10 +62,11 @@ def download(wanted: list[Download], scratch: Path, headers: dict[str, str], lab
     meter = Meter(f"Downloading {label}", total, done)
 
     # A failure ends the process, so nothing then waits for the other threads.
-    pieces, whole = ThreadPoolExecutor(CONNECTIONS), ThreadPoolExecutor(CONNECTIONS)
+    pieces, whole = _Connections(done), ThreadPoolExecutor(CONNECTIONS)
     running = {whole.submit(file.complete, pieces, meter) for file in files}
     while running:
         finished, running = wait(running, _SAVE_EVERY_S, FIRST_EXCEPTION)
+        pieces.adapt(sum(file.bytes_done for file in files))
         for file in files:
             file.save()
         for future in finished:
@@ -133,6 +138,32 @@ def _is_there(item: Download) -> bool:
     return is_sound
 
 
+class _Connections(ThreadPoolExecutor):
+    """Doubles the transfers that run at once for as long as that pays. A CDN caps each one's speed."""
+
+    def __init__(self, bytes_done: int) -> None:
+        super().__init__(MOST_CONNECTIONS)
+        self._free, self._allowed = threading.Semaphore(CONNECTIONS), CONNECTIONS
+        self._looked = time.monotonic(), bytes_done
+        self._rate_before = 0.0  # bytes a second, with half as many
+
+    def transfer(self, fetch: Callable[[], None]) -> Future[None]:
+        def in_turn() -> None:
+            with self._free:
+                fetch()
+
+        return self.submit(in_turn)
+
+    def adapt(self, bytes_done: int) -> None:
+        (then, before), now = self._looked, time.monotonic()
+        if now - then < _SAVE_EVERY_S / 2:
+            return
+        self._looked, rate = (now, bytes_done), (bytes_done - before) / (now - then)
+        if rate > _WORTH_DOUBLING * self._rate_before and self._allowed < MOST_CONNECTIONS:
+            self._free.release(self._allowed)
+            self._allowed, self._rate_before = 2 * self._allowed, rate
+
+
 class _Partial:
     """A file on its way. Every write has a fixed offset, so two workers that share it do no harm."""
 
@@ -141,16 +172,19 @@ class _Partial:
         self.item, self._headers = item, {**headers, "Accept-Encoding": "identity"}
         self._data, self._journal = scratch / f"{key}.part", scratch / f"{key}.done"
         self._journal_lock = threading.Lock()
-        step = min(PIECE_BYTES, max(_MIN_PIECE_BYTES, -(-item.size // CONNECTIONS)))
+        self._link: str | None = None  # where the Hub last sent a request on to
+        step = min(PIECE_BYTES, max(_MIN_PIECE_BYTES, -(-item.size // MOST_CONNECTIONS)))
         # A piece is known by its first byte.
         self._ends = {start: min(start + step, item.size) for start in range(0, item.size, step)}
         self._reached = {start: start for start in self._ends}
         if not self._data.exists():
             self._journal.unlink(missing_ok=True)
         with contextlib.suppress(FileNotFoundError):
-            for start, reached in re.findall(rb" (\d+)-(\d+);", self._journal.read_bytes()):
-                if int(start) <= int(reached) <= self._ends.get(int(start), -1):
-                    self._reached[int(start)] = int(reached)
+            for span in re.findall(rb" (\d+)-(\d+);", self._journal.read_bytes()):
+                first, reached = map(int, span)  # it may have been written with other pieces
+                for start in range(first // step * step, reached if reached <= item.size else 0, step):
+                    if first <= self._reached[start] < reached:
+                        self._reached[start] = min(reached, self._ends[start])
         self._saved = dict(self._reached)
 
     @property
@@ -165,7 +199,7 @@ class _Partial:
                     journal.write("".join(f" {start}-{at};" for start, at in moved.items()))
                 self._saved.update(moved)
 
-    def complete(self, pool: ThreadPoolExecutor, meter: Meter) -> None:
+    def complete(self, pool: _Connections, meter: Meter) -> None:
         name, resumed = self.item.target.name, self.bytes_done > 0
         # The file stays open after a failure: threads may still write, so its number must not be reused.
         fd = os.open(self._data, os.O_RDWR | os.O_CREAT, 0o666)
@@ -194,7 +228,7 @@ class _Partial:
             self._saved = dict(self._reached)
             self._journal.unlink(missing_ok=True)
 
-    def _fill(self, fd: int, pool: ThreadPoolExecutor, meter: Meter) -> bool:
+    def _fill(self, fd: int, pool: _Connections, meter: Meter) -> bool:
         """Fetch what is missing, hashing behind it. True if the digest is right."""
         missing = [start for start, end in self._ends.items() if self._reached[start] < end]
         pending: dict[int, Future[None]] = {}
@@ -208,7 +242,7 @@ class _Partial:
 
         def fan_out() -> None:
             later = [start for start in missing[1:] if start not in pending]
-            pending.update({start: pool.submit(fetch, start) for start in later})
+            pending.update({start: pool.transfer(functools.partial(fetch, start)) for start in later})
 
         # The first answer shows whether the server honours ranges. If not, it carries the whole file.
         if missing:
@@ -224,8 +258,7 @@ class _Partial:
     def _fetch(self, fd: int, start: int, meter: Meter, on_range: Callable[[], None]) -> None:
         end = self._ends[start]
         offset = min(self._reached[start], end - 1)
-        headers = {**self._headers, "Range": f"bytes={offset}-{end - 1}"}
-        with get_session().stream("GET", self.item.url, headers=headers, follow_redirects=True) as response:
+        with self._open(f"bytes={offset}-{end - 1}") as response:
             if ranged := is_ranged(response, offset):
                 on_range()
             else:
@@ -242,6 +275,23 @@ class _Partial:
                 raise
         if offset != end:
             raise ValueError(f"{self.item.target.name} does not have the size that the Hub lists")
+
+    @contextlib.contextmanager
+    def _open(self, wanted: str) -> Iterator[Any]:
+        """The Hub counts each request against its rate limit, so its signed link is used until that fails."""
+        stream = functools.partial(get_session().stream, "GET", follow_redirects=True)
+        if link := self._link:
+            headers = {
+                name: value for name, value in self._headers.items() if name.lower() != "authorization"
+            }
+            with stream(link, headers={**headers, "Range": wanted}) as response:
+                if not 400 <= response.status_code < 429:
+                    yield response
+                    return
+        with stream(self.item.url, headers={**self._headers, "Range": wanted}) as response:
+            is_elsewhere = urlsplit(str(response.url)).netloc != urlsplit(self.item.url).netloc
+            self._link = str(response.url) if is_elsewhere and response.status_code == 206 else None
+            yield response
 
 
 def is_ranged(response: Any, position: int) -> bool:

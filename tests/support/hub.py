@@ -6,6 +6,7 @@ import json
 import mmap
 import re
 import threading
+import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -36,6 +37,9 @@ class Hub:
         self.status = None  # answer everything with this
         self.refusals = []  # (part of a path, status, headers): each answers one request
         self.ranges = True
+        self.bytes_per_s = None  # the cap on each connection
+        self.link = 0  # a link that was signed under another number has expired
+        self.sending = self.most_sending = 0
         self.corrupt = False
         self.cuts = 0  # so many bodies end halfway
         self.hold_from = None  # a file's bytes from this one on wait for `release`
@@ -121,8 +125,12 @@ class _Handler(BaseHTTPRequestHandler):
         if "cdn" not in asked:
             about = {"X-Linked-Etag": _digest(content), "X-Linked-Size": len(content)}
             return self._send(
-                302, b"", {"Location": f"{hub.cdn}/cdn{self.path}", "X-Repo-Commit": commit, **about}
+                302,
+                b"",
+                {"Location": f"{hub.cdn}/cdn{self.path}?{hub.link}", "X-Repo-Commit": commit, **about},
             )
+        if urlsplit(self.path).query != str(hub.link):
+            return self._send(403, b"", {})
         hub.cdn_tokens += self.headers.get_all("Authorization", [])
         status, headers, start, body = 200, {}, 0, content
         if hub.ranges and (wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
@@ -154,7 +162,16 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(body)
+            self._paced(body) if self.server.hub.bytes_per_s and status == 206 else self.wfile.write(body)
+
+    def _paced(self, body):
+        hub, began, step = self.server.hub, time.monotonic(), 1 << 16
+        hub.sending += 1
+        hub.most_sending = max(hub.most_sending, hub.sending)
+        for start in range(0, len(body), step):
+            time.sleep(max(0, began + (start + step) / hub.bytes_per_s - time.monotonic()))
+            self.wfile.write(body[start : start + step])
+        hub.sending -= 1
 
 
 def _content(file):

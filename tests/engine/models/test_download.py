@@ -1,6 +1,7 @@
 """Downloads, through the real huggingface_hub from a hub on loopback."""
 
 import dataclasses
+import itertools
 import os
 import pty
 import random
@@ -14,7 +15,7 @@ import pytest
 
 from engine.backends.ollama import launch as ollama
 from engine.launch import Planner
-from engine.models import find_folder, find_gguf, locate, store
+from engine.models import download, find_folder, find_gguf, locate, store
 from engine.models.task import SDK_MIN_DISK_PERCENT, require_space
 from engine.runtime.machine import Machine
 from tests.engine.models.helpers import GGUF, TRANSFORMERS, hub_cache, kill, result, start, write
@@ -256,3 +257,39 @@ def test_a_conversion_that_was_cut_short_is_made_again(settings, kept):
     assert find_gguf(name, settings).source == "Stoker's cache"
     path.write_bytes(whole[:kept])
     assert find_gguf(name, settings).path.read_bytes() == whole
+
+
+def test_connections_are_added_where_each_is_capped_and_the_hub_is_asked_once(hub, settings):
+    hub.add("o/r", {"m.gguf": (content := BIG * 12)}, token="secret")
+    hub.bytes_per_s = MIB / 2
+    assert find_gguf("o/r", settings.model_copy(update={"hf_token": "secret"})).path.read_bytes() == content
+    assert hub.most_sending > 8 and not hub.cdn_tokens
+    assert sum(path.startswith("/o/r/resolve") for path in hub.requests) == 1
+
+
+def test_connections_stop_doubling_once_the_line_is_full(monkeypatch):
+    clock = types.SimpleNamespace(monotonic=itertools.count().__next__)
+    monkeypatch.setattr(download, "time", clock)
+    for line, reached in ((8, 16), (20, 32), (1000, 64)):
+        connections, done = download._Connections(0), 0
+        for _ in range(9):
+            connections.adapt(done := done + min(connections._allowed, line))
+        assert connections._allowed == reached
+
+
+async def test_a_signed_link_that_expires_is_asked_for_again(hub, settings):
+    hub.add("o/r", {"m.gguf": (content := BIG * 20)})
+    hub.hold_from = MIB // 2
+    with start(FIND, settings.cache_dir, "log") as process:
+        await until(lambda: sum("/cdn" in path for path in hub.requests) > 8)
+        hub.link += 1
+        hub.release.set()
+        assert result(process, "log").read_bytes() == content
+
+
+def test_a_journal_that_was_written_with_larger_pieces_still_counts(tmp_path):
+    item = download.Download("http://127.0.0.1:1/m.gguf", tmp_path / "m.gguf", 80 * MIB, None)
+    earlier = download._Partial(item, tmp_path, {})
+    earlier._data.touch()
+    earlier._journal.write_text(f" 0-{3 * MIB}; 0-{7 * MIB}; {10 * MIB}-{20 * MIB}; 0-{81 * MIB};")
+    assert download._Partial(item, tmp_path, {}).bytes_done == 17 * MIB

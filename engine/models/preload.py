@@ -1,0 +1,176 @@
+"""Reads weights from a network volume over many requests at once. An engine would ask for a piece at a time.
+
+Where the mount keeps the page cache, they are read into it while the engine starts. A mount that drops the
+cache whenever a file is opened would have the engine read them again, so there they are copied first.
+"""
+
+import contextlib
+import logging
+import mmap
+import os
+import re
+import resource
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from engine.models import quants, store
+from engine.models.find import Weights
+from engine.models.plan import weights_in
+from engine.runtime.machine import ram_bytes
+from utils import scratch
+
+log = logging.getLogger("stoker.engine")
+
+READERS = 32
+PIECE_BYTES = 1 << 20
+MOUNTS = Path("/proc/self/mounts")
+
+_SHARE_OF_MEMORY = 0.6  # beyond it, what was read ahead would be dropped before the engine came to it
+_SHARE_OF_DISK_KEPT = 0.15  # RunPod's SDK stops a worker that has under a tenth free
+_REMOTE = re.compile(r"fuse(?!blk|.*overlay)|nfs|cifs|smb|ceph|lustre|9p|virtiofs|gluster|beegfs|gpfs|weka")
+
+
+class Preload:
+    """The reading begins at once. `mode` is that of PRELOAD_WEIGHTS."""
+
+    def __init__(self, weights: Weights, mode: str, may_copy: bool) -> None:
+        self._weights, self._mode, self._may_copy = weights, mode, may_copy
+        self._is_settled = threading.Event()  # where the engine will find the weights
+        if mode == "off" or (mode == "auto" and not is_remote(weights.path)):
+            self._is_settled.set()
+        else:
+            threading.Thread(target=self._run, daemon=True).start()
+
+    def weights(self) -> Weights:
+        """Blocks only while a copy is being made."""
+        if self._may_copy:
+            self._is_settled.wait()
+        return self._weights
+
+    def _run(self) -> None:
+        began, memory = time.monotonic(), int(ram_bytes() * _SHARE_OF_MEMORY)
+        try:
+            sizes = {path: path.stat().st_size for path in _files(self._weights)}
+            total = sum(sizes.values())
+            is_kept = self._mode != "auto" or not sizes or keeps_cache(next(iter(sizes)))
+            wants_copy = self._may_copy and (self._mode == "copy" or not is_kept)
+            if wants_copy and total <= memory and self._copy(sizes):
+                done = f"{total / 1e9:.2f} GB of weights copied to the local disk"
+            elif is_kept:
+                self._is_settled.set()
+                _in_parallel(_pieces(sizes, memory), dict.fromkeys(sizes))
+                done = f"{min(total, memory) / 1e9:.2f} GB of weights read ahead"
+            else:
+                log.info(
+                    "The weights are not read ahead: their volume keeps no cache, and no copy can be made."
+                )
+                return
+            log.info("Start-up: %s in %.2f s", done, time.monotonic() - began)
+        except OSError as error:
+            log.warning("The weights could not be read ahead (%s). The engine reads them itself.", error)
+        finally:
+            self._is_settled.set()
+
+    def _copy(self, sizes: dict[Path, int]) -> bool:
+        """False if there is no room."""
+        folder, total = scratch.new_folder(), sum(sizes.values())
+        disk = shutil.disk_usage(folder)
+        if disk.free - total < _SHARE_OF_DISK_KEPT * disk.total or is_remote(folder):
+            return False
+        copies = {path: folder / path.name for path in sizes}
+        try:
+            _in_parallel(_pieces(sizes, total), copies)
+        except OSError:
+            shutil.rmtree(folder)
+            raise
+        projector = self._weights.projector
+        self._weights = replace(
+            self._weights, path=copies[self._weights.path], projector=projector and copies[projector]
+        )
+        return True
+
+
+def is_remote(path: Path) -> bool:
+    try:
+        mounts = [line.split() for line in os.fsdecode(MOUNTS.read_bytes()).splitlines()]
+    except OSError:
+        return False
+    real = Path(os.path.realpath(path))
+    kinds = {re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), row[1]): row[2] for row in mounts}
+    kind = next((kinds[str(above)] for above in (real, *real.parents) if str(above) in kinds), "")
+    return bool(_REMOTE.match(kind))
+
+
+def keeps_cache(path: Path) -> bool:
+    """Whether a page that was just read is still in memory once its file has been opened again."""
+    if sys.platform != "linux":
+        return True
+    for _ in range(2):
+        with (
+            path.open("rb") as file,
+            mmap.mmap(file.fileno(), 1, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ) as page,
+        ):
+            page.madvise(mmap.MADV_RANDOM)
+            faults = resource.getrusage(resource.RUSAGE_THREAD).ru_majflt
+            page.read_byte()
+            faults = resource.getrusage(resource.RUSAGE_THREAD).ru_majflt - faults
+    return not faults
+
+
+def _files(weights: Weights) -> list[Path]:
+    """In the order in which an engine reads them."""
+    path = weights.path
+    if path.is_dir():
+        return [path / name for name in sorted(weights_in(store.files_in(path, depth=1)))]
+    return [*map(path.with_name, quants.all_shards(path.name)), *filter(None, [weights.projector])]
+
+
+def _pieces(sizes: dict[Path, int], most_bytes: int) -> Sequence[tuple[Path, int, int]]:
+    pieces = [
+        (path, offset, min(PIECE_BYTES, size - offset))
+        for path, size in sizes.items()
+        for offset in range(0, size, PIECE_BYTES)
+    ]
+    return pieces if sum(sizes.values()) <= most_bytes else pieces[: most_bytes // PIECE_BYTES]
+
+
+def _in_parallel(pieces: Sequence[tuple[Path, int, int]], copies: Mapping[Path, Path | None]) -> None:
+    """Read the pieces, and write each to its file's copy, if it has one."""
+    waiting, failures = iter(pieces), list[OSError]()
+
+    def read() -> None:
+        with mmap.mmap(-1, PIECE_BYTES) as buffer, memoryview(buffer) as view:  # aligned, for O_DIRECT
+            try:
+                for path, offset, size in waiting:
+                    if failures:
+                        return
+                    if os.preadv(sources[path], [view], offset) != size:
+                        raise OSError(f"{path.name} changed while it was read")
+                    if path in targets and os.pwrite(targets[path], view[:size], offset) != size:
+                        raise OSError("the local disk is full")
+            except OSError as error:
+                failures.append(error.with_traceback(None))
+
+    with contextlib.ExitStack() as stack:
+
+        def opened(path: Path, flags: int) -> int:
+            stack.callback(os.close, fd := os.open(path, flags, 0o600))
+            return fd
+
+        sources = {path: opened(path, os.O_RDONLY) for path in copies}
+        targets = {path: opened(copy, os.O_WRONLY | os.O_CREAT) for path, copy in copies.items() if copy}
+        for path in targets:  # the kernel lets only a few reads through the cache be under way at once
+            with contextlib.suppress(OSError):
+                sources[path] = opened(path, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
+        readers = [threading.Thread(target=read, daemon=True) for _ in range(READERS)]
+        for reader in readers:
+            reader.start()
+        for reader in readers:
+            reader.join()
+    if failures:
+        raise failures[0]
