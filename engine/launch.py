@@ -1,24 +1,29 @@
 """Building an engine's command: the user's flags, the program and the weights."""
 
+import contextlib
 import logging
 import os
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from engine import models
 from engine.fitting import FIRST_CONTEXT, GB, Fit, cards
 from engine.models import Weights, public_name
 from engine.models.find import survey_of
+from engine.models.preload import Preload
 from engine.models.survey import Survey
 from engine.runtime import install
 from engine.runtime.budget import Claim
 from engine.runtime.machine import Gpu, Machine
-from utils.errors import ConfigError
+from utils.errors import ConfigError, StartupError
 from utils.routes import Task
 from utils.settings import DEMO_MODEL, Settings
+
+if TYPE_CHECKING:
+    from engine.runtime.process import Waiting
 
 log = logging.getLogger("stoker.engine")
 LOOPBACK = "127.0.0.1"
@@ -37,6 +42,8 @@ class Launch:
     slots: int | None = None  # for an engine that does not report them
     fit: Fit | None = None  # how the engine was sized to its memory
     withheld: tuple[str, ...] = ()  # variables of the worker's that are meant for another of its engines
+    scratch: Path | None = None  # a private folder that the engine was given
+    early: "Waiting | None" = None  # the program, if it has been started ahead of its weights
 
     @property
     def environment(self) -> dict[str, str]:
@@ -152,12 +159,26 @@ class Planner:
         has_gpu = self.machine.usable_gpus or self.settings.gpu_memory_gb
         return self.settings.max_concurrency or (on_gpu if has_gpu else on_cpu)
 
-    def weights(self, name: str, *, gguf: bool, adapter: bool = False) -> Weights:
+    def preload(self, name: str, *, gguf: bool, may_copy: bool = False) -> bool:
+        """Begin to read weights that are on disk already. False if they are not."""
+        with contextlib.suppress(StartupError):  # for `weights` or the engine to report
+            if found := models.locate(name, self.settings, gguf=gguf):
+                self._preloading(found, may_copy)
+                return True
+        return False
+
+    def _preloading(self, weights: Weights, may_copy: bool) -> Preload:
+        mode = "off" if self.dry_run or self.fetching else self.settings.preload_weights
+        return self.once(("preload", weights.path), lambda: Preload(weights, mode, may_copy))
+
+    def weights(self, name: str, *, gguf: bool, adapter: bool = False, may_copy: bool = False) -> Weights:
+        """With `may_copy`, they may be a copy that lasts only as long as the worker."""
         settings = self._for_adapters() if adapter else self.settings
         if self.dry_run:
             missing = Weights(Path(f"<{name}>"), None, "not on disk: it would be downloaded")
             return models.locate(name, settings, gguf=gguf) or missing
         weights = models.find_gguf(name, settings) if gguf else models.find_folder(name, settings)
+        weights = weights if adapter else self._preloading(weights, may_copy).weights()
         return replace(weights, projector=None) if self.text_only else weights
 
     def adapters(self, *, gguf: bool) -> dict[str, Path]:

@@ -174,4 +174,5 @@ def warm_up() -> None:
     """Call this once the imports are over, before the first job."""
     JobInput({})  # builds the validator, which the first job would otherwise wait for
     gc.freeze()  # or each full collection would walk every imported module, stalling all streams
+    gc.set_threshold(20_000)  # a job makes hundreds of objects, which nearly all go without the collector
     gc.enable()

@@ -1,4 +1,4 @@
-"""Ends children's process groups, even when this process is killed with SIGKILL."""
+"""Ends children's process groups and removes folders, even when this process is killed with SIGKILL."""
 
 import os
 import subprocess
@@ -6,15 +6,24 @@ from collections.abc import Callable
 
 # The shell waits on a pipe that only this process can write to, so the pipe ends when this process does.
 # PR_SET_PDEATHSIG would reach one child on Linux only; engines have children of their own.
-_SCRIPT = 'trap "" INT TERM HUP; read -r _ || kill -s KILL -- "-$1" "$1"'
+_WAIT = 'trap "" INT TERM HUP; read -r _'
 _pipes: set[int] = set()
 
 
 def watch(pid: int) -> Callable[[], None]:
     """Kill `pid` and the group it leads if this process dies. The returned function calls that off."""
+    return _at_death('kill -s KILL -- "-$1" "$1"', str(pid))
+
+
+def remove_at_death(folder: str) -> None:
+    # The second try is for what an engine wrote before its own guard had killed it.
+    _at_death('rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }', folder)
+
+
+def _at_death(command: str, argument: str) -> Callable[[], None]:
     read_end, write_end = os.pipe()
     guard = subprocess.Popen(
-        ["/bin/sh", "-c", _SCRIPT, "stoker-reaper", str(pid)],
+        ["/bin/sh", "-c", f"{_WAIT} || {command}", "stoker-reaper", argument],
         stdin=read_end,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

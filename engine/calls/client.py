@@ -6,7 +6,9 @@ import math
 import os
 import re
 import time
+import weakref
 from collections.abc import AsyncGenerator, Callable, Iterator
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from engine.calls.errors import error_from
@@ -38,6 +40,8 @@ _WITHOUT_THE_MODEL = re.compile(r"tokeni[sz]e|count_tokens|apply-template|/(mode
 _ENDS = (b"\n\n", b"\r\n\r\n")
 _COMMENTS = re.compile(rb"(?::[^\r\n]*[\r\n]+)+")
 
+
+_reused_at: ContextVar[float] = ContextVar("reused_at")  # when this task took a kept connection
 
 END = Event(None, "[DONE]")
 
@@ -179,28 +183,32 @@ class Client:
             except TypeError as error:
                 raise InvalidRequest(f"The request is not JSON: {error}.") from None
         session = self._session or await self._start_session()
-        connection = {"reused_at": -math.inf}
         options: dict[str, Any] = {"data": data, "headers": headers, "allow_redirects": False}
         method, url = "GET" if body is None else "POST", self.url + path
+        _reused_at.set(-math.inf)
         try:
-            return await session.request(method, url, trace_request_ctx=connection, **options)
+            return await session.request(method, url, **options)
         except aiohttp.ClientConnectionError:
-            if time.monotonic() - connection["reused_at"] > _AT_ONCE_S:
+            if time.monotonic() - _reused_at.get() > _AT_ONCE_S:
                 raise
         # The engine closed a kept connection just as it was reused, so it has not seen the request.
-        return await session.request(method, url, trace_request_ctx=connection, **options)
+        return await session.request(method, url, **options)
 
     async def _start_session(self) -> "aiohttp.ClientSession":
         import aiohttp
 
-        async def note_reuse(_: object, context: Any, __: object) -> None:
-            context.trace_request_ctx["reused_at"] = time.monotonic()
+        used: weakref.WeakSet[Any] = weakref.WeakSet()
 
-        reuse = aiohttp.TraceConfig()
-        reuse.on_connection_reuseconn.append(note_reuse)
+        class Connector(aiohttp.TCPConnector):  # aiohttp's tracing would tell too, at a cost to every request
+            async def connect(self, *arguments: Any, **options: Any) -> Any:
+                connection = await super().connect(*arguments, **options)
+                if connection.protocol in used:
+                    _reused_at.set(time.monotonic())
+                used.add(connection.protocol)
+                return connection
+
         session = self._session = aiohttp.ClientSession(
-            trace_configs=[reuse],
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+            connector=Connector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
             timeout=aiohttp.ClientTimeout(),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=["Accept-Encoding"],

@@ -1,7 +1,8 @@
 """Reads weights from a network volume over many requests at once. An engine would ask for a piece at a time.
 
-Where the mount keeps the page cache, they are read into it while the engine starts. A mount that drops the
-cache whenever a file is opened would have the engine read them again, so there they are copied first.
+They are read into the page cache while the engine starts, or else copied to the local disk first. A copy is
+the quicker on FUSE, which lets only a dozen reads through the cache be under way. It is the only help on a
+mount that drops the cache whenever a file is opened.
 """
 
 import contextlib
@@ -57,8 +58,10 @@ class Preload:
         try:
             sizes = {path: path.stat().st_size for path in _files(self._weights)}
             total = sum(sizes.values())
-            is_kept = self._mode != "auto" or not sizes or keeps_cache(next(iter(sizes)))
-            wants_copy = self._may_copy and (self._mode == "copy" or not is_kept)
+            is_kept, wants_copy = True, self._may_copy and self._mode == "copy"
+            if self._mode == "auto" and sizes and not _is_cached(first := next(iter(sizes))):
+                is_kept = _is_cached(first)  # that look has read the page
+                wants_copy = self._may_copy and (not is_kept or _file_system(first).startswith("fuse"))
             if wants_copy and total <= memory and self._copy(sizes):
                 done = f"{total / 1e9:.2f} GB of weights copied to the local disk"
             elif is_kept:
@@ -96,30 +99,29 @@ class Preload:
 
 
 def is_remote(path: Path) -> bool:
+    return bool(_REMOTE.match(_file_system(path)))
+
+
+def _file_system(path: Path) -> str:
     try:
         mounts = [line.split() for line in os.fsdecode(MOUNTS.read_bytes()).splitlines()]
     except OSError:
-        return False
+        return ""
     real = Path(os.path.realpath(path))
     kinds = {re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), row[1]): row[2] for row in mounts}
-    kind = next((kinds[str(above)] for above in (real, *real.parents) if str(above) in kinds), "")
-    return bool(_REMOTE.match(kind))
+    return next((kinds[str(above)] for above in (real, *real.parents) if str(above) in kinds), "")
 
 
-def keeps_cache(path: Path) -> bool:
-    """Whether a page that was just read is still in memory once its file has been opened again."""
-    if sys.platform != "linux":
+def _is_cached(path: Path) -> bool:
+    """Whether a page in the middle of the file is in memory. Looking reads it."""
+    if sys.platform != "linux" or not path.stat().st_size:
         return True
-    for _ in range(2):
-        with (
-            path.open("rb") as file,
-            mmap.mmap(file.fileno(), 1, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ) as page,
-        ):
-            page.madvise(mmap.MADV_RANDOM)
-            faults = resource.getrusage(resource.RUSAGE_THREAD).ru_majflt
-            page.read_byte()
-            faults = resource.getrusage(resource.RUSAGE_THREAD).ru_majflt - faults
-    return not faults
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as content:
+        content.madvise(mmap.MADV_RANDOM)
+        content.seek(len(content) // 2)
+        faults = resource.getrusage(resource.RUSAGE_THREAD).ru_majflt
+        content.read_byte()
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_majflt == faults
 
 
 def _files(weights: Weights) -> list[Path]:
@@ -164,7 +166,7 @@ def _in_parallel(pieces: Sequence[tuple[Path, int, int]], copies: Mapping[Path, 
 
         sources = {path: opened(path, os.O_RDONLY) for path in copies}
         targets = {path: opened(copy, os.O_WRONLY | os.O_CREAT) for path, copy in copies.items() if copy}
-        for path in targets:  # the kernel lets only a few reads through the cache be under way at once
+        for path in targets:
             with contextlib.suppress(OSError):
                 sources[path] = opened(path, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
         readers = [threading.Thread(target=read, daemon=True) for _ in range(READERS)]

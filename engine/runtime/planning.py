@@ -18,6 +18,7 @@ from utils.errors import BadProjector, FaultyHost, OutOfMemory, StartupError
 log = logging.getLogger("stoker.engine")
 
 MAX_SHRINKS = 2
+_4_GIB = str(4 << 30)  # the most that the driver allows for its cache
 _ON_THE_GPU = re.compile(
     r"cudaMalloc|CUDA( error:)? out of memory|OutOfDeviceMemory|Free memory on|ALLOC_FAILED"
 )
@@ -36,7 +37,16 @@ class Planning:
         if self._saved:
             log.info("The engine starts smaller, as it had to before. To undo that, delete %s.", self._record)
         planner = dataclasses.replace(planner, shrinks=self._saved)
-        self._adopt(planner, backend.plan(planner))
+        if planner.settings.ngram_speculation and not (backend.speculates or planner.task):
+            log.warning("NGRAM_SPECULATION is ignored: %s does not offer it.", backend.name)
+        self._adopt(planner, self._plan(planner))
+
+    def _plan(self, planner: Planner) -> Launch:
+        launch = self._backend.plan(planner)
+        if planner.machine.gpus:  # the driver compiles kernels for a card that the engine was not built for
+            kept = {"CUDA_CACHE_PATH": str(planner.settings.cache_dir / "cuda"), "CUDA_CACHE_MAXSIZE": _4_GIB}
+            launch.env = {name: value for name, value in kept.items() if name not in os.environ} | launch.env
+        return launch
 
     def _adopt(self, planner: Planner, launch: Launch) -> None:
         self._planner, self.launch = planner, launch
@@ -54,7 +64,7 @@ class Planning:
             notice = "The engine ran out of memory, and is started smaller."
         else:
             return False
-        launch = self._backend.plan(planner)
+        launch = self._plan(planner)
         if (launch.command, launch.env) == (self.launch.command, self.launch.env):
             return False
         log.warning("%s", notice)

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import json
 import logging
 import re
 import signal
@@ -24,31 +25,70 @@ _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _WITHHELD = ("API_KEY", "HOST", "PORT", "RUNPOD_AI_API_KEY", "MASTER_TOKEN")
 
 
+def _environment(launch: Launch) -> dict[str, str]:
+    return {name: value for name, value in launch.environment.items() if name not in _WITHHELD} | launch.env
+
+
+def _spawn(launch: Launch, stdin: int) -> "subprocess.Popen[bytes]":
+    try:
+        return subprocess.Popen(
+            launch.command,
+            env=_environment(launch),
+            stdin=stdin,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot run {launch.command[0]}: {error.strerror}. Check ENGINE_COMMAND."
+        ) from None
+
+
+class Waiting:
+    """An engine's program, started early. It reads its arguments and variables from stdin, as JSON."""
+
+    def __init__(self, launch: Launch, program_words: int) -> None:
+        """`program_words` is how much of the later command this process stands for."""
+        self._child, self._program_words = _spawn(launch, subprocess.PIPE), program_words
+        self._release = reaper.watch(self._child.pid)
+        self._is_used = False
+
+    def begin(self, launch: Launch) -> "tuple[subprocess.Popen[bytes], Callable[[], None]] | None":
+        """The process, and what calls off its guard. None after the first time, or if it has died."""
+        was_used, self._is_used = self._is_used, True
+        if was_used or not self._child.stdin:
+            return None
+        try:
+            with self._child.stdin as pipe:
+                pipe.write(json.dumps([launch.command[self._program_words :], launch.env]).encode() + b"\n")
+        except OSError:
+            self.dismiss()
+            return None
+        return self._child, self._release
+
+    def dismiss(self) -> None:
+        reaper.signal_group(self._child.pid, signal.SIGKILL)
+        self._child.wait()
+        for pipe in filter(None, (self._child.stdin, self._child.stdout)):
+            pipe.close()
+        self._release()
+
+
 class Process:
     def __init__(self, launch: Launch, label: str = "engine") -> None:
-        env = {
-            name: value for name, value in launch.environment.items() if name not in _WITHHELD
-        } | launch.env
+        env = _environment(launch)
         self._label = label
         self.output: collections.deque[str] = collections.deque(maxlen=2000)
         self.log_line: Callable[[str], tuple[int, str]] = lambda line: (logging.INFO, line)
         self._secrets = logs.secrets_in(launch.command, env)
         log.info("Starting the %s: %s", label, logs.masked_command(launch.command, env))
-        try:
-            self._child = subprocess.Popen(
-                launch.command,
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise ConfigError(
-                f"Cannot run {launch.command[0]}: {error.strerror}. Check ENGINE_COMMAND."
-            ) from None
+        if begun := launch.early and launch.early.begin(launch):
+            self._child, self._release = begun
+        else:
+            self._child = _spawn(launch, subprocess.DEVNULL)
+            self._release = reaper.watch(self._child.pid)
         self.pid = self._child.pid
-        self._release = reaper.watch(self.pid)
         # A thread, so that a busy event loop never leaves the engine blocked on a full pipe.
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()

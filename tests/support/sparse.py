@@ -228,6 +228,27 @@ MODELS = {
 }
 
 
+def small_recurrent(path):
+    """A Mamba that runs at once, with a token for each byte. Its weights are all zero."""
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {
+        "model": "llama",
+        "tokens": tokens,
+        "scores": [0.0] * 259,
+        "token_type": [2, 3, 3] + [6] * 256,
+    }
+    keys = {"block_count": 2, "embedding_length": 64, "vocab_size": 259, "attention.head_count": 2}
+    extra = {f"tokenizer.ggml.{name}": value for name, value in vocabulary.items()}
+    return write(
+        path,
+        "mamba2",
+        keys | _ssm(128, 16, 2, 1),
+        lambda _: _mamba_layer(64, 16, 2, 1),
+        extra=extra,
+        kind=F32,
+    )
+
+
 def model(folder, name, file=None, **options):
     """Write one of MODELS, and return its path."""
     path = folder / (file or f"{name}.gguf")

@@ -121,12 +121,26 @@ class Settings(SettingsGroup):
         gt=0,
         le=4096,
     )
+    share_prefixes: Flag = setting(
+        True, "On llama.cpp, [compute a prefix once](speed.md#shared-prefixes) for the jobs that share it."
+    )
+    ngram_speculation: Flag = setting(
+        False, "Have llama.cpp or vLLM [draft tokens](speed.md#speculation) from text that it has seen."
+    )
+    preload_weights: Annotated[Literal["auto", "cache", "copy", "off"], Lower] = setting(
+        "auto",
+        "How weights are [read ahead](speed.md#slow-volumes): into the page `cache`, as a local `copy`, or "
+        "`off`. `auto` chooses on a network volume, and leaves a local disk alone.",
+    )
     prefetch: int | None = setting(
         None,
         "Most queue jobs taken ahead of a free slot; 0 for none.",
-        "an eighth of the slots, rounded up",
+        "as many as slots come free in the queue's round trip",
         ge=0,
         le=4096,
+    )
+    max_polls: int = setting(
+        4, "Most polls of the queue that are open at once under a backlog. The stock SDK has 1.", gt=0, le=64
     )
     default_max_tokens: int = setting(
         1024, "Token limit for text completions that name none. Chat runs to its end.", gt=0

@@ -16,6 +16,7 @@ from engine.backends.llamacpp import replies, requests, truncation
 from engine.backends.llamacpp.launch import NO_GPU, plan
 from engine.backends.llamacpp.log import PATTERNS
 from engine.backends.llamacpp.options import Options
+from engine.backends.llamacpp.sharing import Sharing
 from engine.calls.client import END, Client
 from engine.calls.profile import Profile
 from engine.calls.request import Request
@@ -27,12 +28,13 @@ from utils.routes import EMBEDDINGS, RERANK, Task
 from utils.sse import Event
 
 _PARTS = {"vision": "image_url", "audio": "input_audio", "video": "input_video"}
+_FILLS_A_SLOT = re.compile(r"/(completions?|infill|slots)\b")  # among EXTRA_ROUTES
 
 
 class LlamaCpp(Backend):
     name = "llama.cpp"
     patterns, log_filter = PATTERNS, Redactor
-    normalised = reports_slots = True
+    normalised = reports_slots = speculates = True
     fans_out = True  # llama-server refuses `n` above its slots, and counts the usage of one choice
     extra_fields = frozenset({"logprobs", "ignore_eos", "typical_p", "truncate_prompt_tokens"})
     unfiltered: Mapping[str, Any] = {"top_k": 0, "min_p": 0}
@@ -42,6 +44,7 @@ class LlamaCpp(Backend):
     side_tasks = frozenset({Task.EMBEDDING, Task.RERANK})
     _model = requests.Model()
     _sees_no_gpu = False
+    _sharing: Sharing | None = None
     _header: tuple[str, Survey] = ("", Survey())  # of the file that the server last named
 
     def plan(self, planner: Planner) -> Launch:
@@ -104,6 +107,10 @@ class LlamaCpp(Backend):
         if isinstance(senses := props.get("modalities"), dict):
             profile.reads = frozenset(part for sense, part in _PARTS.items() if senses.get(sense))
         profile.lacks = self._lacking(str(props.get("model_path")), launch)
+        self._sharing = None
+        if launch and launch.scratch and slots and profile.slots > 1:
+            is_shown = (await client.probe("/slots"))[0] == 200
+            self._sharing = Sharing(client, slots, launch.scratch, self._header[1]) if is_shown else None
         return profile
 
     def _lacking(self, path: str, launch: Launch | None) -> frozenset[Task]:
@@ -126,6 +133,8 @@ class LlamaCpp(Backend):
 
     def translate(self, request: Request, profile: Profile) -> None:
         requests.translate(request, self._model, profile.reads)
+        if self._sharing and not request.generates and _FILLS_A_SLOT.search(request.path):
+            self._sharing.stop()
 
     def prefers_stream(self, request: Request) -> bool:
         return request.generates  # only a stream frees its slot when the caller leaves
@@ -136,12 +145,16 @@ class LlamaCpp(Backend):
         return await super().send(client, request, profile)
 
     async def stream(self, client: Client, request: Request, profile: Profile) -> AsyncGenerator[Event, None]:
+        def send(body: dict[str, Any]) -> AsyncGenerator[Event, None]:
+            # llama-server closes a connection after a stream, though it offers keep-alive: do not reuse it.
+            return client.events(request.path, body, reuse=False)
+
         async def ask(body: dict[str, Any]) -> AsyncGenerator[Event, None]:
             # With `return_progress`, a long prompt does not look like a hang.
             is_own = request.generates and not body.get("return_progress")
             body = {**body, "return_progress": True} if is_own else body
-            # llama-server closes a connection after a stream, though it offers keep-alive: do not reuse it.
-            async with contextlib.aclosing(client.events(request.path, body, reuse=False)) as events:
+            events = self._sharing.events(send, body) if self._sharing and request.generates else send(body)
+            async with contextlib.aclosing(events):
                 async for event in events:
                     if not (is_own and "prompt_progress" in event.data):
                         yield event

@@ -17,6 +17,7 @@ from engine.models import survey as surveys
 from engine.models.survey import Survey
 from engine.runtime.diagnosis import Cause, NoGpu
 from engine.runtime.machine import Gpu, ram_bytes
+from utils import scratch
 from utils.errors import ConfigError
 from utils.routes import Task
 
@@ -41,6 +42,8 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
         options.use_load_mode()
     named = options.named_model()
     name = named or planner.model_name()
+    if not named or options.value("MODEL"):
+        planner.preload(name, gguf=True, may_copy=not named)
     gpus, sees_none = _gpus(program, options, planner)
     survey = (
         _named_survey(options, planner, bool(gpus)) if named else _survey(name, program, planner, bool(gpus))
@@ -51,7 +54,7 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
     fit = _fit(survey, options, gpus, sees_none, planner)
     planner.keep(fit)
 
-    weights = None if named else planner.weights(name, gguf=True)
+    weights = None if named else planner.weights(name, gguf=True, may_copy=True)
     if weights and not survey.keys:  # it was not looked at before its download, or could not be
         is_sized = (gpus or planner.task) and weights.path.is_file()
         survey = surveys.of_disk(weights.path, weights.projector) if is_sized else _brief(weights.path)
@@ -75,11 +78,30 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
         own += [*options.default("BATCH", fit.context), *options.default("UBATCH", fit.context)]
     for path in planner.adapters(gguf=True).values():
         own += ["--lora", str(path)]
+    if settings.ngram_speculation and not (options.embeds(survey) or options.has("SPEC_DRAFT_MODEL")):
+        own += options.default("SPEC_TYPE", "ngram-mod")
+    if copies := _folder_for_copies(survey, options, fit, planner):
+        own += ["--slot-save-path", str(copies)]
 
     key = options.flags.value("--api-key") or os.environ.get("LLAMA_API_KEY")
     command = [*program, *own, *options.flags.words, "--host", LOOPBACK, "--port", str(planner.port)]
     env = _environment(options, fit, planner)
-    return Launch(command, env, key and key.split(",")[0], weights, fit.slots, fit, withheld), sees_none
+    key = key and key.split(",")[0]
+    return Launch(command, env, key, weights, fit.slots, fit, withheld, copies), sees_none
+
+
+def _folder_for_copies(survey: Survey, options: Options, fit: Fit, planner: Planner) -> Path | None:
+    """None if no prefix is to be shared. A saved slot does not say which adapter computed it."""
+    settings = planner.settings
+    is_wanted = settings.share_prefixes and fit.slots > 1 and not (planner.dry_run or planner.fetching)
+    has_adapters = settings.lora_adapters or options.adapters()
+    if not is_wanted or has_adapters or options.embeds(survey) or options.has("SLOT_SAVE_PATH"):
+        return None
+    try:
+        return planner.once("copies", scratch.new_folder)
+    except OSError as error:
+        log.warning("Prefixes are not shared, for lack of a temporary folder (%s).", error.strerror)
+        return None
 
 
 def _gpus(program: list[str], options: Options, planner: Planner) -> tuple[list[Gpu], bool]:

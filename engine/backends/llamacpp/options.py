@@ -46,6 +46,7 @@ _SPELLINGS = {
     "SPEC_TYPE": "--spec-type",
     "SPEC_DRAFT_N_MAX": "--spec-draft-n-max",
     "RPC": "--rpc",
+    "SLOT_SAVE_PATH": "--slot-save-path",
     "CHAT_TEMPLATE_FILE": "--chat-template-file",
 }
 _FILES = ("CHAT_TEMPLATE_FILE", "MMPROJ", "SPEC_DRAFT_MODEL")

@@ -9,13 +9,16 @@ import asyncio
 import contextlib
 import logging
 import math
+import re
 import time
 from collections.abc import AsyncGenerator, Callable
+from pathlib import Path
 from typing import Any
 
 from engine.backends.llamacpp.copies import LEAST_SHARED_BYTES, Copies, Copy
 from engine.backends.llamacpp.seats import Seat, Seats, common_length
 from engine.calls.client import END, Client
+from engine.models.survey import Survey
 from utils import jsonio
 from utils.errors import EngineTimeout, EngineUnavailable, StokerError
 from utils.sse import Event
@@ -28,6 +31,7 @@ Ask = Callable[[dict[str, Any]], Events]
 PAUSE_S = 600
 
 _MOST_MISSES = 3
+_RECURRENT = re.compile(r"\.(ssm|wkv|shortconv|kda)\.")  # among a header's keys
 _GUESSES = 4  # after a prompt was shared, so many new ones are read apart in case they will be too
 _GATHER_S = 0.002  # for requests that arrive together to see each other
 _LONGEST_PROMPT_BYTES = 1_000_000
@@ -50,8 +54,11 @@ def prompt_of(body: dict[str, Any]) -> bytes:
 class Sharing:
     """For one run of a server that has no other client."""
 
-    def __init__(self, client: Client, slots: int, copies: Copies) -> None:
-        self._client, self._seats, self._copies = client, Seats(client, slots), copies
+    def __init__(self, client: Client, slots: int, folder: Path, model: Survey) -> None:
+        self._client, self._seats, self._copies = client, Seats(client, slots), Copies(folder, model)
+        # With recurrent layers, older servers abort on a prompt that is exactly what its slot holds.
+        # A slot holds all of an answer but its last token.
+        self._tokens_apart = 2 if not model.keys or any(map(_RECURRENT.search, model.keys)) else 1
         self._guesses = self._misses = 0
         self._paused_until = 0.0
 
@@ -98,7 +105,7 @@ class Sharing:
                 if copy not in self._copies:
                     continue
                 self._copies.use(copy)
-                if not await self._transfer("restore", seat, copy):
+                if not await self._act("restore", seat, copy):
                     self._copies.drop(copy)
                     seat.cached = 0
                     return 0
@@ -118,22 +125,27 @@ class Sharing:
         copies.use(copy := Copy(seat.prompt))
         self._guesses -= 1
         try:
-            own = {"id_slot": await self._seats.number(seat), "max_tokens": 1, "n_predict": 1}
+            own = {
+                "id_slot": await self._seats.number(seat),
+                **dict.fromkeys(("max_tokens", "n_predict"), self._tokens_apart),
+            }
             async with contextlib.aclosing(ask(body | own)) as events:
                 reports = [event.data.get("timings") async for event in events if event is not END]
             timings: dict[str, Any] | None = next(filter(None, reversed(reports)), None)
-            if timings:
+            if not timings or timings["predicted_n"] < self._tokens_apart:
+                await self._act("erase", seat, copy)
+            else:
                 copies.computing.add(timings["prompt_ms"], timings["prompt_n"])
                 copy.tokens = timings["cache_n"] + timings["prompt_n"]
                 if (is_shared or copy.readers) and copies.make_room(copy):
                     self._guesses = _GUESSES
-                    copies.saved(copy, (await self._transfer("save", seat, copy)).get("n_written", 0))
+                    copies.saved(copy, (await self._act("save", seat, copy)).get("n_written", 0))
             return timings
         finally:
             if not copy.is_settled.is_set():
                 copies.drop(copy)
 
-    async def _transfer(self, action: str, seat: Seat, copy: Copy) -> dict[str, Any]:
+    async def _act(self, action: str, seat: Seat, copy: Copy) -> dict[str, Any]:
         """The server's report; empty if it refuses, as an older one does for any model with a projector."""
         path = f"/slots/{await self._seats.number(seat)}?action={action}"
         try:
@@ -143,7 +155,8 @@ class Sharing:
         except StokerError:
             self._miss()
             return {}
-        self._copies.copying.add(report["timings"][f"{action}_ms"], copy.tokens)
+        if ms := report.get("timings", {}).get(f"{action}_ms"):
+            self._copies.copying.add(ms, copy.tokens)
         return report
 
     def _judge(self, restored: int, reused: int) -> None:

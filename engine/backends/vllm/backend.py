@@ -44,7 +44,7 @@ class Vllm(Backend):
     name = "vLLM"
     patterns, log_filter = PATTERNS, LogFilter
     key_variable = "VLLM_API_KEY"
-    normalised = True
+    normalised = speculates = True
     default_slots = 64
     extra_fields = frozenset({"logprobs", "ignore_eos", "truncate_prompt_tokens"})
     side_tasks = frozenset({Task.EMBEDDING, Task.RERANK})

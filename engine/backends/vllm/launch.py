@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from engine.backends.vllm import flags, sizing, variables
+from engine.backends.vllm import flags, head_start, sizing, variables
 from engine.backends.vllm.options import Options
 from engine.fitting import FIRST_CONTEXT
 from engine.launch import LOOPBACK, Launch, Planner
@@ -25,6 +25,7 @@ log = logging.getLogger("stoker.engine")
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the only values that --max-lora-rank takes
 _FITS_ITS_CONTEXT = (0, 14)  # the first vLLM that takes --max-model-len auto
 _MAX_LORAS_AT_ONCE = 8  # each one holds GPU memory, used or not
+_NGRAMS = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 3, "prompt_lookup_max": 5}
 # These read files that Stoker's download leaves out, or none at all.
 _OWN_DOWNLOADS = ("mistral", "pt", "npcache", "tensorizer", "sharded_state", "dummy")
 
@@ -42,6 +43,7 @@ def plan(planner: Planner, default_slots: int) -> Launch:
     _check_template(options.value("chat-template"), planner)
     settings, name = planner.settings, planner.model_name()
     fetched_by_vllm = _fetches_itself(name, options, env)
+    on_disk = fetched_by_vllm or planner.preload(name, gguf=False)
     survey = Survey() if fetched_by_vllm else planner.survey(name, gguf=False)
     sizing.check_format(name, survey, options, program, planner)
     # Each step down takes memory from what vLLM sets aside for the requests that run at once.
@@ -52,7 +54,9 @@ def plan(planner: Planner, default_slots: int) -> Launch:
     gpus = planner.gpus()[:1] if planner.task else _used(planner.gpus(), options, survey.keys)
     fit = sizing.fit(survey, options, gpus, slots, settings.max_model_len, beside=bool(planner.task))
     planner.keep(fit)
-    weights = None if fetched_by_vllm else planner.weights(name, gguf=False)
+    is_downloading = not (on_disk or planner.dry_run or planner.fetching or planner.task)
+    with head_start.during_download(program, _environment(planner, env), is_downloading) as early:
+        weights = None if fetched_by_vllm else planner.weights(name, gguf=False)
 
     own = options.default("served-model-name", planner.served_name(name))
     if settings.served_model_name:
@@ -78,6 +82,8 @@ def plan(planner: Planner, default_slots: int) -> Launch:
     if planner.shrinks > 1 or (planner.shrinks and (settings.max_concurrency or options.has("max-num-seqs"))):
         own += options.default("enforce-eager")  # CUDA graphs take memory too
     own += options.default("max-num-seqs", sequences)
+    if settings.ngram_speculation and not planner.task:
+        own += options.default("speculative-config", json.dumps(_NGRAMS))
     config = survey.keys or (read_json(weights.path / "config.json") if weights else {})
     own += _parallelism(options, 1 if planner.task else planner.machine.usable_gpus, config)
     own += _adapters(options, planner.adapters(gguf=False))
@@ -89,7 +95,7 @@ def plan(planner: Planner, default_slots: int) -> Launch:
     head = [*program, model] if program[-1] == "serve" else [*program, "--model", model]
     command = [*head, *own, *options.words(), "--host", LOOPBACK, "--port", str(planner.port)]
     key = options.value("api-key") or env.get("VLLM_API_KEY")
-    return Launch(command, _environment(planner, env), key, weights, slots, fit)
+    return Launch(command, _environment(planner, env), key, weights, slots, fit, early=early)
 
 
 def _table(program: list[str], planner: Planner) -> flags.Table:
@@ -185,6 +191,7 @@ def _environment(planner: Planner, env: Mapping[str, str]) -> dict[str, str]:
     wanted = {
         **flags.PRIVATE,
         "VLLM_CACHE_ROOT": str(kept),
+        "VLLM_ENABLE_STARTUP_PLAN": "1",  # the result of profiling its memory is kept there too
         "TRITON_CACHE_DIR": str(kept / "triton"),
         "FLASHINFER_WORKSPACE_BASE": str(kept / "flashinfer"),
     }

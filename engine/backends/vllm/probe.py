@@ -1,6 +1,10 @@
-"""Prints vLLM's version, plugins or flags. vLLM's own Python runs this, so it imports none of Stoker."""
+"""Prints vLLM's version, plugins or flags, or imports it and waits to serve.
+
+vLLM's own Python runs this, so it imports none of Stoker.
+"""
 
 import argparse
+import contextlib
 import importlib
 import importlib.metadata
 import importlib.util
@@ -55,5 +59,25 @@ def _kind(action: argparse.Action) -> str:
     return "switch" if action.nargs == 0 else "list" if action.nargs in ("+", "*") else "value"
 
 
-if __name__ == "__main__":
+def serve(module: str = "", script: str = "") -> None:
+    """Import what takes longest, then run vLLM with the arguments and variables that come on stdin."""
+    if script and sys.path[0] == "":  # a script would not see the working folder's modules
+        del sys.path[0]
+    with contextlib.suppress(Exception):  # the real start fails in its own words
+        importlib.import_module("vllm.entrypoints.openai.api_server")
+    if not (line := sys.stdin.readline()):
+        return
+    arguments, env = json.loads(line)
+    os.environ.update(env)
+    sys.argv = [script, *arguments]
+    sys.modules.pop(module, None)
+    if module:
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(script, run_name="__main__")
+
+
+if __name__ == "__main__" and sys.argv[1] == "serve":
+    serve(**json.loads(sys.argv[2]))
+elif __name__ == "__main__":
     print(MARK + json.dumps({"flags": flags, "version": version, "plugins": plugins}[sys.argv[1]]()))

@@ -1,7 +1,6 @@
 """How many jobs to ask the queue for. A poll cannot choose their routes, and a job cannot be handed back."""
 
 import collections
-import math
 import time
 
 from engine.calls.link import Link
@@ -12,7 +11,7 @@ from stoker.platforms.runpod.prefetch import Prefetch
 class Intake:
     def __init__(self, pool: Pool) -> None:
         self._main, *self._sides = pool.links
-        self._ahead = pool.settings.prefetch
+        self._ahead, self._polls = pool.settings.prefetch, pool.settings.max_polls
         self._prefetch = Prefetch()
         self.in_handler: collections.Counter[Link] = (
             collections.Counter()
@@ -24,10 +23,11 @@ class Intake:
             now = time.monotonic()
             self._prefetch.slot_freed(now, now - began)
 
-    def room(self) -> int:
+    def room(self, round_trip_s: float) -> int:
         """No more than could start, if all were the main engine's."""
         slots, free = self._main.slots, self._free(self._main)
-        ahead = math.ceil(slots / 8) if self._ahead is None else self._ahead
+        delay_s = round_trip_s * (1 + 1 / self._polls)  # a poll may first have to wait for another's end
+        ahead = self._prefetch.count(delay_s) if self._ahead is None else self._ahead
         room = free + (ahead if self._prefetch.is_due(time.monotonic()) else 0)
         sides = [self._free(link) for link in self._sides]
         room += sum(min(count, 0) for count in sides)  # jobs that wait for a side engine take up room too

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import logging
 import time
-from typing import Any
 
 from engine.calls.link import Link
 from stoker.jobs import Handler, Job
@@ -14,14 +13,14 @@ from stoker.platforms.runpod.delivery import Delivery
 from stoker.platforms.runpod.intake import Intake
 from stoker.platforms.runpod.outbox import Outbox
 from stoker.platforms.runpod.queue import PollFailed, QueueClient
+from stoker.platforms.runpod.sdk import Pinged
 from utils import aio
 from utils.errors import StokerError
 
 log = logging.getLogger("stoker.queue")
 
 _POLL_GRACE_S = 0.7  # for a job that the queue is handing over as intake stops
-_MOST_POLLS = 4
-_POSTS_PER_S = 750
+_POSTS_PER_S = 400
 _MOST_POST_SPACING_S = 0.25
 _WATCH_EVERY_S = 0.25
 _FROZEN_AFTER_S = 3
@@ -31,8 +30,7 @@ _LAST_POSTS_S = 5
 
 
 class Loop:
-    def __init__(self, handler: Handler, queue: QueueClient, life: Lifecycle, pinged: Any) -> None:
-        """`pinged` is the SDK's set of the job ids that the heartbeat reports."""
+    def __init__(self, handler: Handler, queue: QueueClient, life: Lifecycle, pinged: Pinged) -> None:
         self._handler, self._queue, self._life, self._pinged = handler, queue, life, pinged
         self._link, self._settings = life.pool.link(), life.settings
         self._intake = Intake(life.pool)
@@ -66,12 +64,13 @@ class Loop:
     def _wanted(self) -> int:
         """How many jobs a new poll should ask for now."""
         # One poll is enough to wait on. Under a backlog, a freed slot should not wait for it to return.
-        if len(self._requested) >= (_MOST_POLLS if self._backlog else 1):
+        if len(self._requested) >= (self._settings.max_polls if self._backlog else 1):
             return 0
         # Jobs that only wait for their uploads hold memory, so a slow queue slows intake in the end.
         unsent_room = 4 * self._life.pool.slots + 32 - len(self._deliveries)
         # Polls can stay open until the worker is idle, so they never ask for more than could then start.
-        return min(self._intake.room(), unsent_room) - sum(self._requested.values())
+        room = self._intake.room(self._queue.round_trip_s)
+        return min(room, unsent_room) - sum(self._requested.values())
 
     async def _take_jobs(self) -> None:
         while True:

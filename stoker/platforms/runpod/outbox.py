@@ -9,9 +9,9 @@ from typing import Any
 
 from stoker.dialects import merging
 from stoker.jobs import Handler, Job, encoded
-from utils import aio, jsonio
+from utils import aio, deltas, jsonio
 from utils.errors import HandlerError, StokerError, TooLarge
-from utils.sse import Frame, is_framed
+from utils.sse import Frame, decoded, is_framed
 
 MAX_POST_BYTES = 900_000  # RunPod splits a chunk of 1 MB, wherever that falls
 MAX_WAITING_BYTES = 4_000_000  # past this, the engine waits for the queue
@@ -23,6 +23,10 @@ def too_large(size: int) -> TooLarge:
         f"The result is {size / 1e6:.1f} MB ({size:,} bytes), over RunPod's limit of "
         f"{MAX_RESULT_BYTES // 10**6} MB. Ask for less in one job."
     )
+
+
+def _has_text(output: Any) -> bool:
+    return is_framed(output) and any(deltas.text_of(event.data) for event in decoded(output))
 
 
 class Outbox:
@@ -47,10 +51,11 @@ class Outbox:
         taken = 0
         while self._waiting or not self._pump.done():
             if self._waiting:
+                # The first batch may hold only the role, and then the second does not wait either.
                 began, taken = time.monotonic(), taken + 1
+                has_begun = taken > 1 or any(_has_text(output) for output, _, _ in self._waiting)
                 yield self._next_batch()
-                # The first batch may hold only the role, so the second does not wait either.
-                can_grow = taken > 1 and not self._max_events and self._waiting_bytes < MAX_POST_BYTES
+                can_grow = has_begun and not self._max_events and self._waiting_bytes < MAX_POST_BYTES
                 if can_grow and (pause_s := began + spacing_s() - time.monotonic()) > 0.002:
                     await asyncio.wait([self._pump], timeout=pause_s)
             else:

@@ -1,6 +1,7 @@
-"""Decides whether to take jobs ahead of a free slot."""
+"""Decides whether, and how many, jobs to take ahead of a free slot."""
 
 import collections
+import math
 
 FREE_EVERY_S = 0.25
 _WINDOW_S = 1.0
@@ -27,3 +28,9 @@ class Prefetch:
         # Long jobs that began together end together, and then no slot comes free for as long again.
         one_burst = span_s < FREE_EVERY_S and self._last_job_s > _WINDOW_S
         return often and not one_burst
+
+    def count(self, delay_s: float) -> int:
+        """As many slots as come free while more jobs are fetched, and two standard deviations more."""
+        span_s = self._freed[-1] - self._freed[0] if self._freed else 0
+        expected = delay_s * len(self._freed) / max(span_s, FREE_EVERY_S)
+        return max(1, math.ceil(expected + 2 * math.sqrt(expected)))

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
 import aiohttp
-from aiohttp import BytesPayload
 
 from stoker.platforms.runpod import sdk
+from stoker.platforms.runpod.posting import Poster
 from utils import aio, jsonio
 from utils.errors import ConfigError, DeliveryError, TooLarge
 
@@ -18,6 +19,8 @@ log = logging.getLogger("stoker.queue")
 POLL_TIMEOUT_S = 90
 # About ten minutes in all. The first repeat is at once: a stale connection is the usual cause.
 RETRY_DELAYS_S = (0, 0.1, 0.2, 0.5, 1, 2, 4, 8, *[15] * 39)
+
+_SMALL_BYTES = 100_000
 
 
 class PollFailed(Exception):
@@ -42,6 +45,7 @@ class QueueClient:
         self._stream_url = _url("RUNPOD_WEBHOOK_POST_STREAM").replace("$RUNPOD_POD_ID", worker_id)
         self._done_url = _url("RUNPOD_WEBHOOK_POST_OUTPUT").replace("$RUNPOD_POD_ID", worker_id)
         self._sessions: list[aiohttp.ClientSession] = []
+        self.round_trip_s = 0.0  # by recent posts: a poll also waits for a job
         self.reconnect()
 
     async def aclose(self) -> None:
@@ -59,6 +63,8 @@ class QueueClient:
                 timeout=aiohttp.ClientTimeout(sock_connect=10),
             )
         )
+        self._outputs = Poster(self._sessions[-1], f"{self._stream_url}&isStream=false")
+        self._results = Poster(self._sessions[-1], f"{self._done_url}&isStream=true")
 
     async def take(self, count: int, *, busy: bool, on_reply: Callable[[], None] = lambda: None) -> list[Any]:
         """One long poll for up to `count` jobs. After `on_reply` is called, cancelling it loses them."""
@@ -84,12 +90,15 @@ class QueueClient:
 
     async def post_output(self, job_id: str, output: bytes, *, retry: bool = True) -> None:
         """Add JSON to the job's stream. It is not repeated after a time-out: that could double tokens."""
-        url = self._stream_url.replace("$ID", job_id) + "&isStream=false"
-        await self._post(url, job_id, b'{"output":%b}' % output, RETRY_DELAYS_S if retry else (), False)
+        await self._post(job_id, b'{"output":%b}' % output, RETRY_DELAYS_S if retry else (), is_result=False)
 
     async def post_result(self, job_id: str, result: bytes) -> None:
-        url = self._done_url.replace("$ID", job_id) + "&isStream=true"
-        await self._post(url, job_id, result, RETRY_DELAYS_S, True)
+        await self._post(job_id, result, RETRY_DELAYS_S, is_result=True)
+
+    def _measured(self, seconds: float) -> None:
+        """One slow post, such as one that had to connect, moves the estimate little."""
+        known_s = self.round_trip_s or seconds
+        self.round_trip_s = known_s + (min(seconds, 2 * known_s) - known_s) / 8
 
     async def _poll(self, url: str, on_reply: Callable[[], None] = lambda: None) -> Any:
         async def call() -> Any:
@@ -109,41 +118,26 @@ class QueueClient:
         except TimeoutError:
             return None
 
-    async def _post(
-        self, url: str, job_id: str, body: bytes, delays_s: tuple[float, ...], repeatable: bool
-    ) -> None:
-        # JSON under a form's content type, as the SDK sends it.
-        headers = {
-            "charset": "utf-8",
-            "Content-Type": "application/x-www-form-urlencoded",
-            "X-Request-ID": job_id,
-        }
+    async def _post(self, job_id: str, body: bytes, delays_s: tuple[float, ...], *, is_result: bool) -> None:
         timeout_s = self._post_timeout_s + len(body) / 250_000
-
-        async def call() -> aiohttp.ClientResponse:
-            async with self._sessions[-1].post(url, data=BytesPayload(body), headers=headers) as response:
-                try:  # reading keeps the connection; the status has already settled the post's fate
-                    await response.read()
-                except aiohttp.ClientError:
-                    response.close()
-                return response
 
         def timed_out() -> PostTimedOut:
             return PostTimedOut(f"The queue did not answer a post within {timeout_s:.0f} s (POST_TIMEOUT).")
 
         for delay_s in (*delays_s, None):
-            pause_s = 0.0
+            pause_s, began = 0.0, time.monotonic()
             try:
-                response = await aio.within(timeout_s, call(), timed_out)
+                poster = self._results if is_result else self._outputs
+                response = await aio.within(timeout_s, poster.post(job_id, body), timed_out)
             except PostTimedOut:
-                if not repeatable:
+                if not is_result:
                     raise
                 reason = "a time-out"
             except aiohttp.ClientError as error:
                 reason = type(error).__name__
             else:
                 if response.status < 300:
-                    return
+                    return self._measured(time.monotonic() - began) if len(body) < _SMALL_BYTES else None
                 reason = f"status {response.status}"
                 if response.status != 429 and response.status < 500:
                     raise PostRefused(f"The queue refused a post of {len(body):,} bytes with {reason}.")

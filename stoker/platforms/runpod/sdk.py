@@ -82,13 +82,26 @@ def credentials() -> tuple[str, dict[str, str]]:
     return runpod.serverless.modules.worker_state.WORKER_ID, runpod.http_client.get_auth_header()
 
 
+class Pinged:
+    """The job ids that the heartbeat reports. The SDK's own set is slow with hundreds of them."""
+
+    def __init__(self, mirror: Any) -> None:
+        self._mirror, self._ids = mirror, set[str]()
+
+    def add(self, job_id: str) -> None:
+        self._ids.add(job_id)
+        self._mirror.set(",".join(self._ids))
+
+    def remove(self, job_id: str) -> None:
+        self._ids.discard(job_id)
+        self._mirror.set(",".join(self._ids))
+
+
 @contextlib.contextmanager
-def heartbeat() -> Iterator[Any]:
-    """Run the SDK's ping process. Yields the set of job ids that it reports: `add` and `remove` them."""
+def heartbeat() -> Iterator[Pinged]:
+    """Run the SDK's ping process."""
     serverless = load().serverless
-    state = serverless.modules.worker_state
-    mirror, running = state.PingJobMirror(), state.JobsProgress()
-    running.set_mirror(mirror)
+    mirror = serverless.modules.worker_state.PingJobMirror()
     before = set(multiprocessing.active_children())
     with _clean_forks():
         serverless.worker.heartbeat.start_ping(mirror)
@@ -97,7 +110,7 @@ def heartbeat() -> Iterator[Any]:
             # Left alive, it would go on claiming a dead worker's jobs, and RunPod would not re-queue them.
             stack.callback(reaper.watch(child.pid or 0))
             stack.callback(child.kill)
-        yield running
+        yield Pinged(mirror)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """vLLM's command, planned against a package that has only its name, its version and a parser."""
 
+import asyncio
 import json
 import os
 import shlex
@@ -15,7 +16,10 @@ from engine.launch import Flags, Planner
 from engine.models import store
 from engine.roles import roles
 from engine.runtime.machine import Machine
+from engine.runtime.planning import Planning
+from engine.runtime.process import Process
 from tests.support import models, sparse
+from tests.support.net import until
 from utils.errors import ConfigError
 from utils.settings import Settings
 
@@ -365,3 +369,44 @@ def test_what_would_stop_vllm_after_the_download_is_refused_before(hub, tmp_path
     publish(hub, tmp_path, **config)
     with pytest.raises(ConfigError, match=said):
         planned(1, MODEL_NAME="org/m", **env)
+
+
+def test_speculation_and_the_kept_caches_yield_to_the_users_own(tmp_path, monkeypatch):
+    assert '"method": "ngram"' in added(NGRAM_SPECULATION="on")
+    assert added(NGRAM_SPECULATION="on", ENGINE_ARGS="--speculative-config {}") == "--speculative-config '{}'"
+    assert planned().env["VLLM_ENABLE_STARTUP_PLAN"] == "1"
+    settings = Settings.load({**os.environ, "MODEL_NAME": "./weights"})
+
+    def env():
+        return Planning(Vllm(settings), Planner(settings, Machine(("GPU",), 1), 1234)).launch.env
+
+    assert env()["CUDA_CACHE_PATH"] == str(tmp_path / "cache/cuda")
+    monkeypatch.setenv("CUDA_CACHE_PATH", "/mine")
+    assert "CUDA_CACHE_PATH" not in env()
+
+
+@pytest.mark.parametrize("command", ["", f"{sys.executable} -m vllm.entrypoints.openai.api_server"])
+async def test_vllm_imports_while_its_weights_download(hub, package, tmp_path, command):
+    says = "import os, sys\nprint('serves', sys.argv[1:], os.environ['LATE'], 'slow' in sys.modules)\n"
+    write(tmp_path / "bin/vllm", f"#!{sys.executable}\n{says}")
+    write(tmp_path / "site/slow.py", f"open({str(tmp_path / 'imported')!r}, 'a').write('x')")
+    write(
+        package / "entrypoints/openai/api_server.py",
+        f"import slow\nif __name__ == '__main__': exec({says!r})",
+    )
+    hub.add("o/r", {"config.json": b"{}", "tokenizer.json": b"{}", "model.safetensors": b"x" * 20_000})
+    hub.hold_from = 10_000
+    planning = asyncio.create_task(asyncio.to_thread(planned, MODEL_NAME="o/r", ENGINE_COMMAND=command))
+    await until(lambda: (tmp_path / "imported").exists() or planning.done())
+    assert not planning.done()
+    hub.release.set()
+    launch = await planning
+    launch.env["LATE"] = "a key"
+    for is_first in (True, False):  # a restart is an ordinary start
+        process = Process(launch)
+        assert await process.exited() == 0
+        await process.stop()
+        words = launch.command[3 if command else 1 :]
+        assert process.output[-1] == f"serves {words} a key {is_first or bool(command)}"
+    assert (tmp_path / "imported").read_text() == "x" * (2 if command else 1)
+    assert planned(MODEL_NAME="o/r", ENGINE_COMMAND=command).early is None

@@ -1,6 +1,7 @@
 """A real vLLM, set up as a worker-vllm endpoint would be. `make test-vllm` runs these."""
 
 import json
+import re
 import shlex
 
 import psutil
@@ -12,12 +13,12 @@ from engine.models import find_folder
 from stoker.all_settings import GROUPS
 from tests.support import models
 from tests.support.net import until
-from tests.support.serving import program
+from tests.support.serving import calling, program
 from tests.support.vllm import vllm_command, vllm_env
 from tests.support.worker import alive, queue_worker
 from tests.system.conformance.rig import QUESTION, running
 from utils.errors import ConfigError
-from utils.settings import Settings, other_workers
+from utils.settings import DEMO_MODEL, Settings, other_workers
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
@@ -102,3 +103,19 @@ async def test_it_embeds_and_reranks_beside_its_chat_model():
         assert best == {"index": 1, "relevance_score": pytest.approx(0.9998, abs=1e-3)}
         assert 0 < second["relevance_score"] < 0.01
         assert (await server.call("/v1/completions", {"prompt": "Hi", "max_tokens": 1})).status == 200
+
+
+async def test_vllm_that_imported_during_its_download_serves_and_speculates(hub, tmp_path):
+    folder = find_folder(DEMO_MODEL, Settings(stoker_cache=models.CACHE)).path
+    hub.add("o/r", {file.name: file for file in folder.iterdir() if file.is_file()})
+    env = {**vllm_env(), "MODEL_NAME": "o/r", "STOKER_CACHE": tmp_path / "cache", "NGRAM_SPECULATION": "on"}
+    refrain = "red fish blue fish one fish two fish, " * 6
+    async with queue_worker({**env, "HF_HUB_OFFLINE": None}, wait=False) as worker:
+        job = await worker.run({"prompt": refrain, "max_tokens": 24, "temperature": 0}, timeout=600)
+        assert job.output[0]["choices"][0]["text"].strip()[:40] in refrain
+        assert any("-c" in child.cmdline() and "serve" in child.cmdline() for child in worker.descendants())
+        port = re.search(r"--port (\d+)", worker.log())[1]
+        async with calling(f"http://127.0.0.1:{port}") as engine:
+            assert any(
+                count for name, count in (await engine.metrics()).items() if "accepted_tokens_total" in name
+            )

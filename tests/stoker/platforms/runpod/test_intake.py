@@ -24,7 +24,9 @@ async def test_short_pauses_of_the_engine_never_cancel_a_poll(monkeypatch):
             stop.set()
         return []
 
-    queue = types.SimpleNamespace(take=take, stops=asyncio.Event().wait, reconnect=lambda: None)
+    queue = types.SimpleNamespace(
+        take=take, stops=asyncio.Event().wait, reconnect=lambda: None, round_trip_s=0
+    )
     link = life.pool.link()
     link.profile, link.opened = Profile({}, slots=1), lambda: asyncio.sleep(0)
     await loop.Loop(None, queue, life, set()).run()

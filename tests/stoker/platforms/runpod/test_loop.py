@@ -277,3 +277,16 @@ async def test_on_real_llama_cpp(llama_url):
         assert "2 slots, context 1024" in worker.log()
     assert "Paris" in plain.output[0]["choices"][0]["message"]["content"]
     assert "Paris" in text(streamed.sse)
+
+
+@pytest.mark.parametrize("most", [1, 3])
+async def test_no_more_polls_are_open_than_the_setting_allows(fake, most):
+    class Counting(FakeQueue):
+        def handed_over(self, job):
+            seen.append(self.open_polls)
+
+    seen, env = [], {"ENGINE_URL": fake.url, "MAX_CONCURRENCY": 16, "MAX_POLLS": most}
+    async with queue_worker(env, queue=Counting(rtt=0.2)) as worker:
+        jobs = [worker.queue.put(stream(1 + number % 16, gap=0.02)) for number in range(64)]
+        await worker.until(lambda: all(job.results for job in jobs))
+    assert max(seen) == most

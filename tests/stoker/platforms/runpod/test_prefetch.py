@@ -21,3 +21,13 @@ def test_jobs_are_taken_ahead_only_while_slots_free_up_every_250_ms(freed, job_s
     for moment in freed:
         prefetch.slot_freed(moment, job_s)
     assert prefetch.is_due(now) is due
+
+
+@pytest.mark.parametrize(
+    ("per_s", "delay_s", "count"), [(4, 0, 1), (12, 0.04, 2), (50, 0.04, 5), (50, 0.125, 12)]
+)
+def test_as_many_are_taken_ahead_as_slots_free_up_in_a_round_trip(per_s, delay_s, count):
+    prefetch = Prefetch()
+    for step in range(3 * per_s):
+        prefetch.slot_freed(step / per_s, 0.5)
+    assert prefetch.count(delay_s) == count

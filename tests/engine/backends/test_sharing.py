@@ -1,0 +1,204 @@
+"""A prefix that jobs share is computed once, on real llama.cpp."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import random
+import stat
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engine import Engine
+from engine.backends.llamacpp import copies, seats, sharing
+from engine.backends.llamacpp.backend import LlamaCpp
+from engine.launch import Flags, Planner
+from engine.models.survey import Survey
+from engine.pool import Pool
+from engine.runtime.machine import Machine
+from tests.support import models, sparse
+from tests.support.net import until
+from tests.support.worker import queue_worker
+from utils import JobInput
+from utils.settings import DEMO_MODEL, Settings
+
+ENV = {"MAX_MODEL_LEN": "512", "MAX_CONCURRENCY": "4"}
+NOUNS = "lighthouse harbour mountain library telescope staircase orchestra newspaper".split()  # noqa: SIM905
+QUESTIONS = ("Name a colour.", "Who wrote this?", "What is two and two?", "Say hello.")
+
+
+def job(document, question, **more):
+    words = " ".join(random.Random(document).choices(NOUNS, k=70))
+    turns = [{"role": "system", "content": f"{document}: {words}"}, {"role": "user", "content": question}]
+    return {"messages": turns, "max_tokens": 1, "temperature": 0, **more}
+
+
+async def answer(fields):
+    return [output async for output in Engine().generate(JobInput(fields))][-1]
+
+
+def computed(reply):
+    return reply["usage"]["prompt_tokens"] - reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def likeliest(reply):
+    return {
+        one["token"]: one["logprob"] for one in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+    }
+
+
+@contextlib.asynccontextmanager
+async def running(**env):
+    async with Pool(Settings.load({**os.environ, **ENV, **env})) as pool:
+        await pool.ready()
+        yield pool
+
+
+async def engines_own_count(pool):
+    async with pool.link().client._session.get(f"{pool.link().client.url}/metrics") as page:
+        return int(float((await page.text()).split("\nllamacpp:prompt_tokens_total ")[1].split()[0]))
+
+
+async def test_a_document_is_read_once_and_the_answers_are_those_of_reading_it_alone():
+    jobs = [job(1, question, logprobs=True, top_logprobs=8) for question in QUESTIONS]
+    async with running(ENGINE_ARGS="--metrics") as pool:
+        replies = await asyncio.gather(*map(answer, jobs))
+        length = replies[0]["usage"]["prompt_tokens"]
+        assert computed(replies[0]) == length and all(computed(reply) < 20 for reply in replies[1:])
+        assert replies[0]["timings"]["prompt_n"] == length
+        assert 0 <= await engines_own_count(pool) - sum(map(computed, replies)) <= 1
+
+        # The next document's first job comes alone, and the others while it is being read.
+        first = asyncio.create_task(answer(job(2, QUESTIONS[0], max_tokens=8, ignore_eos=True)))
+        await until(lambda: len(pool.link().backend._sharing._copies._all) == 2)
+        later = await asyncio.gather(*(answer(job(2, question)) for question in QUESTIONS[1:]))
+        assert computed(await first) > 60 and all(computed(reply) < 20 for reply in later)
+        assert computed(await answer(job(1, "And now?"))) < 20  # no slot holds it any more, but its copy does
+
+        for fields, shared in zip(jobs[1:3], replies[1:3], strict=True):
+            alone = await answer({**fields, "cache_prompt": False})
+            expected, got = likeliest(alone), likeliest(shared)
+            assert computed(alone) == alone["usage"]["prompt_tokens"]
+            assert all(got[token] == pytest.approx(expected[token], abs=0.25) for token in list(expected)[:3])
+
+
+async def test_followers_outlast_a_leader_that_leaves_and_a_job_that_is_too_long_fails_alone():
+    async with running() as pool:
+        held = pool.link().backend._sharing._copies
+        leader, *followers = (asyncio.create_task(answer(job(3, question))) for question in QUESTIONS[:3])
+        await until(lambda: held._all and held._all[0].readers == 2)
+        leader.cancel()
+        too_long = await answer(job(3, "word " * 600))
+        assert too_long["type"] == "context_length_exceeded"
+        assert min(map(computed, await asyncio.gather(*followers))) < 20 and pool.main.restarts == 0
+
+
+async def test_a_model_that_cannot_be_wound_back_soon_stops_being_copied(tmp_path, caplog):
+    caplog.set_level("INFO")
+    model = sparse.small_recurrent(tmp_path / "mamba.gguf")
+    async with running(
+        MODEL_NAME=str(model), MAX_MODEL_LEN="4096", ENGINE_ARGS="--ctx-checkpoints 0"
+    ) as pool:
+        for document in "ab":
+            jobs = [{"prompt": f"{document * 1500} {tail * 20}", "max_tokens": 1} for tail in "wxyz"]
+            assert all("choices" in reply for reply in await asyncio.gather(*map(answer, jobs)))
+        assert caplog.text.count("reuses nothing") == 1 and pool.main.restarts == 0
+        assert len(list(pool.main._launch.scratch.iterdir())) == 1
+
+
+async def test_a_recurrent_model_that_ends_its_answer_at_once_survives_being_read_apart(tmp_path):
+    model = sparse.small_recurrent(tmp_path / "mamba.gguf")
+    ends = {"logit_bias": [[2, 100]], "temperature": 0}
+    async with running(MODEL_NAME=str(model), MAX_MODEL_LEN="4096") as pool:
+        jobs = [{"prompt": f"{'a' * 1500} {tail}", **ends} for tail in "xy"]
+        assert all("choices" in reply for reply in await asyncio.gather(*map(answer, jobs)))
+        assert pool.main.restarts == 0
+
+
+async def test_speculation_drafts_what_is_copied_and_changes_no_text():
+    copying = {"prompt": "red fish blue fish one fish two fish old fish new fish, " * 9, "max_tokens": 70}
+    async with running(NGRAM_SPECULATION="on"):
+        reply = await answer({**copying, "temperature": 0})
+    assert (
+        reply["timings"]["draft_n_accepted"] > 20 and reply["choices"][0]["text"].strip() in copying["prompt"]
+    )
+
+
+async def test_the_copies_are_private_and_go_with_a_worker_that_is_killed(tmp_path):
+    (temporary := tmp_path / "temporary").mkdir()
+    async with queue_worker({**ENV, "MODEL_NAME": DEMO_MODEL, "TMPDIR": temporary}) as worker:
+        jobs = [worker.queue.put(job(1, question)) for question in QUESTIONS]
+        await worker.until(lambda: all(one.results for one in jobs))
+        (copy,) = temporary.rglob("*.kv")
+        assert stat.S_IMODE(copy.parent.stat().st_mode) == 0o700
+        worker.process.kill()
+        await until(lambda: not list(temporary.glob("stoker-*")))
+
+
+@pytest.mark.parametrize(
+    ("env", "is_on"),
+    [
+        ({}, True),
+        ({"SHARE_PREFIXES": "off"}, False),
+        ({"MAX_CONCURRENCY": "1"}, False),
+        ({"LORA_ADAPTERS": "a=ADAPTER"}, False),
+        ({"ENGINE_ARGS": "--lora ADAPTER"}, False),
+        ({"ENGINE_ARGS": "--slot-save-path ."}, False),
+    ],
+)
+def test_who_shares(env, is_on, tmp_path):
+    adapter = str(models.lora_gguf(tmp_path))
+    given = {name: value.replace("ADAPTER", adapter) for name, value in env.items()}
+    settings = Settings.load({**os.environ, **ENV, **given})
+    launch = LlamaCpp(settings).plan(Planner(settings, Machine(), 1))
+    assert (launch.scratch is not None) is is_on
+    assert len(Flags(launch.command).values("--slot-save-path")) == (is_on or "slot" in str(env))
+
+
+def test_a_request_with_a_picture_or_a_sound_shares_nothing():
+    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+    text = {"type": "text", "text": "Look."}
+    assert sharing.prompt_of({"messages": [{"role": "user", "content": [text]}]})
+    assert not sharing.prompt_of({"messages": [{"role": "user", "content": [text, picture]}]})
+    assert not sharing.prompt_of({"prompt": {"prompt_string": "Look.", "multimodal_data": [""]}})
+
+
+def test_copies_keep_to_their_budget_and_the_least_recently_used_goes_first(tmp_path):
+    keys = {"general.architecture": "a", "a.block_count": 1, "a.embedding_length": 25}
+    held = copies.Copies(tmp_path, Survey(keys))
+    held.budget = 2500
+    Path(tmp_path, "stray.kv").touch()
+
+    def save(tokens):
+        held.use(copy := copies.Copy(b"", tokens=tokens))
+        if held.make_room(copy):
+            Path(tmp_path, copy.name).touch()
+            held.saved(copy, 100 * tokens)
+            return copy
+        return held.drop(copy)
+
+    first, second = save(10), save(10)
+    held.use(first)
+    third = save(10)
+    assert {path.name for path in tmp_path.iterdir()} == {first.name, third.name} and second not in held
+    assert save(26) is None and first in held
+    first.readers = third.readers = 1
+    assert save(10) is None
+
+
+def test_a_copy_must_be_quicker_than_computing(tmp_path):
+    held = copies.Copies(tmp_path, Survey())
+    assert held.pays(600, 60_000) and not held.pays(100, 100)
+    for _ in range(3):
+        held.computing.add(100, 1000)
+        held.copying.add(10, 1000)
+    assert held.pays(600, 2000) and not held.pays(600, 4000)
+
+
+@given(st.binary(min_size=64, max_size=300), st.binary(max_size=9), st.binary(max_size=9))
+def test_the_common_length(start, one, other):
+    same = list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
+    assert seats.common_length(start + one, start + other) == len(start) + len(same)
