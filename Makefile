@@ -7,7 +7,7 @@ apt-install = dpkg -s $(1) >/dev/null 2>&1 || { \
 # TGI's own client pins huggingface-hub below 1, so it stays out of the venv's resolution.
 TEXT_GENERATION := $(VENV)/text-generation-client
 
-.PHONY: run test lint lint-dockerfile test-conformance test-dialects test-vast test-vllm test-offload test-frameworks image-test bench soak docs pins
+.PHONY: run test lint lint-dockerfile test-conformance test-dialects test-vast test-vllm test-offload test-frameworks image-test bench bench-bare soak docs pins
 
 run: $(VENV)/.runtime  ## Run test_input.json through handler.py on a real engine
 	@$(BIN)/python handler.py
@@ -52,6 +52,11 @@ image-test: $(VENV)/.dev  ## Build the Dockerfile on a local base and run it. Ne
 
 bench: $(VENV)/.dev  ## Measure the queue worker; ARGS=--help lists the options
 	$(BIN)/python -m benchmarks.worker $(ARGS)
+
+bench-bare: $(VENV)/.dev  ## Measure Stoker beside the bare engine. Needs Debian or Ubuntu, and FUSE
+	@$(call apt-install,fuse3 libfuse2)
+	$(BIN)/python -m pip install --quiet fusepy==3.0.1
+	$(BIN)/python -m benchmarks.bare $(ARGS)
 
 soak: $(VENV)/.dev  ## The fault campaign: 10,000 jobs, then 1,000 on real llama.cpp; ARGS=--sabotage shows that it can fail
 	$(BIN)/python -m tests.system.soak.campaign $(ARGS)

@@ -15,9 +15,9 @@ def watch(pid: int) -> Callable[[], None]:
     return _at_death('kill -s KILL -- "-$1" "$1"', str(pid))
 
 
-def remove_at_death(folder: str) -> None:
+def remove_at_death(folder: str) -> Callable[[], None]:
     # The second try is for what an engine wrote before its own guard had killed it.
-    _at_death('rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }', folder)
+    return _at_death('rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }', folder)
 
 
 def _at_death(command: str, argument: str) -> Callable[[], None]:

@@ -13,12 +13,13 @@ from utils import reaper
 @functools.cache
 def _root() -> Path:
     root, owner = tempfile.mkdtemp(prefix="stoker-"), os.getpid()
-    reaper.remove_at_death(root)
+    release = reaper.remove_at_death(root)
 
     @atexit.register
     def remove() -> None:
         if os.getpid() == owner:  # and not a fork of it
             shutil.rmtree(root, ignore_errors=True)
+            release()
 
     return Path(root)
 

@@ -29,7 +29,7 @@ from engine.models.task_runner import log
 from utils.errors import HostError, StartupError
 
 PIECE_BYTES = 64 << 20
-CONNECTIONS = 8  # at first
+CONNECTIONS = 16  # at first
 MOST_CONNECTIONS = 64
 MAX_RATE_LIMIT_WAIT_S = 900
 

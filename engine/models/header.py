@@ -62,7 +62,12 @@ def read(path: Path) -> Header:
 def is_whole(path: Path) -> bool:
     """False for a converted file that is missing, cut short or has a damaged header."""
     try:
-        return read(path).is_whole
+        with path.open("rb") as file:
+            start = file.read(8)
+        is_another_version = start.startswith(MAGIC) and int.from_bytes(start[4:], "little") > 3
+        return (
+            is_another_version or read(path).is_whole
+        )  # one that Stoker cannot read is the engine's to judge
     except _DAMAGED:
         return False
 

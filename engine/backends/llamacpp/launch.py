@@ -79,7 +79,7 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
     for path in planner.adapters(gguf=True).values():
         own += ["--lora", str(path)]
     if settings.ngram_speculation and not (options.embeds(survey) or options.has("SPEC_DRAFT_MODEL")):
-        own += options.default("SPEC_TYPE", "ngram-mod")
+        own += options.default("SPEC_TYPE", "ngram-simple")
     if copies := _folder_for_copies(survey, options, fit, planner):
         own += ["--slot-save-path", str(copies)]
 

@@ -263,14 +263,14 @@ def test_connections_are_added_where_each_is_capped_and_the_hub_is_asked_once(hu
     hub.add("o/r", {"m.gguf": (content := BIG * 12)}, token="secret")
     hub.bytes_per_s = MIB / 2
     assert find_gguf("o/r", settings.model_copy(update={"hf_token": "secret"})).path.read_bytes() == content
-    assert hub.most_sending > 8 and not hub.cdn_tokens
+    assert hub.most_sending > download.CONNECTIONS and not hub.cdn_tokens
     assert sum(path.startswith("/o/r/resolve") for path in hub.requests) == 1
 
 
 def test_connections_stop_doubling_once_the_line_is_full(monkeypatch):
     clock = types.SimpleNamespace(monotonic=itertools.count().__next__)
     monkeypatch.setattr(download, "time", clock)
-    for line, reached in ((8, 16), (20, 32), (1000, 64)):
+    for line, reached in ((8, 32), (20, 32), (1000, 64)):
         connections, done = download._Connections(0), 0
         for _ in range(9):
             connections.adapt(done := done + min(connections._allowed, line))

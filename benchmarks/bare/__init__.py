@@ -1,0 +1,1 @@
+"""Stoker beside the bare engine: what it gains, and where it gains nothing."""
