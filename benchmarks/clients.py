@@ -5,12 +5,13 @@ python -m benchmarks.clients memory      `stoker batch` at 100,000 rows, within 
 """
 
 import argparse
+import gzip
+import itertools
 import json
 import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from tests.support.worker import STOKER, paced_engine
@@ -19,6 +20,7 @@ STREAMS, ROUNDS, TOKENS = 64, 8, 100
 PREFILL_S, GAP_S = 0.2, 0.02
 TOLERANCE = 0.03
 ROWS = (10_000, 100_000)
+FORMS = ((".json", ".jsonl"), (".csv.gz", ".xlsx"), (".parquet", ".parquet"), (".csv", ".csv"))
 MOST_GROWTH = 1.05
 
 
@@ -58,28 +60,54 @@ def peak_memory_mb(command: list[str]) -> float:
     return usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
 
-def memory(folder: Path) -> bool:
-    """The input is one JSON array on one line, the form that most tempts a reader to load it whole."""
-    peaks = []
-    for rows in ROWS:
-        prompts, output = folder / f"{rows}.json", folder / f"{rows}.jsonl"
-        with prompts.open("w") as file:
-            file.writelines(
-                f'{"," if row else "["}{{"prompt": "{row} {"word " * 100}"}}' for row in range(rows)
-            )
+def write_rows(path: Path, count: int) -> None:
+    """JSON is one array on one line, the form that most tempts a reader to load it whole."""
+    prompts = (f"{row} {'word ' * 100}" for row in range(count))
+    if path.suffix == ".parquet":
+        code = "import sys, pandas; pandas.read_csv(sys.argv[1]).to_parquet(sys.argv[2])"
+        write_rows(path.with_suffix(".csv"), count)
+        subprocess.run([sys.executable, "-c", code, path.with_suffix(".csv"), path], check=True)
+        return
+    with gzip.open(path, "wt") if path.suffix == ".gz" else path.open("w") as file:
+        if path.suffix == ".json":
+            file.writelines(f'{"," if at else "["}{{"prompt": "{one}"}}' for at, one in enumerate(prompts))
             file.write("]")
-        with paced_engine(STREAMS, 0, 0) as url:
-            command = [*STOKER, "batch", str(prompts), "--url", url, "--output", str(output)]
-            command += ["--max-tokens", "20"]
-            began = time.perf_counter()
-            fresh = peak_memory_mb(command)
-            speed = rows / (time.perf_counter() - began)
-            os.truncate(output, int(output.stat().st_size * 0.95))
-            resumed = peak_memory_mb(command)
-        peaks.append(max(fresh, resumed))
-        print(f"stoker batch, {rows:7,} rows: {fresh:.1f} MB, {resumed:.1f} MB resuming; {speed:.0f} rows/s")
-    print(f"memory ratio {peaks[1] / peaks[0]:.3f}")
-    return peaks[1] / peaks[0] <= MOST_GROWTH
+        else:
+            file.writelines(f"{line}\n" for line in itertools.chain(["prompt"], prompts))
+
+
+def peak_of_a_batch_mb(folder: Path, rows: int, given: str, wanted: str) -> float:
+    """The higher of a fresh run and one that resumes it."""
+    prompts, output = folder / f"{rows}{given}", folder / f"{rows}-out{wanted}"
+    results = output if wanted == ".jsonl" else Path(f"{output}.results")
+    write_rows(prompts, rows)
+    with paced_engine(STREAMS, 0, 0) as url:
+        command = [
+            *STOKER,
+            "batch",
+            str(prompts),
+            "--url",
+            url,
+            "--output",
+            str(output),
+            "--max-tokens",
+            "20",
+        ]
+        fresh = peak_memory_mb(command)
+        os.truncate(results, int(results.stat().st_size * 0.95))
+        return max(fresh, peak_memory_mb(command))
+
+
+def memory(folder: Path) -> bool:
+    growths = []
+    for given, wanted in FORMS:
+        few, many = (peak_of_a_batch_mb(folder, rows, given, wanted) for rows in ROWS)
+        print(
+            f"stoker batch, {given} to {wanted}: {few:.1f} MB, and {many:.1f} MB at {ROWS[1]:,} rows",
+            flush=True,
+        )
+        growths.append(many / few)
+    return max(growths) <= MOST_GROWTH
 
 
 def main() -> None:

@@ -3,7 +3,9 @@
 Nothing here imports `engine` or `utils`, so the package loads in a project that has its own.
 """
 
-from stoker.clients.batch.run import BatchSummary, arun_batch, run_batch
+from stoker.clients.batch.run import aanswer_rows, answer_rows, arun_batch, run_batch
+from stoker.clients.batch.summary import BatchSummary
+from stoker.clients.bench.comparison import compare_reports
 from stoker.clients.bench.report import load_report
 from stoker.clients.bench.run import arun_bench, run_bench
 from stoker.clients.bench.table import format_report
@@ -19,8 +21,11 @@ __all__ = [
     "Reply",
     "RequestFailed",
     "VLLMRequestGenerator",
+    "aanswer_rows",
+    "answer_rows",
     "arun_batch",
     "arun_bench",
+    "compare_reports",
     "format_report",
     "load_report",
     "run_batch",

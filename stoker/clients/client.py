@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from stoker.clients import errors
 from stoker.clients.dialects.generate import Generate
-from stoker.clients.dialects.openai_style import OpenAIStyle
+from stoker.clients.dialects.openai_style import OpenAIStyle, route_of
 from stoker.clients.dialects.queue import JobUnsettled, OnJob, QueueDialect
 from stoker.clients.errors import RequestFailed
 from stoker.clients.reply import Reply
@@ -23,8 +23,8 @@ DEFAULT_RETRIES = 6
 class Client:
     """`async with Client(url) as client: reply = await client.complete({"prompt": "Hi"})`.
 
-    Requests are OpenAI bodies, with `prompt` or `messages`, whatever the endpoint speaks. Leaving the block
-    cancels unfinished queue jobs; with `keep_jobs`, only if the task itself was cancelled.
+    Requests are OpenAI bodies, with `prompt`, `messages` or `input`, whatever the endpoint speaks. Leaving
+    the block cancels unfinished queue jobs; with `keep_jobs`, only if the task itself was cancelled.
     """
 
     def __init__(
@@ -151,6 +151,13 @@ class Client:
 
 
 def _check_count(body: Body, reply: Reply) -> None:
+    if route_of(body) == "/embeddings":
+        texts = body["input"] if isinstance(body["input"], list) else [body["input"]]
+        if all(isinstance(text, str) for text in texts) and len(reply.embeddings) != len(texts):
+            message = f"The server gave {len(reply.embeddings)} embeddings for {len(texts)} texts."
+            raise RequestFailed(message, errors.INVALID_RESPONSE)
+    elif not reply.choices:
+        raise RequestFailed("The reply holds no answer.", errors.INCOMPLETE)
     if isinstance(n := body.get("n"), int) and len(reply.choices) < n:
         message = f"The server gave {len(reply.choices)} of the {n} answers that `n` asked for."
         raise RequestFailed(message, errors.INVALID_RESPONSE)

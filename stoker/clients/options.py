@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from stoker.clients.client import DEFAULT_RETRIES, DEFAULT_TIMEOUT_S, Client
 from stoker.clients.dialects.generate import NO_CHAT
 from stoker.clients.errors import ClientError
+from stoker.clients.inputs.rows import Reading
 from stoker.clients.target import Dialect
 
 MAX_CONCURRENCY = 4096
@@ -32,6 +33,7 @@ class Options(BaseModel):
     format: Format | None = None
     column: str | None = None
     encoding: str | None = None
+    embed: bool = False
     progress: bool = Field(True, exclude=True)
 
     @field_validator("extra_body", mode="before")
@@ -69,8 +71,11 @@ class Options(BaseModel):
             flag = str(error["loc"][0]).replace("_", "-")
             raise ClientError(f"--{flag} is not accepted: {reason}.") from None
 
+    def reading(self) -> Reading:
+        return Reading(self.column, embeds=self.embed)
+
     def client(self, url: str, *, keep_jobs: bool = False) -> Client:
-        """A client for these options. A URL that ends in the chat route turns `chat` on."""
+        """A client for these options. A URL that ends in the route of `chat` or `embed` turns that on."""
         client = Client(
             url,
             api_key=self.api_key,
@@ -81,6 +86,11 @@ class Options(BaseModel):
             keep_jobs=keep_jobs,
         )
         self.chat = self.chat or client.target.chat
+        self.embed = self.embed or client.target.embeds
         if self.chat and not client.takes_chat:
             raise ClientError(NO_CHAT)
+        if self.embed and (self.chat or not client.takes_chat):
+            raise ClientError(
+                "--embed goes with neither chat nor a /generate endpoint: use the server's /v1 URL."
+            )
         return client

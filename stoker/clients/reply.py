@@ -30,6 +30,7 @@ class Reply:
     queue_delay_ms: float | None = None
     lowered_max_tokens: int | None = None
     """The limit that was sent, if the one asked for overflowed the context."""
+    embeddings: list[Any] = field(default_factory=list)
 
     @property
     def texts(self) -> list[str]:
@@ -86,7 +87,7 @@ class Reader(ABC):
     def close(self) -> None:
         """Raise unless a whole answer has come."""
         self.take(self.decoder.close(), time.perf_counter())
-        if not self.reply.choices:
+        if not (self.reply.choices or self.reply.embeddings):
             said = "" if self.reply.response is None else f" It ends with {str(self.reply.response)[:200]}"
             raise RequestFailed(f"The reply holds no answer.{said}", errors.INCOMPLETE)
         if not self._complete():

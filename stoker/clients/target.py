@@ -11,7 +11,7 @@ from stoker.clients.errors import ClientError
 
 Dialect = Literal["openai", "queue", "tgi", "vllm"]
 
-_ROUTE = re.compile(r"(/chat/completions|/completions|/generate_stream|/generate|/runsync|/run)$")
+_ROUTE = re.compile(r"(/chat/completions|/completions|/embeddings|/generate_stream|/generate|/runsync|/run)$")
 _ROUTE_DIALECTS: dict[str, Dialect] = {
     "/generate": "vllm",
     "/generate_stream": "tgi",
@@ -28,6 +28,7 @@ class Target:
     dialect: Dialect
     guessed: bool  # TGI and legacy vLLM share `/generate`, so that route alone does not settle the dialect
     chat: bool
+    embeds: bool = False
 
     @classmethod
     def parse(cls, url: str, dialect: Dialect | None = None) -> "Target":
@@ -43,7 +44,9 @@ class Target:
                 path += "/openai"
             if re.fullmatch(r"(.*/v2/[^/]+)?(/openai)?", path):
                 path += "/v1"
-        return cls(origin + path, query, host, dialect, guessed, route == "/chat/completions")
+        return cls(
+            origin + path, query, host, dialect, guessed, route == "/chat/completions", route == "/embeddings"
+        )
 
     def at(self, *domains: str) -> bool:
         return any(f".{self.host}".endswith(f".{domain}") for domain in domains)

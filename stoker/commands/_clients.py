@@ -16,6 +16,7 @@ OPEN_FILES = 10_240
 
 _OPTIONS = (
     click.option("--chat", is_flag=True, help="Send each prompt as a user's message to the chat route."),
+    click.option("--embed", is_flag=True, help="Ask for each prompt's embedding in place of an answer."),
     click.option("--extra-body", metavar="JSON", help="An object to merge into every request."),
     click.option("--model", metavar="NAME", help="Default: the first that the endpoint lists."),
     click.option("--api-key", metavar="KEY", help="Default: RUNPOD_API_KEY for RunPod, else OPENAI_API_KEY."),

@@ -34,8 +34,24 @@ def read_job(path: Path) -> dict[str, Any]:
 
 def parse_job(source: str, name: str) -> dict[str, Any]:
     """`{"input": {...}}`, as RunPod takes it, or the input alone."""
-    given = jsonio.read_object(source, name, hint=' Give one object, such as {"input": {"prompt": "Hi"}}.')
+    try:
+        given = jsonio.read_object(
+            source, name, hint=' Give one object, such as {"input": {"prompt": "Hi"}}.'
+        )
+    except InvalidRequest as error:
+        if isinstance(error, TooLarge) or not (given := _as_typed(source)):
+            raise
     return {"id": "local_test", **(given if "input" in given else {"input": given})}
+
+
+def _as_typed(source: str) -> dict[str, Any]:
+    """An object with comments, trailing commas or a code fence, as `stoker batch` reads it; else nothing."""
+    from stoker.clients.inputs.json_rows import read_one
+
+    with contextlib.suppress(ValueError):
+        if not source.lstrip().startswith("[") and isinstance(value := read_one(source), dict):
+            return value
+    return {}
 
 
 def run(handler: Handler, job: dict[str, Any]) -> int:

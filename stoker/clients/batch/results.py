@@ -1,24 +1,34 @@
 """The results file, which is also the record of what is done. docs/batch.md describes the format.
 
-Lines are appended as answers arrive, and put in input order by rewriting the file. Each says which run
-it belongs to, so resuming needs no other file, except for the ids of queue jobs.
+Lines are appended as answers arrive, and put in input order by rewriting the file. Each says which run and
+which request it belongs to, so it follows its row when the input is edited.
 """
 
 import codecs
+import contextlib
+import sqlite3
 from array import array
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker.clients import codec
 from stoker.clients.errors import ClientError
 from stoker.clients.files import replacing
+from stoker.clients.inputs.rows import Row
 
 VERSION = 1
 
 _ABSENT = -1
 _DIFFERENCES = {"input": "another input file", "parameters": "other parameters", "model": "another model"}
+
+
+class Asked(NamedTuple):
+    """A row's request, as a line records it."""
+
+    request: str  # a hash of it, without the run's limit
+    max_tokens: int | None  # that limit
 
 
 @dataclass
@@ -27,20 +37,25 @@ class Stamp:
 
     input: str
     parameters: str
+    settings: str  # as `parameters`, without --max-tokens
+    file: str  # the input's name
     model: str | None = None  # None until the server or an earlier line has named it
 
-    def on(self, row: int) -> dict[str, Any]:
-        return {"version": VERSION, "row": row, **asdict(self)}
+    def on(self, row: int, asked: Asked) -> dict[str, Any]:
+        return {"version": VERSION, "row": row, **asdict(self), **asked._asdict()}
 
     def adopt(self, found: dict[str, Any], path: Path) -> None:
         """Refuse a stamp that differs, and take its model if none is known yet."""
         self.model = self.model or found["model"]
-        for name, what in _DIFFERENCES.items():
-            if found[name] != getattr(self, name):
+        # A line that does not say which request it answers holds only for the very same run.
+        for name in ("settings", "model") if "request" in found else _DIFFERENCES:
+            if found.get(name) != getattr(self, name):
                 named = f" ({found[name]}, not {self.model})" if name == "model" else ""
-                raise ClientError(
-                    f"{path} belongs to a run with {what}{named}: choose another --output, or delete it."
-                )
+                raise refusal(path, f"{_DIFFERENCES.get(name, 'other parameters')}{named}")
+
+
+def refusal(path: Path, difference: str) -> ClientError:
+    return ClientError(f"{path} belongs to a run with {difference}: choose another --output, or delete it.")
 
 
 def stamped_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -76,37 +91,110 @@ def _check_stamp(value: Any, path: Path, number: int) -> None:
         )
 
 
+def is_cut(result: dict[str, Any]) -> bool:
+    reasons = result.get("finish_reason")
+    return "length" in (reasons if isinstance(reasons, list) else [reasons])
+
+
 class Results:
-    """Holds eight bytes a row in memory: where its line starts."""
+    """Holds eight bytes a row in memory: where its line starts. Call `claim` for each row, then `begin`.
+
+    An answer that no row claims is paid for all the same, so it waits in FILE.spare for a later run.
+    """
 
     def __init__(self, path: Path, stamp: Stamp, rows: int) -> None:
-        """Keep the answers that the file already has. Nothing is written until `begin`."""
-        self._path, self._stamp = path, stamp
+        self.path, self._stamp = path, stamp
+        self._spare = path.with_name(f"{path.name}.spare")
         self._offsets = array("q", [_ABSENT]) * rows
         self.kept = 0
-        for offset, value in stamped_lines(path):
-            if "error" not in value:
-                stamp.adopt(value["batch"], path)
-                if (row := value["batch"]["row"]) < rows and not self.has(row):
-                    self._offsets[row] = offset
-                    self.kept += 1
+        self._is_of_this_file = False
+        self._index = sqlite3.connect("")  # on disk once it is large
+        self._index.executescript("""
+            CREATE TABLE unclaimed (request TEXT, is_spare INT, at INT, max_tokens INT, is_cut INT);
+            CREATE INDEX by_request ON unclaimed (request, is_spare, is_cut, at);
+            CREATE TABLE claimed (row INTEGER PRIMARY KEY, is_spare INT, at INT, place BLOB);
+        """)
+        for is_spare, file in enumerate((path, self._spare) if path.exists() else ()):
+            for offset, value in stamped_lines(file):
+                if "error" not in value:
+                    self._note(value, is_spare, offset)
+
+    def _note(self, value: dict[str, Any], is_spare: int, offset: int) -> None:
+        self._stamp.adopt(found := value["batch"], self._spare if is_spare else self.path)
+        self._is_of_this_file |= found.get("file") == self._stamp.file
+        if "request" in found:
+            could_go_on = is_cut(value) and "lowered_max_tokens" not in value
+            entry = (found["request"], is_spare, offset, found.get("max_tokens"), could_go_on)
+            self._index.execute("INSERT INTO unclaimed VALUES (?, ?, ?, ?, ?)", entry)
+        elif found["row"] < len(self._offsets) and not self.has(found["row"]):
+            self._keep(found["row"], is_spare, offset, None)
 
     def has(self, row: int) -> bool:
         return self._offsets[row] != _ABSENT
 
-    def begin(self) -> None:
-        """Drop the lines of failed rows, so that no row is ever in the file twice."""
-        self._path.touch()
-        self.sort()
+    def claim(self, row: Row, asked: Asked) -> None:
+        """Keep an answer to the same request, unless it was cut by a lower limit than this run's."""
+        query = "SELECT rowid, * FROM unclaimed WHERE request = ? ORDER BY is_spare, is_cut, at LIMIT 1"
+        if self.has(row.index) or not (found := self._index.execute(query, [asked.request]).fetchone()):
+            return
+        key, _, is_spare, offset, limit, was_cut = found
+        self._is_of_this_file = True
+        if asked.max_tokens and (limit is None or limit > asked.max_tokens):
+            raise refusal(self.path, f"other parameters (a higher --max-tokens than {asked.max_tokens})")
+        if not (was_cut and limit != asked.max_tokens):
+            self._index.execute("DELETE FROM unclaimed WHERE rowid = ?", [key])
+            stamp = self._stamp.on(row.index, Asked(asked.request, limit))
+            self._keep(
+                row.index, is_spare, offset, codec.line({"id": row.id, "line": row.line, "batch": stamp})
+            )
 
-    def add(self, row: int, result: dict[str, Any]) -> None:
-        with self._path.open("ab") as file:
-            offset = file.tell()
-            file.write(codec.line({**result, "batch": self._stamp.on(row)}))
+    def _keep(self, row: int, is_spare: int, offset: int, place: bytes | None) -> None:
+        self._index.execute("INSERT INTO claimed VALUES (?, ?, ?, ?)", (row, is_spare, offset, place))
         self._offsets[row] = offset
+        self.kept += 1
+
+    def check_input(self) -> None:
+        if not (self._is_of_this_file or self.kept) and self._unclaimed().fetchone():
+            raise refusal(self.path, _DIFFERENCES["input"])
+
+    def _unclaimed(self) -> sqlite3.Cursor:
+        return self._index.execute("SELECT is_spare, at FROM unclaimed ORDER BY rowid")
+
+    def begin(self) -> None:
+        """Write the file anew with the claimed lines, so that no row is ever in it twice."""
+        self.path.touch()
+        with contextlib.ExitStack() as stack:
+            files = [
+                stack.enter_context(file.open("rb")) for file in (self.path, self._spare) if file.exists()
+            ]
+
+            def line_at(is_spare: int, offset: int) -> bytes:
+                files[is_spare].seek(offset)
+                return files[is_spare].readline().rstrip() + b"\n"
+
+            if has_spare := bool(self._unclaimed().fetchone()):
+                stack.enter_context(replacing(self._spare)).writelines(
+                    line_at(*at) for at in self._unclaimed()
+                )
+            with replacing(self.path) as new:
+                for row, is_spare, offset, place in self._index.execute("SELECT * FROM claimed ORDER BY row"):
+                    self._offsets[row], line = new.tell(), line_at(is_spare, offset)
+                    new.write(codec.line(codec.loads(line) | codec.loads(place)) if place else line)
+        if not has_spare:
+            self._spare.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        self._index.close()
+
+    def add(self, row: Row, asked: Asked, result: dict[str, Any]) -> None:
+        line = {"id": row.id, **result, "line": row.line, "batch": self._stamp.on(row.index, asked)}
+        with self.path.open("ab") as file:
+            offset = file.tell()
+            file.write(codec.line(line))
+        self._offsets[row.index] = offset
 
     def sort(self) -> None:
-        with replacing(self._path) as new, self._path.open("rb") as old:
+        with replacing(self.path) as new, self.path.open("rb") as old:
             for row, offset in enumerate(self._offsets):
                 if offset != _ABSENT:
                     old.seek(offset)

@@ -1,39 +1,54 @@
 """What follows from the figures: which level to choose, and when not to trust them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from stoker.clients.bench.metrics import Record
 
 NEARLY_BEST = 0.95
 BUSY_CPU_SHARE = 0.8
 LATE_LOOP_MS = 10
+LATE_SHARE = 0.02  # of the median latency: less lateness than this changes no conclusion
 
 
 def label(level: Record) -> str:
     return f"concurrency {level['concurrency']}" if level["concurrency"] else f"{level['rate']:g} requests/s"
 
 
-def recommend(levels: list[Record], max_ttft_ms: float) -> Record | None:
-    """Of the levels with no failure and p90 within the limit, the lightest that is nearly the fastest."""
-    fit = [
-        level
-        for level in levels
-        if not level["failed"] and level["ttft_ms"] and level["ttft_ms"]["p90"] <= max_ttft_ms
-    ]
+def speed_of(levels: list[Record]) -> str:
+    """The figure of throughput that all these levels have."""
+    return (
+        "output_tokens_per_s" if all(level["output_tokens_per_s"] for level in levels) else "requests_per_s"
+    )
+
+
+def recommend(levels: list[Record], limits: Mapping[str, float]) -> Record | None:
+    """Of the levels with no failure and p90 within the limits, the lightest that is nearly the fastest."""
+
+    def holds(level: Record, name: str) -> bool:
+        return level[name]["p90"] <= limits[name] if level[name] else name == "tpot_ms"
+
+    fit = [level for level in levels if not level["failed"] and all(holds(level, name) for name in limits)]
     if not fit:
         return None
-    speed = "output_tokens_per_s" if all(level["output_tokens_per_s"] for level in fit) else "requests_per_s"
+    speed = speed_of(fit)
     best = max(level[speed] for level in fit)
     chosen = min((v for v in fit if v[speed] >= NEARLY_BEST * best), key=lambda v: v["most_in_flight"])
     # What was really in flight, which is what a rate needs and all that too few requests have shown.
-    return {"concurrency": chosen["most_in_flight"], "level": levels.index(chosen)}
+    is_heaviest = chosen["most_in_flight"] == max(level["most_in_flight"] for level in levels)
+    return {
+        "concurrency": chosen["most_in_flight"],
+        "level": levels.index(chosen),
+        "still_rising": is_heaviest,
+    }
 
 
-def cautions(level: Record, output_tokens: int | None) -> Iterator[str]:
+def cautions(level: Record, output_tokens: int | None, *, shares_prefixes: bool = False) -> Iterator[str]:
     """`output_tokens` is what each request asked for, if all asked the same."""
     at = f"At {label(level)},"
     cpu, lag = level["client"]["cpu_share"], (level["client"]["loop_lag_ms"] or {}).get("p90", 0)
-    if cpu > BUSY_CPU_SHARE or lag > LATE_LOOP_MS:
+    if cpu > BUSY_CPU_SHARE or lag > max(
+        LATE_LOOP_MS, LATE_SHARE * (level["latency_ms"] or {}).get("p50", 0)
+    ):
         yield (
             f"{at} the benchmark was itself a bottleneck: it used {cpu:.0%} of a core and ran up to "
             f"{lag:.0f} ms late (p90). The endpoint may be faster than shown."
@@ -51,8 +66,14 @@ def cautions(level: Record, output_tokens: int | None) -> Iterator[str]:
         yield "The server sends no `usage`, so tokens per second and cost are unknown."
     elif output_tokens and level["output_tokens"] < 0.8 * output_tokens * level["completed"]:
         yield "Answers ended well before --output-tokens; on vLLM and llama.cpp, pass --ignore-eos."
-    if level["input_tokens"] and sum(map(_cached_tokens, level["requests"])) > level["input_tokens"] / 2:
+    if not shares_prefixes and (cached_share(level) or 0) > 0.5:
         yield "Most prompt tokens came from the server's cache: pass another --seed, or longer prompts."
+
+
+def cached_share(level: Record) -> float | None:
+    """Of the prompt tokens, by the server's own count."""
+    good = (request for request in level["requests"] if not request["error"])
+    return sum(map(_cached_tokens, good)) / level["input_tokens"] if level["input_tokens"] else None
 
 
 def _cached_tokens(request: Record) -> int:

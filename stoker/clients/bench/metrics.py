@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stoker.clients.bench.load import Measured, Sample
@@ -30,7 +30,7 @@ def _ms(seconds: float) -> float:
 
 
 def _count(taken: Sample, name: str) -> int | None:
-    count = (taken.reply.usage or {}).get(name)
+    count = (taken.reply.usage or {}).get(name, 0 if taken.reply.embeddings and taken.reply.usage else None)
     return count if isinstance(count, int) else None
 
 
@@ -68,8 +68,16 @@ def _total(good: list[Sample], name: str) -> int | None:
     return sum(count or 0 for count in counts) if counts and None not in counts else None
 
 
-def level_record(measured: Measured, price_per_hour: float | None) -> Record:
-    """Failed requests take up time, and count towards nothing else."""
+def _is_within(record: Record, limits: Mapping[str, float]) -> bool:
+    """An answer of one token has no time per token, and one with no text is timed by its end."""
+    times = {**record, "ttft_ms": record["ttft_ms"] or record["latency_ms"]}
+    return not record["error"] and all((times[name] or 0) <= limit for name, limit in limits.items())
+
+
+def level_record(
+    measured: Measured, price_per_hour: float | None, limits: Mapping[str, float] | None = None
+) -> Record:
+    """Failed requests take up time, and count towards nothing else. `limits` are those of goodput."""
     samples = measured.samples
     origin = min(taken.due for taken in samples)
     duration_s = max(taken.ended for taken in samples) - origin
@@ -98,6 +106,7 @@ def level_record(measured: Measured, price_per_hour: float | None) -> Record:
         "input_tokens": read,
         "output_tokens": written,
         "requests_per_s": per_s(len(good)),
+        "goodput_per_s": per_s(sum(_is_within(record, limits) for record in records)) if limits else None,
         "output_tokens_per_s": per_s(written),
         "total_tokens_per_s": per_s(both),
         "ttft_ms": of_good("ttft_ms"),

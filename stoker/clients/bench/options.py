@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
+from stoker.clients.dialects.openai_style import route_of
 from stoker.clients.options import Concurrency, Options
 
 DEFAULT_CONCURRENCY = [1, 8, 32]
@@ -18,12 +19,17 @@ class BenchOptions(Options):
     warmup: int = Field(1, ge=0, le=MAX_REQUESTS)
     input_tokens: int = Field(256, ge=1, le=2_000_000)
     output_tokens: int = Field(128, ge=1)
+    shared_prefix_tokens: int = Field(0, ge=0, le=2_000_000)
+    prefixes: int = Field(1, ge=1, le=MAX_REQUESTS)
+    length_spread: float = Field(0, ge=0, lt=1)
+    batch_size: int = Field(1, ge=1, le=2048)
     prompts: Path | None = None
     seed: int = Field(0, ge=0, lt=2**63)
     ignore_eos: bool = False
     best_of: int | None = Field(None, ge=1)
     logprobs: int | None = Field(None, ge=0)
     max_ttft_ms: float | None = Field(None, gt=0)
+    max_tpot_ms: float | None = Field(None, gt=0)
     price_per_hour: float | None = Field(None, ge=0)
     json_file: Path | None = Field(None, alias="json", exclude=True)
     plot: Path | None = Field(None, exclude=True)
@@ -39,11 +45,18 @@ class BenchOptions(Options):
         """The requests of one level: unless given, four rounds, or half a minute of arrivals."""
         return self.requests or min(max(16, 4 * (concurrency or 0), round(30 * (rate or 0))), MAX_REQUESTS)
 
+    @property
+    def limits(self) -> dict[str, float]:
+        """By the figure that each bounds. An embedding has no first token, so its limit is on the whole."""
+        given = {"latency_ms" if self.embed else "ttft_ms": self.max_ttft_ms, "tpot_ms": self.max_tpot_ms}
+        return {name: limit for name, limit in given.items() if limit}
+
     def finish(self, body: dict[str, Any]) -> dict[str, Any]:
         """Add what every measured request carries."""
+        body = {**body, "model": self.model} if self.model else body
+        if route_of(body) == "/embeddings":
+            return {**body, **self.extra_body}
         body = {**body, "stream": True, "stream_options": {"include_usage": True}, "temperature": 0}
-        if self.model:
-            body["model"] = self.model
         if self.ignore_eos:
             body["ignore_eos"] = True
         if self.best_of is not None:

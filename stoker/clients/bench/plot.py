@@ -4,6 +4,7 @@ import importlib.util
 from pathlib import Path
 
 from stoker.clients.bench.metrics import Record
+from stoker.clients.bench.table import P99_SAMPLES
 from stoker.clients.errors import ClientError
 from stoker.clients.files import check_writable, replacing
 
@@ -23,7 +24,10 @@ def check_plot(path: Path) -> None:
 def save_plot(report: Record, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    levels = [level for level in report["levels"] if level["ttft_ms"]]
+    levels = [level for level in report["levels"] if level["latency_ms"]]
+    panels = {"latency_ms": "Latency"}
+    if all(level["ttft_ms"] for level in levels):
+        panels["ttft_ms"] = "Time to first token"
     levels.sort(key=lambda level: level["concurrency"] or level["rate"])
     counted = all(level["output_tokens_per_s"] for level in levels)
     speeds = [level["output_tokens_per_s" if counted else "requests_per_s"] for level in levels]
@@ -32,16 +36,20 @@ def save_plot(report: Record, path: Path) -> None:
     figure.suptitle(
         f"{report['model'] or report['url']} (points are labelled with {loads})", parse_math=False
     )
-    for place, (name, title) in enumerate((("latency_ms", "Latency"), ("ttft_ms", "Time to first token")), 1):
-        axes = figure.add_subplot(1, 2, place)
-        for statistic, line in (("p50", "o-"), ("p90", "s--"), ("p99", "^:")):
+    for place, (name, title) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(1, len(panels), place)
+        has_p99 = all(level["completed"] >= P99_SAMPLES for level in levels)
+        for statistic, line in (("p50", "o-"), ("p90", "s--"), ("p99", "^:"))[: 2 + has_p99]:
             axes.plot(
                 speeds, [level[name][statistic] for level in levels], line, label=statistic, markersize=4
             )
         for speed, level in zip(speeds, levels, strict=True):
             load = f"{level['concurrency'] or level['rate']:g}"
             axes.annotate(load, (speed, level[name]["p50"]), xytext=(5, -11), textcoords="offset points")
-        if name == "ttft_ms" and (limit_ms := report["options"]["max_ttft_ms"]):
+        if chosen := report["recommendation"]:
+            said = f"recommended: {'at least ' * chosen['still_rising']}{chosen['concurrency']}"
+            axes.axvline(speeds[levels.index(report["levels"][chosen["level"]])], color="green", label=said)
+        if place == len(panels) and (limit_ms := report["options"]["max_ttft_ms"]):
             axes.axhline(limit_ms, color="grey", linewidth=1, label="limit")
         axes.set(
             xlabel="Output tokens per second" if counted else "Requests per second", ylabel=f"{title} (ms)"

@@ -1,8 +1,11 @@
 """The requests that a benchmark sends."""
 
+import dataclasses
+import functools
 import itertools
 import random
 from collections.abc import Iterator
+from pathlib import Path
 
 from stoker.clients.bench.options import BenchOptions
 from stoker.clients.client import log
@@ -33,6 +36,7 @@ warm watch water wave week west wheel white wide wild wind wood word work write 
 """
 WORDS = tuple(_VOCABULARY.split())
 _COUNTING_WORDS = 3
+_SKIPS_SHOWN = 5
 
 
 def synthetic(tokens: int, seed: int) -> Iterator[str]:
@@ -47,29 +51,64 @@ def synthetic(tokens: int, seed: int) -> Iterator[str]:
         yield " ".join(start + rng.choices(WORDS, k=tokens - len(start)))
 
 
+def _made_up(options: BenchOptions) -> Iterator[Row]:
+    """Each has one of the shared prefixes, if there are any, and then words of its own."""
+    rng, spread = random.Random(f"lengths {options.seed}"), options.length_spread
+
+    def near(tokens: int) -> int:
+        return max(1, round(tokens * rng.uniform(1 - spread, 1 + spread)))
+
+    @functools.lru_cache(64)
+    def prefix(number: int) -> list[str]:
+        return random.Random(f"{options.seed} {number}").choices(WORDS, k=options.shared_prefix_tokens)
+
+    for text in synthetic(round(options.input_tokens * (1 + spread)), options.seed):
+        words = [*prefix(rng.randrange(options.prefixes)), *text.split()[: near(options.input_tokens)]]
+        own = {"max_tokens": near(options.output_tokens)} if spread and not _has_own_limit(options) else {}
+        yield Row(0, 0, 0, content=" ".join(words), parameters=own, embeds=options.embed)
+
+
+def _has_own_limit(options: BenchOptions) -> bool:
+    return "max_completion_tokens" in options.extra_body
+
+
+def _from_file(path: Path, options: BenchOptions, needed: int) -> list[Row]:
+    usable: list[Row] = []
+    skipped = 0
+    with open_source(path, options) as source:
+        for row in source.rows():
+            if not row.problem:
+                usable.append(dataclasses.replace(row, record={}))
+            elif (skipped := skipped + 1) <= _SKIPS_SHOWN:
+                log.warning("%s, line %d, is skipped: %s.", source.name, row.line, row.problem)
+            if len(usable) == needed:
+                break
+    if skipped > _SKIPS_SHOWN:
+        log.warning("%s more rows are skipped.", f"{skipped - _SKIPS_SHOWN:,}")
+    if not usable:
+        raise ClientError(f"{path} has no usable prompt.")
+    return usable
+
+
+def _in_arrays(rows: Iterator[Row], size: int) -> Iterator[Row]:
+    for first in rows:
+        contents = (row.content for row in (first, *itertools.islice(rows, size - 1)))
+        texts = [
+            text for content in contents for text in ([content] if isinstance(content, str) else content)
+        ]
+        yield dataclasses.replace(first, content=texts)
+
+
 def bodies(options: BenchOptions, needed: int) -> tuple[Iterator[Body], list[str]]:
     """Endless requests, and any warnings about them."""
-    warnings = []
-    if options.prompts is None:
-        rows: Iterator[Row] = (
-            Row(0, 0, 0, content=text) for text in synthetic(options.input_tokens, options.seed)
-        )
-    else:
-        usable: list[Row] = []
-        with open_source(options.prompts, options) as source:
-            for row in source.rows():
-                if row.problem:
-                    log.warning("%s, line %d, is skipped: %s.", source.path, row.line, row.problem)
-                    continue
-                usable.append(row)
-                if len(usable) == needed:
-                    break
-        if not usable:
-            raise ClientError(f"{options.prompts} has no usable prompt.")
-        if len(usable) < needed:
+    rows, warnings = _made_up(options), []
+    if options.prompts:
+        usable = _from_file(options.prompts, options, needed * options.batch_size)
+        if len(usable) < needed * options.batch_size:
             warnings.append(
                 f"{needed} requests share {len(usable)} prompts, so a prefix cache may flatter them."
             )
         rows = itertools.cycle(usable)
-    defaults = {} if "max_completion_tokens" in options.extra_body else {"max_tokens": options.output_tokens}
+    rows = _in_arrays(rows, options.batch_size) if options.batch_size > 1 else rows
+    defaults = {} if _has_own_limit(options) else {"max_tokens": options.output_tokens}
     return (options.finish(row.body(defaults, options.chat)) for row in rows), warnings

@@ -31,8 +31,8 @@ def run_bench(url: str, **options: Any) -> Record:
 async def arun_bench(url: str, **options: Any) -> Record:
     """`run_bench` for async code. Whatever else runs on the loop shows up in the timings."""
     settings = BenchOptions.read(options)
-    _check(settings)
     client = settings.client(url)
+    _check(settings)
     plan: list[tuple[int | None, float | None]] = [(None, rate) for rate in settings.rate]
     plan = plan or [(lanes, None) for lanes in settings.concurrency or DEFAULT_CONCURRENCY]
     needed = 1 + settings.warmup + sum(settings.count(*step) for step in plan)
@@ -52,7 +52,12 @@ async def arun_bench(url: str, **options: Any) -> Record:
             with progress_bar(advice.label(level).capitalize(), count, settings.progress) as advance:
                 load = Load(client, itertools.islice(bodies, count), advance)
                 measured = await load.run(concurrency, rate, settings.seed)
-            _add(report, {**level, **level_record(measured, settings.price_per_hour)}, client, settings)
+            _add(
+                report,
+                {**level, **level_record(measured, settings.price_per_hour, settings.limits)},
+                client,
+                settings,
+            )
     if settings.plot:
         save_plot(report, settings.plot)
     return report
@@ -61,6 +66,14 @@ async def arun_bench(url: str, **options: Any) -> Record:
 def _check(options: BenchOptions) -> None:
     if options.rate and options.concurrency:
         raise ClientError("Give --concurrency or --rate, not both.")
+    if options.prompts and (options.shared_prefix_tokens or options.length_spread):
+        raise ClientError(
+            "--shared-prefix-tokens and --length-spread shape made-up prompts, and not --prompts."
+        )
+    if options.prefixes > 1 and not options.shared_prefix_tokens:
+        raise ClientError("--prefixes needs --shared-prefix-tokens.")
+    if options.batch_size > 1 and not options.embed:
+        raise ClientError("--batch-size needs --embed.")
     if options.plot:
         check_plot(options.plot)
     if options.json_file:
@@ -97,14 +110,14 @@ def _add(report: Record, level: Record, client: Client, options: BenchOptions) -
     """The report is saved after each level, so that an interrupted run keeps what it has paid for."""
     report["levels"].append(level)
     report["warnings"] = list(dict.fromkeys([*report["warnings"], *_cautions(level, client, options)]))
-    if options.max_ttft_ms:
-        report["recommendation"] = advice.recommend(report["levels"], options.max_ttft_ms)
+    report["recommendation"] = advice.recommend(report["levels"], options.limits)
     if options.json_file:
         save_report(report, options.json_file)
 
 
 def _cautions(level: Record, client: Client, options: BenchOptions) -> Iterator[str]:
-    yield from advice.cautions(level, None if options.prompts else options.output_tokens)
+    asked = None if options.prompts or options.embed else options.output_tokens
+    yield from advice.cautions(level, asked, shares_prefixes=bool(options.shared_prefix_tokens))
     if client.queue:
         pause_ms = client.queue.least_pause_s(level["most_in_flight"]) * 1000
         yield f"Jobs were polled, {pause_ms:.0f} ms apart, so tokens came in bursts and up to that much late."

@@ -1,17 +1,18 @@
-"""A report as plain text that fits 80 columns and can be pasted anywhere."""
+"""A report as plain text that can be pasted anywhere."""
 
 from collections.abc import Iterator
 
-from stoker.clients.bench.advice import label
+from stoker.clients.bench.advice import cached_share, label, recommend
 from stoker.clients.bench.metrics import Record
 
-_TIMES = {
+TIMES = {
     "ttft_ms": "Time to first token",
     "itl_ms": "Inter-token latency",
     "tpot_ms": "Time per output token",
     "latency_ms": "Latency",
     "queue_delay_ms": "Queue delay",
 }
+P99_SAMPLES = 100  # with fewer, a p99 is only the slowest of them
 _STATISTICS = ("mean", "p50", "p90", "p99")
 
 
@@ -21,8 +22,9 @@ def format_report(report: Record) -> str:
     model = "".join(filter(str.isprintable, report["model"] or "The model"))
     blocks = [
         [f"{model} at {report['url']} ({report['dialect']})", _cold_start(report["cold_start"])],
-        _aligned(list(_throughput(levels, report["options"]["price_per_hour"] is not None))),
-        _aligned(list(_times(levels)), left=2),
+        aligned(list(_throughput(levels, report["options"]))),
+        aligned(list(_times(levels)), left=2),
+        list(_cache(report)),
         list(_failures(levels)),
         list(_recommendation(report)),
         [f"Warning: {warning}" for warning in report["warnings"]],
@@ -30,17 +32,17 @@ def format_report(report: Record) -> str:
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
-def _number(value: float | None) -> str:
+def number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if value >= 1000 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
 
 
-def _money(value: float | None) -> str:
-    return f"{value:.3g}" if value and 0.0001 < value < 1 else _number(value)
+def money(value: float | None) -> str:
+    return f"{value:.3g}" if value and 0.0001 < value < 1 else number(value)
 
 
-def _aligned(rows: list[list[str]], left: int = 1) -> list[str]:
+def aligned(rows: list[list[str]], left: int = 1) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join(cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(row))
@@ -52,32 +54,47 @@ def _heading(levels: list[Record]) -> str:
     return "Concurrency" if levels[0]["concurrency"] else "Rate"
 
 
-def _load(level: Record) -> str:
+def load_of(level: Record) -> str:
     return f"{level['concurrency'] or level['rate']:g}"
 
 
 def _cold_start(cold: Record) -> str:
-    first_ms, all_ms = _number(cold["ttft_ms"]), _number(cold["latency_ms"])
+    first_ms, all_ms = number(cold["ttft_ms"]), number(cold["latency_ms"])
     if cold["error"]:
         return f"Cold start: failed after {all_ms} ms: {cold['error']['message'][:300]}"
     return f"Cold start: first token in {first_ms} ms, all in {all_ms} ms"
 
 
-def _throughput(levels: list[Record], priced: bool) -> Iterator[list[str]]:
-    costs = ("cost_per_million_output_tokens", "cost_per_million_total_tokens") if priced else ()
-    headings = [_heading(levels), "OK", "Failed", "Req/s", "Out tok/s", "All tok/s"]
-    yield headings + (["Cost/1M out", "Cost/1M all"] if priced else [])
+def _throughput(levels: list[Record], options: Record) -> Iterator[list[str]]:
+    rates = {"Req/s": "requests_per_s", "Goodput": "goodput_per_s", "Out tok/s": "output_tokens_per_s"}
+    rates |= {"All tok/s": "total_tokens_per_s"}
+    costs = {"Cost/1M out": "cost_per_million_output_tokens", "Cost/1M all": "cost_per_million_total_tokens"}
+    if levels[0].get("goodput_per_s") is None:
+        del rates["Goodput"]
+    if options.get("embed"):
+        del rates["Out tok/s"], costs["Cost/1M out"]
+    costs = costs if options["price_per_hour"] is not None else {}
+    yield [_heading(levels), "OK", "Failed", *rates, *costs]
     for level in levels:
-        rates = (level[name] for name in ("requests_per_s", "output_tokens_per_s", "total_tokens_per_s"))
         counts = (str(level["completed"]), str(level["failed"]))
-        yield [_load(level), *counts, *map(_number, rates), *(_money(level[cost]) for cost in costs)]
+        speeds = (number(level[rate]) for rate in rates.values())
+        yield [load_of(level), *counts, *speeds, *(money(level[cost]) for cost in costs.values())]
 
 
 def _times(levels: list[Record]) -> Iterator[list[str]]:
     yield ["Milliseconds", _heading(levels), *_STATISTICS]
-    for name, title in _TIMES.items():
+    for name, title in TIMES.items():
         for position, level in enumerate(level for level in levels if level[name]):
-            yield ["" if position else title, _load(level), *(_number(level[name][s]) for s in _STATISTICS)]
+            gaps = sum(len(request["text_times_ms"][1:]) for request in level["requests"])
+            has_p99 = (gaps if name == "itl_ms" else level["completed"]) >= P99_SAMPLES
+            figures = (level[name][one] if one != "p99" or has_p99 else None for one in _STATISTICS)
+            yield ["" if position else title, load_of(level), *map(number, figures)]
+
+
+def _cache(report: Record) -> Iterator[str]:
+    if report["options"].get("shared_prefix_tokens"):
+        shares = (f"{cached_share(level) or 0:.0%} at {load_of(level)}" for level in report["levels"])
+        yield f"Prompt tokens that the server reports as cached: {', '.join(shares)}"
 
 
 def _failures(levels: list[Record]) -> Iterator[str]:
@@ -89,12 +106,27 @@ def _failures(levels: list[Record]) -> Iterator[str]:
 
 
 def _recommendation(report: Record) -> Iterator[str]:
-    limit_ms, chosen = report["options"]["max_ttft_ms"], report["recommendation"]
-    if chosen:
-        level = report["levels"][chosen["level"]]
+    options, levels = report["options"], report["levels"]
+    first = "latency_ms" if options.get("embed") else "ttft_ms"
+    limits = {
+        name: ms
+        for name, ms in ((first, options["max_ttft_ms"]), ("tpot_ms", options.get("max_tpot_ms")))
+        if ms
+    }
+    if not (chosen := report["recommendation"] or recommend(levels, limits)):
+        within = "".join(
+            f" and with a p90 {TIMES[name].lower()} within {ms:g} ms" for name, ms in limits.items()
+        )
+        yield f"No level ran without failures{within}, so no concurrency is recommended."
+        return
+    level = levels[chosen["level"]]
+    if chosen.get("still_rising"):
+        why = "throughput was still rising there" if len(levels) > 1 else "no other level was run"
+        yield f"Recommended concurrency: at least {chosen['concurrency']}; {why}."
+        yield "  Run higher levels to find where it levels off."
+    else:
         yield f"Recommended concurrency: {chosen['concurrency']}"
-        yield f"  p90 time to first token: {_number(level['ttft_ms']['p90'])} ms, within {limit_ms:g} ms"
-        if cost := level["cost_per_million_output_tokens"]:
-            yield f"  cost of a million output tokens: {_money(cost)}"
-    elif limit_ms:
-        yield f"No level ran without failures and with a p90 time to first token within {limit_ms:g} ms."
+    for name in filter(level.get, limits):
+        yield f"  p90 {TIMES[name].lower()}: {number(level[name]['p90'])} ms, within {limits[name]:g} ms"
+    if cost := level["cost_per_million_output_tokens"]:
+        yield f"  cost of a million output tokens: {money(cost)}"

@@ -1,4 +1,4 @@
-"""OpenAI's completions and chat routes."""
+"""OpenAI's completions, chat and embeddings routes."""
 
 from typing import Any
 
@@ -10,6 +10,8 @@ _OTHER_OUTPUT = ("reasoning_content", "reasoning", "tool_calls", "refusal")
 
 
 def route_of(body: Body) -> str:
+    if "input" in body and not {"prompt", "messages"} & body.keys():
+        return "/embeddings"
     return "/chat/completions" if "messages" in body else "/completions"
 
 
@@ -28,6 +30,10 @@ class OpenAIReader(Reader):
     def _read(self, event: Any, now: float) -> None:
         if usage := event.get("usage"):
             self.reply.usage = {**usage}
+        if not event.get("choices") and isinstance(vectors := event.get("data"), list):
+            self.reply.embeddings = [
+                one["embedding"] for one in sorted(vectors, key=lambda one: one.get("index", 0))
+            ]
         for position, item in enumerate(event.get("choices") or ()):
             index = item.get("index")
             choice = self.reply.choice(index if isinstance(index, int) else position)

@@ -1,12 +1,15 @@
 """Telling how a file's text is encoded."""
 
 import codecs
+import io
 import re
+from pathlib import Path
 from typing import IO
 
 from stoker.clients.errors import ClientError
 
 WESTERN = "cp1252"
+MAX_SMALL_BYTES = 1_000_000
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -16,10 +19,9 @@ _MARKS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
 _NOT_TEXT = {
-    b"PK\x03\x04": "a spreadsheet or zip archive: save it as CSV",
-    b"\xd0\xcf\x11\xe0": "a spreadsheet: save it as CSV",
+    b"PK\x03\x04": "a spreadsheet or zip archive: save it as plain text",
+    b"\xd0\xcf\x11\xe0": "an older or protected spreadsheet: save it as CSV or XLSX",
     b"\x1f\x8b": "compressed: unpack it first",
-    b"PAR1\x15": "a Parquet file: save it as JSON Lines",
     b"%PDF-": "a PDF: save it as text",
     b"{\\rtf": "rich text: save it as plain text",
 }
@@ -57,3 +59,19 @@ def detect(file: IO[bytes], name: str) -> str:
     if in_runs > bad / 4:
         raise ClientError(f"{name} is not UTF-8: save it as UTF-8, or name its encoding with --encoding.")
     return WESTERN
+
+
+def read_small(path: Path, flag: str) -> str:
+    """The text of a file that `flag` names, such as a template."""
+    try:
+        with path.open("rb") as file:
+            content = io.BytesIO(file.read(MAX_SMALL_BYTES + 1))
+        if len(content.getvalue()) > MAX_SMALL_BYTES:
+            raise ClientError(f"{path} ({flag}) is larger than the limit of {MAX_SMALL_BYTES:,} bytes.")
+        name = detect(content, str(path))
+        content.seek(0)
+        return io.TextIOWrapper(content, name).read().strip("\ufeff\x1a\x00")
+    except OSError as error:
+        raise ClientError(f"Cannot read {path} ({flag}): {error.strerror}.") from None
+    except UnicodeError:
+        raise ClientError(f"{path} ({flag}) holds bytes that are not text: save it as UTF-8.") from None

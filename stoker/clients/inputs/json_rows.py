@@ -1,5 +1,6 @@
 """JSON Lines, a JSON array, or indented objects one after another, without loading the whole file."""
 
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -101,3 +102,13 @@ def _elements(text: IO[str]) -> Values:
         yield start, parse("".join(parts))
     elif in_array:
         yield line, BadRow("the array is never closed, so the file may be cut short")
+
+
+def read_one(source: str) -> Any:
+    """The one value in a text, read as leniently as a file's rows are. Raises BadRow."""
+    values = [value for _, value in islice(_elements(io.StringIO(source)), 2)]
+    if values and isinstance(values[0], BadRow):
+        raise values[0]
+    if len(values) != 1:
+        raise BadRow("it must hold one JSON object")
+    return values[0]

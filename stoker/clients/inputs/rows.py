@@ -8,6 +8,9 @@ from typing import Any
 
 import orjson
 
+from stoker.clients.inputs.cells import MISSING, Cells, as_text, look_up
+from stoker.clients.inputs.template import Template
+
 MAX_N = 1024
 MAX_ROW_CHARS = 10_000_000
 TOO_LONG = f"it is longer than {MAX_ROW_CHARS:,} characters"
@@ -18,9 +21,29 @@ _COUNTS = ("n", "max_tokens", "max_completion_tokens", "seed", "top_k")
 _AMOUNTS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
 _KNOWN_KEYS = {"id", "custom_id", "input", "prompt", "messages", "system", "sampling_params", "stop"}
 _KNOWN_KEYS |= {*_COUNTS, *_AMOUNTS}
+_SAMPLING = {*_COUNTS, *_AMOUNTS, "stop", "response_format"}
 # These say how a worker delivers an answer, which is the client's to choose.
 _BATCHING_KEYS = ("max_batch_size", "min_batch_size", "batch_size_growth_factor")
 _DELIVERY_KEYS = {"stream", "stream_options", "use_openai_format", *_BATCHING_KEYS}
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "observation": "tool"}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Which of a row's columns or keys mean what."""
+
+    column: str | None = None
+    template: Template | None = None
+    id_column: str | None = None
+    system_column: str | None = "system"
+    embeds: bool = False
+
+    @property
+    def wanted(self) -> list[str]:
+        """A table's header must have one of these, the first being the best."""
+        if self.template:
+            return [self.template.fields[0], re.split(r"[.\[]", self.template.fields[0])[0]]
+        return [self.column] if self.column else ["prompt", "prompts", *["input", "text"] * self.embeds]
 
 
 class BadRow(ValueError):
@@ -37,10 +60,14 @@ class Row:
     parameters: dict[str, Any] = field(default_factory=dict)
     system: str | None = None
     chat: bool | None = None  # whether the row itself asks for chat; None leaves that to the options
+    embeds: bool = False
+    record: dict[str, Any] = field(default_factory=dict)  # the row as the file has it
 
     def body(self, defaults: dict[str, Any], chat: bool, system: str | None = None) -> dict[str, Any]:
         """The OpenAI request. What the row says wins over the arguments."""
         body = {**defaults, **self.parameters}
+        if self.embeds:
+            return {**{name: body[name] for name in body if name not in _SAMPLING}, "input": self.content}
         if "max_completion_tokens" in body and "max_tokens" not in self.parameters:
             body.pop("max_tokens", None)
         system = self.system or system
@@ -54,13 +81,14 @@ class Row:
         return {**body, "messages": messages}
 
 
-def make_row(index: int, line: int, value: Any, column: str | None) -> Row:
-    """`value` is a prompt, a list of messages, an object, or the BadRow that a reader met."""
-    row = Row(index, line, index + 1)
+def make_row(index: int, line: int, value: Any, reading: Reading) -> Row:
+    """`value` is a prompt, a list of messages, an object, a table's row, or the BadRow that a reader met."""
+    row = Row(index, line, index + 1, embeds=reading.embeds)
     try:
         if isinstance(value, BadRow):
             raise value
-        _fill(row, value if isinstance(value, dict) else {"prompt": value}, column)
+        row.record = value if isinstance(value, dict) else {"prompt": value}
+        _fill(row, row.record, reading)
     except BadRow as problem:
         row.problem = str(problem)
     return row
@@ -70,35 +98,89 @@ def _tidy(fields: dict[str, Any]) -> dict[str, Any]:
     tidied = {}
     for key, value in fields.items():
         if value is not None:
-            plain = key.strip().lower()
+            plain = str(key).strip().lower()
             tidied[plain if plain in _KNOWN_KEYS else key] = value
     return tidied
 
 
-def _fill(row: Row, value: dict[str, Any], column: str | None) -> None:
-    outer = _tidy(value)
+def _fill(row: Row, value: dict[str, Any], reading: Reading) -> None:
+    is_table = isinstance(value, Cells)
+    outer = {name: _cell(value, name) for name in ("custom_id", "id")} if is_table else _tidy(value)
     fields = _tidy(outer["input"]) if isinstance(outer.get("input"), dict) else dict(outer)
     ids = [source.pop(key, None) for source in (outer, fields) for key in ("custom_id", "id")]
+    ids = [_cell(value, reading.id_column)] if reading.id_column else ids
     given = next((one for one in ids if one not in (None, "")), row.id)
     fits = isinstance(given, str | float) or (isinstance(given, int) and abs(given) < 2**63)
-    row.id = given if fits else str(given)
+    row.id = given if fits else as_text(given)
+    if isinstance(value, Cells) and value.problem:
+        raise BadRow(value.problem)
     _check_writable(value)
 
-    if column is not None and column in value:  # a data set's record, whose other keys are not parameters
-        fields = {"prompt": value[column], "system": fields.get("system")}
+    system = None
+    if reading.system_column:
+        system = _cell(value, reading.system_column) or _cell(fields, reading.system_column)
+    if (prompt := _chosen(value, reading)) is not MISSING:  # a data set's record: its other keys are data
+        fields = {"prompt": prompt, "system": (as_text(system) or None) if is_table else system}
     elif any(key in fields for key in _BODY_KEYS) and "prompt" not in fields and "messages" not in fields:
         fields = _routed(row, fields)
+    else:
+        fields["system"] = system
+    if row.embeds and "input" in fields:
+        fields["prompt"] = fields.pop("input")
     sampling = fields.pop("sampling_params", {})
     if not isinstance(sampling, dict):
         raise BadRow("`sampling_params` is not an object")
     prompt, messages = fields.pop("prompt", None), fields.pop("messages", None)
-    row.content = _content(prompt if messages is None else messages)
+    row.content = _texts(prompt) if row.embeds else _content(prompt if messages is None else messages)
     if fields.pop("apply_chat_template", False) or messages is not None or isinstance(row.content, list):
         row.chat = True
     row.system = fields.pop("system", None)
     if not isinstance(row.system, str | None):
         raise BadRow("`system` is not text")
     row.parameters = _parameters({**fields, **_tidy(sampling)})
+
+
+def _cell(record: dict[str, Any], name: str) -> Any:
+    value = look_up(record, name)
+    return None if value is MISSING else value
+
+
+def _chosen(record: dict[str, Any], reading: Reading) -> Any:
+    """The prompt of a record that is no job; MISSING for one that is."""
+    if reading.template:
+        try:
+            return reading.template.fill(record)
+        except LookupError as lack:
+            raise BadRow(str(lack)) from None
+    if isinstance(record, Cells):
+        names = [*reading.wanted, *([] if reading.column else ["messages", "conversations"])]
+        value = next((one for name in names if (one := look_up(record, name)) is not MISSING), None)
+        return value if isinstance(value, list) else as_text(value)
+    if reading.column:
+        return look_up(record, reading.column)
+    is_sharegpt = isinstance(record.get("conversations"), list) and not {"prompt", "messages"} & record.keys()
+    return record["conversations"] if is_sharegpt else MISSING
+
+
+def _texts(value: Any) -> str | list[Any]:
+    texts = value if isinstance(value, list) else [value]
+    if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
+        raise BadRow("it has no text to embed (--column names the key)")
+    return texts if isinstance(value, list) else str(value)
+
+
+def _from_sharegpt(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Up to the last turn that asks. What follows is the reference answer."""
+    roles = (str(turn["from"]).strip().lower() for turn in turns)
+    messages = [
+        {"role": _SHAREGPT_ROLES.get(role, role), "content": turn.get("value")}
+        for role, turn in zip(roles, turns, strict=True)
+    ]
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not any(message["role"] == "user" for message in messages):
+        raise BadRow("its conversation has no turn from `human`")
+    return messages
 
 
 def _parameters(fields: dict[str, Any]) -> dict[str, Any]:
@@ -128,8 +210,11 @@ def _number(key: str, value: Any) -> int | float:
 def _routed(row: Row, fields: dict[str, Any]) -> dict[str, Any]:
     route = next((fields[key] for key in _ROUTE_KEYS if key in fields), "/completions")
     body = next(fields[key] for key in _BODY_KEYS if key in fields)
-    if not str(route).rstrip("/").endswith("/completions"):
-        raise BadRow(f"its route is {str(route)[:80]!r}, and only chat and text completions are run")
+    row.embeds = str(route).rstrip("/").endswith("/embeddings") or (
+        row.embeds and not fields.keys() & _ROUTE_KEYS
+    )
+    if not (row.embeds or str(route).rstrip("/").endswith("/completions")):
+        raise BadRow(f"its route is {str(route)[:80]!r}, and only completions and embeddings are run")
     if not isinstance(body, dict):
         raise BadRow("its body is not an object")
     row.chat = "chat/completions" in route
@@ -144,6 +229,8 @@ def _content(value: Any) -> str | list[Any]:
             raise BadRow("its prompt is empty")
         return value
     if isinstance(value, list) and value and all(isinstance(message, dict) for message in value):
+        if all("from" in turn and "role" not in turn for turn in value):
+            return _from_sharegpt(value)
         # A chat template would print "User" as a role that the model has never seen.
         return [
             {**m, "role": m["role"].strip().lower()} if isinstance(m.get("role"), str) else m for m in value
@@ -153,7 +240,7 @@ def _content(value: Any) -> str | list[Any]:
 
 def _check_writable(value: Any) -> None:
     try:
-        orjson.dumps(value)
+        orjson.dumps(value, default=as_text)
     except TypeError as error:
         if re.search("surrogate|UTF-8", str(error)):
             raise BadRow("it holds bytes that are not text in the file's encoding") from None

@@ -1,98 +1,160 @@
-"""An input file of any accepted form."""
+"""The input of a run, in any accepted form: a file, standard input, or rows in memory."""
 
 import contextlib
+import gzip
 import hashlib
 import io
-import re
+import os
+import pickle
+import shutil
+import sys
 import tempfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from stoker.clients.client import log
 from stoker.clients.errors import ClientError
-from stoker.clients.inputs import encoding
-from stoker.clients.inputs.json_rows import parse, read_json
-from stoker.clients.inputs.lines import Values, read_text
-from stoker.clients.inputs.rows import Row, make_row
-from stoker.clients.inputs.tables import HEADER_WITHIN_LINES, find_header, read_table
-from stoker.clients.options import Format, Options
+from stoker.clients.inputs import encoding, sheets
+from stoker.clients.inputs.cells import MISSING, Cells, look_up
+from stoker.clients.inputs.lines import Values
+from stoker.clients.inputs.rows import Reading, Row, make_row
+from stoker.clients.inputs.text_file import TextFile
+from stoker.clients.options import Options
 
-_SUFFIXES: dict[str, Format] = {
-    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
-    **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
-}
+Input = str | os.PathLike[str] | Iterable[Any]
+
+MOST_NOTICES = 10
 
 
-class InputFile:
-    """A private copy of the file, so that a pipe can be read twice and an edit cannot change a run."""
+class Source:
+    """Reads a private copy, so that a pipe can be read twice and an edit cannot change a run."""
 
-    def __init__(self, path: Path, text: IO[str], digest: str, options: Options) -> None:
-        self.path = path
-        self.digest = digest  # SHA-256 of the file's bytes
-        self._text = text
-        self._column = options.column
-        self._format = options.format or _SUFFIXES.get(path.suffix.lower()) or self._sniff()
+    values: Callable[[], Values]
+
+    def __init__(self, name: str, reading: Reading) -> None:
+        self.name, self.reading = name, reading
+        self.digest = ""  # SHA-256 of the file's bytes
+        self.arrow_types: dict[str, Any] = {}  # of a Parquet file's columns
+        self._said: set[str] = set()
 
     def rows(self) -> Iterator[Row]:
         """Start again from the top."""
-        column = self._column if self._format == "json" else None
         try:
-            for index, (line, value) in enumerate(self._values()):
-                yield make_row(index, line, value, column)
+            for index, (line, value) in enumerate(self.values()):
+                if index == 0 and isinstance(value, Cells):
+                    self._check_columns(value)
+                yield make_row(index, line, value, self.reading)
         except UnicodeError as error:
-            raise ClientError(f"{self.path} is damaged or in another encoding: {error}.") from None
+            raise ClientError(f"{self.name} is damaged or in another encoding: {error}.") from None
 
-    def _rewound(self) -> IO[str]:
-        self._text.seek(0)
-        return self._text
+    def notice(self, text: str) -> None:
+        """Say it once, though the rows are read several times."""
+        if text not in self._said and len(self._said) < MOST_NOTICES:
+            self._said.add(text)
+            log.warning("%s: %s.", self.name, text)
 
-    def _values(self) -> Values:
-        if self._format != "csv":
-            return (read_json if self._format == "json" else read_text)(self._rewound())
-        if header := find_header(self._rewound(), self._column):
-            if header.names.count(header.prompt) > 1:
-                raise ClientError(f"{self.path}, line {header.line}, has two `{header.prompt}` columns.")
-            return read_table(self._rewound(), header)
-        first = next(read_text(self._rewound()), None)
-        if first is None:
-            return iter(())
-        raise ClientError(
-            f"{self.path} has no `{self._column or 'prompt'}` column in its first {HEADER_WITHIN_LINES} "
-            f"lines; it starts with {str(first[1])[:100]!r}. Name it with --column, or pass --format text."
+    def _check_columns(self, first: Cells) -> None:
+        reading = self.reading
+        needed = [([name], "--template") for name in (reading.template.fields if reading.template else ())]
+        needed = needed or [
+            ([*reading.wanted, "messages", "conversations"][: 1 if reading.column else None], "--column")
+        ]
+        needed += [([reading.id_column], "--id-column")] if reading.id_column else []
+        needed += (
+            [([reading.system_column], "--system-column")]
+            if reading.system_column not in (None, "system")
+            else []
         )
-
-    def _sniff(self) -> Format:
-        try:
-            head = self._rewound().read(4096).lstrip()
-            header = find_header(self._rewound(), self._column)
-        except UnicodeError:
-            return "text"  # reading the rows reports it
-        first = head.partition("\n")[0]
-        if re.match(r'\{\s*"[^"\n]*"\s*:|\[\s*\{|\[\s*\n\s*"', head) or (
-            first[:2] == '["' and isinstance(parse(first), list)
-        ):
-            return "json"
-        # Excel's "Unicode Text" is a table in a .txt file.
-        starts = header and re.search(rf'(?i)(^|[,;|\t]) *"?{re.escape(header.prompt)}"? *($|[,;|\t])', first)
-        plain_names = header and all(len(name) <= 30 and name.count("_") < 3 for name in header.names)
-        return "csv" if self._column or (starts and plain_names) else "text"
+        for names, flag in needed:
+            roots = (
+                root for name in map(str, names) for root in (name, name.partition(".")[0].partition("[")[0])
+            )
+            if all(look_up(first, root) is MISSING for root in roots):
+                has = ", ".join(first)[:300]
+                raise ClientError(f"{self.name} has no `{names[0]}` column (see {flag}). It has: {has}.")
 
 
 @contextlib.contextmanager
-def open_source(path: Path, options: Options) -> Iterator[InputFile]:
-    digest = hashlib.sha256()
-    with tempfile.TemporaryFile() as copy:
+def open_source(given: Input, options: Options, *, as_released: bool = False) -> Iterator[Source]:
+    """`as_released` guesses the form of a .txt file as the first release did, for its results."""
+    with contextlib.ExitStack() as stack:
+        copy: IO[bytes] = stack.enter_context(tempfile.TemporaryFile())
+        if not isinstance(given, str | os.PathLike):
+            yield _of_memory(given, copy, options.reading())
+            return
+        path = Path(given)
+        source = Source("Standard input" if str(given) == "-" else str(path), options.reading())
         try:
-            with path.open("rb") as original:
-                while block := original.read(1 << 16):
-                    digest.update(block)
-                    copy.write(block)
+            with contextlib.nullcontext(sys.stdin.buffer) if str(given) == "-" else path.open("rb") as file:
+                shutil.copyfileobj(file, copy)
         except OSError as error:
             raise ClientError(f"Cannot read {path}: {error.strerror}.") from None
-        name = options.encoding or encoding.detect(copy, str(path))
-        if name == encoding.WESTERN and not options.encoding:
-            log.warning("%s is not UTF-8, and is read as Windows-1252; --encoding names another.", path)
+        source.digest = _digest(copy)
+        if _starts_with(copy, b"\x1f\x8b"):
+            copy = _unpacked(copy, stack.enter_context(tempfile.TemporaryFile()), source.name)
+        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+        if _starts_with(copy, b"PK\x03\x04"):
+            source.values = lambda: sheets.read_workbook(
+                copy, source.name, source.reading.wanted, source.notice
+            )
+        elif _starts_with(copy, b"PAR1\x15") or (_starts_with(copy, b"PAR1") and suffix == ".parquet"):
+            source.values = lambda: sheets.read_parquet(copy, source.name)
+            source.arrow_types = {
+                one.name: one.type for one in sheets.parquet_file(copy, source.name).schema_arrow
+            }
+        else:
+            name = options.encoding or encoding.detect(copy, source.name)
+            if name == encoding.WESTERN and not options.encoding:
+                log.warning("%s is not UTF-8, and is read as Windows-1252; --encoding names another.", path)
+            copy.seek(0)
+            text = stack.enter_context(io.TextIOWrapper(copy, name, errors="surrogateescape"))
+            file_of_text = TextFile(text, source.name, suffix, source.reading, source.notice)
+            form = options.format or file_of_text.form(as_released)
+            source.values = lambda: file_of_text.values(form)
+        yield source
+
+
+def _of_memory(rows: Iterable[Any], copy: IO[bytes], reading: Reading) -> Source:
+    if isinstance(rows, dict | bytes) or not isinstance(rows, Iterable):
+        raise ClientError(
+            "The input must be a file's name, a list or other iterable of rows, or a DataFrame."
+        )
+    count = 0
+    for count, row in enumerate(sheets.frame_rows(rows) if sheets.is_frame(rows) else rows, 1):
+        try:
+            pickle.dump(row, copy)
+        except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
+            raise ClientError(f"Row {count} of the input is not plain data: {error}.") from None
+
+    def values() -> Values:
         copy.seek(0)
-        with io.TextIOWrapper(copy, name, errors="surrogateescape") as text:
-            yield InputFile(path, text, digest.hexdigest(), options)
+        return ((line, pickle.load(copy)) for line in range(1, count + 1))
+
+    source = Source("The input", reading)
+    source.values, source.digest = values, _digest(copy)
+    return source
+
+
+def _digest(file: IO[bytes]) -> str:
+    digest = hashlib.sha256()
+    file.seek(0)
+    while block := file.read(1 << 16):
+        digest.update(block)
+    return digest.hexdigest()
+
+
+def _starts_with(file: IO[bytes], mark: bytes) -> bool:
+    file.seek(0)
+    return file.read(len(mark)) == mark
+
+
+def _unpacked(packed: IO[bytes], plain: IO[bytes], name: str) -> IO[bytes]:
+    packed.seek(0)
+    try:
+        with gzip.GzipFile(fileobj=packed, mode="rb") as file:
+            shutil.copyfileobj(file, plain)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ClientError(f"{name} is damaged or cut short: {error}.") from None
+    return plain

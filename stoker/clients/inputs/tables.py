@@ -3,16 +3,18 @@
 import csv
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from typing import IO
+from itertools import chain, groupby, islice, zip_longest
+from typing import IO, Any
 
+from stoker.clients.inputs.cells import Cells, as_text, distinct, plain_name
 from stoker.clients.inputs.lines import FENCE, Values, numbered
 from stoker.clients.inputs.rows import MAX_ROW_CHARS, TOO_LONG, BadRow
 
 HEADER_WITHIN_LINES = 30
 
+Notice = Callable[[str], None]
 _Line = tuple[int, str | BadRow]
 
 
@@ -20,58 +22,87 @@ _Line = tuple[int, str | BadRow]
 class Header:
     line: int
     separator: str
-    names: list[str]
-    prompt: str
+    cells: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        return [plain_name(cell) for cell in self.cells]
 
     @property
     def alone(self) -> bool:
-        return len(self.names) == 1
+        return len(self.cells) == 1
 
 
-def _name(cell: str) -> str:
-    return re.sub(r"[\s_-]+", "_", cell.strip().casefold())
-
-
-def find_header(text: IO[str], column: str | None) -> Header | None:
-    """The first line that names the prompt column. A title, or Excel's `sep=` line, may come before it."""
-    wanted = [_name(column)] if column else ["prompt", "prompts"]
-    found: list[Header] = []
-    for number, line in islice(numbered(text), HEADER_WITHIN_LINES):
-        if isinstance(line, BadRow) or len(line) > 100_000 or not line.strip():
-            continue
-        for separator in ",\t;|":
-            cells = next(csv.reader([line.replace("\0", "")], delimiter=separator, skipinitialspace=True))
-            names = [_name(cell) for cell in cells]
-            found += [Header(number, separator, names, name) for name in wanted if name in names]
+def best_header(lines: Iterable[Header], wanted: Sequence[str]) -> Header | None:
+    """The first line that names the most wanted column. A title or Excel's `sep=` may come before it."""
+    names, found = [plain_name(name) for name in wanted], list[tuple[int, int, int, Header]]()
+    filled = (header for header in lines if any(map(str.strip, header.cells)))
+    for _, readings in groupby(filled, lambda header: header.line):
+        had_one = bool(found)
+        for header in readings:
+            ranks = (rank for rank, name in enumerate(names) if name in header.names)
+            found += [(rank, header.line, -len(header.cells), header) for rank in ranks]
         # "Prompts" on its own may be a title, so look one line further for a better header.
-        if found and (found[0].line < number or found[0].prompt == wanted[0]):
+        if had_one or any(rank == 0 for rank, *_ in found):
             break
-    return min(found, key=lambda h: (wanted.index(h.prompt), h.line, -len(h.names)), default=None)
+    return min(found, key=lambda one: one[:3])[3] if found else None
 
 
-def read_table(text: IO[str], header: Header) -> Values:
+def find_header(text: IO[str], wanted: Sequence[str], separators: str = ",\t;|") -> Header | None:
+    def headers() -> Iterator[Header]:
+        for number, line in islice(numbered(text), HEADER_WITHIN_LINES):
+            if not isinstance(line, BadRow) and len(line) <= 100_000:
+                for separator in separators:
+                    cells = csv.reader([line.replace("\0", "")], delimiter=separator, skipinitialspace=True)
+                    yield Header(number, separator, next(cells))
+
+    return best_header(headers(), wanted)
+
+
+def read_table(text: IO[str], header: Header, notice: Notice) -> Values:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-    for number, cells in _records(islice(numbered(text), header.line, None), header):
-        if isinstance(cells, BadRow):
-            yield number, cells
-            continue
-        cells = [cell.strip() for cell in cells]
-        if not any(cells) or FENCE.fullmatch("".join(cells)):
-            continue
-        if not header.alone and list(map(_name, cells)) == header.names:  # two files were joined here
-            continue
-        if any(cells[len(header.names) :]):
-            count = f"it has {len(cells)} cells and the header has {len(header.names)}"
-            yield number, BadRow(f"{count}: put quotes around a cell that holds {header.separator!r}")
-            continue
-        named = dict(zip(header.names, cells, strict=False))
-        given = {
-            name: named.get(name) or None for name in ("id", "custom_id", "system") if name != header.prompt
-        }
-        yield number, {**given, "prompt": named.get(header.prompt, "")}
+    lines = numbered(text)
+    above = [
+        (number, [str(line).strip(f"{header.separator} \n")]) for number, line in islice(lines, header.line)
+    ]
+    return as_cells(chain(above, _records(lines, header, notice)), header, notice)
 
 
-def _records(lines: Iterator[_Line], header: Header) -> Iterator[tuple[int, list[str] | BadRow]]:
+def as_cells(rows: Iterable[tuple[int, Sequence[Any] | BadRow]], header: Header, notice: Notice) -> Values:
+    """The rows below the header, by their columns' names. `rows` starts at the top of the file."""
+    names, columns = header.names, distinct(cell.strip() for cell in header.cells)
+    for number, given in rows:
+        if isinstance(given, BadRow):
+            yield number, given
+            continue
+        cells = [cell.strip() if isinstance(cell, str) else cell for cell in given]
+        text = "".join(map(as_text, cells))
+        if not text or FENCE.fullmatch(text) or number == header.line:
+            continue
+        if number < header.line:
+            if not text.startswith("sep="):
+                notice(f"line {header.line} is taken for the header, and what stands above it is passed over")
+            continue
+        if not header.alone and plain_name(cells[0]) == names[0] and [*map(plain_name, cells)] == names:
+            notice(f"line {number} repeats the header, and is passed over")
+            continue
+        row = Cells(zip_longest(columns, cells[: len(columns)]))
+        for place in (place for place, name in enumerate(names) if not name):
+            if row[columns[place]] in (None, ""):  # the trailing separator that some programs write
+                del row[columns[place]]
+        if extra := [
+            (place, cell) for place, cell in enumerate(cells, 1) if place > len(columns) and as_text(cell)
+        ]:
+            row.update((f"column_{place}", cell) for place, cell in extra)
+            if header.separator:
+                count = f"it has {len(cells)} cells and the header has {len(columns)}"
+                row.problem = f"{count}: put quotes around a cell that holds {header.separator!r}"
+        yield number, row
+
+
+def _records(
+    lines: Iterator[_Line], header: Header, notice: Notice
+) -> Iterator[tuple[int, list[str] | BadRow]]:
     """A quote that is never closed spoils its own line: the lines it swallowed are read again."""
     unread: deque[_Line] = deque()
     taken: list[_Line] = []
@@ -97,6 +128,13 @@ def _records(lines: Iterator[_Line], header: Header) -> Iterator[tuple[int, list
         if cells is None:
             return
         number, line = taken[0]
+        needed = len(header.cells) - 1
+        looks_like_rows = all(str(one).count(header.separator) >= needed for _, one in taken)
+        if len(taken) > 1 and looks_like_rows and (needed or header.separator == "\t"):
+            notice(
+                f"lines {number} to {taken[-1][0]} are read as one row, because a quote opens on the first "
+                "and closes on the last. If they are several, quote each such cell and double its own"
+            )
         # With one column there is nothing to separate, and people leave their commas unquoted.
         typed = header.alone and len(cells) > 1 and len(taken) == 1
         yield number, [str(line)] if typed else cells

@@ -12,17 +12,28 @@ from tests.support.fake_engine import FakeEngine
 
 
 def prompt_of(body):
+    if "input" in body:
+        return body["input"]
     return body["prompt"] if "prompt" in body else body["messages"][-1]["content"]
 
 
 def answer(body, finish="stop"):
     """A reply that names its prompt, so that a mixed-up row shows."""
+    if "input" in body:
+        texts = [body["input"]] if isinstance(body["input"], str) else body["input"]
+        data = [{"index": index, "embedding": [len(text), 0.5]} for index, text in enumerate(texts)]
+        return {"data": data[::-1], "usage": {"prompt_tokens": len(texts)}}
     choices = []
     for index in range(body.get("n", 1)):
         text = f"re: {prompt_of(body)}" + "!" * index
         said = {"message": {"content": text}} if "messages" in body else {"text": text}
         choices.append({"index": index, "finish_reason": finish, **said})
     return {"choices": choices, "usage": {"prompt_tokens": 3, "completion_tokens": 2}}
+
+
+def saying(text, finish="stop", **more):
+    choice = {"message": {"content": text, **more}, "finish_reason": finish}
+    return web.json_response({"choices": [choice], "usage": {"prompt_tokens": 3, "completion_tokens": 2}})
 
 
 def refusal(status, message, headers=None, **fields):
@@ -41,6 +52,9 @@ class Scripted(FakeEngine):
         self.bodies, self.headers = [], []
         self.script = lambda body, request: None
         self.listed = ["paced"]
+
+    async def embeddings(self, request):
+        return await self.generate(request)
 
     async def models(self, request):
         self.other_calls.append(request.path)
@@ -97,7 +111,7 @@ class MockQueue:
             return {"status": "CANCELLED"}
         if body is None:
             return {"status": "COMPLETED", "output": [{"data": [{"id": "queued"}, {"id": "second"}]}]}
-        if prompt_of(body) in self.held:
+        if str(prompt_of(body)) in self.held:
             return {"status": "IN_QUEUE"}
         return self.script(body) or {"status": "COMPLETED", "delayTime": 40, "output": [answer(body)]}
 
@@ -197,7 +211,7 @@ async def stoker(*args, **options):
         await process.wait()
 
 
-async def run_stoker(*args):
-    async with stoker(*args) as process:
-        out, err = await process.communicate()
+async def run_stoker(*args, stdin=b""):
+    async with stoker(*args, stdin=asyncio.subprocess.PIPE) as process:
+        out, err = await process.communicate(stdin)
     return process.returncode, out.decode(), err.decode()

@@ -57,8 +57,11 @@ async def test_the_command_sends_its_flags_and_sums_up(server):
         "--system Brief --n 2 --max-tokens 9 --temperature 0 --stop a --stop b --api-key k --concurrency 1"
     )
     code, out, err = await run_stoker(*command(server.url, *flags.split(), "--extra-body", '{"top_k": 3}'))
-    assert (code, out) == (1, "3 rows: 2 answered, 1 failed, 1 cut by length.\n")
-    assert err.startswith("in.txt, line 2: ") and err.count("\n") == 1
+    spent, counted = out.splitlines()
+    assert (code, counted) == (1, "3 rows: 2 answered, 1 failed, 1 cut by length.")
+    assert spent.startswith("This run: 6 tokens in, 4 out, ")
+    guess, failure = err.splitlines()
+    assert "is read as JSON" in guess and failure.startswith("in.txt, line 2: ")
     messages = [{"role": "system", "content": "Brief"}, {"role": "user", "content": "a"}]
     sampling = {"n": 2, "max_tokens": 9, "temperature": 0, "stop": ["a", "b"], "top_k": 3}
     assert server.bodies[0] == {"model": "paced", "messages": messages, **sampling}
@@ -226,7 +229,7 @@ async def test_an_overflowing_job_is_sent_again_with_what_fits(queue):
 )
 async def test_results_of_another_run_are_left_alone(server, change, cause):
     prompts_file(2)
-    prompts_file(3, "other.txt")
+    Path("other.txt").write_text("q0\nq1")
     server.script = lambda body, _: refusal(400, "no") if body["prompt"] == "p1" else None
     await batch(server.url, model="mine")
     before = OUT.read_bytes()

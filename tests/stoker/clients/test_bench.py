@@ -68,8 +68,9 @@ def test_the_lightest_level_that_is_nearly_the_fastest_is_recommended():
             (64, 700, 900, 0),
         ]
     ]
-    chosen = [advice.recommend(levels, limit) for limit in (10, 50, 500, 1000)]
+    chosen = [advice.recommend(levels, {"ttft_ms": limit}) for limit in (10, 50, 500, 1000)]
     assert [c and c["concurrency"] for c in chosen] == [None, 1, 8, 64]
+    assert [c["still_rising"] for c in chosen[1:]] == [False, False, True]
 
 
 @pytest.mark.parametrize(("most", "warned"), [(8, False), (5, True)])

@@ -113,7 +113,7 @@ def test_a_row_wins_over_the_options():
         ('{"prompt": " "}', "empty"),
         ('{"prompt": "x", "temperature": "n/a"}', "not a number"),
         ('{"prompt": "x", "n": 0}', "`n`"),
-        ('{"url": "/v1/embeddings", "body": {"input": "x"}}', "/v1/embeddings"),
+        ('{"url": "/v1/rerank", "body": {"query": "x"}}', "/v1/rerank"),
         ('{"prompt": "\\ud800"}', "not text"),
         pytest.param("[" * 100_000, "too deep", id="deep"),
         pytest.param('{"prompt": "x", "a": ' + "[" * 300 + "]" * 300 + "}", "deep", id="nested"),
@@ -186,5 +186,5 @@ def test_what_the_csv_module_writes_is_read_back(prompts, separator):
     csv.writer(text, delimiter=separator, lineterminator="\n").writerows(
         [["prompt", "x"], *zip(prompts, prompts, strict=True)]
     )
-    header = find_header(io.StringIO(text.getvalue()), None)
-    assert [value["prompt"] for _, value in read_table(io.StringIO(text.getvalue()), header)] == prompts
+    header = find_header(io.StringIO(text.getvalue()), ["prompt"])
+    assert [value["prompt"] for _, value in read_table(io.StringIO(text.getvalue()), header, str)] == prompts

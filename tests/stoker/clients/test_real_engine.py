@@ -1,16 +1,33 @@
 """Every dialect, end to end on real llama.cpp."""
 
 import contextlib
+import csv
+import json
+import os
+import re
+import sys
 import urllib.request
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from stoker.clients import RequestFailed, VLLMRequestGenerator, run_batch, run_bench
+from stoker.clients import (
+    RequestFailed,
+    VLLMRequestGenerator,
+    aanswer_rows,
+    answer_rows,
+    arun_bench,
+    format_report,
+    run_batch,
+    run_bench,
+)
 from tests.stoker.clients.servers import results
 from tests.stoker.devqueue.process import wait_for
+from tests.support import models
 from tests.support.net import free_port
-from tests.support.worker import STOKER, Child
+from tests.support.serving import program
+from tests.support.worker import ROOT, STOKER, Child, run
 
 KEY = "test-key"
 FRANCE, LETTERS = "The capital of France is", "a b c d e f"
@@ -106,3 +123,41 @@ def test_chat_and_a_context_overflow(endpoint):
     with pytest.raises(RequestFailed, match="context") as failed:
         generate("word " * 1100)
     assert failed.value.status == 400
+
+
+async def test_the_labelling_recipe_in_the_docs(llama_url, tmp_path):
+    page = (ROOT / "docs/batch.md").read_text().partition("## Labelling a table")[2]
+    recipe = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].replace("http://localhost:8000", llama_url)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = await run(["sh", "-ec", recipe], {"PATH": path})
+    assert done.returncode == 0, done.stderr
+    assert "3 rows: 3 answered" in done.stdout and "(2 kept from an earlier run)" in done.stdout
+    with open("labelled.csv", encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    assert list(rows[0]) == ["title", "body", "mood", "would_return", "answer", "finish_reason", "error"]
+    assert len(rows) == 3 and all(row["mood"] == json.loads(row["answer"])["mood"] for row in rows)
+
+
+def test_choices_on_the_queue(dev_url):
+    options = {"choices": ["Paris", "Rome"], "api_key": KEY, "temperature": 0, "max_tokens": 40}
+    (row,) = answer_rows(["What is the capital of France?"], f"{dev_url}/v2/dev", **options)
+    assert (row["answer"], row["error"]) == ("Paris", None)
+
+
+async def test_embeddings_by_batch_and_bench():
+    texts = ["The cat sleeps.", "Interest rates rose.", "A kitten naps.", "word " * 900]
+    async with program({"MODEL_NAME": models.EMBEDDING_MODEL}) as server:
+        *rows, long = await aanswer_rows(texts, f"{server.url}/v1/embeddings")
+        report = await arun_bench(
+            server.url, embed=True, batch_size=2, concurrency=2, requests=4, input_tokens=8
+        )
+    cat, rates, kitten = (np.array(row["embedding"]) for row in rows)
+    assert cat @ kitten > cat @ rates + 0.3 and "maximum context length" in long["error"]
+    assert report["levels"][0]["completed"] == 4 and report["levels"][0]["input_tokens"] >= 64
+
+
+def test_bench_sees_a_shared_prefix_in_the_servers_cache(llama_url):
+    options = {"shared_prefix_tokens": 60, "input_tokens": 6, "output_tokens": 2, "ignore_eos": True}
+    report = run_bench(llama_url, concurrency=1, requests=3, **options)
+    assert re.search(r"reports as cached: [89]\d% at 1", format_report(report))
+    assert "another --seed" not in format_report(report)

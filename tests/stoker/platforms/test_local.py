@@ -11,10 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+from stoker.platforms import local
 from tests.support import models
 from tests.support.fake_engine import words
 from tests.support.net import free_port, until
 from tests.support.worker import FAKE_ENGINE, HANDLER, ROOT, STOKER, alive, queue_worker, run
+from utils.errors import InvalidRequest
 
 SHORT = '{"input": {"prompt": "Hé", "max_tokens": 2}}'
 
@@ -64,7 +66,7 @@ async def test_a_failed_job_exits_1_with_the_error_as_runpod_shows_it(fake):
     ("arguments", "stdin", "env", "said"),
     [
         (["missing.json"], None, {}, "missing.json"),
-        (["-"], '{"input": \n{"prompt": "a",}}', {}, "line 2"),
+        (["-"], '{"input": \n{"prompt" "a"}}', {}, "line 2"),
         (["-"], "[]", {}, "one object"),
         (["-"], "[" * 100_000, {}, "nested"),
         (["-"], " " * 20_000_001, {}, "20,000,000"),
@@ -123,3 +125,10 @@ async def test_the_system_prompt_example_in_the_docs_runs_locally_and_under_the_
             (await worker.run({"openai_route": "/v1/chat/completions", "openai_input": question})).output
         )
     assert all("Ada" in output[0]["choices"][0]["message"]["content"] for output in outputs), outputs
+
+
+def test_a_job_with_comments_and_trailing_commas_is_read_as_batch_reads_it():
+    typed = '// mine\n{"input": {"prompt": "a // b", # short\n "stop": ["."],},}\n'
+    assert local.parse_job(typed, "job.json")["input"] == {"prompt": "a // b", "stop": ["."]}
+    with pytest.raises(InvalidRequest, match="is not JSON"):
+        local.parse_job(typed * 2, "job.json")

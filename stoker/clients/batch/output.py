@@ -1,0 +1,119 @@
+"""Where a run's results go. A table is written from a results file that lies beside it."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from stoker.clients.batch import writers
+from stoker.clients.batch.joining import Joined
+from stoker.clients.batch.results import stamped_lines
+from stoker.clients.client import log
+from stoker.clients.errors import ClientError
+from stoker.clients.extras import require
+from stoker.clients.files import check_writable, replacing
+
+_LIBRARIES = {".xlsx": "openpyxl", ".parquet": "pyarrow"}
+_NOT_WRITTEN = (".gz", ".zip", ".xls", ".ods")
+
+
+class Output:
+    def __init__(
+        self, path: Path | None, results: Path, writer: writers.Writer | None, is_stdout: bool
+    ) -> None:
+        self.path, self.results, self.writer, self._is_stdout = path, results, writer, is_stdout
+
+    @property
+    def is_of_first_release(self) -> bool:
+        """Whether it has lines that know their rows only by number."""
+        files = (self.results, self.results.with_name(f"{self.results.name}.jobs"))
+        lines = (line for file in files for _, line in stamped_lines(file))
+        return any("request" not in line["batch"] and "error" not in line for line in lines)
+
+    def check_size(self, rows: int) -> None:
+        if self.writer is writers.write_xlsx and rows > writers.XLSX_ROWS:
+            raise ClientError(f"An XLSX file holds at most {writers.XLSX_ROWS:,} rows: write CSV or Parquet.")
+
+    def set_edits_aside(self) -> None:
+        """A table that was saved after its results may hold someone's corrections."""
+        if not (self.writer and self.path and self.path.exists() and self.results.exists()):
+            return
+        if self.path.stat().st_mtime_ns > self.results.stat().st_mtime_ns:
+            names = (self.path.with_stem(f"{self.path.stem}.edited-{count}") for count in itertools.count(1))
+            kept = shutil.copy2(self.path, next(name for name in names if not name.exists()))
+            log.warning("%s was changed after the last run, and is kept as %s.", self.path, kept)
+
+    def write(self, joined: Joined) -> None:
+        if self.writer and self.path:
+            with replacing(self.path) as file:
+                self.writer(joined, file)
+            os.utime(self.results, ns=(self.path.stat().st_mtime_ns,) * 2)
+        elif self.writer:
+            self.writer(joined, sys.stdout.buffer)
+            self._is_stdout = False
+
+    def print_results(self) -> None:
+        """Standard output cannot be resumed, so it gets what there is, however the run ended."""
+        if self._is_stdout and self.results.exists():
+            with self.results.open("rb") as file:
+                shutil.copyfileobj(file, sys.stdout.buffer)
+        sys.stdout.flush()
+
+
+@contextlib.contextmanager
+def open_output(given: str | os.PathLike[str] | None, openai_batch: bool) -> Iterator[Output]:
+    """With `-` or None, the results last only as long as the block."""
+    writer: writers.Writer | None = writers.write_openai_batch if openai_batch and given is not None else None
+    if given is None or str(given) == "-":
+        with tempfile.TemporaryDirectory() as folder:
+            output = Output(None, Path(folder, "results.jsonl"), writer, given is not None)
+            try:
+                yield output
+            finally:
+                output.print_results()
+        return
+    check_writable(path := Path(given))
+    suffix, beside = path.suffix.lower(), path.with_name(f"{path.name}.results")
+    if openai_batch and suffix in writers.BY_SUFFIX:
+        raise ClientError(f"--openai-batch writes JSON Lines, and {path} has a table's extension.")
+    if openai_batch or beside.exists() or not _holds_results(path):
+        if suffix in _NOT_WRITTEN:
+            raise ClientError(f"Cannot write {path}: end its name in .jsonl, {', '.join(writers.BY_SUFFIX)}.")
+        writer = writer or writers.BY_SUFFIX.get(suffix)
+    if writer and suffix in _LIBRARIES:
+        require(_LIBRARIES[suffix], f"Writing {path}")
+    if writer and not beside.exists() and path.exists() and path.stat().st_size:
+        raise ClientError(
+            f"{path} exists, with no {beside.name} beside it: choose another --output, or delete it."
+        )
+    with _locked(path):
+        yield Output(path, beside if writer else path, writer, False)
+
+
+def _holds_results(path: Path) -> bool:
+    """The first release wrote a results file under any name."""
+    with contextlib.suppress(ClientError):
+        return path.with_name(f"{path.name}.jobs").exists() or any(stamped_lines(path))
+    return False
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    from filelock import FileLock, Timeout
+
+    real = path.resolve()
+    lock = FileLock(real.with_name(f".{real.name}.lock"), blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise ClientError(f"Another `stoker batch` is writing {path}.") from None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(lock.lock_file)
+        lock.release()

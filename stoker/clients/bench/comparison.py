@@ -1,0 +1,60 @@
+"""Two reports side by side, at the loads that both ran."""
+
+from collections.abc import Iterator
+
+from stoker.clients.bench.advice import label
+from stoker.clients.bench.metrics import Record
+from stoker.clients.bench.table import TIMES, aligned, money, number
+from stoker.clients.errors import ClientError
+
+_RATES = {
+    "requests_per_s": "Requests a second",
+    "goodput_per_s": "Goodput",
+    "output_tokens_per_s": "Output tokens a second",
+    "total_tokens_per_s": "All tokens a second",
+    "cost_per_million_output_tokens": "Cost of a million output tokens",
+}
+# The options that change what is measured, and the value of each in a report that lacks it.
+_WORKLOAD = dict.fromkeys(("input_tokens", "output_tokens", "prompts", "chat", "ignore_eos", "extra_body"))
+_WORKLOAD |= {"shared_prefix_tokens": 0, "prefixes": 1, "length_spread": 0, "embed": False, "batch_size": 1}
+_WORKLOAD |= dict.fromkeys(("max_ttft_ms", "max_tpot_ms", "best_of", "logprobs"))
+
+
+def compare_reports(before: Record, after: Record) -> str:
+    """The text that `stoker bench --compare` prints, for two results of `load_report`."""
+    try:
+        return "\n\n".join("\n".join(block) for block in _blocks(before, after) if block)
+    except (LookupError, TypeError, AttributeError) as error:
+        raise ClientError(f"One of the reports is damaged ({type(error).__name__}: {error}).") from None
+
+
+def _blocks(before: Record, after: Record) -> Iterator[list[str]]:
+    old, new = ({label(level): level for level in report["levels"]} for report in (before, after))
+    if not (common := [name for name in old if name in new]):
+        raise ClientError(
+            f"The reports share no level: one ran {', '.join(old)}, and the other {', '.join(new)}."
+        )
+    yield [
+        "".join(filter(str.isprintable, f"{side}: {report['model']} at {report['url']}, {report['started']}"))
+        for side, report in (("A", before), ("B", after))
+    ]
+    for name in common:
+        yield aligned([[name.capitalize(), "A", "B", "B / A"], *_figures(old[name], new[name])])
+    notes = [f"Only {'A' if name in old else 'B'} ran {name}." for name in (old | new) if name not in common]
+    for option, usual in _WORKLOAD.items():
+        one, other = (report["options"].get(option, usual) for report in (before, after))
+        if one != other:
+            notes.append(f"Warning: --{option.replace('_', '-')} differs, {one!r} against {other!r}.")
+    yield notes
+
+
+def _figures(old: Record, new: Record) -> Iterator[list[str]]:
+    pairs = {title: [level.get(name) for level in (old, new)] for name, title in _RATES.items()}
+    for name, title in TIMES.items():
+        for statistic in ("p50", "p90"):
+            pairs[f"{title}, {statistic} ms"] = [(level[name] or {}).get(statistic) for level in (old, new)]
+    for title, (one, other) in pairs.items():
+        if one or other:
+            show = money if title.startswith("Cost") else number
+            yield [title, show(one), show(other), f"{other / one:.2f}" if one and other is not None else "-"]
+    yield ["Failed", str(old["failed"]), str(new["failed"]), ""]

@@ -1,0 +1,41 @@
+"""A prompt with `{column}` in the places of a row's values."""
+
+import re
+from typing import Any
+
+from stoker.clients.inputs.cells import MISSING, as_text, look_up
+
+_PIECE = re.compile(r"""\{\{|\}\}|\{\s*([^{}"'\s][^{}"\n]*?)\s*\}""")
+
+
+class Template:
+    """`{{` and `}}` stand for one brace. Braces around quoted text, as in an example of JSON, are text."""
+
+    def __init__(self, source: str) -> None:
+        self._texts, self.fields = [""], list[str]()  # there is a text before and after each field
+        at = doubled = 0
+        while piece := _PIECE.search(source, at):
+            self._texts[-1] += source[at : piece.start()]
+            at = piece.end()
+            if piece[1]:
+                self.fields.append(piece[1])
+                self._texts.append("")
+            elif piece[0] == "{{" or doubled:
+                self._texts[-1] += piece[0][0]
+                doubled += 1 if piece[0] == "{{" else -1
+            else:
+                self._texts[-1] += piece[0]
+        self._texts[-1] += source[at:]
+        if not self.fields:
+            raise ValueError("it names no column; write one in single braces, such as {title}")
+
+    def fill(self, record: Any) -> str:
+        """In one pass, so that braces in the data stay text. Raises LookupError, which says what is wrong."""
+        values = [look_up(record, name) for name in self.fields]
+        for name, value in zip(self.fields, values, strict=True):
+            if value is MISSING:
+                raise LookupError(f"it has no `{name}`, which --template names")
+        texts = [*map(as_text, values), ""]
+        if not any(map(str.strip, texts)):
+            raise LookupError("all that --template takes from it is empty")
+        return "".join(before + text for before, text in zip(self._texts, texts, strict=True))

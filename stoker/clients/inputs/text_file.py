@@ -1,0 +1,86 @@
+"""Whether a file of text holds JSON, a table or a prompt on each line, and its values as that."""
+
+import re
+from typing import IO
+
+from stoker.clients.errors import ClientError
+from stoker.clients.inputs.cells import plain_name
+from stoker.clients.inputs.json_rows import parse, read_json
+from stoker.clients.inputs.lines import Values, read_text
+from stoker.clients.inputs.rows import Reading
+from stoker.clients.inputs.tables import HEADER_WITHIN_LINES, Header, Notice, find_header, read_table
+from stoker.clients.options import Format
+
+_SUFFIXES: dict[str, Format] = {
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
+}
+
+
+class TextFile:
+    def __init__(self, text: IO[str], name: str, suffix: str, reading: Reading, notice: Notice) -> None:
+        self._text, self._name, self._suffix, self._reading, self._notice = (
+            text,
+            name,
+            suffix,
+            reading,
+            notice,
+        )
+
+    def form(self, as_released: bool) -> Format:
+        """By the extension. Where that leaves a doubt, by the first lines, and the guess is announced."""
+        if known := _SUFFIXES.get(self._suffix):
+            return known
+        try:
+            head, header = self._rewound().read(4096).lstrip(), self._header()
+        except UnicodeError:
+            return "text"  # reading the rows reports it
+        first = head.partition("\n")[0]
+        if re.match(r'\{\s*"[^"\n]*"\s*:|\[\s*\{|\[\s*\n\s*"', head) or (
+            first[:2] == '["' and isinstance(parse(first), list)
+        ):
+            self._notice("it is read as JSON; --format text takes each line for a prompt")
+            return "json"
+        template = self._reading.template
+        if self._reading.column or (template and {*map(plain_name, template.fields)} != {"prompt"}):
+            return "csv"
+        if not (header and self._is_first_and_plain(header, first)):
+            return "text"
+        # Excel's "Unicode Text" is a table with tabs in a .txt file.
+        if self._suffix == ".txt" and not as_released and header.separator != "\t":
+            self._notice("its first line looks like a header, but is taken for a prompt; see --format csv")
+            return "text"
+        self._notice("it is read as a table with a header; --format text takes each line for a prompt")
+        return "csv"
+
+    def values(self, form: Format) -> Values:
+        if form != "csv":
+            return (read_json if form == "json" else read_text)(self._rewound())
+        if header := self._header():
+            named = next(name for name in map(plain_name, self._reading.wanted) if name in header.names)
+            if header.names.count(named) > 1:
+                raise ClientError(f"{self._name}, line {header.line}, has two `{named}` columns.")
+            return read_table(self._rewound(), header, self._notice)
+        first = next(read_text(self._rewound()), None)
+        if first is None:
+            return iter(())
+        advice = (
+            "See --template." if self._reading.template else "Name it with --column, or pass --format text."
+        )
+        raise ClientError(
+            f"{self._name} has no `{self._reading.wanted[0]}` column in its first {HEADER_WITHIN_LINES} "
+            f"lines; it starts with {str(first[1])[:100]!r}. {advice}"
+        )
+
+    def _rewound(self) -> IO[str]:
+        self._text.seek(0)
+        return self._text
+
+    def _header(self) -> Header | None:
+        separators = "\t,;|" if self._suffix in (".tsv", ".tab") else ",\t;|"
+        return find_header(self._rewound(), self._reading.wanted, separators)
+
+    def _is_first_and_plain(self, header: Header, first: str) -> bool:
+        names = "|".join(map(re.escape, self._reading.wanted))
+        is_first = re.search(rf'(?i)(^|[,;|\t]) *"?({names})"? *($|[,;|\t])', first)
+        return bool(is_first) and all(len(name) <= 30 and name.count("_") < 3 for name in header.names)
