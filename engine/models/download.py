@@ -8,6 +8,7 @@ beside that says how far each piece has come.
 import contextlib
 import functools
 import hashlib
+import math
 import os
 import re
 import threading
@@ -38,6 +39,7 @@ _BLOCK_BYTES = 4 << 20
 _SAVE_EVERY_S = 0.25
 _MAX_PAUSE_S = 60
 _WORTH_DOUBLING = 1.4
+_FEWEST_CONNECTIONS = 4
 
 T = TypeVar("T")
 
@@ -139,29 +141,40 @@ def _is_there(item: Download) -> bool:
 
 
 class _Connections(ThreadPoolExecutor):
-    """Doubles the transfers that run at once for as long as that pays. A CDN caps each one's speed."""
+    """Doubles the transfers that run at once while that pays, and halves them if the server objects."""
 
     def __init__(self, bytes_done: int) -> None:
         super().__init__(MOST_CONNECTIONS)
-        self._free, self._allowed = threading.Semaphore(CONNECTIONS), CONNECTIONS
-        self._looked = time.monotonic(), bytes_done
+        self._allowed, self._running, self._turns = CONNECTIONS, 0, threading.Condition()
+        self._looked = time.monotonic(), bytes_done  # when, and the bytes done by then
         self._rate_before = 0.0  # bytes a second, with half as many
 
-    def transfer(self, fetch: Callable[[], None]) -> Future[None]:
-        def in_turn() -> None:
-            with self._free:
-                fetch()
-
-        return self.submit(in_turn)
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """For one request."""
+        with self._turns:
+            self._turns.wait_for(lambda: self._running < self._allowed)
+            self._running += 1
+        try:
+            yield
+        except Exception as error:
+            if status_of(error) in (429, 503):
+                self._allowed, self._rate_before = max(self._allowed // 2, _FEWEST_CONNECTIONS), math.inf
+            raise
+        finally:
+            with self._turns:
+                self._running -= 1
+                self._turns.notify()
 
     def adapt(self, bytes_done: int) -> None:
         (then, before), now = self._looked, time.monotonic()
         if now - then < _SAVE_EVERY_S / 2:
             return
         self._looked, rate = (now, bytes_done), (bytes_done - before) / (now - then)
-        if rate > _WORTH_DOUBLING * self._rate_before and self._allowed < MOST_CONNECTIONS:
-            self._free.release(self._allowed)
-            self._allowed, self._rate_before = 2 * self._allowed, rate
+        with self._turns:
+            if rate > _WORTH_DOUBLING * self._rate_before and self._allowed < MOST_CONNECTIONS:
+                self._allowed, self._rate_before = 2 * self._allowed, rate
+                self._turns.notify_all()
 
 
 class _Partial:
@@ -235,14 +248,14 @@ class _Partial:
 
         def fetch(start: int, on_range: Callable[[], None] = lambda: None) -> None:
             retrying(
-                lambda: self._fetch(fd, start, meter, on_range),
+                pool.turn()(lambda: self._fetch(fd, start, meter, on_range)),
                 attempts=5,
                 progress=lambda: self._reached[start],
             )
 
         def fan_out() -> None:
             later = [start for start in missing[1:] if start not in pending]
-            pending.update({start: pool.transfer(functools.partial(fetch, start)) for start in later})
+            pending.update({start: pool.submit(fetch, start) for start in later})
 
         # The first answer shows whether the server honours ranges. If not, it carries the whole file.
         if missing:
@@ -285,7 +298,7 @@ class _Partial:
                 name: value for name, value in self._headers.items() if name.lower() != "authorization"
             }
             with stream(link, headers={**headers, "Range": wanted}) as response:
-                if not 400 <= response.status_code < 429:
+                if response.status_code < 400 or response.status_code == 429:
                     yield response
                     return
         with stream(self.item.url, headers={**self._headers, "Range": wanted}) as response:

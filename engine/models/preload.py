@@ -34,6 +34,7 @@ MOUNTS = Path("/proc/self/mounts")
 _SHARE_OF_MEMORY = 0.6  # beyond it, what was read ahead would be dropped before the engine came to it
 _SHARE_OF_DISK_KEPT = 0.15  # RunPod's SDK stops a worker that has under a tenth free
 _REMOTE = re.compile(r"fuse(?!blk|.*overlay)|nfs|cifs|smb|ceph|lustre|9p|virtiofs|gluster|beegfs|gpfs|weka")
+_one_copy_at_a_time = threading.Lock()
 
 
 class Preload:
@@ -80,17 +81,19 @@ class Preload:
             self._is_settled.set()
 
     def _copy(self, sizes: dict[Path, int]) -> bool:
-        """False if there is no room."""
-        folder, total = scratch.new_folder(), sum(sizes.values())
-        disk = shutil.disk_usage(folder)
-        if disk.free - total < _SHARE_OF_DISK_KEPT * disk.total or is_remote(folder):
-            return False
-        copies = {path: folder / path.name for path in sizes}
+        """False if there is no room, or it fails."""
+        folder, total = None, sum(sizes.values())
         try:
-            _in_parallel(_pieces(sizes, total), copies)
-        except OSError:
-            shutil.rmtree(folder)
-            raise
+            with _one_copy_at_a_time:  # or two engines could count on the same room
+                disk = shutil.disk_usage(folder := scratch.new_folder())
+                if disk.free - total < _SHARE_OF_DISK_KEPT * disk.total or is_remote(folder):
+                    return False
+                _in_parallel(_pieces(sizes, total), copies := {path: folder / path.name for path in sizes})
+        except OSError as error:
+            log.warning("The weights could not be copied to the local disk (%s).", error)
+            if folder:
+                shutil.rmtree(folder, ignore_errors=True)
+            return False
         projector = self._weights.projector
         self._weights = replace(
             self._weights, path=copies[self._weights.path], projector=projector and copies[projector]

@@ -1,6 +1,7 @@
 import json
 import re
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -68,8 +69,10 @@ def command(input_file: str, url: str, output: str | None, **options: Any) -> No
     if not (output or options["dry_run"]):
         raise click.MissingParameter(param_hint="'--output' / '-o'", param_type="option")
     from stoker.clients import run_batch
+    from stoker.clients.batch.results import is_of_first_release
 
-    options["stop"] = list(map(_unescaped, options["stop"]))
+    if not (output and is_of_first_release(Path(output))):  # whose stops were taken as typed
+        options["stop"] = list(map(_unescaped, options["stop"]))
     if options["template"] and not options["template"].startswith("@"):
         options["template"] = _unescaped(options["template"])
     with client_process("Interrupted." if output == "-" else "Interrupted. The same command resumes."):

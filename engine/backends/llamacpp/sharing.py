@@ -11,6 +11,7 @@ import logging
 import math
 import re
 import time
+import zlib
 from collections.abc import AsyncGenerator, Callable
 from pathlib import Path
 from typing import Any
@@ -39,13 +40,19 @@ _LONGEST_PROMPT_BYTES = 1_000_000
 
 def prompt_of(body: dict[str, Any]) -> bytes:
     """Bytes that begin alike when two requests' tokens do. Empty for one that must share nothing."""
-    messages, prompt = body.get("messages") or (), body.get("prompt")
+    messages, prompt = [] if "prompt" in body else body.get("messages") or [], body.get("prompt")
     parts = (part for turn in messages if isinstance(turn.get("content"), list) for part in turn["content"])
     has_media = any(part.get("type") != "text" for part in parts)
     has_media |= any(isinstance(one, dict) for one in (prompt if isinstance(prompt, list) else [prompt]))
     if has_media or body.get("cache_prompt") is False or "multimodal_data" in body:
         return b""
-    in_order = [body.get("chat_template_kwargs"), body.get("tools"), messages or prompt]
+    system = [turn for turn in messages[:1] if turn.get("role") == "system"]
+    # Templates differ in whether tools or the system turn come first, so with tools both must be the same.
+    head = [
+        body.get("chat_template_kwargs"),
+        body.get("tools") and zlib.crc32(repr([body["tools"], system]).encode()),
+    ]
+    in_order = [head, body.get("tools"), messages or prompt]
     with contextlib.suppress(TypeError):  # the client refuses it
         return jsonio.dumps(in_order)[:_LONGEST_PROMPT_BYTES]
     return b""
@@ -64,11 +71,13 @@ class Sharing:
 
     def stop(self) -> None:
         """For a caller who chooses slots, or fills them in ways that the seats do not show."""
+        if self._paused_until != math.inf:
+            log.info("A job manages the engine's slots itself, so prefixes are no longer shared.")
         self._paused_until = math.inf
 
     async def events(self, ask: Ask, body: dict[str, Any]) -> Events:
         """`ask` must get progress events from the server: the first shows that a request has its slot."""
-        if "id_slot" in body:
+        if body.get("id_slot") not in (None, -1):
             self.stop()
         if self._paused_until == math.inf or not (seat := self._seats.take(prompt_of(body))):
             async with contextlib.aclosing(ask(body)) as events:
@@ -169,7 +178,7 @@ class Sharing:
     def _miss(self) -> None:
         self._misses += 1
         if self._misses >= _MOST_MISSES and time.monotonic() > self._paused_until:
-            log.info("This engine reuses nothing of a copied prefix, so none is shared for %d s.", PAUSE_S)
+            log.info("The engine reuses nothing of the prefixes copied, so none is shared for %d s.", PAUSE_S)
             self._paused_until, self._guesses = time.monotonic() + PAUSE_S, 0
 
 

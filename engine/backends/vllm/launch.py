@@ -57,6 +57,7 @@ def plan(planner: Planner, default_slots: int) -> Launch:
     is_downloading = not (on_disk or planner.dry_run or planner.fetching or planner.task)
     with head_start.during_download(program, _environment(planner, env), is_downloading) as early:
         weights = None if fetched_by_vllm else planner.weights(name, gguf=False)
+        adapters = planner.adapters(gguf=False)
 
     own = options.default("served-model-name", planner.served_name(name))
     if settings.served_model_name:
@@ -86,7 +87,7 @@ def plan(planner: Planner, default_slots: int) -> Launch:
         own += options.default("speculative-config", json.dumps(_NGRAMS))
     config = survey.keys or (read_json(weights.path / "config.json") if weights else {})
     own += _parallelism(options, 1 if planner.task else planner.machine.usable_gpus, config)
-    own += _adapters(options, planner.adapters(gguf=False))
+    own += _adapters(options, adapters)
 
     model = str(weights.path) if weights else name
     if len(program) == 1 and os.path.basename(program[0]) == "vllm":

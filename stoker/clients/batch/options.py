@@ -124,6 +124,7 @@ class BatchOptions(Options):
         reading = {"format": self.format, "column": self.column, "encoding": self.encoding}
         decisive = {"body": self.defaults(with_limit=with_limit), "chat": self.chat, "system": self.system}
         decisive |= {"template": self.template, "system_column": self.system_column, "embed": self.embed}
+        decisive["order"] = self.answer_schema and json.dumps(self.answer_schema)  # fields are written in it
         decisive |= {**reading, "overrules_rows": rows_name_models and self.model}
         return short_hash({name: value for name, value in decisive.items() if value})
 

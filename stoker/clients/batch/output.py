@@ -26,31 +26,29 @@ class Output:
         self, path: Path | None, results: Path, writer: writers.Writer | None, is_stdout: bool
     ) -> None:
         self.path, self.results, self.writer, self._is_stdout = path, results, writer, is_stdout
-
-    @property
-    def is_of_first_release(self) -> bool:
-        """Whether it has lines that know their rows only by number."""
-        files = (self.results, self.results.with_name(f"{self.results.name}.jobs"))
-        lines = (line for file in files for _, line in stamped_lines(file))
-        return any("request" not in line["batch"] and "error" not in line for line in lines)
+        self._looked: int | None = None  # the table's time of change, as it last was
 
     def check_size(self, rows: int) -> None:
         if self.writer is writers.write_xlsx and rows > writers.XLSX_ROWS:
             raise ClientError(f"An XLSX file holds at most {writers.XLSX_ROWS:,} rows: write CSV or Parquet.")
 
     def set_edits_aside(self) -> None:
-        """A table that was saved after its results may hold someone's corrections."""
-        if not (self.writer and self.path and self.path.exists() and self.results.exists()):
+        """A table that was saved after its results, or since the last look, may hold corrections."""
+        if not (self.writer and self.path):
             return
-        if self.path.stat().st_mtime_ns > self.results.stat().st_mtime_ns:
+        saved = self.path.stat().st_mtime_ns if self.path.exists() else 0
+        before, self._looked = self._looked, saved
+        written = self.results.stat().st_mtime_ns if self.results.exists() else saved
+        if saved and (saved > written if before is None else saved != before):
             names = (self.path.with_stem(f"{self.path.stem}.edited-{count}") for count in itertools.count(1))
             kept = shutil.copy2(self.path, next(name for name in names if not name.exists()))
-            log.warning("%s was changed after the last run, and is kept as %s.", self.path, kept)
+            log.warning("%s has been changed since it was written, and is kept as %s.", self.path, kept)
 
     def write(self, joined: Joined) -> None:
         if self.writer and self.path:
             with replacing(self.path) as file:
                 self.writer(joined, file)
+                self.set_edits_aside()
             os.utime(self.results, ns=(self.path.stat().st_mtime_ns,) * 2)
         elif self.writer:
             self.writer(joined, sys.stdout.buffer)

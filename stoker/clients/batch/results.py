@@ -55,7 +55,10 @@ class Stamp:
 
 
 def refusal(path: Path, difference: str) -> ClientError:
-    return ClientError(f"{path} belongs to a run with {difference}: choose another --output, or delete it.")
+    both = f" and {path.stem}" if path.suffix == ".results" else ""
+    return ClientError(
+        f"{path} belongs to a run with {difference}: choose another --output, or delete it{both}."
+    )
 
 
 def stamped_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -89,6 +92,16 @@ def _check_stamp(value: Any, path: Path, number: int) -> None:
             f"{path}, line {number}, is not a line that `stoker batch` wrote: "
             "remove it, or choose another --output."
         )
+
+
+def is_of_first_release(path: Path) -> bool:
+    """Whether it, or its file of jobs, has lines that know their rows only by number."""
+    with contextlib.suppress(ClientError, OSError):  # the run reports a file that is not one of results
+        lines = (
+            line for name in (path, Path(f"{path}.jobs")) if name.is_file() for _, line in stamped_lines(name)
+        )
+        return any("request" not in line["batch"] and "error" not in line for line in lines)
+    return False
 
 
 def is_cut(result: dict[str, Any]) -> bool:
@@ -180,6 +193,8 @@ class Results:
                 for row, is_spare, offset, place in self._index.execute("SELECT * FROM claimed ORDER BY row"):
                     self._offsets[row], line = new.tell(), line_at(is_spare, offset)
                     new.write(codec.line(codec.loads(line) | codec.loads(place)) if place else line)
+                for file in files:  # Windows cannot replace an open file
+                    file.close()
         if not has_spare:
             self._spare.unlink(missing_ok=True)
 

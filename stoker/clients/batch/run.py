@@ -9,6 +9,7 @@ from typing import Any
 from stoker.clients.batch.joining import Joined
 from stoker.clients.batch.options import BatchOptions
 from stoker.clients.batch.output import open_output
+from stoker.clients.batch.results import is_of_first_release
 from stoker.clients.batch.sending import Run
 from stoker.clients.batch.summary import BatchSummary
 from stoker.clients.batch.survey import survey
@@ -68,7 +69,9 @@ async def _run(
         with contextlib.ExitStack() as stack:
             _check_apart(input, target)
             output = stack.enter_context(open_output(target, options.openai_batch))
-            source = stack.enter_context(open_source(input, options, as_released=output.is_of_first_release))
+            source = stack.enter_context(
+                open_source(input, options, as_released=is_of_first_release(output.results))
+            )
             found = survey(source, options)
             output.check_size(min(found.rows, options.limit or found.rows))
             run = stack.enter_context(contextlib.closing(Run(source, found, output.results, client, options)))

@@ -94,7 +94,11 @@ def _times(levels: list[Record]) -> Iterator[list[str]]:
 def _cache(report: Record) -> Iterator[str]:
     if report["options"].get("shared_prefix_tokens"):
         shares = (f"{cached_share(level) or 0:.0%} at {load_of(level)}" for level in report["levels"])
-        yield f"Prompt tokens that the server reports as cached: {', '.join(shares)}"
+        is_reported = any(
+            "cached_tokens" in str(one["usage"]) for level in report["levels"] for one in level["requests"]
+        )
+        said = ", ".join(shares) if is_reported else "it does not say"
+        yield f"Prompt tokens that the server reports as cached: {said}"
 
 
 def _failures(levels: list[Record]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """A table's row, its columns' names, and any value as text."""
 
+import contextlib
 import datetime
 import json
 import re
@@ -67,5 +68,7 @@ def as_text(value: Any) -> str:
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     if isinstance(value, dict | list | bool):
-        return json.dumps(value, ensure_ascii=False, default=as_text, skipkeys=True)
+        with contextlib.suppress(RecursionError):
+            return json.dumps(value, ensure_ascii=False, default=as_text, skipkeys=True)
+        return "(nested too deep)"
     return str(value)

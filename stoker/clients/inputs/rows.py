@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from stoker.clients.inputs.cells import MISSING, Cells, as_text, look_up
+from stoker.clients.inputs.cells import MISSING, Cells, as_text, look_up, plain_name
 from stoker.clients.inputs.template import Template
 
 MAX_N = 1024
@@ -114,17 +114,23 @@ def _fill(row: Row, value: dict[str, Any], reading: Reading) -> None:
     row.id = given if fits else as_text(given)
     if isinstance(value, Cells) and value.problem:
         raise BadRow(value.problem)
-    _check_writable(value)
+    _check_writable(row.id)
 
     system = None
-    if reading.system_column:
+    if reading.system_column and plain_name(reading.system_column) != plain_name(reading.column):
         system = _cell(value, reading.system_column) or _cell(fields, reading.system_column)
     if (prompt := _chosen(value, reading)) is not MISSING:  # a data set's record: its other keys are data
         fields = {"prompt": prompt, "system": (as_text(system) or None) if is_table else system}
     elif any(key in fields for key in _BODY_KEYS) and "prompt" not in fields and "messages" not in fields:
         fields = _routed(row, fields)
     else:
-        fields["system"] = system
+        named = {
+            plain_name(name.partition(".")[0]) for name in (reading.id_column, reading.system_column) if name
+        }
+        named -= {"prompt", "messages", "input"}
+        fields = {key: one for key, one in fields.items() if plain_name(key) not in named} | {
+            "system": system
+        }
     if row.embeds and "input" in fields:
         fields["prompt"] = fields.pop("input")
     sampling = fields.pop("sampling_params", {})
@@ -138,6 +144,7 @@ def _fill(row: Row, value: dict[str, Any], reading: Reading) -> None:
     if not isinstance(row.system, str | None):
         raise BadRow("`system` is not text")
     row.parameters = _parameters({**fields, **_tidy(sampling)})
+    _check_writable([row.content, row.system, row.parameters])
 
 
 def _cell(record: dict[str, Any], name: str) -> Any:
@@ -240,9 +247,11 @@ def _content(value: Any) -> str | list[Any]:
 
 def _check_writable(value: Any) -> None:
     try:
-        orjson.dumps(value, default=as_text)
+        orjson.dumps(value, option=orjson.OPT_PASSTHROUGH_DATETIME)
     except TypeError as error:
         if re.search("surrogate|UTF-8", str(error)):
             raise BadRow("it holds bytes that are not text in the file's encoding") from None
         if "Recursion" in str(error):
             raise BadRow("it is nested more than 250 levels deep") from None
+        if "serializable" in str(error):
+            raise BadRow(f"a key that would go to the engine is not JSON ({error}); see --column") from None

@@ -1,7 +1,10 @@
 """Tables that are not text: Excel's workbooks, Parquet files and DataFrames."""
 
 import contextlib
+import math
+import re
 import warnings
+import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import IO, Any, TypeGuard
@@ -13,6 +16,8 @@ from stoker.clients.inputs.lines import Values
 from stoker.clients.inputs.tables import HEADER_WITHIN_LINES, Header, Notice, as_cells, best_header
 
 _BATCH_ROWS = 256
+_ESCAPED = re.compile("_x(00[01][0-9A-F])_")
+_EXCEL_ERRORS = frozenset({"#N/A", "#VALUE!", "#REF!", "#DIV/0!", "#NAME?", "#NUM!"})
 
 
 @contextlib.contextmanager
@@ -33,6 +38,8 @@ def read_workbook(file: IO[bytes], name: str, wanted: Sequence[str], notice: Not
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about styles and extensions, which are not read anyway
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        if _has_unsaved_formulas(file):
+            notice("some formulas have no saved value, and are read as empty: open and save it in Excel")
         found = []
         for sheet in sorted(book.worksheets, key=lambda sheet: sheet.sheet_state != "visible"):
             sheet.reset_dimensions()  # some programs write wrong ones, which would hide rows
@@ -48,7 +55,32 @@ def read_workbook(file: IO[bytes], name: str, wanted: Sequence[str], notice: Not
             notice(
                 f"only the sheet {sheet.title!r} is read, though {others[0][0].title!r} has the column too"
             )
-        yield from as_cells(enumerate(sheet.values, 1), header, notice)
+        yield from as_cells(enumerate((_shown(row, notice) for row in sheet.values), 1), header, notice)
+
+
+def _shown(cells: Sequence[Any], notice: Notice) -> list[Any]:
+    """Excel stores a carriage return as `_x000D_`."""
+    for error in _EXCEL_ERRORS.intersection(cells):
+        notice(f"some cells hold Excel's {error}, which is read as that text")
+    return [
+        _ESCAPED.sub(lambda code: chr(int(code[1], 16)), cell).replace("\r\n", "\n")
+        if isinstance(cell, str)
+        else cell
+        for cell in cells
+    ]
+
+
+def _has_unsaved_formulas(file: IO[bytes]) -> bool:
+    """As in a workbook that Excel has never opened. Only the top of each sheet is looked at."""
+    with zipfile.ZipFile(file) as archive:
+        sheets = (name for name in archive.namelist() if name.startswith("xl/worksheets/sheet"))
+        return any(
+            re.search(
+                rb'<c (?![^>]*t="str")[^>]*><f[^<]*</f>(<v ?/>|<v></v>)?</c>',
+                archive.open(name).read(1 << 20),
+            )
+            for name in sheets
+        )
 
 
 def parquet_file(file: IO[bytes], name: str) -> Any:
@@ -61,7 +93,7 @@ def read_parquet(file: IO[bytes], name: str) -> Values:
     with _reading(name, "a Parquet file"):
         batches = parquet_file(file, name).iter_batches(_BATCH_ROWS, use_threads=False)
         rows = (row for batch in batches for row in batch.to_pylist())
-        yield from enumerate(map(_without_nan, rows), 1)
+        yield from enumerate((without_nan(Cells(row)) for row in rows), 1)
 
 
 def is_frame(rows: object) -> TypeGuard[Any]:
@@ -75,5 +107,9 @@ def frame_rows(frame: Any) -> Iterable[Cells]:
         yield Cells(zip(names, plain, strict=True))
 
 
-def _without_nan(row: dict[str, Any]) -> Cells:
-    return Cells({name: None if value != value else value for name, value in row.items()})
+def without_nan(row: dict[str, Any]) -> dict[str, Any]:
+    """pandas has NaN for an empty cell."""
+    return (Cells if isinstance(row, Cells) else dict)(
+        (name, None if isinstance(value, float) and math.isnan(value) else value)
+        for name, value in row.items()
+    )

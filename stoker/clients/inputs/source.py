@@ -78,7 +78,7 @@ class Source:
 
 @contextlib.contextmanager
 def open_source(given: Input, options: Options, *, as_released: bool = False) -> Iterator[Source]:
-    """`as_released` guesses the form of a .txt file as the first release did, for its results."""
+    """`as_released` finds the same rows as the first release did, whose results count them."""
     with contextlib.ExitStack() as stack:
         copy: IO[bytes] = stack.enter_context(tempfile.TemporaryFile())
         if not isinstance(given, str | os.PathLike):
@@ -110,8 +110,8 @@ def open_source(given: Input, options: Options, *, as_released: bool = False) ->
                 log.warning("%s is not UTF-8, and is read as Windows-1252; --encoding names another.", path)
             copy.seek(0)
             text = stack.enter_context(io.TextIOWrapper(copy, name, errors="surrogateescape"))
-            file_of_text = TextFile(text, source.name, suffix, source.reading, source.notice)
-            form = options.format or file_of_text.form(as_released)
+            file_of_text = TextFile(text, source.name, suffix, source.reading, source.notice, as_released)
+            form = options.format or file_of_text.form()
             source.values = lambda: file_of_text.values(form)
         yield source
 
@@ -124,7 +124,7 @@ def _of_memory(rows: Iterable[Any], copy: IO[bytes], reading: Reading) -> Source
     count = 0
     for count, row in enumerate(sheets.frame_rows(rows) if sheets.is_frame(rows) else rows, 1):
         try:
-            pickle.dump(row, copy)
+            pickle.dump(sheets.without_nan(row) if isinstance(row, dict) else row, copy)
         except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
             raise ClientError(f"Row {count} of the input is not plain data: {error}.") from None
 

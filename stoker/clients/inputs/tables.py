@@ -23,6 +23,7 @@ class Header:
     line: int
     separator: str
     cells: list[str]
+    lines: int = 1
 
     @property
     def names(self) -> list[str]:
@@ -35,36 +36,57 @@ class Header:
 
 def best_header(lines: Iterable[Header], wanted: Sequence[str]) -> Header | None:
     """The first line that names the most wanted column. A title or Excel's `sep=` may come before it."""
-    names, found = [plain_name(name) for name in wanted], list[tuple[int, int, int, Header]]()
+    names, best = [plain_name(name) for name in wanted], None
     filled = (header for header in lines if any(map(str.strip, header.cells)))
     for _, readings in groupby(filled, lambda header: header.line):
-        had_one = bool(found)
-        for header in readings:
-            ranks = (rank for rank, name in enumerate(names) if name in header.names)
-            found += [(rank, header.line, -len(header.cells), header) for rank in ranks]
-        # "Prompts" on its own may be a title, so look one line further for a better header.
-        if had_one or any(rank == 0 for rank, *_ in found):
-            break
-    return min(found, key=lambda one: one[:3])[3] if found else None
+        found = [
+            (rank, header) for header in readings for rank, name in enumerate(names) if name in header.names
+        ]
+        here = min(found, key=lambda one: (one[0], -len(one[1].cells)), default=None)
+        if best:  # a word on its own is a title, if a better header follows it
+            return here[1] if here and (here[0] < best[0] or not here[1].alone) else best[1]
+        # Under `prompt` alone, a line such as `prompt, in short` is a prompt.
+        if here and (not here[1].alone or here[1].names == ["prompt"]):
+            return here[1]
+        best = here
+    return best and best[1]
 
 
-def find_header(text: IO[str], wanted: Sequence[str], separators: str = ",\t;|") -> Header | None:
+def find_header(
+    text: IO[str], wanted: Sequence[str], separators: str = ",\t;|", most_lines: int = 8
+) -> Header | None:
+    """A quoted name may run over `most_lines`, as a survey's questions do."""
+    top = [
+        (number, line)
+        for number, line in islice(numbered(text), HEADER_WITHIN_LINES)
+        if isinstance(line, str)
+    ]
+    lines = [line.replace("\0", "")[:100_000] for _, line in top]
+
     def headers() -> Iterator[Header]:
-        for number, line in islice(numbered(text), HEADER_WITHIN_LINES):
-            if not isinstance(line, BadRow) and len(line) <= 100_000:
-                for separator in separators:
-                    cells = csv.reader([line.replace("\0", "")], delimiter=separator, skipinitialspace=True)
-                    yield Header(number, separator, next(cells))
+        for place, (number, _) in enumerate(top):
+            for separator in separators:
+                reader = csv.reader(
+                    lines[place : place + most_lines], delimiter=separator, skipinitialspace=True
+                )
+                cells = next(reader)
+                if reader.line_num > 1 and any(
+                    cell.endswith("\n") for cell in cells
+                ):  # the quote never closes
+                    reader = csv.reader([lines[place]], delimiter=separator, skipinitialspace=True)
+                    cells = next(reader)
+                yield Header(number, separator, cells, reader.line_num)
 
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     return best_header(headers(), wanted)
 
 
 def read_table(text: IO[str], header: Header, notice: Notice) -> Values:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     lines = numbered(text)
     above = [
         (number, [str(line).strip(f"{header.separator} \n")]) for number, line in islice(lines, header.line)
     ]
+    deque(islice(lines, header.lines - 1), maxlen=0)
     return as_cells(chain(above, _records(lines, header, notice)), header, notice)
 
 

@@ -18,7 +18,9 @@ _SUFFIXES: dict[str, Format] = {
 
 
 class TextFile:
-    def __init__(self, text: IO[str], name: str, suffix: str, reading: Reading, notice: Notice) -> None:
+    def __init__(
+        self, text: IO[str], name: str, suffix: str, reading: Reading, notice: Notice, as_released: bool
+    ) -> None:
         self._text, self._name, self._suffix, self._reading, self._notice = (
             text,
             name,
@@ -26,8 +28,9 @@ class TextFile:
             reading,
             notice,
         )
+        self._as_released = as_released
 
-    def form(self, as_released: bool) -> Format:
+    def form(self) -> Format:
         """By the extension. Where that leaves a doubt, by the first lines, and the guess is announced."""
         if known := _SUFFIXES.get(self._suffix):
             return known
@@ -47,7 +50,7 @@ class TextFile:
         if not (header and self._is_first_and_plain(header, first)):
             return "text"
         # Excel's "Unicode Text" is a table with tabs in a .txt file.
-        if self._suffix == ".txt" and not as_released and header.separator != "\t":
+        if self._suffix == ".txt" and not self._as_released and header.separator != "\t":
             self._notice("its first line looks like a header, but is taken for a prompt; see --format csv")
             return "text"
         self._notice("it is read as a table with a header; --format text takes each line for a prompt")
@@ -78,7 +81,7 @@ class TextFile:
 
     def _header(self) -> Header | None:
         separators = "\t,;|" if self._suffix in (".tsv", ".tab") else ",\t;|"
-        return find_header(self._rewound(), self._reading.wanted, separators)
+        return find_header(self._rewound(), self._reading.wanted, separators, 1 if self._as_released else 8)
 
     def _is_first_and_plain(self, header: Header, first: str) -> bool:
         names = "|".join(map(re.escape, self._reading.wanted))

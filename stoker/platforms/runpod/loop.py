@@ -21,7 +21,7 @@ log = logging.getLogger("stoker.queue")
 
 _POLL_GRACE_S = 0.7  # for a job that the queue is handing over as intake stops
 _POSTS_PER_S = 400
-_MOST_POST_SPACING_S = 0.25
+_MOST_POST_SPACING_S = 0.5
 _WATCH_EVERY_S = 0.25
 _FROZEN_AFTER_S = 3
 _STALE_POLL_GRACE_S = 5

@@ -202,3 +202,12 @@ def test_a_copy_must_be_quicker_than_computing(tmp_path):
 def test_the_common_length(start, one, other):
     same = list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
     assert seats.common_length(start + one, start + other) == len(start) + len(same)
+
+
+def test_tools_are_shared_only_together_with_the_system_turn():
+    def asked(system, question):
+        turns = [{"role": "system", "content": system}, {"role": "user", "content": question}]
+        return sharing.prompt_of({"tools": [{"description": "a" * 900}], "messages": turns})
+
+    assert seats.common_length(asked("A", "one"), asked("A", "two")) > 900
+    assert seats.common_length(asked("A", "one"), asked("B", "one")) == 0

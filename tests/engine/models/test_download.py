@@ -293,3 +293,13 @@ def test_a_journal_that_was_written_with_larger_pieces_still_counts(tmp_path):
     earlier._data.touch()
     earlier._journal.write_text(f" 0-{3 * MIB}; 0-{7 * MIB}; {10 * MIB}-{20 * MIB}; 0-{81 * MIB};")
     assert download._Partial(item, tmp_path, {}).bytes_done == 17 * MIB
+
+
+def test_connections_are_halved_for_good_when_the_server_asks_for_less():
+    connections, refusal = download._Connections(0), OSError()
+    refusal.response = types.SimpleNamespace(status_code=429)
+    with pytest.raises(OSError), connections.turn():
+        raise refusal
+    connections._looked = (0, 0)
+    connections.adapt(10**12)
+    assert connections._allowed == download.CONNECTIONS // 2

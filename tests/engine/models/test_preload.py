@@ -83,10 +83,11 @@ async def test_memory_and_disk_set_the_limits(volume, monkeypatch, caplog):
     await until(lambda: caplog.text.count("read ahead in") == 2)
 
 
-def test_a_copy_that_fails_leaves_the_engine_the_original(volume, monkeypatch, caplog):
+async def test_a_copy_that_fails_leaves_the_engine_the_original(volume, monkeypatch, caplog):
     monkeypatch.setattr(os, "pwrite", lambda *_: 0)
     weights = volume("fuse")
     assert preload.Preload(weights, "auto", True).weights() == weights and "disk is full" in caplog.text
+    await until(lambda: "read ahead in" in caplog.text)
 
 
 async def test_llama_cpp_runs_from_the_copy(monkeypatch):

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from stoker.clients import BatchSummary, ClientError, arun_batch
-from tests.stoker.clients.servers import answer, prompt_of, prompts_file, refusal, results, stoker
+from tests.stoker.clients.servers import answer, prompt_of, prompts_file, refusal, results, saying, stoker
 from tests.stoker.clients.test_batch import SAMPLES
 from tests.support.net import until
 
@@ -112,3 +112,22 @@ async def test_quick_failures_behind_a_slow_first_row_do_not_stop_the_run(server
     prompts_file(30)
     server.script = first_row_last
     assert await arun_batch("in.txt", server.url, "out.jsonl") == BatchSummary(rows=30, failed=29)
+
+
+async def test_corrections_that_are_saved_during_a_run_are_kept_too(server):
+    await again(server, "a", "out.csv")
+
+    def correct(*_):
+        Path("out.csv").write_text("my corrections")
+        os.utime("out.csv", (1, 1))
+
+    server.script = correct
+    await again(server, "ab", "out.csv")
+    assert Path("out.edited-1.csv").read_text() == "my corrections"
+
+
+async def test_a_schema_with_its_fields_in_another_order_is_another_request(server):
+    server.script = lambda *_: saying("{}")
+    await again(server, "a", schema={"properties": {"mood": {}, "why": {}}})
+    with pytest.raises(ClientError, match="other parameters"):
+        await again(server, "a", schema={"properties": {"why": {}, "mood": {}}})

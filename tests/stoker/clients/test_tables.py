@@ -321,3 +321,39 @@ async def test_likely_mistakes_get_a_warning_each(server, caplog):
         assert caplog.text.count(words) == 1, words
     await aanswer_rows(rows[1:2], server.url, system="Be brief.", system_column="none")
     assert server.bodies[-1]["messages"][0]["content"] == "Be brief." and "system" not in server.bodies[-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "bodies"),
+    [
+        ("a.csv", 'prompt,"How was\nyour stay?",city\nhi,good,Rome\n', {}, [{"prompt": "hi"}]),
+        ("a.csv", "Review\nreview,stars\nnice,5\n", {"template": "{review}"}, [{"prompt": "nice"}]),
+        ("a.csv", "id,text\n1,prompt\n2,hi\n", {"embed": True}, [{"input": ["prompt", "hi"]}]),
+        ("a.csv", "system\nhi\n", {"column": "system"}, [{"prompt": "hi"}]),
+        ("a.csv", "prompt,notes\nhi,\udce9 é é\n", {}, [{"prompt": "hi"}]),
+        ("a.jsonl", '{"key": 1, "prompt": "hi"}', {"id_column": "key"}, [{"prompt": "hi"}]),
+    ],
+)
+async def test_only_what_is_meant_is_sent(server, name, content, options, bodies):
+    Path(name).write_bytes(content.encode(errors="surrogateescape"))
+    assert not (await arun_batch(name, server.url, "out.xlsx", **options)).failed
+    assert [
+        {key: body[key] for key in body.keys() - {"model", "max_tokens"}} for body in server.bodies
+    ] == bodies
+
+
+async def test_what_excel_stores_differently_is_mended_or_announced(server, caplog):
+    book = openpyxl.Workbook()
+    for row in (["prompt", "other"], ["one_x000D_\ntwo", "=1+1"], ["b", "#N/A"]):
+        book.active.append(row)
+    book.save("a.xlsx")
+    await arun_batch("a.xlsx", server.url, "out.jsonl", concurrency=1)
+    assert server.prompts == ["one\ntwo", "b"] and "no saved value" in caplog.text and "#N/A" in caplog.text
+
+
+async def test_records_from_pandas_may_have_gaps_and_values_that_are_not_json(server):
+    assert (await aanswer_rows([{"a": "x", "b": float("nan")}], server.url, template="{a}:{b}"))[0][
+        "answer"
+    ] == "re: x:"
+    (row,) = await aanswer_rows([{"prompt": "a", "on": datetime.date(2026, 1, 2)}], server.url)
+    assert "is not JSON" in row["error"]
