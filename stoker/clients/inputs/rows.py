@@ -187,6 +187,8 @@ def _from_sharegpt(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
         messages.pop()
     if not any(message["role"] == "user" for message in messages):
         raise BadRow("its conversation has no turn from `human`")
+    if not all(message["content"] for message in messages if message["role"] == "user"):
+        raise BadRow("a turn from `human` has no `value`")
     return messages
 
 

@@ -281,7 +281,8 @@ def test_a_sharegpt_conversation_stops_before_its_reference_answer():
         "source": "web",
         "conversations": [{"from": who, "value": text} for who, text in turns],
     }
-    (row,) = read("a.json", json.dumps([record]))
+    row, empty = read("a.json", json.dumps([record, {"conversations": [{"from": "human"}]}]))
+    assert "no `value`" in empty.problem
     roles = ["system", "user", "assistant", "user"]
     messages = [{"role": role, "content": text} for role, (_, text) in zip(roles, turns, strict=False)]
     assert (row.id, row.body({}, chat=False)) == ("x", {"messages": messages})
