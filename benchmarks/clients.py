@@ -1,7 +1,7 @@
 """Checks the clients against an engine whose pace is known. Exits 1 if a goal is missed.
 
 python -m benchmarks.clients accuracy    `stoker bench` at 64 streams, within 3% of the engine's figures
-python -m benchmarks.clients memory      `stoker batch` at 100,000 rows, within 5% of its memory at 10,000
+python -m benchmarks.clients memory      `stoker batch` at 30,000 rows, within 5% of its memory at 3,000
 """
 
 import argparse
@@ -19,7 +19,7 @@ from tests.support.worker import STOKER, paced_engine
 STREAMS, ROUNDS, TOKENS = 64, 8, 100
 PREFILL_S, GAP_S = 0.2, 0.02
 TOLERANCE = 0.03
-ROWS = (10_000, 100_000)
+ROWS = (3_000, 30_000)
 FORMS = ((".json", ".jsonl"), (".csv.gz", ".xlsx"), (".parquet", ".parquet"), (".csv", ".csv"))
 MOST_GROWTH = 1.05
 

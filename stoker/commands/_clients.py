@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -59,6 +60,7 @@ def client_process(when_interrupted: str) -> Iterator[None]:
     from stoker.clients.errors import ClientError
 
     _allow_many_sockets()
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own holds on to 20 MB more
     # A full collection stops every stream for tens of milliseconds.
     gc.set_threshold(10_000)
     handler = _ToStderr()

@@ -122,15 +122,16 @@ class Settings(SettingsGroup):
         le=4096,
     )
     share_prefixes: Flag = setting(
-        True, "On llama.cpp, [compute a prefix once](performance.md#shared-prefixes) for the jobs that share it."
+        True,
+        "On llama.cpp, [compute a prefix once](performance.md#shared-prefixes) for jobs that share it.",
     )
     ngram_speculation: Flag = setting(
         False, "Have llama.cpp or vLLM [draft tokens](performance.md#speculation) from text that it has seen."
     )
     preload_weights: Annotated[Literal["auto", "cache", "copy", "off"], Lower] = setting(
         "auto",
-        "How weights are [read ahead](performance.md#slow-volumes): into the page `cache`, as a local `copy`, or "
-        "`off`. `auto` chooses on a network volume, and leaves a local disk alone.",
+        "How weights are [read ahead](performance.md#slow-volumes): into the page `cache`, as a local "
+        "`copy`, or `off`. `auto` chooses on a network volume, and leaves a local disk alone.",
     )
     prefetch: int | None = setting(
         None,

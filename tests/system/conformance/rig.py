@@ -95,7 +95,7 @@ def environment(kind, setup, folder):
         env |= vllm_env()
     env |= {"SERVED_MODEL_NAME": SERVED, "MAX_MODEL_LEN": str(CONTEXT), "MAX_CONCURRENCY": "2"}
     flags = ["--num-thread", "1"] if kind == "ollama" else []
-    template = TOOLS_TEMPLATE.with_name(f"{setup}_template.jinja")
+    template = TOOLS_TEMPLATE.with_name(f"{'strict' if setup == 'thinking' else setup}_template.jinja")
     if template.exists() and kind == "vllm":
         flags += [
             "--enable-prompt-tokens-details",
@@ -104,9 +104,8 @@ def environment(kind, setup, folder):
             "hermes",
         ]
         flags += ["--chat-template", str(template)]
-        if setup == "strict":  # this parser takes all for thought unless it is told the template's default
-            flags += ["--reasoning-parser", "qwen3"]
-            flags += ["--default-chat-template-kwargs", '{"enable_thinking": false}']
+        # This parser takes an answer for thought, as its models think unasked. The demo model does not.
+        flags += ["--reasoning-parser", "qwen3"] * (setup == "thinking")
     elif template.exists():
         flags += ["--chat-template-file", str(template)]
     elif setup == "adapter":
