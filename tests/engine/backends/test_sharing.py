@@ -103,7 +103,9 @@ async def test_a_model_that_cannot_be_wound_back_soon_stops_being_copied(tmp_pat
         MODEL_NAME=str(model), MAX_MODEL_LEN="4096", ENGINE_ARGS="--ctx-checkpoints 0"
     ) as pool:
         for document in "ab":
-            jobs = [{"prompt": f"{document * 1500} {tail * 20}", "max_tokens": 1} for tail in "wxyz"]
+            # Sampled, this model may end its answer at once, and that job's reading is not copied.
+            limits = {"max_tokens": 1, "temperature": 0}
+            jobs = [{"prompt": f"{document * 1500} {tail * 20}", **limits} for tail in "wxyz"]
             assert all("choices" in reply for reply in await asyncio.gather(*map(answer, jobs)))
         assert caplog.text.count("reuses nothing") == 1 and pool.main.restarts == 0
         assert len(list(pool.main._launch.scratch.iterdir())) == 1
