@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from engine.backends.common import schemas
+from engine.backends.common import fields, schemas
 from engine.backends.common.schema_checks import check_schema, resolved
 from utils import jsonio
 from utils.errors import InvalidRequest
@@ -12,7 +12,7 @@ _ANY = [kind for kind in _TYPES if kind != "integer"]
 _FORMATS = ("date", "time", "date-time", "uuid")
 _BOUNDS = {
     "string": ("minLength", "maxLength", 0, schemas.MAX_COUNT),
-    "array": ("minItems", "maxItems", 0, schemas.MAX_COUNT),
+    "array": ("minItems", "maxItems", 0, schemas.MAX_ITEMS),
     "integer": ("minimum", "maximum", -(2**31), 2**31 - 1),
 }
 _IMPLIED = {"properties": "object", "additionalProperties": "object", "items": "array", "pattern": "string"}
@@ -23,11 +23,9 @@ _MOST_PARTS, _MOST_REFERENCES_DEEP = 2000, 4
 def loosened(schema: Any, param: str) -> dict[str, Any]:
     """Raises InvalidRequest, naming `param`, for what is no schema at all."""
     result = _Loosener(schema, param).part(schema, 0)
-    return (
-        result
-        if result.get("type") == "object"
-        else {"type": "object", "description": jsonio.dumps(result).decode()}
-    )
+    if result.get("type") == "object":
+        return result
+    return {"type": "object", "description": jsonio.dumps(result).decode()}
 
 
 def is_plain(schema: Any) -> bool:
@@ -53,13 +51,7 @@ class _Loosener:
         kept: dict[str, Any] = {name: schema[name] for name in ("default", "const") if name in schema}
         choices = schema.get("anyOf") or schema.get("oneOf")
         implied = [kind for key, kind in _IMPLIED.items() if key in schema][:1]
-        kinds = (
-            schema["type"]
-            if isinstance(schema.get("type"), list)
-            else [schema["type"]]
-            if "type" in schema
-            else implied
-        )
+        kinds = fields.listed(schema.get("type", implied))
         if not all(kind in _TYPES for kind in kinds):
             raise InvalidRequest(
                 f"`{self._param}` is not accepted: it has an unknown `type`.", param=self._param
@@ -80,8 +72,8 @@ class _Loosener:
         }
         lost |= {"oneOf": choices} if "oneOf" in schema and "anyOf" not in kept else {}
         self.has_lost |= bool(lost)
-        said = [schema.get("description"), lost and f"It must also meet {jsonio.dumps(lost).decode()}"]
-        return kept | ({"description": text} if (text := " ".join(map(str, filter(None, said)))) else {})
+        description = schemas.describing(schema.get("description"), lost)
+        return kept | ({"description": description} if description else {})
 
     def _flat(self, given: Any, depth: int) -> tuple[dict[str, Any], int]:
         """With its reference and its `allOf` written into it."""

@@ -9,6 +9,7 @@ import re
 from typing import Any
 
 from engine.backends.common.schema_checks import BY_NAME, COUNTS, DATA, check_schema, is_wrapper, parts_of
+from utils import jsonio
 from utils.errors import InvalidRequest, Unsupported
 
 MAX_COUNT = 1999
@@ -59,13 +60,19 @@ def _rewritten(schema: Any, param: str) -> Any:
                 raise Unsupported(
                     f"`{param}` has a `{key}` above this engine's limit of {most}.", param=param
                 )
-            if key == "maxItems" and value > MAX_ITEMS:
-                del result[key]
         elif key in BY_NAME and isinstance(value, dict):
             result[key] = {name: _rewritten(part, param) for name, part in value.items()}
         elif key not in DATA:
             result[key] = _rewritten(value, param)
+    if isinstance(result.get("maxItems"), int | float) and result["maxItems"] > MAX_ITEMS:
+        result["description"] = describing(result.get("description"), {"maxItems": result.pop("maxItems")})
     return result
+
+
+def describing(description: Any, lost: dict[str, Any]) -> str:
+    """The description, with the keywords that the engine is not given, so that the model still reads them."""
+    said = [description, lost and f"It must also meet {jsonio.dumps(lost).decode()}"]
+    return " ".join(map(str, filter(None, said)))
 
 
 def _pattern(given: str, param: str) -> str:

@@ -115,6 +115,20 @@ def test_what_is_known_to_hurt_is_refused_beforehand(fields, param, words):
     assert refusal.value.param == param
 
 
+@pytest.mark.parametrize("count", [600, 601, 1999, 2000, 2**31])
+@pytest.mark.parametrize("bound", schema_checks.COUNTS)
+def test_a_forced_tool_that_is_not_strict_keeps_a_bound_or_is_told_of_it(bound, count):
+    field = {"type": "array" if "Items" in bound else "string", bound: count}
+    tool = {"type": "function", "function": {"name": "f", "parameters": record({"field": field})}}
+    request = Request(CHAT, {**ASK, "tools": [tool], "tool_choice": "required"})
+    requests.translate(request, requests.Model())
+    sent = request.fields["tools"][0]["function"]["parameters"]["properties"]["field"]
+    if count <= (600 if "Items" in bound else 1999):
+        assert sent[bound] == count
+    else:
+        assert bound not in sent and f'{{"{bound}":{count}}}' in sent["description"]
+
+
 def test_a_completion_is_not_read_for_messages():
     requests.translate(request := Request(COMPLETIONS, {"prompt": "Hi", "messages": ["x"]}), requests.Model())
     assert request.fields["prompt"] == "Hi"
