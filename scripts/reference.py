@@ -1,5 +1,8 @@
 """`make docs`: writes the settings and command reference from the code."""
 
+import inspect
+import textwrap
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,11 @@ from stoker.cli import main as cli
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 NOTICE = "<!-- Written by `make docs` from the code. Edit the code, not this page. -->"
+WIDTH = 120
+
+Option = tuple[str, str]  # its flags, and its help
+
+COMMANDS_INTRO = "`stoker COMMAND --help` adds examples. Several commands [share options](#shared-options)."
 
 SETTINGS_INTRO = """\
 Settings come from environment variables, then from `.env` in the working directory. `stoker check` shows what
@@ -46,14 +54,53 @@ def settings_page() -> str:
     return "\n".join(lines) + "\n"
 
 
+def _wrapped(text: str, indent: str = "") -> list[str]:
+    return textwrap.wrap(
+        text, WIDTH, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False
+    )
+
+
+def _option_lines(options: Iterable[Option]) -> list[str]:
+    return [line for flags, meaning in options for line in _wrapped(f"- `{flags}`: {meaning}", "  ")]
+
+
+def _options(context: click.Context) -> list[Option]:
+    options = (param for param in context.command.params if isinstance(param, click.Option))
+    records = (option.get_help_record(context) for option in options)
+    return [(record[0], " ".join(record[1].split())) for record in records if record]
+
+
+def _description(context: click.Context) -> str:
+    """The usage and the help's prose. Click marks a paragraph of examples with a backspace."""
+    usage = " ".join([context.command_path, *context.command.collect_usage_pieces(context)])
+    paragraphs = inspect.cleandoc(context.command.help or "").split("\n\n")
+    return " ".join([f"`{usage}`:", *(" ".join(text.split()) for text in paragraphs if "\b" not in text)])
+
+
 def commands_page() -> str:
-    root = click.Context(cli, info_name="stoker", terminal_width=100, **cli.context_settings)
-    lines = ["# Commands", "", NOTICE]
+    root = click.Context(cli, info_name="stoker", **cli.context_settings)
+    contexts = {}
     for name in cli.list_commands(root):
         command = cli.get_command(root, name)
         assert command
-        help_text = command.get_help(click.Context(command, root, info_name=name))
-        lines += ["", f"## `stoker {name}`", "", "```text", help_text, "```"]
+        contexts[name] = click.Context(command, root, info_name=name)
+    options = {name: _options(context) for name, context in contexts.items()}
+
+    # An option that several commands take is listed once, under all of their names.
+    shared: dict[tuple[str, ...], list[Option]] = {}
+    for option in dict.fromkeys(option for own in options.values() for option in own):
+        takers = tuple(name for name in options if option in options[name])
+        shared.setdefault(takers, []).append(option)
+
+    lines = ["# Commands", "", NOTICE, "", COMMANDS_INTRO]
+    for name, context in contexts.items():
+        lines += ["", f"## `stoker {name}`", "", *_wrapped(_description(context))]
+        if own := shared.pop((name,), None):
+            lines += ["", *_option_lines(own)]
+    lines += ["", "## Shared options"]
+    for takers, common in shared.items():
+        *others, last = (f"`{name}`" for name in takers)
+        lines += ["", f"{', '.join(others)} and {last} also take:", "", *_option_lines(common)]
     return "\n".join(lines) + "\n"
 
 
