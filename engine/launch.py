@@ -23,7 +23,7 @@ from utils.routes import Task
 from utils.settings import DEMO_MODEL, Settings
 
 if TYPE_CHECKING:
-    from engine.runtime.process import Waiting
+    from engine.runtime.process import EarlyProcess
 
 log = logging.getLogger("stoker.engine")
 LOOPBACK = "127.0.0.1"
@@ -43,7 +43,7 @@ class Launch:
     fit: Fit | None = None  # how the engine was sized to its memory
     withheld: tuple[str, ...] = ()  # variables of the worker's that are meant for another of its engines
     scratch: Path | None = None  # a private folder that the engine was given
-    early: "Waiting | None" = None  # the program, if it has been started ahead of its weights
+    early: "EarlyProcess | None" = None  # the program, if it has been started ahead of its weights
 
     @property
     def environment(self) -> dict[str, str]:

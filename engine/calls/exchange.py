@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from typing import Any
 
 from engine.apis import Bridge
-from engine.calls import fanout, retrieval
+from engine.calls import answers, fanout, retrieval
 from engine.calls.client import END
 from engine.calls.errors import no_model
 from engine.calls.link import Link
@@ -17,7 +17,7 @@ from engine.calls.recovery import Rerun, Run
 from engine.calls.request import Request
 from engine.calls.retries import second_try
 from utils import aio, deltas, sse
-from utils.errors import EngineError, EngineTimeout, EngineUnavailable, IncompleteStream, StokerError
+from utils.errors import EngineError, EngineTimeout, EngineUnavailable, StokerError
 from utils.routes import CHAT, COUNT_TOKENS, EMBEDDINGS, ENGINE_ROUTES, MODELS, OTHER, Task
 from utils.sse import Event
 
@@ -41,7 +41,7 @@ async def outputs(link: Link, request: Request) -> AsyncGenerator[Any, None]:
         if not (request.stream or bridge):
             calls = [_reply(link, part, profile) for part in parts]
             reply = await calls[0] if len(parts) == 1 else fanout.joined(request, await aio.all_of(calls))
-            yield _completed(reply) if request.path == CHAT and link.backend.normalised else reply
+            yield answers.completed(reply) if request.path == CHAT and link.backend.normalised else reply
             return
         if bridge and not request.stream:
             yield await _bridged_reply(link, request, bridge, parts[0], profile)
@@ -60,7 +60,7 @@ async def outputs(link: Link, request: Request) -> AsyncGenerator[Any, None]:
                         continue
                 if is_chat:
                     for choice in event.data["choices"]:
-                        _name_thoughts_twice(choice.get("delta") or {})
+                        answers.name_thoughts_twice(choice.get("delta") or {})
                 yield sse.typed_frame(event)
         if usage and options.get("include_usage"):
             yield sse.typed_frame(Event(None, usage))
@@ -71,21 +71,6 @@ async def outputs(link: Link, request: Request) -> AsyncGenerator[Any, None]:
     except (LookupError, TypeError, AttributeError, ValueError) as error:  # which may quote the answer
         message = f"The engine's answer on {request.path} has the wrong form ({type(error).__name__})."
         raise EngineError(message, status=502) from error
-
-
-def _completed(reply: Any) -> Any:
-    """With the fields that OpenAI always sends, and strict clients require."""
-    for choice in reply["choices"]:
-        choice.setdefault("logprobs", None)
-        choice["message"].setdefault("refusal", None)
-        _name_thoughts_twice(choice["message"])
-    return reply
-
-
-def _name_thoughts_twice(said: dict[str, Any]) -> None:
-    """Clients read one name or the other, by the engine that they were written for."""
-    if thought := said.get("reasoning_content") or said.get("reasoning"):
-        said["reasoning"] = said["reasoning_content"] = thought
 
 
 async def listing(links: Sequence[Link], name: str | None = None) -> AsyncGenerator[Any, None]:
@@ -184,10 +169,11 @@ async def _in_one_piece(link: Link, request: Request, profile: Profile) -> Any:
             return await _reply(link, again, profile)
         raise
     if request.generates:
-        list(map(deltas.choice_text, _choices(data["choices"])))  # raises if a text cannot be read
+        for choice in answers.checked_choices(data["choices"]):
+            deltas.choice_text(choice)  # raises if the text cannot be read
     if isinstance(data, dict):
-        _rename(data, request.model)
-        _count(request, profile, data.get("usage"), 0)
+        answers.rename_model(data, request.model)
+        answers.count_tokens(request, profile, data.get("usage"), 0)
     return data
 
 
@@ -195,7 +181,7 @@ async def _events(
     link: Link, request: Request, profile: Profile, *, gathered: bool = False
 ) -> AsyncGenerator[Event, None]:
     """If they are `gathered` into a reply, Rerun may follow some of them: start that reply again."""
-    scope, progress = request.scope, _Progress(request)
+    scope, progress = request.scope, answers.Progress(request)
     try:
         async with (
             _in_slot(link, request, streamed=True) as run,
@@ -209,7 +195,7 @@ async def _events(
                 progress.see(event)
                 run.progressed(delivered=not gathered)
                 if request.model:
-                    _rename(event.data, request.model)
+                    answers.rename_model(event.data, request.model)
                 yield event
         progress.check()
     except Rerun:
@@ -223,83 +209,8 @@ async def _events(
     else:
         return
     finally:
-        _count(request, profile, progress.usage, progress.events)
+        answers.count_tokens(request, profile, progress.usage, progress.events)
     assert again
     async with contextlib.aclosing(_events(link, again, profile, gathered=gathered)) as events:
         async for event in events:
             yield event
-
-
-class _Progress:
-    """Follows a stream to tell a finished answer from one that merely stopped."""
-
-    def __init__(self, request: Request) -> None:
-        self.events = 0
-        self.usage: Any = None
-        self._request, self._generates = request, request.generates
-        self._begun: set[int] = set()
-        self._finished: set[int] = set()
-        self._last_type: Any = None
-
-    def see(self, event: Event) -> None:
-        self.events += 1
-        data = event.data
-        if not isinstance(data, dict):
-            if self._request.path in ENGINE_ROUTES:
-                raise EngineError("The engine sent an event that is not a JSON object.", status=502)
-            return
-        if self._generates:
-            self.usage = data.get("usage") or self.usage
-            data["choices"] = data.get("choices") or []
-            for choice in _choices(data["choices"]):
-                (self._finished if choice.get("finish_reason") else self._begun).add(choice.get("index", 0))
-            return
-        self._last_type = data.get("type") or event.name
-        for holder in (data.get("message"), data.get("response"), data):  # Messages count in two events
-            if isinstance(holder, dict) and isinstance(holder.get("usage"), dict):
-                self.usage = {**(self.usage or {}), **holder["usage"]}
-        if self._last_type == "response.failed":
-            failure = (data.get("response") or {}).get("error") or {}
-            raise EngineError(str(failure.get("message") or "The response failed."))
-
-    def check(self) -> None:
-        if self._generates:
-            complete = bool(self._finished) and self._begun <= self._finished
-        else:
-            last = ENGINE_ROUTES.get(self._request.path, OTHER).last_events
-            complete = self._last_type in last if last else self.events > 0
-        if not complete:
-            raise IncompleteStream(
-                f"The engine's stream ended early, after {self.events} events and with no finish reason."
-            )
-
-
-def _choices(choices: Any) -> Any:
-    """The choices, if the layers above can rely on their form."""
-    for choice in choices if isinstance(choices, list) else [None]:
-        if type(choice) is not dict or type(choice.get("logprobs") or choice.get("delta") or {}) is not dict:
-            raise EngineError("The engine sent `choices` that are not in OpenAI's form.", status=502)
-        if choice.get("finish_reason") in ("error", "abort"):
-            raise EngineError(f"The engine gave up on the answer (finish reason {choice['finish_reason']}).")
-    return choices
-
-
-def _rename(data: Any, model: str | None) -> None:
-    if model and isinstance(data, dict):
-        inner = data.get("response") or data.get("message")
-        for holder in (data, inner):
-            if isinstance(holder, dict) and "model" in holder:
-                holder["model"] = model
-
-
-def _count(request: Request, profile: Profile, usage: Any, events: int) -> None:
-    """Add to the job's token counts. With no usage, events are the best estimate there is."""
-    counts = usage if isinstance(usage, dict) else {}
-    names = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
-    prompt = counts.get("prompt_tokens") or sum(counts.get(name) or 0 for name in names)
-    completion = counts.get("completion_tokens", counts.get("output_tokens"))
-    request.scope.estimated |= bool(events) and completion is None
-    model = request.model or profile.served or ""
-    request.scope.count(
-        model, 0 if request.repeats_prompt else prompt, events if completion is None else completion
-    )

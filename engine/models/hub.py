@@ -13,9 +13,10 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from engine.models import store
-from engine.models.download import Download, download, is_from_cdn, retrying, status_of
+from engine.models.download import Download, download
 from engine.models.names import FORMS, Reference, is_inside
 from engine.models.plan import make_plan, weights_in
+from engine.models.retries import is_from_cdn, retrying, status_of
 from engine.models.store import atomic
 from engine.models.task import locked
 from engine.models.task_runner import log

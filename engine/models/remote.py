@@ -10,9 +10,10 @@ from typing import Any
 from huggingface_hub import get_session
 
 from engine.models import header, hub, quants, survey
-from engine.models.download import CONNECTIONS, is_ranged, retrying
+from engine.models.download import CONNECTIONS
 from engine.models.names import Reference
 from engine.models.plan import make_plan, weights_in
+from engine.models.retries import is_ranged, retrying
 from engine.models.survey import Survey
 from utils.errors import StartupError
 

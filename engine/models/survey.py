@@ -20,6 +20,7 @@ class Survey:
     is_gguf: bool = True
     others: dict[str, int] = field(default_factory=dict)  # a name's other endings -> their weights' bytes
     unread: str = ""  # why nothing is known, if so
+    source_bytes: int = 0  # of the weights that a conversion would start from
 
     def number(self, name: str) -> int | None:
         """One of the GGUF architecture's keys, such as `context_length`."""

@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import re
+import secrets
 
 from engine import fitting
 from engine.backends.base import Backend
@@ -14,10 +15,12 @@ from engine.launch import Launch, Planner
 from engine.models import store
 from engine.runtime.machine import ram_bytes
 from utils.errors import BadProjector, FaultyHost, OutOfMemory, StartupError
+from utils.settings import environ
 
 log = logging.getLogger("stoker.engine")
 
 MAX_SHRINKS = 2
+OWN_KEY = secrets.token_hex(16)  # for engines whose user has given them none
 _4_GIB = str(4 << 30)  # the most that the driver allows for its cache
 _ON_THE_GPU = re.compile(
     r"cudaMalloc|CUDA( error:)? out of memory|OutOfDeviceMemory|Free memory on|ALLOC_FAILED"
@@ -46,6 +49,11 @@ class Planning:
         if planner.machine.gpus:  # the driver compiles kernels for a card that the engine was not built for
             kept = {"CUDA_CACHE_PATH": str(planner.settings.cache_dir / "cuda"), "CUDA_CACHE_MAXSIZE": _4_GIB}
             launch.env = {name: value for name, value in kept.items() if name not in os.environ} | launch.env
+        # A worker that asks for a key must not leave its engine open to every program and page here.
+        variable = self._backend.key_variable
+        if variable and not launch.api_key and environ.lenient_environment().get("API_KEY"):
+            launch.api_key = planner.settings.engine_api_key or OWN_KEY
+            launch.env = launch.env | {variable: launch.api_key}
         return launch
 
     def _adopt(self, planner: Planner, launch: Launch) -> None:

@@ -45,7 +45,7 @@ def _spawn(launch: Launch, stdin: int) -> "subprocess.Popen[bytes]":
         ) from None
 
 
-class Waiting:
+class EarlyProcess:
     """An engine's program, started early. It reads its arguments and variables from stdin, as JSON."""
 
     def __init__(self, launch: Launch, program_words: int) -> None:

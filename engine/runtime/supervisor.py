@@ -2,11 +2,9 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import itertools
 import logging
 import math
-import secrets
 import socket
 import time
 from collections.abc import Awaitable
@@ -15,13 +13,13 @@ from engine.calls.link import Link
 from engine.launch import LOOPBACK, Launch
 from engine.roles import Role
 from engine.runtime import diagnosis
-from engine.runtime.allowance import Allowance
-from engine.runtime.diagnosis import NoGpu
-from engine.runtime.inquiry import Inquiry
+from engine.runtime.announce import announce
+from engine.runtime.culprit import CulpritSearch
+from engine.runtime.health import HealthMonitor
 from engine.runtime.machine import Machine
-from engine.runtime.planning import Planning
+from engine.runtime.planning import OWN_KEY, Planning
 from engine.runtime.process import Process
-from engine.runtime.vigil import Vigil
+from engine.runtime.restarts import RestartBudget
 from utils import aio, reaper
 from utils.errors import (
     EngineUnavailable,
@@ -31,11 +29,9 @@ from utils.errors import (
     StartupError,
     StokerError,
 )
-from utils.settings import environ
 
 log = logging.getLogger("stoker.engine")
 
-_KEY = secrets.token_hex(16)
 _READY_POLL_S = 0.02
 _READY_TIMEOUT_S = 5
 _LAST_LINES = 100  # of a dead engine's output, in which the cause stands before a backtrace
@@ -52,7 +48,7 @@ class Supervisor:
         self.role, self.settings, self._on_platform = role, role.settings, on_platform
         self._label = f"{role.label} engine" if role.task else "engine"
         self.link = Link(role.settings, supervised=True, task=role.task)
-        self._vigil = Vigil(self.link)
+        self._health = HealthMonitor(self.link)
         self.machine = Machine()
         self.restarts = 0
         self.launched = asyncio.Event()  # the program runs, or never will
@@ -63,14 +59,7 @@ class Supervisor:
 
     @property
     def _launch(self) -> Launch | None:
-        if self._planning is None:
-            return None
-        launch, variable = self._planning.launch, self.link.backend.key_variable
-        # A worker that asks for a key must not leave its engine open to every program and page here.
-        if variable and not launch.api_key and environ.lenient_environment().get("API_KEY"):
-            key = self.settings.engine_api_key or _KEY
-            return dataclasses.replace(launch, env={**launch.env, variable: key}, api_key=key)
-        return launch
+        return self._planning.launch if self._planning else None
 
     def start(self) -> None:
         """Plan and start the engine, unless it runs. An earlier failure is forgotten."""
@@ -98,7 +87,7 @@ class Supervisor:
         profile = self.link.profile
         assert profile, "the engine is not ready"
         if self.role.task:
-            key = {"ENGINE_API_KEY": _KEY} if self.link.client.api_key == _KEY else {}
+            key = {"ENGINE_API_KEY": OWN_KEY} if self.link.client.api_key == OWN_KEY else {}
             return {f"{self.role.task.name}_URL": self.link.client.url, **key}
         values = {
             "ENGINE_URL": self.link.client.url,
@@ -178,7 +167,9 @@ class Supervisor:
         try:
             waits = [process.fails(name, self.link.backend.patterns)] if process else []
             await aio.within(limit_s, aio.first_of(*waits, self._come_up()), too_slow)
-            self._announce(time.monotonic() - began)
+            output = list(process.output) if process else []
+            needs_gpu = self._on_platform and not self.settings.allow_cpu
+            announce(self.link, self._launch, output, self.machine, time.monotonic() - began, needs_gpu)
         except StokerError:
             if process:
                 await process.stop(force=True)
@@ -198,78 +189,52 @@ class Supervisor:
             await asyncio.sleep(_READY_POLL_S if attempts < 1000 else 5 * _READY_POLL_S)
 
     async def answers(self, timeout_s: float) -> bool:
-        return await self._vigil.answers(timeout_s)
-
-    def _announce(self, seconds: float) -> None:
-        profile, backend = self.link.profile, self.link.backend
-        assert profile
-        where, on_cpu = f"at {self.link.client.url}", None
-        if self._launch and self._process:
-            output, fit = list(self._process.output), self._launch.fit
-            measured = fit and fit.gpus and not self.settings.gpu_memory_gb
-            where = "on the GPU" if measured else "on the CPU (no NVIDIA GPU found)"
-            if advice := backend.advice(output):
-                log.warning("%s", advice)
-            if self.machine.gpus:
-                hidden = None if self.machine.usable_gpus else "CUDA_VISIBLE_DEVICES hides every GPU"
-                on_cpu = hidden or backend.why_on_cpu(self._launch, output, profile)
-                if isinstance(on_cpu, NoGpu) and self._on_platform and not self.settings.allow_cpu:
-                    raise on_cpu.refusal(output)
-                where = "NOT fully on the GPU" if on_cpu else f"on the GPU ({', '.join(self.machine.gpus)})"
-        context = f"context {profile.context} tokens per request" if profile.context else "context unknown"
-        facts = f"{profile.served}, {profile.slots} slots, {context}, {where}"
-        log.info("Start-up: %s ready in %.2f s: %s", backend.name, seconds, facts)
-        if on_cpu:
-            warning = "THE MODEL RUNS WHOLLY OR PARTLY ON THE CPU, though this machine has a GPU"
-            log.warning("*** %s: %s ***", warning, on_cpu)
-        wanted, given = self.settings.max_model_len, profile.context
-        if wanted and given and given < wanted:
-            log.warning("MAX_MODEL_LEN is %d, but the engine gives a request only %d.", wanted, given)
+        return await self._health.answers(timeout_s)
 
     # Staying up
 
     async def _keep_alive(self) -> None:
         self.link.recovery.is_on = self._process is not None  # others may call a server at ENGINE_URL
-        allowance, suspected = Allowance(self.settings.max_restarts), set[bytes]()
+        budget, suspected = RestartBudget(self.settings.max_restarts), set[bytes]()
         while True:
             self.link.open()
-            loss = await self._until_lost(self._vigil.follow())
+            loss = await self._until_lost(self._health.follow())
             assert loss
             self.link.pause()
-            inquiry = Inquiry(self.link, loss, suspected, self._vigil.patience_s)
+            search = CulpritSearch(self.link, loss, suspected, self._health.patience_s)
             if not self.link.recovery.is_on:
-                inquiry.suspects.clear()
-            await self._recover(loss, inquiry, allowance)
-            suspected = inquiry.fingerprints
+                search.suspects.clear()
+            await self._recover(loss, search, budget)
+            suspected = search.fingerprints
 
-    async def _recover(self, first: EngineUnavailable, inquiry: Inquiry, allowance: Allowance) -> None:
+    async def _recover(self, first: EngineUnavailable, search: CulpritSearch, budget: RestartBudget) -> None:
         """Return once the engine runs and its suspects have been tried. Jobs wait all the while."""
         loss: EngineUnavailable | None = first
-        allowance.begin()
+        budget.begin()
         while loss:
             self.link.client.abort(loss)
-            cause, was_shrunk = await self._bury(loss)
+            cause, was_shrunk = await self._end_lost_engine(loss)
             if was_shrunk:  # that is cause enough
-                inquiry.suspects.clear()
+                search.suspects.clear()
             is_excused = False
-            if inquiry.suspects and (culprit := inquiry.culprit(loss)):
+            if search.suspects and (culprit := search.culprit(loss)):
                 self.link.recovery.refuse(culprit, loss.message)
                 log.error("A request to %s brings the %s down, and is refused.", culprit.path, self._label)
-                is_excused = allowance.excuse(self.link.recovery.answered)
+                is_excused = budget.excuse(self.link.recovery.answered)
             while True:  # failures in a row all count, however long each takes
                 log.error("%s", self.role.reworded(StokerError(cause)).message)
                 if not is_excused:
-                    await allowance.spend(first, on_credit=bool(inquiry.suspects))
+                    await budget.spend(first, on_credit=bool(search.suspects))
                 self.restarts += 1
                 try:
                     await self._start()
                     break
                 except StartupError as failure:  # the GPU's memory may not have been given back yet
                     cause, is_excused = failure.message, False
-            loss = await self._until_lost(inquiry.hold_trials())
-        allowance.settle(first)
+            loss = await self._until_lost(search.hold_trials())
+        budget.settle(first)
 
-    async def _bury(self, loss: StokerError) -> tuple[str, bool]:
+    async def _end_lost_engine(self, loss: StokerError) -> tuple[str, bool]:
         """End what is left of the engine. Returns the cause, and whether the next start is smaller."""
         if not self._process:
             return loss.message, False

@@ -13,7 +13,7 @@ from aiohttp import web
 from engine import LlamaCPPEngine
 from engine.backends.llamacpp import LlamaCpp
 from engine.pool import Pool, attached
-from engine.runtime import vigil
+from engine.runtime import health
 from tests.support import models
 from tests.support.fake_engine import FakeEngine, words
 from tests.support.fake_queue import text
@@ -30,7 +30,7 @@ OWN_ENGINE = {"ENGINE_COMMAND": FAKE_ENGINE, "ENGINE_ARGS": "-m paced"}
 
 @pytest.fixture(autouse=True)
 def _checks_often(monkeypatch):
-    monkeypatch.setattr(vigil, "_HEALTH_INTERVAL_S", 0.05)
+    monkeypatch.setattr(health, "_HEALTH_INTERVAL_S", 0.05)
 
 
 async def generate(fields):

@@ -9,24 +9,26 @@ from pathlib import Path
 
 from engine.backends.vllm import flags, probe
 from engine.launch import Launch
-from engine.runtime.process import Waiting
+from engine.runtime.process import EarlyProcess
 from utils.errors import StartupError
 
 
 @contextlib.contextmanager
-def during_download(program: Sequence[str], env: dict[str, str], is_wanted: bool) -> Iterator[Waiting | None]:
+def during_download(
+    program: Sequence[str], env: dict[str, str], is_wanted: bool
+) -> Iterator[EarlyProcess | None]:
     """Yields None for a program that may do more than run vLLM, such as a wrapper."""
     is_module = len(program) > 2 and program[1] == "-m" and program[2].startswith("vllm.")
-    waiting = None
+    early = None
     if is_wanted and (is_module or os.path.basename(program[0]) == "vllm"):
         with contextlib.suppress(StartupError):  # the real start will name the cause
             entry = {"module": program[2]} if is_module else {"script": shutil.which(program[0])}
             source = Path(probe.__file__).read_text()
             command = [flags.interpreter(program), "-c", source, "serve", json.dumps(entry)]
-            waiting = Waiting(Launch(command, env), program_words=3 if is_module else 1)
+            early = EarlyProcess(Launch(command, env), program_words=3 if is_module else 1)
     try:
-        yield waiting
+        yield early
     except BaseException:
-        if waiting:
-            waiting.dismiss()
+        if early:
+            early.dismiss()
         raise

@@ -74,7 +74,8 @@ def foresee(ref: Reference, folder: Path, weights: dict[str, int]) -> Survey:
     ]
     layers = max(int(keys.get(f"{recipe.architecture}.block_count", 1)), 1)
     layer_bytes = sum(weights.values()) // stored_bytes * block_bytes // block // layers
-    return Survey(keys, {f"blk.{index}.all": layer_bytes for index in range(layers)})
+    tensors = {f"blk.{index}.all": layer_bytes for index in range(layers)}
+    return Survey(keys, tensors, source_bytes=sum(weights.values()))
 
 
 def convert(reference: dict[str, Any], folder: str, target: str) -> None:

@@ -11,7 +11,7 @@ import pytest
 
 from engine import Engine
 from engine.pool import Pool
-from engine.runtime import allowance, vigil
+from engine.runtime import health, restarts
 from tests.support import doors
 from tests.support.fake_engine import words
 from tests.support.fake_queue import text
@@ -122,7 +122,7 @@ async def test_a_job_that_kills_later_than_a_trial_lasts_is_found_the_second_tim
 
 
 async def test_a_long_prompt_that_outlasts_its_trial_is_no_hang(monkeypatch):
-    monkeypatch.setattr(vigil, "_PATIENCE_S", 0.5)
+    monkeypatch.setattr(health, "_PATIENCE_S", 0.5)
     async with running(REAL_ENGINE) as pool:
         job = asyncio.create_task(last({"prompt": "word " * 850, "max_tokens": 1}))
         await until(lambda: pool.link().running)
@@ -147,7 +147,7 @@ async def test_an_engine_that_is_simply_broken_is_given_up_with_pauses_between(t
     pauses, sleep = [], asyncio.sleep
     monkeypatch.setenv("FAKE_ENGINE_DIES_IF", str(tmp_path))
     monkeypatch.setattr(
-        allowance, "asyncio", type("Stub", (), {"sleep": lambda s: sleep(pauses.append(s) or 0)})
+        restarts, "asyncio", type("Stub", (), {"sleep": lambda s: sleep(pauses.append(s) or 0)})
     )
     async with running(OWN_ENGINE, MAX_RESTARTS="1"):
         error = await last(SHORT)
@@ -156,7 +156,7 @@ async def test_an_engine_that_is_simply_broken_is_given_up_with_pauses_between(t
 
 
 async def test_an_engine_that_answers_nothing_but_its_trials_is_given_up(monkeypatch):
-    monkeypatch.setattr(allowance, "_MOST_EXCUSES_IN_A_ROW", 2)
+    monkeypatch.setattr(restarts, "_MOST_EXCUSES_IN_A_ROW", 2)
     async with running(OWN_ENGINE, MAX_RESTARTS="1") as pool:
         for number in range(3):
             assert (await last(faulty("exit", number)))["status"] == 400

@@ -2,36 +2,26 @@
 
 import asyncio
 import collections
-import contextlib
 import time
 from collections.abc import Collection
-from typing import Any
 
 from engine.calls.link import Link
 from engine.calls.recovery import Run, fingerprint
 from engine.calls.request import Request
+from engine.runtime.trials import DYING_S, Hang, prove_working, send
 from utils import aio, jsonio
-from utils.errors import EngineDied, EngineTimeout, EngineUnavailable, StokerError
-from utils.routes import COMPLETIONS, EMBEDDINGS, RERANK
-
-DYING_S = 1  # from an engine's closing its connections to the news of its exit
+from utils.errors import EngineDied, EngineUnavailable, StokerError
 
 _IN_ALL_S = 120
 _LONG_BYTES = 4000
-_EXTRA_EVENTS = 64  # a suspect runs this far past twice the point at which the engine was lost
 _LIKELY_FIELDS = {"response_format", "json_schema", "grammar", "format", "tools", "structured_outputs"}
-_TRIALS: dict[str, dict[str, Any]] = {
-    COMPLETIONS: {"prompt": "1, 2, 3,", "max_tokens": 4},
-    EMBEDDINGS: {"input": "Hi"},
-    RERANK[0]: {"query": "Hi", "documents": ["Hi"]},
-}
 
 
-class Inquiry:
-    """Into one loss. It outlasts the further losses that its own trials cause."""
+class CulpritSearch:
+    """For one loss of the engine. The search outlasts the further losses that its own trials cause."""
 
     def __init__(self, link: Link, loss: StokerError, earlier: Collection[bytes], patience_s: float) -> None:
-        """`earlier` are the fingerprints of the last inquiry's suspects, if that found no culprit."""
+        """`earlier` are the fingerprints of the last search's suspects, if that found no culprit."""
         self._link, self._patience_s, self._earlier = link, patience_s, earlier
         held = link.recovery.suspects()
         # A hang began with a request that has been there for long, and a crash follows a new one.
@@ -49,7 +39,7 @@ class Inquiry:
     async def hold_trials(self) -> None:
         """Return once no suspect is left. Raises if the engine is lost again."""
         if self.suspects:
-            await self._control(self._patience_s)  # an engine that fails this is broken, whoever calls it
+            await self._require_working(self._patience_s)  # or the engine is broken, whoever calls it
         while self.suspects and self._left_s > 0:
             run, began, self._is_on_trial = self.suspects[0], time.monotonic(), True
             try:
@@ -60,7 +50,7 @@ class Inquiry:
                 pass
             # The engine cannot be stopped within a batch of a long prompt, and is silent for as long.
             is_long = len(jsonio.dumps(run.request.fields)) > _LONG_BYTES
-            await self._control(self._link.settings.stall_timeout if is_long else self._patience_s)
+            await self._require_working(self._link.settings.stall_timeout if is_long else self._patience_s)
             self._left_s -= time.monotonic() - began
             self._is_on_trial = False
             self.suspects.popleft()
@@ -85,10 +75,10 @@ class Inquiry:
         ran_s = (run.last_seen if run.streamed else self._lost_at) - run.began
         limit_s = self._patience_s + (2 * ran_s if is_again else 0)
         await aio.within(
-            limit_s, _send(self._link, run.request, run.streamed, None if is_again else run.events)
+            limit_s, send(self._link, run.request, run.streamed, None if is_again else run.events)
         )
 
-    async def _control(self, patience_s: float) -> None:
+    async def _require_working(self, patience_s: float) -> None:
         try:
             await prove_working(self._link, patience_s)
         except (Hang, EngineDied):
@@ -100,44 +90,3 @@ class Inquiry:
 
 def _is_likely(run: Run) -> bool:
     return not _LIKELY_FIELDS.isdisjoint(run.request.fields)
-
-
-class Hang(EngineUnavailable):
-    """The engine runs, and does no work."""
-
-
-async def prove_working(link: Link, timeout_s: float) -> None:
-    """A stuck engine leaves its HTTP threads alive, so only an answer counts. Raises if none comes."""
-    assert link.profile
-    path = next(filter(link.has_model_for, _TRIALS), COMPLETIONS)
-    model, reads = next(iter(link.profile.models.values()), None), link.client.reads
-    trial = Request(path, {"model": model, **_TRIALS[path]}, model=link.profile.served)
-    try:
-        link.backend.translate(trial, link.profile)
-        await aio.within(timeout_s, _send(link, trial, link.backend.prefers_stream(trial), None))
-    except (TimeoutError, EngineTimeout):
-        if link.client.reads == reads:
-            raise Hang("The engine hangs: it passes its health check but generates nothing.") from None
-    except EngineUnavailable:
-        raise
-    except StokerError:
-        pass  # a refusal is an answer too
-
-
-async def _send(link: Link, request: Request, streamed: bool, reached: int | None) -> None:
-    """Outside the slots, and with the answer thrown away. It stops well past `reached` events."""
-    assert link.profile
-    try:
-        if not streamed:
-            await link.backend.send(link.client, request, link.profile)
-            return
-        async with contextlib.aclosing(link.backend.stream(link.client, request, link.profile)) as events:
-            count = 0
-            async for _ in events:
-                count += 1
-                if reached is not None and count > 2 * reached + _EXTRA_EVENTS:
-                    return
-    except StokerError as error:
-        raise link.as_loss(error) or error from None
-    except (LookupError, TypeError, AttributeError, ValueError):
-        return  # an answer of the wrong form, which is the job's own to report

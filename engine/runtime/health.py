@@ -4,7 +4,7 @@ import asyncio
 
 from engine.calls.client import NOT_IMPLEMENTED
 from engine.calls.link import Link
-from engine.runtime.inquiry import DYING_S, Hang, prove_working
+from engine.runtime.trials import DYING_S, Hang, prove_working
 from utils import aio
 from utils.errors import EngineDied, EngineTimeout, EngineUnavailable, Overloaded, StokerError
 
@@ -12,7 +12,7 @@ _HEALTH_INTERVAL_S = 5
 _PATIENCE_S = 30
 
 
-class Vigil:
+class HealthMonitor:
     def __init__(self, link: Link) -> None:
         self._link, self._settings = link, link.settings
         self.patience_s = min(link.settings.stall_timeout, _PATIENCE_S)

@@ -12,7 +12,7 @@ _HASTY_S = 30  # restarts that follow each other within this time get longer and
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 8
 
 
-class Allowance:
+class RestartBudget:
     def __init__(self, per_hour: int) -> None:
         self._per_hour = per_hour
         self._spent: list[float] = []  # when
