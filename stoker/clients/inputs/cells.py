@@ -42,6 +42,11 @@ def look_up(record: Any, path: str) -> Any:
     return record
 
 
+def root_of(path: str) -> str:
+    """The column or key in which a path such as `a.b[0]` begins."""
+    return re.split(r"[.\[]", path)[0]
+
+
 def _step(holder: Any, name: str) -> Any:
     if isinstance(holder, Mapping):
         if name in holder:

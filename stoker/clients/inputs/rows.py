@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from stoker.clients.inputs.cells import MISSING, Cells, as_text, look_up, plain_name
+from stoker.clients.inputs.cells import MISSING, Cells, as_text, look_up, plain_name, root_of
 from stoker.clients.inputs.template import Template
 
 MAX_N = 1024
@@ -42,8 +42,13 @@ class Reading:
     def wanted(self) -> list[str]:
         """A table's header must have one of these, the first being the best."""
         if self.template:
-            return [self.template.fields[0], re.split(r"[.\[]", self.template.fields[0])[0]]
+            return [self.template.fields[0], root_of(self.template.fields[0])]
         return [self.column] if self.column else ["prompt", "prompts", *["input", "text"] * self.embeds]
+
+    @property
+    def prompt_columns(self) -> list[str]:
+        """With no template, a row's prompt is in the first of these that its table has."""
+        return self.wanted if self.column else [*self.wanted, "messages", "conversations"]
 
 
 class BadRow(ValueError):
@@ -124,13 +129,10 @@ def _fill(row: Row, value: dict[str, Any], reading: Reading) -> None:
     elif any(key in fields for key in _BODY_KEYS) and "prompt" not in fields and "messages" not in fields:
         fields = _routed(row, fields)
     else:
-        named = {
-            plain_name(name.partition(".")[0]) for name in (reading.id_column, reading.system_column) if name
-        }
+        named = {plain_name(root_of(name)) for name in (reading.id_column, reading.system_column) if name}
         named -= {"prompt", "messages", "input"}
-        fields = {key: one for key, one in fields.items() if plain_name(key) not in named} | {
-            "system": system
-        }
+        fields = {key: one for key, one in fields.items() if plain_name(key) not in named}
+        fields["system"] = system
     if row.embeds and "input" in fields:
         fields["prompt"] = fields.pop("input")
     sampling = fields.pop("sampling_params", {})
@@ -160,8 +162,8 @@ def _chosen(record: dict[str, Any], reading: Reading) -> Any:
         except LookupError as lack:
             raise BadRow(str(lack)) from None
     if isinstance(record, Cells):
-        names = [*reading.wanted, *([] if reading.column else ["messages", "conversations"])]
-        value = next((one for name in names if (one := look_up(record, name)) is not MISSING), None)
+        values = (look_up(record, name) for name in reading.prompt_columns)
+        value = next((one for one in values if one is not MISSING), None)
         return value if isinstance(value, list) else as_text(value)
     if reading.column:
         return look_up(record, reading.column)

@@ -17,7 +17,7 @@ from typing import IO, Any
 from stoker.clients.client import log
 from stoker.clients.errors import ClientError
 from stoker.clients.inputs import encoding, sheets
-from stoker.clients.inputs.cells import MISSING, Cells, look_up
+from stoker.clients.inputs.cells import MISSING, Cells, look_up, root_of
 from stoker.clients.inputs.lines import Values
 from stoker.clients.inputs.rows import Reading, Row, make_row
 from stoker.clients.inputs.text_file import TextFile
@@ -57,21 +57,17 @@ class Source:
 
     def _check_columns(self, first: Cells) -> None:
         reading = self.reading
-        needed = [([name], "--template") for name in (reading.template.fields if reading.template else ())]
-        needed = needed or [
-            ([*reading.wanted, "messages", "conversations"][: 1 if reading.column else None], "--column")
-        ]
-        needed += [([reading.id_column], "--id-column")] if reading.id_column else []
-        needed += (
-            [([reading.system_column], "--system-column")]
-            if reading.system_column not in (None, "system")
-            else []
-        )
+        needed: list[tuple[list[str], str]]  # names of which the table must have one, and the flag to see
+        if reading.template:
+            needed = [([name], "--template") for name in reading.template.fields]
+        else:
+            needed = [(reading.prompt_columns, "--column")]
+        if reading.id_column:
+            needed.append(([reading.id_column], "--id-column"))
+        if reading.system_column and reading.system_column != "system":
+            needed.append(([reading.system_column], "--system-column"))
         for names, flag in needed:
-            roots = (
-                root for name in map(str, names) for root in (name, name.partition(".")[0].partition("[")[0])
-            )
-            if all(look_up(first, root) is MISSING for root in roots):
+            if all(look_up(first, name) is MISSING for name in (*names, *map(root_of, names))):
                 has = ", ".join(first)[:300]
                 raise ClientError(f"{self.name} has no `{names[0]}` column (see {flag}). It has: {has}.")
 

@@ -14,6 +14,8 @@ from stoker.clients.inputs.rows import MAX_ROW_CHARS, TOO_LONG, BadRow
 
 HEADER_WITHIN_LINES = 30
 
+_MOST_HEADER_LINES = 8  # a quoted name may run over several, as a survey's questions do
+
 Notice = Callable[[str], None]
 _Line = tuple[int, str | BadRow]
 
@@ -34,7 +36,9 @@ class Header:
         return len(self.cells) == 1
 
 
-def best_header(lines: Iterable[Header], wanted: Sequence[str]) -> Header | None:
+def best_header(
+    lines: Iterable[Header], wanted: Sequence[str], *, as_released: bool = False
+) -> Header | None:
     """The first line that names the most wanted column. A title or Excel's `sep=` may come before it."""
     names, best = [plain_name(name) for name in wanted], None
     filled = (header for header in lines if any(map(str.strip, header.cells)))
@@ -44,18 +48,19 @@ def best_header(lines: Iterable[Header], wanted: Sequence[str]) -> Header | None
         ]
         here = min(found, key=lambda one: (one[0], -len(one[1].cells)), default=None)
         if best:  # a word on its own is a title, if a better header follows it
-            return here[1] if here and (here[0] < best[0] or not here[1].alone) else best[1]
+            return here[1] if here and (here[0] < best[0] or not (here[1].alone or as_released)) else best[1]
         # Under `prompt` alone, a line such as `prompt, in short` is a prompt.
-        if here and (not here[1].alone or here[1].names == ["prompt"]):
+        if here and (here[0] == 0 if as_released else not here[1].alone or here[1].names == ["prompt"]):
             return here[1]
         best = here
     return best and best[1]
 
 
 def find_header(
-    text: IO[str], wanted: Sequence[str], separators: str = ",\t;|", most_lines: int = 8
+    text: IO[str], wanted: Sequence[str], separators: str = ",\t;|", *, as_released: bool = False
 ) -> Header | None:
-    """A quoted name may run over `most_lines`, as a survey's questions do."""
+    """`as_released` finds the header that the first release did, whose results count the rows below it."""
+    most_lines = 1 if as_released else _MOST_HEADER_LINES
     top = [
         (number, line)
         for number, line in islice(numbered(text), HEADER_WITHIN_LINES)
@@ -70,15 +75,13 @@ def find_header(
                     lines[place : place + most_lines], delimiter=separator, skipinitialspace=True
                 )
                 cells = next(reader)
-                if reader.line_num > 1 and any(
-                    cell.endswith("\n") for cell in cells
-                ):  # the quote never closes
+                if reader.line_num > 1 and any(cell.endswith("\n") for cell in cells):  # an unclosed quote
                     reader = csv.reader([lines[place]], delimiter=separator, skipinitialspace=True)
                     cells = next(reader)
                 yield Header(number, separator, cells, reader.line_num)
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-    return best_header(headers(), wanted)
+    return best_header(headers(), wanted, as_released=as_released)
 
 
 def read_table(text: IO[str], header: Header, notice: Notice) -> Values:

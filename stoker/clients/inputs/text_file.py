@@ -21,14 +21,8 @@ class TextFile:
     def __init__(
         self, text: IO[str], name: str, suffix: str, reading: Reading, notice: Notice, as_released: bool
     ) -> None:
-        self._text, self._name, self._suffix, self._reading, self._notice = (
-            text,
-            name,
-            suffix,
-            reading,
-            notice,
-        )
-        self._as_released = as_released
+        self._text, self._name, self._suffix = text, name, suffix
+        self._reading, self._notice, self._as_released = reading, notice, as_released
 
     def form(self) -> Format:
         """By the extension. Where that leaves a doubt, by the first lines, and the guess is announced."""
@@ -60,8 +54,7 @@ class TextFile:
         if form != "csv":
             return (read_json if form == "json" else read_text)(self._rewound())
         if header := self._header():
-            named = next(name for name in map(plain_name, self._reading.wanted) if name in header.names)
-            if header.names.count(named) > 1:
+            if header.names.count(named := self._named_in(header)) > 1:
                 raise ClientError(f"{self._name}, line {header.line}, has two `{named}` columns.")
             return read_table(self._rewound(), header, self._notice)
         first = next(read_text(self._rewound()), None)
@@ -80,10 +73,15 @@ class TextFile:
         return self._text
 
     def _header(self) -> Header | None:
-        separators = "\t,;|" if self._suffix in (".tsv", ".tab") else ",\t;|"
-        return find_header(self._rewound(), self._reading.wanted, separators, 1 if self._as_released else 8)
+        prefers_tabs = self._suffix in (".tsv", ".tab") and not self._as_released
+        separators = "\t,;|" if prefers_tabs else ",\t;|"
+        return find_header(self._rewound(), self._reading.wanted, separators, as_released=self._as_released)
+
+    def _named_in(self, header: Header) -> str:
+        """The wanted column by which the header was found."""
+        return next(name for name in map(plain_name, self._reading.wanted) if name in header.names)
 
     def _is_first_and_plain(self, header: Header, first: str) -> bool:
-        names = "|".join(map(re.escape, self._reading.wanted))
-        is_first = re.search(rf'(?i)(^|[,;|\t]) *"?({names})"? *($|[,;|\t])', first)
+        named = re.escape(self._named_in(header))
+        is_first = re.search(rf'(?i)(^|[,;|\t]) *"?{named}"? *($|[,;|\t])', first)
         return bool(is_first) and all(len(name) <= 30 and name.count("_") < 3 for name in header.names)

@@ -188,3 +188,20 @@ def test_what_the_csv_module_writes_is_read_back(prompts, separator):
     )
     header = find_header(io.StringIO(text.getvalue()), ["prompt"])
     assert [value["prompt"] for _, value in read_table(io.StringIO(text.getvalue()), header, str)] == prompts
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "column", "released"),
+    [
+        ("a.csv", "Review\nid,review\n1,good\n", "review", ["id,review", "1,good"]),
+        ("a.csv", "Prompts\nid,prompts\n1,good\n", None, ["id,prompts", "1,good"]),
+        ("a.csv", "prompts,id\nid,prompt\n1,good\n", None, ["good"]),
+        ("a.txt", "Prompts\nprompt\ngood\n", None, ["Prompts", "prompt", "good"]),
+        ("a.tsv", 'prompt\n"a\nb",c\n', None, [2]),
+    ],
+)
+def test_first_release_results_find_the_rows_that_they_counted(name, text, column, released):
+    """They know a row only by its number, so another header would hand answers to the wrong rows."""
+    Path(name).write_text(text)
+    with open_source(Path(name), Options(column=column), as_released=True) as source:
+        assert outline(source.rows()) == released

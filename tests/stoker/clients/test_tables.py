@@ -333,6 +333,7 @@ async def test_likely_mistakes_get_a_warning_each(server, caplog):
         ("a.csv", "system\nhi\n", {"column": "system"}, [{"prompt": "hi"}]),
         ("a.csv", "prompt,notes\nhi,\udce9 é é\n", {}, [{"prompt": "hi"}]),
         ("a.jsonl", '{"key": 1, "prompt": "hi"}', {"id_column": "key"}, [{"prompt": "hi"}]),
+        ("a.jsonl", '{"keys": [1], "prompt": "hi"}', {"id_column": "keys[0]"}, [{"prompt": "hi"}]),
     ],
 )
 async def test_only_what_is_meant_is_sent(server, name, content, options, bodies):
