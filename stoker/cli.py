@@ -28,4 +28,5 @@ def main() -> None:
     stoker run --chat "Hi"     answer one job on a real engine
     stoker dev                 RunPod's queue API on this machine
     stoker serve               an OpenAI-compatible HTTP server
+    stoker deploy MODEL ...    a serverless endpoint on RunPod
     """

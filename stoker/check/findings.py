@@ -87,7 +87,7 @@ def examine(gpu_gb: Sequence[float] = (), handler_file: Path | None = None) -> F
     env = environ.environment()
     found = Findings(env, [group.load(env) for group in GROUPS], Settings.load(env))
     found.notes += other_workers.notices(env, found.settings.engine)
-    found.problems += _misspelt(env)
+    found.problems += misspelt(env)
     try:
         with _printing_to_stderr():
             lifecycle.load_handler(handler_file)
@@ -112,6 +112,12 @@ def _plan_starts(found: Findings, gpu_gb: Sequence[float]) -> None:
         notes += notes_on_largest
     found.cards = {size: plan for size, plan in found.cards.items() if plan.fits is not None}
     found.notes += dict.fromkeys(record.getMessage() for record in notes)
+
+
+def plan_on_cards(planner: Planner, gpu_gb: Sequence[float]) -> Plan:
+    """A start on GPUs of these sizes, with nothing logged. `planner` keeps the headers that it has read."""
+    with _collected_log():
+        return _plan(_on_cards(planner, gpu_gb))
 
 
 def _on_cards(planner: Planner, gpu_gb: Sequence[float]) -> Planner:
@@ -142,7 +148,7 @@ def _plan(planner: Planner) -> Plan:
     return plans.popitem()[1]._replace(beside=plans)
 
 
-def _misspelt(env: Mapping[str, str]) -> Iterator[str]:
+def misspelt(env: Mapping[str, str]) -> Iterator[str]:
     known = {name.upper() for group in GROUPS for name in group.model_fields}
     compared = [name for name in known if len(name) >= _SHORTEST_COMPARED]
     for name in sorted(env.keys() - known - other_workers.ALIASES - other_workers.RETIRED.keys()):

@@ -32,7 +32,7 @@ def as_text(found: Findings, *, every_setting: bool) -> str:
     blocks += [_listed(title, [f"{name:{width}}  {text}" for name, text in rows]) for title, rows in sections]
     blocks.append(_listed("Notes", found.notes))
     return "\n\n".join(
-        "\n".join(_printable(found.masked(line)) for line in block) for block in blocks if block
+        "\n".join(printable(found.masked(line)) for line in block) for block in blocks if block
     )
 
 
@@ -176,6 +176,6 @@ def _variables(env: Mapping[str, str]) -> str:
     return " ".join(f"{name}={text}" for name, text in shown.items())
 
 
-def _printable(line: str) -> str:
+def printable(line: str) -> str:
     """A value's line breaks and terminal codes are shown, not obeyed."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line).rstrip()

@@ -1,0 +1,1 @@
+"""`stoker deploy`: from a model's name to an endpoint on RunPod."""

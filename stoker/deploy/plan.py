@@ -1,0 +1,132 @@
+"""The endpoint that the settings ask for: its request, its price, and how an existing one differs."""
+
+import hashlib
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from stoker.deploy import pools, trial, variables
+from stoker.deploy.api import Api, Json
+from stoker.deploy.options import Options
+from stoker.deploy.sizing import Sizer
+from utils import logs
+from utils.errors import ConfigError
+from utils.settings import Settings
+
+MARK = "STOKER_DEPLOY"  # the variable by which an endpoint is known to be this command's
+CUDA = {"llama.cpp": "12.8", "vllm": "13.0", "ollama": "12.8", "tgi": "12.4"}  # of the Dockerfile's bases
+
+_NAME_CHARS = 60
+_SPARE_DISK_GB = 10  # for compiled kernels, saved prefixes and a repository's small files
+_USABLE_DISK_SHARE = 0.9  # the SDK ends a worker that has less than a tenth free
+_UNSIZED_BYTES = 60 * 10**9
+_SLOW_BYTES_PER_S = 50 * 10**6  # of a download or a conversion
+_JOB_TIMEOUT_S = 600  # the console's default. The API's is half of it
+
+
+@dataclass
+class Plan:
+    body: Json  # the request that would create the endpoint
+    rows: list[tuple[str, str]]
+    warnings: list[str]
+    routes: list[str]  # for the test job, likeliest first
+
+
+def default_name(model: str) -> str:
+    name = "-".join(["stoker", *re.findall(r"[a-z0-9]+", logs.masked(model, ()).partition("?")[0].lower())])
+    if len(name) <= _NAME_CHARS:
+        return name
+    return f"{name[: _NAME_CHARS - 9]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def make(name: str, env: Mapping[str, str], options: Options, api: Api, existing: Json | None) -> Plan:
+    env = _with_engine(env, options.image)
+    sent = variables.to_send(env, options)
+    warnings = list(variables.warnings(env, sent))
+    sizer = Sizer(sent, Settings.load(env).hf_token, options.gpu_count or 1)
+    settings = sizer.settings
+    if sizer.locked and not sizer.unread and "HF_TOKEN" not in sent:
+        warnings.append(
+            f"{', '.join(sizer.locked)} is gated or private, and no token will be sent: unless the image "
+            "holds the weights, the worker will fail. Add --send-hf-token or --hf-secret NAME."
+        )
+
+    cuda = options.min_cuda or CUDA.get(settings.engine, CUDA["llama.cpp"])
+    if options.gpus:
+        count = options.gpu_count or 1
+        chosen = pools.named(options.gpus, api.cards(count), sizer, cuda, count)
+    else:
+        in_use = ((existing or {}).get("gpu") or {}).get("pools", ())
+        chosen = pools.cheapest(api.cards, sizer, cuda, options.gpu_count, in_use)
+    starts = [pool.plan(sizer) for pool in chosen]
+    warnings += [f"{pool.id} is out of stock now." for pool in chosen if not pool.in_stock(cuda)]
+    if sizer.unread or not all(start.fits for start in starts):
+        warnings.append(f"Whether the model fits is not known. {sizer.unread}")
+    if any(start.fit and start.fit.small_cache for start in starts):
+        warnings.append("The model only just fits, with a q8_0 cache. --gpu can name a larger card.")
+
+    weights_bytes = sizer.disk_bytes + (_UNSIZED_BYTES if sizer.unread else 0)
+    disk_gb = options.disk_gb or math.ceil((weights_bytes / 1e9 + _SPARE_DISK_GB) / _USABLE_DISK_SHARE)
+    if sizer.disk_bytes / 1e9 > disk_gb * _USABLE_DISK_SHARE:
+        warnings.append(f"--disk {disk_gb} is too small for {sizer.disk_bytes / 1e9:.1f} GB of downloads.")
+    # Longer than STARTUP_TIMEOUT, so that Stoker reports a stuck engine before RunPod ends the worker.
+    start_s = 60 * (math.ceil((settings.startup_timeout + weights_bytes / _SLOW_BYTES_PER_S) / 60) + 1)
+    sent = {variables.INIT_TIMEOUT: str(start_s), **sent, MARK: "1"}
+    slots = min((start.launch and start.launch.slots) or settings.max_concurrency or 1 for start in starts)
+    gpu = {"pools": [pool.id for pool in chosen], "count": chosen[0].count, "minCudaVersion": cuda}
+    if excluded := sorted(card for pool in chosen for card in pool.excluded):
+        gpu["excludedTypes"] = excluded
+    body = {
+        "name": name,
+        "type": "QUEUE",
+        "image": options.image,
+        **({"registry": options.registry} if options.registry else {}),
+        "gpu": gpu,
+        "disk": disk_gb,
+        # A second worker starts only when the first one's slots are full. This scaler takes no idleTimeout.
+        "scaling": {"type": "REQUEST_COUNT", "requestCount": slots},
+        "workers": {"min": 0, "max": options.max_workers},
+        "flashboot": "FLASHBOOT",
+        "timeout": round(1000 * max(_JOB_TIMEOUT_S, settings.request_timeout or 0)),
+        "env": dict(sorted(sent.items())),
+    }
+
+    rows = [("Image", f"{options.image}, taken to hold {settings.engine} (ENGINE); CUDA {cuda} or newer")]
+    for pool, start in zip(chosen, starts, strict=True):
+        cards = ", ".join(card["name"] for card in pool.cards)
+        fit = f": {start.fit}" if start.fits else ""
+        rows.append(("GPU", f"{pool.count} x {pool.id} ({cards}) at ${pool.price:.2f} an hour{fit}"))
+    dearest = max(pool.price for pool in chosen)
+    most = dearest * options.max_workers
+    weights = "weights of unknown size" if sizer.unread else f"{weights_bytes / 1e9:.1f} GB of weights"
+    rows += [
+        ("Workers", f"0 to {options.max_workers}, one for every {slots} jobs, with FlashBoot"),
+        ("Price", f"up to ${dearest:.2f} an hour while a worker runs, and ${most:.2f} while all do"),
+        ("Disk", f"{disk_gb} GB, for {weights}"),
+    ]
+    return Plan(body, rows, warnings, trial.routes_for(sizer.tasks(), settings.allowed_routes))
+
+
+def changes(existing: Json, body: Json) -> Json:
+    """The fields to PATCH. Each is sent whole, and `env` then replaces the endpoint's variables."""
+    gpu = existing.get("gpu") or {}
+    has = existing | {
+        "gpu": {"count": 1} | {key: value for key, value in gpu.items() if value},
+        "workers": {key: existing["workers"][key] for key in body["workers"]},
+    }
+    if "excludedTypes" in has["gpu"]:
+        has["gpu"]["excludedTypes"] = sorted(gpu["excludedTypes"])
+    changed = {key: value for key, value in body.items() if key != "type" and has.get(key) != value}
+    if "gpu" in changed:  # a list of versions from the console cannot stand beside a floor
+        changed["gpu"] = body["gpu"] | {"allowedCudaVersions": []}
+    return changed
+
+
+def _with_engine(env: Mapping[str, str], image: str) -> Mapping[str, str]:
+    """A published image has its engine at the end of its tag."""
+    tagged = next((name for name in CUDA if image.partition("@")[0].endswith((f"-{name}", f":{name}"))), None)
+    engine = Settings.load({"ENGINE": env.get("ENGINE", tagged or "")}).engine
+    if tagged and engine in CUDA and engine != tagged:
+        raise ConfigError(f"ENGINE is {engine}, but the image's tag says {tagged}. Change one of them.")
+    return {"ENGINE": tagged, **env} if tagged else env

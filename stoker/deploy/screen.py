@@ -1,0 +1,74 @@
+"""Everything that the command prints passes through here, to lose its secrets and its terminal codes."""
+
+import contextlib
+import json
+import re
+from collections.abc import Mapping
+
+import click
+
+from stoker.all_settings import GROUPS
+from stoker.check.report import printable
+from utils import logs
+from utils.settings import other_workers, shell
+
+_PLAIN = {name.upper() for group in GROUPS for name, field in group.model_fields.items() if field.repr}
+_PLAIN |= {"STOKER_DEPLOY", "RUNPOD_INIT_TIMEOUT", "EMBEDDING_URL", "RERANK_URL"}
+_PLAIN |= {name for name in other_workers.ALIASES if not name.endswith(("_TOKEN", "_ARGS"))}
+_REFERENCE = re.compile(r"\{\{ RUNPOD_SECRET_[\w.-]+ \}\}")
+_ASSIGNED = re.compile(r"(?:token|key|secret|password)=['\"]?([^\s'\"]+)", re.IGNORECASE)
+_URL_QUERY = re.compile(r"://[^\s?]+\?([^\s'\"]{8,})")
+_SHORTEST_MASKED = 4  # by `logs.masked`
+_SHORTEST_UNKNOWN = 8  # masking a value such as "json" wherever it occurs would break the snippet
+
+
+def flags_in(name: str, value: str) -> list[str]:
+    """The words of a variable such as ENGINE_ARGS; none for any other."""
+    with contextlib.suppress(ValueError):
+        return list(shell.arguments(value)) if name.endswith("_ARGS") else []
+    return []
+
+
+class Screen:
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self._secrets: set[str] = set()
+        self._add(logs.secrets_in([], env))
+        self.learn({name: value for name, value in env.items() if name in _PLAIN or flags_in(name, value)})
+
+    def learn(self, variables: Mapping[str, str]) -> None:
+        """Mask the secrets in an endpoint's variables from now on."""
+        self._add(logs.secrets_in([], variables))
+        for name, value in variables.items():
+            self._add({*_ASSIGNED.findall(value), *_URL_QUERY.findall(value)})
+            self._add(logs.secrets_in(flags_in(name, value), {}))
+            if _is_opaque(name, value) and (len(value) >= _SHORTEST_UNKNOWN or name.endswith("_KEY")):
+                self._add({value})
+
+    def shown(self, variables: Mapping[str, str]) -> dict[str, str]:
+        return {
+            name: logs.MASK if _is_opaque(name, value) else self.masked(value)
+            for name, value in variables.items()
+        }
+
+    def masked(self, text: str) -> str:
+        return logs.masked(text, self._secrets)
+
+    def safe(self, line: str) -> str:
+        return printable(self.masked(line))
+
+    def say(self, *lines: str, answer: bool = False) -> None:
+        """An `answer` goes to stdout, and the rest to stderr."""
+        for line in lines:
+            click.echo(self.safe(line), err=not answer)
+
+    def _add(self, secrets: set[str]) -> None:
+        """An error that quotes the request has each secret as JSON spells it."""
+        secrets = {secret for secret in secrets if not _REFERENCE.fullmatch(secret)}
+        self._secrets |= secrets | {json.dumps(secret)[1:-1] for secret in secrets}
+
+
+def _is_opaque(name: str, value: str) -> bool:
+    """Whether a value is masked whole. A variable that Stoker does not know may hold anything."""
+    if words := flags_in(name, value):  # shell quoting may spell a secret so that no search finds it
+        return any(len(one) < _SHORTEST_MASKED or one not in value for one in logs.secrets_in(words, {}))
+    return name not in _PLAIN and not _REFERENCE.fullmatch(value)

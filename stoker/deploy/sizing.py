@@ -1,0 +1,84 @@
+"""What a new worker would download, and how it would fit a card: the planning of `stoker check`."""
+
+import os
+from collections.abc import Mapping
+
+from engine import backends
+from engine.backends.llamacpp.options import Options as LlamaOptions
+from engine.launch import Planner, adapter_sources
+from engine.models.survey import Survey
+from engine.runtime.machine import Machine
+from stoker.check.findings import Plan, plan_on_cards
+from stoker.deploy.variables import model_names
+from utils.errors import ConfigError
+from utils.routes import Task
+from utils.settings import Settings, shell
+
+# The catalogue has the memory that a card is sold with. Error correction and the driver take up to 7% of it.
+_USABLE_SHARE = 0.93
+_AMPLE_GB = 1000
+
+
+class Sizer:
+    """Reads each header once. It changes this process's environment, where the planning looks."""
+
+    def __init__(self, sent: Mapping[str, str], hub_token: str | None, gpu_count: int) -> None:
+        # A new worker's disk is empty, so the Hub is asked even for weights that this machine has.
+        self.settings = Settings.load({**sent, "HF_TOKEN": "", "STOKER_CACHE": os.devnull})
+        prefixes = backends.configured(self.settings).variable_prefixes
+        on_worker = {*sent, *shell.variables(sent.get("ENGINE_ARGS", ""))}
+        for name in [name for name in os.environ if name.startswith(prefixes) and name not in on_worker]:
+            del os.environ[name]
+        os.environ.update(HF_HUB_CACHE=os.devnull, HF_HUB_DISABLE_IMPLICIT_TOKEN="1")
+        self._planner = Planner(self.settings, Machine(), port=0, on_platform=True, dry_run=True)
+        self._plans: dict[tuple[int, int], Plan] = {}
+
+        # Asking first with no token shows which models a worker cannot fetch without one.
+        self.surveys = self._survey(gpu_count)
+        self.locked = [name for name, survey in self.surveys.items() if "HF_TOKEN" in survey.unread]
+        if self.locked:
+            del os.environ["HF_HUB_DISABLE_IMPLICIT_TOKEN"]
+            self._planner.settings = self.settings.model_copy(update={"hf_token": hub_token})
+            learnt = self._planner.learnt
+            self._planner.learnt = {key: one for key, one in learnt.items() if not getattr(one, "unread", "")}
+            self.surveys = self._survey(gpu_count)
+
+    def on(self, card_gb: int, count: int) -> Plan:
+        if (card_gb, count) not in self._plans:
+            self._plans[card_gb, count] = plan_on_cards(self._planner, [card_gb * _USABLE_SHARE] * count)
+        return self._plans[card_gb, count]
+
+    @property
+    def unread(self) -> str:
+        """Why the size of some weights is not known, if so."""
+        return " ".join(survey.unread for survey in self.surveys.values() if survey.unread)
+
+    @property
+    def disk_bytes(self) -> int:
+        return sum(
+            one.weights_bytes + one.projector_bytes + one.source_bytes for one in self.surveys.values()
+        )
+
+    def tasks(self) -> list[Task]:
+        """What the worker's first model may be for, likeliest first. Only a GGUF's header settles it."""
+        settings = self.settings
+        if not settings.model_name:
+            return [Task.EMBEDDING if settings.embedding_model or settings.embedding_url else Task.RERANK]
+        survey = self.surveys[settings.model_name]
+        if survey.is_gguf and survey.keys:
+            return [LlamaOptions(settings.engine_args).task(survey) or Task.GENERATION]
+        beside = {Task.EMBEDDING: settings.embedding_model, Task.RERANK: settings.rerank_model}
+        ranks = "ForSequenceClassification" in str(survey.keys.get("architectures"))
+        return [Task.RERANK] if ranks else [task for task in Task if not beside.get(task)]
+
+    def _survey(self, gpu_count: int) -> dict[str, Survey]:
+        plan_on_cards(self._planner, [_AMPLE_GB] * gpu_count)
+        found = {key[1]: one for key, one in self._planner.learnt.items() if isinstance(one, Survey)}
+        adapters = adapter_sources(self.settings).values()
+        # What a backend does not size still takes room on the disk.
+        for name in [name for name in model_names(self.settings) if name not in found]:
+            try:
+                found[name] = self._planner.survey(name, gguf=False, adapter=name in adapters)
+            except ConfigError as error:
+                found[name] = Survey(unread=error.message)
+        return found

@@ -1,0 +1,105 @@
+"""Which of this machine's variables an endpoint gets."""
+
+import contextlib
+import ipaddress
+import os
+import re
+from collections.abc import Iterator, Mapping
+from urllib.parse import urlsplit
+
+from engine import backends
+from engine.launch import adapter_sources
+from engine.models import names
+from engine.roles import roles
+from stoker.all_settings import GROUPS
+from stoker.check.findings import misspelt
+from stoker.deploy.options import Options
+from stoker.deploy.screen import flags_in
+from stoker.platforms.http.settings import EndpointSettings
+from utils.errors import ConfigError
+from utils.settings import Settings, environ, shell
+
+KEY, INIT_TIMEOUT = "RUNPOD_API_KEY", "RUNPOD_INIT_TIMEOUT"
+# These describe this machine. So do the other groups of settings, which are for servers that listen.
+_LOCAL = {"stoker_cache", "gpu_memory_gb", "engine_command", "engine_url", "hf_token"}
+_HUB_TOKEN = re.compile(r"""(--hf[-_]token|-hft|HF_TOKEN|HUB_TOKEN)[\s=]+["']?[^\s$"']""")
+
+
+def to_send(env: Mapping[str, str], options: Options) -> dict[str, str]:
+    """The worker's settings as the user wrote them, and whatever else `options` ask for."""
+    if EndpointSettings.load(env).load_balanced:
+        raise ConfigError("This command makes queue endpoints: unset ENDPOINT_TYPE, or use RunPod's console.")
+    settings, borrowed = Settings.load(env), Settings.borrowed(env)
+    fields = settings.model_fields_set - _LOCAL
+    fields -= {name for name in fields if name.endswith("_url") and _is_nearby(getattr(settings, name))}
+    wanted = {borrowed[name][0] if name in borrowed else name.upper() for name in fields}
+    if unset := [name for name in options.extra_variables if name not in env]:
+        raise ConfigError(
+            f"--env takes the name of a variable that is set, and {unset[0].partition('=')[0]} is not."
+        )
+    sent = {
+        name: env[name] for name in sorted({*wanted, *options.extra_variables, INIT_TIMEOUT} & env.keys())
+    }
+    if not re.fullmatch(r"[1-9][0-9]{0,6}", sent.get(INIT_TIMEOUT, "1")):
+        raise ConfigError(f"{INIT_TIMEOUT} is not accepted: it must be a whole number of seconds.")
+    for name, value in sent.items():
+        if env[KEY] in value:
+            raise ConfigError(f"{name} holds your RunPod key, which no worker needs: it is never sent.")
+        has_token = _HUB_TOKEN.search(value) or (settings.hf_token and settings.hf_token in value)
+        if has_token and not options.send_hf_token:
+            raise ConfigError(f"{name} holds a Hub token, which is sent only with --send-hf-token.")
+    if options.hf_secret:
+        sent["HF_TOKEN"] = f"{{{{ RUNPOD_SECRET_{options.hf_secret} }}}}"
+    elif options.send_hf_token:
+        if not settings.hf_token:
+            raise ConfigError("--send-hf-token has nothing to send: set HF_TOKEN.")
+        sent["HF_TOKEN"] = settings.hf_token
+    if "ENGINE_URL" in sent or not (models := model_names(Settings.load(sent))):
+        raise ConfigError(
+            "The worker would run no model of its own: such an endpoint is made in the console."
+        )
+    for name in models:
+        if _is_path(name):
+            raise ConfigError(
+                f"{name!r} is a path on this machine, which RunPod's workers cannot read. "
+                "Upload the model to the Hugging Face Hub, and name its repository."
+            )
+    return sent
+
+
+def model_names(settings: Settings) -> list[str]:
+    """Those that the worker fetches, adapters included."""
+    named = (role.settings.model_name for role in roles(settings) if not role.settings.engine_url)
+    return [*filter(None, named), *adapter_sources(settings).values()]
+
+
+def _held_back(env: Mapping[str, str], sent: Mapping[str, str]) -> list[str]:
+    """The variables that seem meant for a worker, and are not sent."""
+    meant = {name.upper() for group in GROUPS for name in group.model_fields} | environ.dotenv().keys()
+    meant.update(re.findall(r"\$\{?(\w+)", " ".join(sent.values())))
+    prefixes = backends.configured(Settings.load(sent)).variable_prefixes
+    others = env.keys() - {KEY, *sent, *shell.variables(sent.get("ENGINE_ARGS", ""))}
+    return sorted(name for name in others if name in meant or name.startswith(prefixes))
+
+
+def warnings(env: Mapping[str, str], sent: Mapping[str, str]) -> Iterator[str]:
+    yield from misspelt(env)
+    if kept := _held_back(env, sent):
+        yield f"Set here, and not sent: {', '.join(kept)}. --env NAME sends one."
+    for name, value in sent.items():
+        for path in (word.rpartition("=")[2] for word in flags_in(name, value)):
+            if os.path.isfile(path) or ("/" in path and os.path.isdir(path)):
+                yield f"{name} names {path}, which is on this machine: the image must have it too."
+
+
+def _is_path(name: str) -> bool:
+    with contextlib.suppress(ConfigError):
+        return bool(names.parse(name).folder)
+    return name.startswith(("/", ".", "~"))
+
+
+def _is_nearby(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    with contextlib.suppress(ValueError):
+        return not ipaddress.ip_address(host).is_global
+    return "." not in host or host.endswith((".local", ".localhost", ".lan", ".docker.internal"))

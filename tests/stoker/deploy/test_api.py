@@ -1,0 +1,145 @@
+"""`stoker deploy` run twice, beside other endpoints, and through an API that fails."""
+
+import asyncio
+import math
+
+import pytest
+
+from stoker.clients import retries
+from stoker.clients.errors import ClientError
+from stoker.deploy.api import Api
+from tests.stoker.deploy.conftest import SMALL
+from tests.support.control_plane import KEY, ControlPlane
+
+CREATE = "POST /v2/serverless$"
+
+
+def test_nothing_is_created_or_deleted_without_consent(deploy, plane):
+    assert "no terminal to ask on, so add --yes" in deploy(SMALL, code=1).stderr
+    assert "Nothing was done." in deploy(SMALL, typed="\n", code=1).stderr
+    assert plane.writes == []
+    deploy(SMALL, "--no-test", typed="y\n")
+    assert "No test job was sent" in deploy(SMALL).stderr
+    deploy(SMALL, "--delete", code=1)
+    deploy(SMALL, "--delete", typed="n\n", code=1)
+    assert "DELETE" in deploy(SMALL, "--delete", "--yes", "--dry-run").stdout
+    assert len(plane.writes) == 1
+    deploy("--name", "stoker-org-8b", "--delete", typed="y\n")
+    assert plane.endpoints == {}
+    assert "There is no endpoint named" in deploy(SMALL, "--status", code=1).stderr
+
+
+def test_a_second_run_changes_only_what_differs(create, plane):
+    first = (SMALL, "--gpu", "L4", "--registry", "mine")
+    create(*first, LOG_LEVEL="debug")
+    assert "Nothing to change" in create(*first, LOG_LEVEL="debug").stderr and len(plane.writes) == 1
+    assert "removes LOG_LEVEL" in create(*first).stderr
+    assert list(plane.writes[-1]) == ["env"] and "LOG_LEVEL" not in plane.endpoint["env"]
+    plane.endpoint["gpu"] |= {"minCudaVersion": None, "allowedCudaVersions": ["12.4"]}
+    create(SMALL, "--max-workers", "5")
+    assert plane.endpoint["workers"]["max"] == 5
+    assert plane.endpoint["gpu"] == {
+        "pools": ["AMPERE_16", "AMPERE_24"],
+        "count": 1,
+        "minCudaVersion": "12.8",
+        "allowedCudaVersions": [],
+    }
+
+
+def test_a_pool_that_runs_out_of_stock_does_not_move_the_endpoint(create, plane):
+    create()
+    for card in plane.cards:
+        card["availability"] = "NONE" if card["pool"] == "AMPERE_16" else "HIGH"
+    said = create().stderr
+    assert "Nothing to change" in said and "AMPERE_16 is out of stock" in said
+
+
+@pytest.mark.parametrize("action", ["--no-test", "--delete", "--status"])
+def test_an_endpoint_without_the_mark_is_left_alone(deploy, create, plane, action):
+    create()
+    del plane.endpoint["env"]["STOKER_DEPLOY"]
+    assert "was not made by `stoker deploy`" in deploy(SMALL, "--yes", action, code=1).stderr
+    assert len(plane.writes) == 1
+
+
+def test_of_namesakes_only_the_marked_are_updated_and_deleted(deploy, create, plane):
+    create()
+    plane.create(plane.writes[0] | {"env": {}})
+    plane.create(plane.writes[0])
+    assert "2 endpoints have this name" in create(LOG_LEVEL="debug").stderr
+    assert [id for id, one in plane.endpoints.items() if "LOG_LEVEL" in one["env"]] == ["ep1"]
+    deploy(SMALL, "--delete", "--yes")
+    assert list(plane.endpoints) == ["ep2"]
+
+
+@pytest.mark.parametrize("status", [None, 502])
+@pytest.mark.parametrize("fate", [{"took_effect": True}, {"lands_after": 3}])
+def test_a_create_whose_reply_is_lost_is_found(create, plane, status, fate):
+    plane.fail(CREATE, status, **fate)
+    assert "Created stoker-org-8b as ep1" in create().stderr
+    assert len(plane.sent(CREATE)) == len(plane.endpoints) == 1
+
+
+@pytest.mark.parametrize("lands_after", [None, 6])
+def test_a_create_that_is_not_found_is_left_to_the_next_run(create, plane, lands_after):
+    plane.fail(CREATE, lands_after=lands_after)
+    assert "has not appeared" in create(code=1).stderr and plane.endpoints == {}
+    create()
+    assert len(plane.endpoints) == 1
+
+
+@pytest.mark.parametrize("status", [None, 503])
+@pytest.mark.parametrize("took_effect", [False, True])
+def test_every_other_request_is_repeated(deploy, create, plane, status, took_effect):
+    for pattern in ("GET /v2/serverless", "GET /v2/catalog", "PATCH", "DELETE"):
+        plane.fail(pattern, status, took_effect=took_effect, times=3)
+    create()
+    create(LOG_LEVEL="debug")
+    assert plane.endpoint["env"]["LOG_LEVEL"] == "debug"
+    deploy(SMALL, "--delete", "--yes")
+    assert plane.endpoints == {}
+
+
+def test_a_rate_limit_is_waited_out_unless_it_is_long(create, plane, monkeypatch):
+    waits, sleep = [], asyncio.sleep
+    monkeypatch.setattr(retries.asyncio, "sleep", lambda seconds: waits.append(seconds) or sleep(0))
+    plane.fail(CREATE, 429, headers={"Retry-After": 3000})
+    assert "try again in 3000 s" in create(code=1).stderr
+    plane.fail(CREATE, 429, headers={"Retry-After": 17}, times=2)
+    create()
+    assert waits == [17, 17] and len(plane.endpoints) == 1
+
+
+def test_a_wrong_key_and_a_lasting_failure_are_one_sentence(create, plane):
+    [line] = create(RUNPOD_API_KEY="wrong-key", code=1).stderr.splitlines()
+    assert "401" in line and "RUNPOD_API_KEY" in line and "wrong-key" not in line
+    assert len(plane.exchanges) == 1
+    plane.fail("GET", 500, times=math.inf)
+    [line] = create(code=1).stderr.splitlines()
+    assert "This was asked for" in line
+
+
+def test_a_redirect_is_not_followed(create, plane, tmp_path):
+    with ControlPlane(tmp_path, {}) as other:
+        plane.fail("GET", 307, headers={"Location": f"{other.url}/v2/serverless"})
+        assert "It redirects to" in create(code=1).stderr and other.exchanges == []
+
+
+@pytest.mark.parametrize(
+    ("api", "reported", "used"),
+    [
+        ("http://127.0.0.1:1", "http://127.0.0.1:2/v2/e/run", "http://127.0.0.1:2/v2/e"),
+        ("http://127.0.0.1:1/v2/", "https://api.runpod.ai/v2/e/run", "http://127.0.0.1:1/v2/a%2F%24b"),
+        ("http://localhost:1", "", "http://localhost:1/v2/a%2F%24b"),
+        ("https://api.runpod.io", "https://jobs.test/v2/e/run", "https://jobs.test/v2/e"),
+        ("https://api.runpod.io", "http://jobs.test/v2/e/run", "https://api.runpod.ai/v2/a%2F%24b"),
+    ],
+)
+def test_where_jobs_go(api, reported, used):
+    """Only addresses are worked out here: nothing is sent."""
+    assert Api(api, KEY, str).queue({"id": "a/$b", "requestUrls": {"run": reported}}).base == used
+
+
+def test_the_key_is_not_sent_in_the_clear():
+    with pytest.raises(ClientError, match="https://"):
+        Api("http://api.test", KEY, str)

@@ -1,0 +1,131 @@
+"""The test job of `stoker deploy`, on real workers."""
+
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from stoker.deploy import trial
+from tests.stoker.deploy.conftest import IMAGE, SMALL
+from tests.support import models
+from tests.support.control_plane import KEY
+from tests.support.worker import Child
+from utils.routes import CHAT, COMPLETIONS, EMBEDDINGS, MODELS, Task
+from utils.settings import DEMO_MODEL
+
+STUCK = [sys.executable, "-c", "import signal; print('loading \\x1b[2J\\r\\x9b hush-hush'); signal.pause()"]
+# A test run that a shell has put in the background ignores SIGINT, and so would its children.
+INTERRUPTIBLE = "import signal, stoker.cli; signal.signal(2, signal.default_int_handler); stoker.cli.main()"
+
+
+def pasted(result):
+    """What the printed snippet answers in a shell."""
+    env = {"PATH": os.environ["PATH"], "RUNPOD_API_KEY": KEY}
+    snippet = result.stdout.splitlines()[-1]
+    return json.loads(subprocess.run(["sh", "-c", snippet], env=env, capture_output=True, check=True).stdout)
+
+
+def cancelled(plane):
+    return [reply["status"] for _, path, _, _, reply in plane.exchanges if "/cancel/" in path]
+
+
+def test_from_a_name_to_an_answer_and_back_to_nothing(deploy, plane):
+    name = "it's $(touch pwned) `x` módel"
+    plane.fail("POST /v2/ep1/run", 429)
+    plane.fail("GET /v2/ep1/status", times=3)
+    words, env = (
+        (DEMO_MODEL, "--yes", "--env", "FORM"),
+        {"OPENAI_SERVED_MODEL_NAME_OVERRIDE": name, "FORM": "json"},
+    )
+    result = deploy(*words, **env)
+    assert "***" not in result.stdout
+    assert result.stdout.startswith(f"Base URL: {plane.url}/v2/ep1/openai/v1\n")
+    answer = pasted(result)
+    assert "Paris" in answer["choices"][0]["message"]["content"]
+    assert plane.sent("POST /v2/ep1/openai")[0]["model"] == answer["model"] == name
+
+    again = deploy(*words, **env)
+    assert "Nothing to change" in again.stderr and "was answered" in again.stderr
+    assert again.stdout == result.stdout and plane.sent("PATCH") == []
+    status = deploy(DEMO_MODEL, "--status").stdout
+    assert "0 to 2" in status and "is idle" in status
+    deploy(DEMO_MODEL, "--delete", "--yes")
+    assert plane.endpoints == {}
+
+
+def test_a_failed_start_stops_the_endpoint_until_a_run_succeeds(deploy, plane):
+    for _ in range(2):
+        said = deploy(DEMO_MODEL, "--yes", ENGINE_ARGS="--api-key hush-hush --no-such-flag", code=1).stderr
+        log, _, cause = said.partition("The log of worker")[2].partition("Error: The test job failed")
+        assert "--no-such-flag" in log and "The worker cannot start" in cause and "--no-such-flag" in cause
+        assert "cannot bill" in cause and "hush" not in said
+        assert plane.endpoint["workers"] == {"min": 0, "max": 0}
+    assert [body["workers"]["max"] for body in plane.sent("PATCH")] == [0, 2, 0]
+    assert "it is stopped" in deploy(DEMO_MODEL, "--status").stdout
+    assert "was answered" in deploy(DEMO_MODEL, "--yes").stderr
+    assert plane.endpoint["workers"]["max"] == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "env", "field"),
+    [([models.EMBEDDING_MODEL], {}, "data"), ([], {"RERANK_MODEL": models.RERANK_MODEL}, "results")],
+)
+def test_a_worker_that_cannot_chat_gets_a_job_that_suits_it(deploy, plane, words, env, field):
+    assert pasted(deploy(*words, "--yes", **env))[field]
+    assert len(plane.sent("/run$")) == 1
+
+
+def test_a_model_of_unknown_kind_is_asked_until_it_answers(deploy, plane):
+    """As with a model that only the image holds, whose header the plan cannot read."""
+    plane.worker_command = ["env", f"MODEL_NAME={models.embedding_gguf()}", *plane.worker_command]
+    assert pasted(deploy("org/missing", "--gpu", "L4", "--yes"))["data"]
+    assert [job["input"]["openai_route"] for job in plane.sent("/run$")] == [CHAT, COMPLETIONS, EMBEDDINGS]
+
+
+def test_the_job_takes_a_route_that_is_allowed():
+    assert trial.routes_for([Task.GENERATION], [COMPLETIONS, EMBEDDINGS]) == [COMPLETIONS]
+    assert trial.routes_for([Task.GENERATION], ["/tokenize"]) == [MODELS]
+
+
+def test_a_time_out_cancels_the_job_and_leaves_a_live_endpoint_running(deploy, create, plane):
+    plane.worker_command = STUCK
+    create()
+    said = deploy(SMALL, "--yes", "--timeout", "1", LOG_LEVEL="debug", code=1).stderr
+    assert "no answer after 1 s" in said and "left running" in said
+    assert plane.endpoint["workers"]["max"] == 2
+    assert cancelled(plane) == ["CANCELLED"]
+    assert plane.sent("/run$")[0]["policy"] == {"ttl": 61_000}
+
+
+def test_an_endpoint_that_cannot_be_stopped_is_said_to_bill(deploy, plane):
+    plane.fail("/run$", 403)
+    plane.fail("PATCH", 500, times=math.inf)
+    assert "(ep1) COULD NOT BE STOPPED AND MAY BE BILLING" in deploy(SMALL, "--yes", code=1).stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+async def test_an_interrupted_wait_shows_the_log_and_stops_the_endpoint(plane, user_env, number):
+    plane.worker_command, plane.holds_logs_open = STUCK, number == signal.SIGINT
+    command = [
+        sys.executable,
+        "-c",
+        INTERRUPTIBLE,
+        "deploy",
+        SMALL,
+        "--image",
+        IMAGE,
+        "--api-url",
+        plane.url,
+        "--yes",
+    ]
+    with Child(command, user_env | {"ENGINE_API_KEY": "hush-hush"}) as child:
+        await child.until(lambda: plane.sent("/status/") and "hush-hush" in plane.log())
+        child.process.send_signal(number)
+        assert await child.exited() == 1
+        assert r"| loading \x1b[2J\r\x9b ***" in child.log() and "it was interrupted" in child.log()
+    assert plane.endpoint["workers"]["max"] == 0
+    assert cancelled(plane) == ["CANCELLED"]
