@@ -100,7 +100,7 @@ async def test_an_inference_worker_endpoint_keeps_its_model_and_its_whole_contex
         assert "Paris" in reply["choices"][0]["message"]["content"]
 
 
-SHORT = {"max_tokens": 2}
+SHORT = {"max_tokens": 2, "temperature": 0}  # sampled, an answer may end sooner
 BATCHING = {
     "max_batch_size": 50,
     "min_batch_size": 1,

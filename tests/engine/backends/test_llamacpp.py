@@ -135,7 +135,7 @@ async def test_named_events_keep_their_names_and_get_no_end_marker(route, last):
         if "messages" in route
         else {"input": "Hi", "max_output_tokens": 3}
     )
-    outputs = await call(route, {**body, "stream": True})
+    outputs = await call(route, {**body, "stream": True, "temperature": 0})
     assert all(output.startswith(f"event: {events(output)[0]['type']}\n") for output in outputs)
     assert outputs[-1].startswith(f"event: {last}")
 
@@ -182,7 +182,8 @@ async def test_a_stop_string_gives_the_engines_own_text_and_counts(url):
 
 
 async def test_logprobs_come_beside_tools_and_a_prompt_past_the_context_is_counted():
-    reply = await chat({"messages": FRANCE, "tools": [WEATHER], "max_tokens": 2, "logprobs": True}, False)
+    body = {"messages": FRANCE, "tools": [WEATHER], "max_tokens": 2, "temperature": 0}
+    reply = await chat({**body, "logprobs": True}, False)
     assert len(reply["choices"][0]["logprobs"]["content"]) == 2
     (count,) = await call(
         "/v1/messages/count_tokens", {"messages": [{"role": "user", "content": "word " * 3000}]}

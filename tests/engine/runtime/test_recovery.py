@@ -84,7 +84,8 @@ async def test_on_llama_cpp_a_hang_is_noticed_though_every_caller_gives_up_early
 
 async def test_on_llama_cpp_a_long_prompt_is_progress_that_the_caller_does_not_see():
     async with running(REAL_ENGINE, ENGINE_ARGS="-b 32 -ub 32") as pool:
-        client, job = pool.link().client, {"prompt": "word " * 200, "max_tokens": 1, "stream": True}
+        client = pool.link().client
+        job = {"prompt": "word " * 200, "max_tokens": 1, "stream": True, "temperature": 0}
         before, outputs = client.reads, Engine().generate(JobInput(job))
         first = await anext(outputs)
         assert client.reads - before >= 4 and "prompt_progress" not in first and text(first)

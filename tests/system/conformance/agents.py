@@ -227,6 +227,7 @@ async def forced_calls():
         **codex(),
         tool_choice={"type": "function", "name": "time", "namespace": "goals"},
         max_output_tokens=60,
+        temperature=0,
     )
     made = stream[-2]["item"]
     assert (made["name"], made["namespace"], json.loads(made["arguments"])) == (
