@@ -1,8 +1,6 @@
 """An engine with no model, whose answers take the same path, and so the same forms, as real ones."""
 
-import time
-import uuid
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from engine import apis
@@ -16,7 +14,7 @@ from utils import deltas
 from utils.errors import InvalidRequest
 from utils.routes import CHAT, COUNT_TOKENS, ENGINE_ROUTES, OTHER, ROOT, TGI_ROUTES, Task
 from utils.settings import Settings
-from utils.sse import Event
+from utils.sse import Event, Events
 
 
 class Scripted(Backend):
@@ -43,18 +41,13 @@ class Scripted(Backend):
         reply = {"generated_text": "".join(self._script(request))}
         return [reply] if request.path == ROOT else reply
 
-    async def stream(self, client: Client, request: Request, profile: Profile) -> AsyncGenerator[Event, None]:
+    async def stream(self, client: Client, request: Request, profile: Profile) -> Events:
         pieces, is_chat = self._script(request), request.path == CHAT
         if request.path in TGI_ROUTES:
             token = {"id": 0, "text": "".join(pieces), "logprob": None, "special": False}
             yield Event(None, {"index": 1, "token": token, "generated_text": token["text"], "details": None})
             return
-        head = {
-            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "object": "chat.completion.chunk" if is_chat else "text_completion",
-            "created": int(time.time()),
-            "model": request.fields.get("model"),
-        }
+        head = deltas.new_head(request.fields.get("model"), is_chat=is_chat)
         for place, piece in enumerate([*pieces, ""]):
             delta = {"content": piece} if place else {"role": "assistant", "content": piece}
             said: dict[str, Any] = {"delta": delta} if is_chat else {"text": piece}

@@ -41,11 +41,8 @@ class Result:
         text = ""
         for output in self.outputs:
             if isinstance(output, str) and not sse.is_framed(output):  # legacy vLLM repeats the whole text
-                text = (
-                    jsonio.loads(output.rstrip("\0"))["text"][0]
-                    if output.startswith('{"text":')
-                    else text + output
-                )
+                is_snapshot = output.startswith('{"text":')
+                text = jsonio.loads(output.rstrip("\0"))["text"][0] if is_snapshot else text + output
             else:
                 values = (
                     [event.data for event in sse.decoded(output)] if isinstance(output, str) else [output]

@@ -39,10 +39,8 @@ class Tripwire:
     def _interrupt(self) -> None:
         if self._task:
             self._task.cancel()
-            if sys.version_info < (
-                3,
-                11,
-            ):  # cancellations are not counted, so an inner block may take this one
+            # Before 3.11 cancellations are not counted, so an inner block may take this one.
+            if sys.version_info < (3, 11):
                 asyncio.get_running_loop().call_later(0.5, self._interrupt)
 
 

@@ -1,5 +1,7 @@
 """Joins the pieces of a stream, and finds stop strings across them."""
 
+import time
+import uuid
 from collections.abc import Iterable
 from typing import Any
 
@@ -61,6 +63,12 @@ def add_typed(held: dict[str, Any], later: dict[str, Any]) -> bool:
             held["delta"][key] += later["delta"][key]
             return True
     return False
+
+
+def new_head(model: str | None, *, is_chat: bool) -> dict[str, Any]:
+    """The fields that every chunk of one answer repeats."""
+    prefix, kind = ("chatcmpl", "chat.completion.chunk") if is_chat else ("cmpl", "text_completion")
+    return {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
 
 
 def usage(prompt: int, completion: int) -> dict[str, int]:

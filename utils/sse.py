@@ -1,5 +1,6 @@
 """Server-sent events: cutting a byte stream at event boundaries, and writing events."""
 
+from collections.abc import AsyncGenerator
 from typing import Any, NamedTuple
 
 from utils import jsonio
@@ -12,6 +13,9 @@ MAX_EVENT_BYTES = 32_000_000
 class Event(NamedTuple):
     name: str | None
     data: Any  # bytes from the parser, and JSON's value once decoded
+
+
+Events = AsyncGenerator[Event, None]
 
 
 class Frame(str):

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import AsyncGenerator, Collection
+from collections.abc import Collection
 from typing import Any
 
 from engine.apis import messages, messages_reply, responses, responses_reply
@@ -12,7 +12,7 @@ from engine.calls.client import END
 from engine.calls.request import Request, check
 from utils.errors import IncompleteStream
 from utils.routes import CHAT, COUNT_TOKENS, MESSAGES, RESPONSES
-from utils.sse import Event
+from utils.sse import Event, Events
 
 ROUTES = (MESSAGES, COUNT_TOKENS, RESPONSES)
 
@@ -25,10 +25,8 @@ class Bridge:
 
     def __init__(self, request: Request, reads: Collection[str] | None = None) -> None:
         given = {name: value for name, value in request.fields.items() if value is not None}
-        shown, is_response = (
-            {**given, "model": request.model or given.get("model")},
-            request.path == RESPONSES,
-        )
+        shown = {**given, "model": request.model or given.get("model")}
+        is_response = request.path == RESPONSES
         self._writer: messages_reply.Writer | responses_reply.Writer
         if is_response:
             body = responses.as_chat(given, toolbox := Toolbox())
@@ -52,7 +50,7 @@ class Bridge:
         self.prompt_tokens = 0
         check(self.chat)
 
-    async def events(self, chunks: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
+    async def events(self, chunks: Events) -> Events:
         ending: dict[str, Any] = {}
         usage: dict[str, Any] = {}
         async with contextlib.aclosing(chunks):
@@ -70,7 +68,7 @@ class Bridge:
         for event in self._writer.end(ending, usage):
             yield Event(event["type"], event)
 
-    async def reply(self, chunks: AsyncGenerator[Event, None]) -> dict[str, Any]:
+    async def reply(self, chunks: Events) -> dict[str, Any]:
         async with contextlib.aclosing(self.events(chunks)) as events:
             async for _ in events:
                 pass

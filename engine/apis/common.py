@@ -11,11 +11,17 @@ ROLES = ("user", "assistant", "system", "developer")
 _UNREADABLE = ("type", "id", "call_id", "tool_use_id", "cache_control", "caller", "signature", "fingerprint")
 _LONGEST_WORD = 2000
 
+Written = Iterator[dict[str, Any]]  # the data of the events that a writer makes
+
 
 def refuse(body: dict[str, Any], reason: str, *names: str) -> None:
     for name in names:
         if body.get(name):
             raise Unsupported(f"`{name}` is not supported: {reason}.", param=name)
+
+
+def hosted_tool_refusal() -> Unsupported:
+    return Unsupported("`tool_choice` forces a hosted tool, and a worker runs none.", param="tool_choice")
 
 
 def described(item: dict[str, Any]) -> str:

@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from engine.apis.common import ROLES, described, function, object_of, refuse
+from engine.apis.common import ROLES, described, function, hosted_tool_refusal, object_of, refuse
 from engine.backends.common import fields
 from engine.backends.common.turns import text_part
 from engine.calls.request import require
 from utils import jsonio
-from utils.errors import Unsupported
 
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 # These concern Anthropic's billing, routing and caching, or have its servers edit the history.
@@ -107,7 +106,7 @@ def _choice(choice: dict[str, Any], given: list[Any], offered: list[Any]) -> dic
         and choice["name"] in (one.get("name") for one in given)
     )
     if is_skipped or (kind == "any" and given and not offered):
-        raise Unsupported("`tool_choice` forces a hosted tool, and a worker runs none.", param="tool_choice")
+        raise hosted_tool_refusal()
     word = (
         {"type": "function", "function": {"name": choice["name"]}} if kind == "tool" else _TOOL_CHOICES[kind]
     )
@@ -162,13 +161,7 @@ def _parts_of(block: dict[str, Any]) -> Iterator[dict[str, Any]]:
         if block["source"]["type"] in ("text", "content"):
             yield from _parts(block["source"].get("content") or block["source"].get("data", ""))
         else:
-            yield {
-                "type": "file",
-                "file": {
-                    "file_data": "data:{media_type};base64,{data}".format_map(
-                        {"media_type": "", "data": "", **block["source"]}
-                    )
-                },
-            }
+            kind, data = (block["source"].get(name, "") for name in ("media_type", "data"))
+            yield {"type": "file", "file": {"file_data": f"data:{kind};base64,{data}"}}
     else:
         yield text_part(described(block))

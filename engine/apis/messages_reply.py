@@ -2,14 +2,11 @@
 
 import contextlib
 import uuid
-from collections.abc import Iterator
 from typing import Any
 
-from engine.apis.common import cached_tokens, pieces
+from engine.apis.common import Written, cached_tokens, pieces
 from engine.backends.common import tools
 from utils import jsonio
-
-Events = Iterator[dict[str, Any]]
 
 
 class Writer:
@@ -29,7 +26,7 @@ class Writer:
             "stop_sequence": None,
         }
 
-    def add(self, choice: dict[str, Any], usage: dict[str, Any]) -> Events:
+    def add(self, choice: dict[str, Any], usage: dict[str, Any]) -> Written:
         for kind, text, call_id in pieces(choice):
             yield from self._start(usage)
             if kind == "call":
@@ -46,7 +43,7 @@ class Writer:
                 self._blocks[-1][name] += text
                 yield self._event("delta", delta={"type": f"{name}_delta", name: text})
 
-    def end(self, choice: dict[str, Any], usage: dict[str, Any]) -> Events:
+    def end(self, choice: dict[str, Any], usage: dict[str, Any]) -> Written:
         yield from self._start(usage)
         yield from self._close()
         sequence = choice["stop_reason"] if isinstance(choice.get("stop_reason"), str) else None
@@ -61,18 +58,18 @@ class Writer:
         yield {"type": "message_delta", "delta": ending, "usage": _usage(usage)}
         yield {"type": "message_stop"}
 
-    def _start(self, usage: dict[str, Any]) -> Events:
+    def _start(self, usage: dict[str, Any]) -> Written:
         if not self._started:
             self._started = True
             counts = {**_usage(usage), "output_tokens": 0}
             yield {"type": "message_start", "message": {**self.reply, "content": [], "usage": counts}}
 
-    def _open(self, block: dict[str, Any]) -> Events:
+    def _open(self, block: dict[str, Any]) -> Written:
         yield from self._close()
         self._blocks.append(dict(block))
         yield self._event("start", content_block=block)
 
-    def _close(self) -> Events:
+    def _close(self) -> Written:
         if self._arguments:
             with contextlib.suppress(ValueError, TypeError):  # cut short
                 self._blocks[-1]["input"] = dict(jsonio.loads(self._arguments))

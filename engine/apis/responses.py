@@ -110,9 +110,9 @@ def _configure(item: dict[str, Any], toolbox: Toolbox, settings: dict[str, Any])
         for entry in (*(update.get("replace") or ()), *(update.get("add") or ())):
             if "definition" in entry:
                 toolbox.add(entry["definition"])
-            elif (
-                name := flat_name(entry["reference"].get("name", ""), entry["reference"].get("namespace"))
-            ) in known:
+                continue
+            name = flat_name(entry["reference"].get("name", ""), entry["reference"].get("namespace"))
+            if name in known:
                 toolbox.functions[name] = known[name]
 
 
@@ -125,10 +125,8 @@ def _turns(item: dict[str, Any]) -> Iterator[dict[str, Any]]:
         if thought := "\n".join(part["text"] for part in item.get("content") or item.get("summary") or ()):
             yield {"role": "assistant", "content": "", "reasoning_content": thought}
     elif kind in _CALLS and (call_id or kind == "function_call"):
-        name, given = (
-            flat_name(item.get("name") or kind.removesuffix("_call"), item.get("namespace")),
-            item[_CALLS[kind]],
-        )
+        name = flat_name(item.get("name") or kind.removesuffix("_call"), item.get("namespace"))
+        given = item[_CALLS[kind]]
         if kind != "function_call":
             given = jsonio.dumps({"input": given} if kind == "custom_tool_call" else given).decode()
         yield {

@@ -4,14 +4,11 @@ import copy
 import itertools
 import time
 import uuid
-from collections.abc import Iterator
 from typing import Any
 
-from engine.apis.common import cached_tokens, pieces
+from engine.apis.common import Written, cached_tokens, pieces
 from engine.apis.responses_tools import Tool, Toolbox, call_item
 from engine.backends.common import tools
-
-Events = Iterator[dict[str, Any]]
 
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "custom_tool_call": "ctc"}
 # What a response repeats of its request, and says if the request had none.
@@ -65,7 +62,7 @@ class Writer:
         self._held: tuple[Tool, str] | None = None
         self._arguments = ""
 
-    def add(self, choice: dict[str, Any], usage: dict[str, Any]) -> Events:
+    def add(self, choice: dict[str, Any], usage: dict[str, Any]) -> Written:
         if not self._started:
             self._started = True
             yield from (
@@ -87,7 +84,7 @@ class Writer:
             else:
                 yield from self._write(text, None if kind == "thought" else _logprobs(choice))
 
-    def end(self, choice: dict[str, Any], usage: dict[str, Any]) -> Events:
+    def end(self, choice: dict[str, Any], usage: dict[str, Any]) -> Written:
         status = "incomplete" if choice["finish_reason"] == "length" else "completed"
         yield from self._close(status)
         thoughts = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or self._thoughts
@@ -105,7 +102,7 @@ class Writer:
         }
         yield self._event(status, response=self.reply)
 
-    def _write(self, text: str, logprobs: list[Any] | None) -> Events:
+    def _write(self, text: str, logprobs: list[Any] | None) -> Written:
         """A thought has no `logprobs`."""
         kind = "reasoning" if logprobs is None else "message"
         if not self._is_open or self._items[-1]["type"] != kind:
@@ -128,7 +125,7 @@ class Writer:
             part["logprobs"] += logprobs
             yield self._within("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
 
-    def _open(self, **fields: Any) -> Events:
+    def _open(self, **fields: Any) -> Written:
         item_id = f"{_ID_PREFIXES.get(fields['type'], 'tc')}_{uuid.uuid4().hex}"
         self._items.append({"id": item_id, **fields, "status": "in_progress"})
         self._is_open = True
@@ -136,7 +133,7 @@ class Writer:
             "output_item.added", output_index=len(self._items) - 1, item=copy.deepcopy(self._items[-1])
         )
 
-    def _close(self, status: str) -> Events:
+    def _close(self, status: str) -> Written:
         if self._held:
             (tool, call_id), self._held = self._held, None
             whole = call_item(tool, self._arguments)

@@ -3,9 +3,9 @@
 import contextlib
 from typing import Any, NamedTuple
 
-from engine.apis.common import function, object_of
+from engine.apis.common import function, hosted_tool_refusal, object_of
 from utils import jsonio
-from utils.errors import InvalidRequest, Unsupported
+from utils.errors import InvalidRequest
 
 _WORDS = {"type": "array", "items": {"type": "string"}}
 _PATCH = "A diff: for a new file, each line begins with +; else hunks that begin with @@."
@@ -64,9 +64,7 @@ class Toolbox:
                 form.get("definition")
                 and f"`input` must follow this {form['syntax']} grammar:\n{form['definition']}"
             )
-        elif kind in _BUILT_IN and not str((tool.get("environment") or {}).get("type")).startswith(
-            "container"
-        ):
+        elif kind in _BUILT_IN and not _runs_in_a_container(tool):
             about[1], schema = _BUILT_IN[kind]
         elif kind != "function" and not (kind == "tool_search" and tool.get("execution") == "client"):
             self._has_skipped = True  # it runs on OpenAI's servers, or drives a screen
@@ -110,7 +108,7 @@ class Toolbox:
                 return named[0]
             if given["type"] in ("function", "custom"):
                 raise InvalidRequest("`tool_choice` names no function in `tools`.", param="tool_choice")
-        raise Unsupported("`tool_choice` forces a hosted tool, and a worker runs none.", param="tool_choice")
+        raise hosted_tool_refusal()
 
     def tool(self, name: str) -> Tool:
         """The tool that the model has called. Models often leave out a namespace."""
@@ -118,6 +116,10 @@ class Toolbox:
             name if name in self._tools else next(iter(self._named({"type": "function", "name": name})), None)
         )
         return self._tools[flat] if flat else Tool("function", name)
+
+
+def _runs_in_a_container(tool: dict[str, Any]) -> bool:
+    return str((tool.get("environment") or {}).get("type")).startswith("container")
 
 
 def call_item(tool: Tool, arguments: str) -> dict[str, Any]:

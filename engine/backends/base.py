@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from engine.calls.client import Client
@@ -15,7 +15,7 @@ from engine.runtime.diagnosis import Patterns, first_match
 from utils.errors import EngineDied, EngineError, InvalidRequest, StokerError
 from utils.routes import COMPLETIONS, ENGINE_ROUTES, Task
 from utils.settings import Settings
-from utils.sse import Event
+from utils.sse import Events
 
 # Members that released backends know by another name. Whichever a subclass defines counts as both.
 _RELEASED_NAMES = {
@@ -138,7 +138,7 @@ class Backend:
     async def send(self, client: Client, request: Request, profile: Profile) -> Any:
         return await client.json(request.path, request.body)
 
-    def stream(self, client: Client, request: Request, profile: Profile) -> AsyncGenerator[Event, None]:
+    def stream(self, client: Client, request: Request, profile: Profile) -> Events:
         return client.events(request.path, self.streamed(request))
 
     def streamed(self, request: Request) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from utils.errors import (
     TooLarge,
 )
 from utils.settings import Settings
-from utils.sse import Event
+from utils.sse import Event, Events
 
 if TYPE_CHECKING:
     import aiohttp
@@ -113,7 +113,7 @@ class Client:
                     self.reads += 1
                     yield chunk
 
-    async def events(self, path: str, body: Any, *, reuse: bool = True) -> AsyncGenerator[Event, None]:
+    async def events(self, path: str, body: Any, *, reuse: bool = True) -> Events:
         """Parsed server-sent events, and END for `[DONE]`. An error event is raised."""
         parser, head = sse.Parser(), b""
         async with contextlib.aclosing(self.chunks(path, body, reuse=reuse)) as chunks:

@@ -19,7 +19,7 @@ from engine.calls.retries import second_try
 from utils import aio, deltas, sse
 from utils.errors import EngineError, EngineTimeout, EngineUnavailable, StokerError
 from utils.routes import CHAT, COUNT_TOKENS, EMBEDDINGS, ENGINE_ROUTES, MODELS, OTHER, Task
-from utils.sse import Event
+from utils.sse import Event, Events
 
 
 async def outputs(link: Link, request: Request) -> AsyncGenerator[Any, None]:
@@ -177,9 +177,7 @@ async def _in_one_piece(link: Link, request: Request, profile: Profile) -> Any:
     return data
 
 
-async def _events(
-    link: Link, request: Request, profile: Profile, *, gathered: bool = False
-) -> AsyncGenerator[Event, None]:
+async def _events(link: Link, request: Request, profile: Profile, *, gathered: bool = False) -> Events:
     """If they are `gathered` into a reply, Rerun may follow some of them: start that reply again."""
     scope, progress = request.scope, answers.Progress(request)
     try:

@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from engine.calls.request import MAX_CHOICES, Request
 from utils import aio, deltas
 from utils.errors import InvalidRequest
 from utils.routes import COMPLETIONS
-from utils.sse import Event
+from utils.sse import Event, Events
 
 
 def split(request: Request) -> list[Request]:
@@ -41,9 +41,7 @@ def joined(request: Request, replies: Sequence[Any]) -> dict[str, Any]:
     return {**replies[0], "choices": choices, "usage": usage}
 
 
-async def interleave(
-    request: Request, streams: Sequence[AsyncGenerator[Event, None]]
-) -> AsyncGenerator[Event, None]:
+async def interleave(request: Request, streams: Sequence[Events]) -> Events:
     """One stream from the parts' streams, under one id, with their usage summed in a last chunk."""
     arrivals: asyncio.Queue[tuple[int, Event | Exception | None]] = asyncio.Queue(len(streams))
 

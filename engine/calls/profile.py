@@ -16,9 +16,7 @@ class Profile:
     details: dict[str, Any] = field(default_factory=dict)  # for released backends; Stoker never reads it
     digest: str | None = None  # of the default model, where the engine gives one
     lacks: frozenset[Task] = frozenset()  # what the model is known not to be for
-    reads: frozenset[str] | None = (
-        None  # the types of chat parts that it takes beside text; None if not known
-    )
+    reads: frozenset[str] | None = None  # the types of chat parts that it takes beside text, if known
 
     @property
     def served(self) -> str | None:

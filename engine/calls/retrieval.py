@@ -54,11 +54,8 @@ async def rerank(request: Request, send: Send, scores_are_logits: Callable[[Requ
     body, is_v2 = request.fields, request.path == RERANK_V2
     if "texts" in body and "documents" not in body and not is_v2:  # TEI's form, which llama.cpp answers
         return await send(request)
-    given, top_n, with_documents = (
-        body.get("documents"),
-        body.pop("top_n", None),
-        body.pop("return_documents", None),
-    )
+    given = body.get("documents")
+    top_n, with_documents = body.pop("top_n", None), body.pop("return_documents", None)
     require("query", isinstance(body.get("query"), str | dict) and bool(body["query"]), "a text")
     valid = isinstance(given, list) and bool(given) and all(isinstance(item, str | dict) for item in given)
     require("documents", valid, 'a list of one or more texts, or of objects with a "text"')
@@ -72,10 +69,8 @@ async def rerank(request: Request, send: Send, scores_are_logits: Callable[[Requ
     are_logits = is_v2 and scores_are_logits(request)
     sent = dataclasses.replace(request, path=RERANK[0]) if is_v2 else request
     reply = await _naming_overflows(sent, "documents", body["documents"], send)
-    results = reply["results"] = sorted(reply["results"], key=lambda one: -one["relevance_score"])[
-        : top_n or None
-    ]
-    for result in results:
+    reply["results"] = sorted(reply["results"], key=lambda one: -one["relevance_score"])[: top_n or None]
+    for result in reply["results"]:
         if are_logits:
             result["relevance_score"] = (1 + math.tanh(result["relevance_score"] / 2)) / 2  # the sigmoid
         if with_documents:

@@ -1,6 +1,7 @@
 """Reads the header of a GGUF file. The `gguf` package would take seconds, as it builds the vocabulary."""
 
 import contextlib
+import functools
 import itertools
 import math
 import mmap
@@ -62,14 +63,20 @@ def read(path: Path) -> Header:
 def is_whole(path: Path) -> bool:
     """False for a converted file that is missing, cut short or has a damaged header."""
     try:
-        with path.open("rb") as file:
-            start = file.read(8)
-        is_another_version = start.startswith(MAGIC) and int.from_bytes(start[4:], "little") > 3
-        return (
-            is_another_version or read(path).is_whole
-        )  # one that Stoker cannot read is the engine's to judge
+        status = path.stat()
+        return _is_whole(path, (status.st_ino, status.st_size, status.st_ctime_ns))
     except _DAMAGED:
         return False
+
+
+@functools.lru_cache(maxsize=8)
+def _is_whole(path: Path, version_of_file: object) -> bool:
+    """Remembered, because a start asks several times and the answer takes a walk through the vocabulary."""
+    with path.open("rb") as file:
+        start = file.read(8)
+    if start.startswith(MAGIC) and int.from_bytes(start[4:], "little") > 3:
+        return True  # a format that Stoker cannot read is the engine's to judge
+    return read(path).is_whole
 
 
 def gguf_metadata(path: Path) -> dict[str, Any]:

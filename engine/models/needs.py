@@ -141,9 +141,8 @@ class Model:
         if has_output and not _NO_CACHE.fullmatch(self.architecture):
             tokens = keys.get("tokenizer.ggml.tokens", 0)
             words = self._most("vocab_size") or (len(tokens) if isinstance(tokens, list) else tokens)
-            floats += words * (
-                2 if self._layout.batch else 1
-            )  # older builds keep a copy, which a whole context cannot afford
+            # Older builds keep a copy of the logits, which a batch of the whole context cannot afford.
+            floats += words * (2 if self._layout.batch else 1)
         floats += 2 * context * (4 if pipelined else 1)  # the attention mask
         if not self._layout.flash_attention:
             floats += 2 * context * self._most("attention.head_count")  # the scores, and their softmax

@@ -33,13 +33,9 @@ class Rewriter:
         if isinstance(value, list):
             return [self.whole(item, key) for item in value]
         if isinstance(value, str):
-            return (
-                self._in_json(value)
-                if key == "arguments"
-                else self._substitute(value)
-                if key in _TEXTS
-                else value
-            )
+            if key == "arguments":
+                return self._in_json(value)
+            return self._substitute(value) if key in _TEXTS else value
         if not isinstance(value, dict):
             return value
         if key == "arguments":

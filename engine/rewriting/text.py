@@ -15,9 +15,8 @@ _FLAGS = ("ASCII", "IGNORECASE", "MULTILINE", "DOTALL", "VERBOSE")
 class Substitution:
     def __init__(self, pattern: "str | re.Pattern[str]", replacement: str | Callable[[Any], str]) -> None:
         source, given = (pattern, 0) if isinstance(pattern, str) else (pattern.pattern, pattern.flags)
-        flags = sum(
-            getattr(regex, name) for name in _FLAGS if given & getattr(re, name)
-        )  # numbered otherwise
+        # `regex` gives the flags other numbers than `re` does.
+        flags = sum(getattr(regex, name) for name in _FLAGS if given & getattr(re, name))
         self.pattern, self.replacement = regex.compile(source, flags), replacement
         # This never matches, so a partial match tries every way, and tells if one ran into the text's end.
         # The library does not count a word boundary there as running into it, so each must see a character.

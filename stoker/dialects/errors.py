@@ -55,16 +55,10 @@ def event(
 
 def _failed_response(error: StokerError, sent: Sequence[Any]) -> dict[str, Any]:
     events = [event.data for output in sent if isinstance(output, str) for event in sse.decoded(output)]
-    first, last = (
-        ({}, {}) if not events or not all(isinstance(e, dict) for e in events) else (events[0], events[-1])
-    )
-    code = (
-        "rate_limit_exceeded"
-        if error.status == 429
-        else "invalid_prompt"
-        if error.status < 500
-        else "server_error"
-    )
+    are_objects = events and all(isinstance(event, dict) for event in events)
+    first, last = (events[0], events[-1]) if are_objects else ({}, {})
+    usual = "invalid_prompt" if error.status < 500 else "server_error"
+    code = "rate_limit_exceeded" if error.status == 429 else usual
     response = {
         **(first.get("response") or blank({})),
         "status": "failed",

@@ -8,7 +8,7 @@ import collections
 import contextlib
 import json
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -18,9 +18,7 @@ from engine.calls.request import Request
 from utils import aio, deltas
 from utils.errors import InvalidRequest
 from utils.routes import CHAT
-from utils.sse import Event
-
-Events = AsyncGenerator[Event, None]
+from utils.sse import Events
 
 _LIMIT_S = 2  # a check that takes longer is given up, and the answer passes
 
@@ -59,9 +57,9 @@ async def checked(events: Events, request: Request) -> Events:
 
 
 async def _check(request: Request, tool: str | None, text: str) -> None:
-    if tool in request.schemas and (
-        fault := await aio.in_thread(lambda: _fault(text, request.schemas[tool]))
-    ):
+    if tool not in request.schemas:
+        return
+    if fault := await aio.in_thread(lambda: _fault(text, request.schemas[tool])):
         param = "tools" if tool else "response_format"
         raise InvalidRequest(
             f"The engine cannot enforce all of the schema in `{param}`, and its answer {fault}. "
@@ -88,9 +86,8 @@ def _fault(text: str, schema: dict[str, Any]) -> str | None:
             yield jsonschema.ValidationError("")
 
     def multiple_of(_: Any, step: Any, value: Any, __: Any) -> Iterator[Exception]:
-        if type(value) in (int, float) and Fraction(str(value)) % Fraction(
-            str(step)
-        ):  # 19.99 / 0.01 is inexact
+        # In fractions, because 19.99 / 0.01 is inexact in binary.
+        if type(value) in (int, float) and Fraction(str(value)) % Fraction(str(step)):
             yield jsonschema.ValidationError("")
 
     def of_type(validator: Any, kinds: Any, value: Any, part: Any) -> Iterator[Exception]:

@@ -1,13 +1,13 @@
 """Ends a stream at a stop string, for engines that lose text at one or do not say which it was."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from engine.calls.client import END
 from engine.calls.request import Request
 from utils import deltas
-from utils.sse import Event
+from utils.sse import Event, Events
 
 MAX_STOPS, MAX_STOP_CHARS = 256, 1000  # matching runs on the loop that serves every stream
 
@@ -18,7 +18,7 @@ def wanted(request: Request) -> Sequence[str]:
     return stops if len(stops) <= MAX_STOPS and all(len(stop) <= MAX_STOP_CHARS for stop in stops) else ()
 
 
-async def cut(events: AsyncGenerator[Event, None], request: Request) -> AsyncGenerator[Event, None]:
+async def cut(events: Events, request: Request) -> Events:
     """For one choice. Chunks that may begin a stop string wait whole, which keeps their `logprobs` true.
 
     Only the answer is searched, and not thoughts or tool calls. Closing `events` stops the engine.

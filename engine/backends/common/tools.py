@@ -25,9 +25,8 @@ def prepare(request: Request) -> None:
             if not (isinstance(tool["function"]["name"], str) and tool["function"]["name"]):
                 raise ValueError
     fields.narrow_tools(body)
-    if body.get("tool_choice", "auto") not in (
-        ("auto", "none", "required") if body.get("tools") else ("auto", "none")
-    ):
+    choices = ("auto", "none", "required") if body.get("tools") else ("auto", "none")
+    if body.get("tool_choice", "auto") not in choices:
         message = (
             "`tool_choice` is not accepted: it must be auto or none, or with `tools` required or one of them."
         )
@@ -39,9 +38,8 @@ def prepare(request: Request) -> None:
         for name in ("response_format", "json_schema", "format"):
             body.pop(name, None)
         request.exact_call = is_named or any(tool["function"].get("strict") for tool in body["tools"])
-        if (
-            body.get("messages") and body["messages"][-1]["role"] == "assistant"
-        ):  # a call cannot continue a text
+        # A call cannot continue a text.
+        if body.get("messages") and body["messages"][-1]["role"] == "assistant":
             body["messages"] = [*body["messages"], {"role": "user", "content": "Go on."}]
             body |= {"continue_final_message": False, "add_generation_prompt": True}
     body["tools"] = _each(body["tools"], _compilable if is_forced(body) else _harmless)
@@ -59,10 +57,8 @@ def loosened(tools: list[Any]) -> list[Any]:
 
 
 def _each(tools: list[Any], schema_of: Callable[[dict[str, Any]], Any]) -> list[Any]:
-    functions = ({"parameters": None, **tool["function"]} for tool in tools)
-    filled = (
-        {**one, "parameters": one["parameters"] or {"type": "object", "properties": {}}} for one in functions
-    )
+    functions, empty = (tool["function"] for tool in tools), {"type": "object", "properties": {}}
+    filled = ({**one, "parameters": one.get("parameters") or empty} for one in functions)
     return [{"type": "function", "function": {**one, "parameters": schema_of(one)}} for one in filled]
 
 

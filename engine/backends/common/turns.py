@@ -15,6 +15,7 @@ from utils.errors import Unsupported
 Turn = dict[str, Any]
 
 _SYSTEM = ("system", "developer")
+_ID_CHARS = 9  # of a call's id, as Mistral's templates require
 _KINDS = {"image_url": "picture", "input_audio": "recording", "input_video": "video"}
 
 
@@ -62,11 +63,8 @@ def _part(part: Any, reads: Collection[str] | None, refused_as: str | None) -> A
     if kind == "file" and (text := prompts.text_file(part["file"].get("file_data") or "")) is not None:
         return text_part(f"{name}:\n" * bool(name) + text)
     if kind != "file" and (reads is None or kind in reads):
-        return (
-            {**part, kind: {"url": part[kind]}}
-            if kind == "image_url" and isinstance(part[kind], str)
-            else part
-        )
+        is_bare_url = kind == "image_url" and isinstance(part[kind], str)
+        return {**part, kind: {"url": part[kind]}} if is_bare_url else part
     what = _KINDS.get(kind) or ("file that is not text" if kind == "file" else "part of an unknown type")
     if refused_as:
         raise Unsupported(f"`{refused_as}` holds a {what}, which this model cannot read.", param=refused_as)
@@ -148,9 +146,7 @@ def _paired(messages: list[Turn]) -> Iterator[Turn]:
         for place, call in enumerate(turn.get("tool_calls", ())):
             own = next((at for at, one in enumerate(results) if one.get("tool_call_id") == call["id"]), None)
             result = {"content": "No result."} if own is None else results.pop(own)
-            short_id = hashlib.sha256(str(call["id"]).encode(errors="replace")).hexdigest()[
-                :9
-            ]  # as Mistral's
+            short_id = hashlib.sha256(str(call["id"]).encode(errors="replace")).hexdigest()[:_ID_CHARS]
             yield {
                 **({"role": "assistant", "content": ""} if place else turn),
                 "tool_calls": [{**call, "id": short_id}],

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from engine.models import gguf_metadata
 from engine.models.survey import Survey
 from engine.runtime.machine import has_avx2
 from utils.routes import EMBEDDINGS, RERANK, Task
-from utils.sse import Event
+from utils.sse import Events
 
 _PARTS = {"vision": "image_url", "audio": "input_audio", "video": "input_video"}
 _FILLS_A_SLOT = re.compile(r"/(completions?|infill|slots)\b")  # among EXTRA_ROUTES
@@ -117,10 +117,8 @@ class LlamaCpp(Backend):
         """The server would embed with a reranker, and fail a chat with an embedder as its own fault."""
         if path != self._header[0]:
             self._header = path, Survey(gguf_metadata(Path(path)) if os.path.isfile(path) else {})
-        options, survey = (
-            Options(launch.command, launch.environment) if launch else Options((), {}),
-            self._header[1],
-        )
+        options = Options(launch.command, launch.environment) if launch else Options((), {})
+        survey = self._header[1]
         task = options.task(survey) if survey.keys else None
         # The flags of a server that Stoker did not start may have made it more than its header says.
         return frozenset(Task) - {task} if task and (launch or task is Task.RERANK) else frozenset()
@@ -144,12 +142,12 @@ class LlamaCpp(Backend):
             return await truncation.send(client, request, profile.context)
         return await super().send(client, request, profile)
 
-    async def stream(self, client: Client, request: Request, profile: Profile) -> AsyncGenerator[Event, None]:
-        def send(body: dict[str, Any]) -> AsyncGenerator[Event, None]:
+    async def stream(self, client: Client, request: Request, profile: Profile) -> Events:
+        def send(body: dict[str, Any]) -> Events:
             # llama-server closes a connection after a stream, though it offers keep-alive: do not reuse it.
             return client.events(request.path, body, reuse=False)
 
-        async def ask(body: dict[str, Any]) -> AsyncGenerator[Event, None]:
+        async def ask(body: dict[str, Any]) -> Events:
             # With `return_progress`, a long prompt does not look like a hang.
             is_own = request.generates and not body.get("return_progress")
             body = {**body, "return_progress": True} if is_own else body

@@ -1,16 +1,16 @@
 """What llama-server's chat and completions streams lack: a call that is forced, and counts before the end."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from typing import Any
 
 from engine.backends.common import tools
 from engine.calls.client import END, Client
 from utils import deltas
 from utils.routes import TOKENIZE
-from utils.sse import Event
+from utils.sse import Event, Events
 
-Events = AsyncGenerator[Event, None]
+_OUTPUT_COUNTS = (("usage", "completion_tokens"), ("usage", "total_tokens"), ("timings", "predicted_n"))
 
 
 async def forced(ask: Callable[[dict[str, Any]], Events], body: dict[str, Any], exact: bool) -> Events:
@@ -51,14 +51,9 @@ async def forced(ask: Callable[[dict[str, Any]], Events], body: dict[str, Any], 
             for choice in event.data["choices"]:
                 calls = call.feed(deltas.choice_text(choice), choice["finish_reason"])
                 choice["delta"] = {"tool_calls": calls} if calls else {}
-                choice["finish_reason"] = (
-                    "tool_calls" if choice["finish_reason"] == "stop" else choice["finish_reason"]
-                )
-            for holder, name in (
-                ("usage", "completion_tokens"),
-                ("usage", "total_tokens"),
-                ("timings", "predicted_n"),
-            ):
+                if choice["finish_reason"] == "stop":
+                    choice["finish_reason"] = "tool_calls"
+            for holder, name in _OUTPUT_COUNTS:
                 if event.data.get(holder):
                     event.data[holder][name] += spent
             yield Event(None, event.data | head)

@@ -12,7 +12,7 @@ import math
 import re
 import time
 import zlib
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +22,10 @@ from engine.calls.client import END, Client
 from engine.models.survey import Survey
 from utils import jsonio
 from utils.errors import EngineTimeout, EngineUnavailable, StokerError
-from utils.sse import Event
+from utils.sse import Events
 
 log = logging.getLogger("stoker.engine")
 
-Events = AsyncGenerator[Event, None]
 Ask = Callable[[dict[str, Any]], Events]
 
 PAUSE_S = 600

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import os
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from engine import apis
@@ -24,7 +24,7 @@ from engine.runtime.diagnosis import NoGpu
 from utils import deltas
 from utils.errors import ConfigError, StokerError, Unsupported
 from utils.routes import EMBEDDINGS, Task
-from utils.sse import Event
+from utils.sse import Event, Events
 
 
 class Ollama(Backend):
@@ -141,21 +141,19 @@ class Ollama(Backend):
         body["truncate"] = bool(most)
         return replies.embeddings(await client.json("/api/embed", _kept(body, profile)), request.fields)
 
-    def stream(self, client: Client, request: Request, profile: Profile) -> AsyncGenerator[Event, None]:
+    def stream(self, client: Client, request: Request, profile: Profile) -> Events:
         if request.names_stop and stops.wanted(request):
             events = self._until_a_stop(client, request, profile)
         else:
             events = (self._generate if request.generates else super().stream)(client, request, profile)
         return conformance.checked(events, request) if request.schemas else events
 
-    async def _until_a_stop(
-        self, client: Client, request: Request, profile: Profile
-    ) -> AsyncGenerator[Event, None]:
+    async def _until_a_stop(self, client: Client, request: Request, profile: Profile) -> Events:
         """Ollama does not say which stop string it hit, and counts only at the end of a whole answer."""
         endless = dataclasses.replace(request, body={**request.fields, "stop": []})
         pieces, is_counted = 0, False
 
-        async def tallied() -> AsyncGenerator[Event, None]:
+        async def tallied() -> Events:
             nonlocal pieces
             async with contextlib.aclosing(self._generate(client, endless, profile)) as events:
                 async for event in events:
@@ -173,9 +171,7 @@ class Ollama(Backend):
                 None, {**last, "choices": [], "usage": deltas.usage(last["usage"]["prompt_tokens"], pieces)}
             )
 
-    async def _generate(
-        self, client: Client, request: Request, profile: Profile
-    ) -> AsyncGenerator[Event, None]:
+    async def _generate(self, client: Client, request: Request, profile: Profile) -> Events:
         model = request.fields["model"]
         if model not in self._cards:
             self._cards[model] = await server.card(client, model)

@@ -1,8 +1,6 @@
 """Ollama's own replies as OpenAI's."""
 
 import re
-import time
-import uuid
 from typing import Any
 
 from engine.backends.common import fields, tools
@@ -20,12 +18,7 @@ class Chunks:
 
     def __init__(self, request: Request) -> None:
         self._body, self._chat = request.fields, request.path == CHAT
-        self._head = {
-            "id": ("chatcmpl-" if self._chat else "cmpl-") + uuid.uuid4().hex,
-            "object": "chat.completion.chunk" if self._chat else "text_completion",
-            "created": int(time.time()),
-            "model": self._body.get("model"),
-        }
+        self._head = deltas.new_head(self._body.get("model"), is_chat=self._chat)
         self._forced = tools.ForcedCall() if tools.is_forced(self._body) else None
         self._opening = {"role": "assistant"}
         self._calls = self._repeats = 0

@@ -152,8 +152,7 @@ def _message(given: dict[str, Any], images: list[str], card: Card) -> dict[str, 
 
 
 def _function(function: dict[str, Any]) -> dict[str, Any]:
-    arguments = function.get("arguments") or {}
-    return {**function, "arguments": jsonio.loads(arguments) if isinstance(arguments, str) else arguments}
+    return {**function, "arguments": jsonio.loads(function["arguments"])}
 
 
 def _part(part: dict[str, Any], images: list[str], card: Card) -> str:
@@ -162,7 +161,7 @@ def _part(part: dict[str, Any], images: list[str], card: Card) -> str:
     if part["type"] != "image_url" or "vision" not in card.capabilities:
         message = f"`messages` holds a part of type {str(part['type'])[:40]!r}, which this model cannot read."
         raise Unsupported(message, param="messages")
-    url = part["image_url"] if isinstance(part["image_url"], str) else part["image_url"]["url"]
+    url = part["image_url"]["url"]
     if not url.startswith("data:") or ";base64," not in url:
         raise Unsupported("`image_url` must be a base64 data: URL on Ollama.", param="messages")
     images.append(url.partition(";base64,")[2])

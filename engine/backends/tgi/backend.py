@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from engine.backends.base import Backend, Benchmark
@@ -16,7 +16,7 @@ from engine.models import public_name
 from engine.runtime.diagnosis import NoGpu
 from utils.errors import EngineError, InvalidRequest, Overloaded, StokerError
 from utils.routes import CHAT, GENERATE, INFO, TGI_ROUTES, TOKENIZE
-from utils.sse import Event
+from utils.sse import Event, Events
 
 _BASE_MODEL = "tgi"  # any other `model` is read as an adapter
 # TGI refuses a stream inside a reply of status 200, so only its words tell the kind.
@@ -72,7 +72,7 @@ class Tgi(Backend):
             replies.Answer(request.fields.get("stop", ()), streamed=False).tidy(reply)
         return reply
 
-    def stream(self, client: Client, request: Request, profile: Profile) -> AsyncGenerator[Event, None]:
+    def stream(self, client: Client, request: Request, profile: Profile) -> Events:
         return (self._generate if request.generates else super().stream)(client, request, profile)
 
     async def explain(self, error: StokerError, client: Client, request: Request) -> StokerError:
@@ -81,9 +81,7 @@ class Tgi(Backend):
                 error = kind(error.message)
         return await super().explain(error, client, request)
 
-    async def _generate(
-        self, client: Client, request: Request, profile: Profile
-    ) -> AsyncGenerator[Event, None]:
+    async def _generate(self, client: Client, request: Request, profile: Profile) -> Events:
         if "tools" in request.fields:  # TGI's streamed calls have no finish reason, so a reply stands in
             plain = Request(request.path, {**request.fields, "stream": False})
             yield Event(None, replies.as_chunk(await self.send(client, plain, profile)))

@@ -8,6 +8,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from engine.backends.common.tools import call_id
 from utils.deltas import Stops, usage
 
 _FINISH_REASONS = {"": None, "eos_token": "stop", "stop_sequence": "stop"}
@@ -70,5 +71,5 @@ def _tidy_calls(choice: dict[str, Any], message: dict[str, Any]) -> None:
     if choice["finish_reason"] == "stop":
         choice["finish_reason"] = "tool_calls"
     for call in message["tool_calls"]:
-        call["id"] = f"call_{os.urandom(8).hex()}"  # TGI's own is always "0"
+        call["id"] = call_id()  # TGI's own is always "0"
         call["function"].pop("description", None)

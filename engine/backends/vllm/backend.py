@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from engine import apis
@@ -19,7 +19,7 @@ from engine.runtime.diagnosis import NoGpu
 from utils.errors import StokerError
 from utils.routes import CHAT, RESPONSES, TOKENIZE, Task
 from utils.settings.environ import environment
-from utils.sse import Event
+from utils.sse import Events
 
 _KEEPS_RESPONSES = "VLLM_ENABLE_RESPONSES_API_STORE"
 _IN_A_PROMPT = (
@@ -104,7 +104,7 @@ class Vllm(Backend):
         await self._check_parser(client, request)
         return await super().send(client, request, profile)
 
-    async def stream(self, client: Client, request: Request, profile: Profile) -> AsyncGenerator[Event, None]:
+    async def stream(self, client: Client, request: Request, profile: Profile) -> Events:
         await self._check_parser(client, request)
         if request.counts_only:
             body = {name: request.fields[name] for name in _IN_A_PROMPT if name in request.fields}

@@ -162,18 +162,12 @@ class Run:
         )
 
     def _check_model(self, reply: Reply) -> None:
-        wanted, said = (
-            self._options.model,
-            reply.response.get("model") if isinstance(reply.response, dict) else None,
-        )
-        if (
-            wanted
-            and isinstance(said, str)
-            and wanted.lower() not in said.lower()
-            and not self._has_named_model
-        ):
+        wanted = self._options.model
+        said = reply.response.get("model") if isinstance(reply.response, dict) else None
+        is_another = wanted and isinstance(said, str) and wanted.lower() not in said.lower()
+        if is_another and not self._has_named_model:
             self._has_named_model = True
-            log.warning("The server answers as %r, and not as --model %r.", said[:200], wanted)
+            log.warning("The server answers as %r, and not as --model %r.", str(said)[:200], wanted)
 
     def _fail(self, row: Row, failure: RequestFailed, rest: dict[str, Any]) -> None:
         asked = Asked("", None) if row.problem else self._asked(row)

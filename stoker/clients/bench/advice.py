@@ -21,6 +21,13 @@ def speed_of(levels: list[Record]) -> str:
     )
 
 
+def limits_of(options: Record) -> dict[str, float]:
+    """By the figure that each bounds. An embedding has no first token, so its limit is on the whole."""
+    first = "latency_ms" if options.get("embed") else "ttft_ms"
+    given = {first: options["max_ttft_ms"], "tpot_ms": options.get("max_tpot_ms")}
+    return {name: limit for name, limit in given.items() if limit}
+
+
 def recommend(levels: list[Record], limits: Mapping[str, float]) -> Record | None:
     """Of the levels with no failure and p90 within the limits, the lightest that is nearly the fastest."""
 

@@ -45,12 +45,6 @@ class BenchOptions(Options):
         """The requests of one level: unless given, four rounds, or half a minute of arrivals."""
         return self.requests or min(max(16, 4 * (concurrency or 0), round(30 * (rate or 0))), MAX_REQUESTS)
 
-    @property
-    def limits(self) -> dict[str, float]:
-        """By the figure that each bounds. An embedding has no first token, so its limit is on the whole."""
-        given = {"latency_ms" if self.embed else "ttft_ms": self.max_ttft_ms, "tpot_ms": self.max_tpot_ms}
-        return {name: limit for name, limit in given.items() if limit}
-
     def finish(self, body: dict[str, Any]) -> dict[str, Any]:
         """Add what every measured request carries."""
         body = {**body, "model": self.model} if self.model else body

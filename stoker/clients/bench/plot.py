@@ -3,11 +3,13 @@
 import importlib.util
 from pathlib import Path
 
+from stoker.clients.bench.advice import speed_of
 from stoker.clients.bench.metrics import Record
-from stoker.clients.bench.table import P99_SAMPLES
+from stoker.clients.bench.table import P99_SAMPLES, load_of
 from stoker.clients.errors import ClientError
 from stoker.clients.files import check_writable, replacing
 
+_SPEEDS = {"output_tokens_per_s": "Output tokens per second", "requests_per_s": "Requests per second"}
 _KINDS = (".png", ".svg", ".pdf")
 
 
@@ -29,8 +31,8 @@ def save_plot(report: Record, path: Path) -> None:
     if all(level["ttft_ms"] for level in levels):
         panels["ttft_ms"] = "Time to first token"
     levels.sort(key=lambda level: level["concurrency"] or level["rate"])
-    counted = all(level["output_tokens_per_s"] for level in levels)
-    speeds = [level["output_tokens_per_s" if counted else "requests_per_s"] for level in levels]
+    speed_name = speed_of(levels)
+    speeds = [level[speed_name] for level in levels]
     figure = Figure(figsize=(10, 4.2), dpi=130, layout="constrained")
     loads = "the concurrency" if report["levels"][0]["concurrency"] else "arrivals per second"
     figure.suptitle(
@@ -44,16 +46,14 @@ def save_plot(report: Record, path: Path) -> None:
                 speeds, [level[name][statistic] for level in levels], line, label=statistic, markersize=4
             )
         for speed, level in zip(speeds, levels, strict=True):
-            load = f"{level['concurrency'] or level['rate']:g}"
-            axes.annotate(load, (speed, level[name]["p50"]), xytext=(5, -11), textcoords="offset points")
+            point = speed, level[name]["p50"]
+            axes.annotate(load_of(level), point, xytext=(5, -11), textcoords="offset points")
         if chosen := report["recommendation"]:
             said = f"recommended: {'at least ' * chosen['still_rising']}{chosen['concurrency']}"
             axes.axvline(speeds[levels.index(report["levels"][chosen["level"]])], color="green", label=said)
         if place == len(panels) and (limit_ms := report["options"]["max_ttft_ms"]):
             axes.axhline(limit_ms, color="grey", linewidth=1, label="limit")
-        axes.set(
-            xlabel="Output tokens per second" if counted else "Requests per second", ylabel=f"{title} (ms)"
-        )
+        axes.set(xlabel=_SPEEDS[speed_name], ylabel=f"{title} (ms)")
         axes.set_xlim(0, 1.1 * max(speeds, default=1))
         axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         axes.grid(alpha=0.3)

@@ -52,12 +52,8 @@ async def arun_bench(url: str, **options: Any) -> Record:
             with progress_bar(advice.label(level).capitalize(), count, settings.progress) as advance:
                 load = Load(client, itertools.islice(bodies, count), advance)
                 measured = await load.run(concurrency, rate, settings.seed)
-            _add(
-                report,
-                {**level, **level_record(measured, settings.price_per_hour, settings.limits)},
-                client,
-                settings,
-            )
+            figures = level_record(measured, settings.price_per_hour, advice.limits_of(report["options"]))
+            _add(report, level | figures, client, settings)
     if settings.plot:
         save_plot(report, settings.plot)
     return report
@@ -110,7 +106,7 @@ def _add(report: Record, level: Record, client: Client, options: BenchOptions) -
     """The report is saved after each level, so that an interrupted run keeps what it has paid for."""
     report["levels"].append(level)
     report["warnings"] = list(dict.fromkeys([*report["warnings"], *_cautions(level, client, options)]))
-    report["recommendation"] = advice.recommend(report["levels"], options.limits)
+    report["recommendation"] = advice.recommend(report["levels"], advice.limits_of(report["options"]))
     if options.json_file:
         save_report(report, options.json_file)
 

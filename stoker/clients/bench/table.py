@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from stoker.clients.bench.advice import cached_share, label, recommend
+from stoker.clients.bench.advice import cached_share, label, limits_of, recommend
 from stoker.clients.bench.metrics import Record
 
 TIMES = {
@@ -110,13 +110,7 @@ def _failures(levels: list[Record]) -> Iterator[str]:
 
 
 def _recommendation(report: Record) -> Iterator[str]:
-    options, levels = report["options"], report["levels"]
-    first = "latency_ms" if options.get("embed") else "ttft_ms"
-    limits = {
-        name: ms
-        for name, ms in ((first, options["max_ttft_ms"]), ("tpot_ms", options.get("max_tpot_ms")))
-        if ms
-    }
+    levels, limits = report["levels"], limits_of(report["options"])
     if not (chosen := report["recommendation"] or recommend(levels, limits)):
         within = "".join(
             f" and with a p90 {TIMES[name].lower()} within {ms:g} ms" for name, ms in limits.items()

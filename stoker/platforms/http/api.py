@@ -57,11 +57,8 @@ class Api:
         return app
 
     async def _dispatch(self, request: web.Request) -> web.StreamResponse:
-        route, scope, status = (
-            MODELS if request.path.startswith(ONE_MODEL) else request.path,
-            Scope(),
-            HUNG_UP,
-        )
+        route = MODELS if request.path.startswith(ONE_MODEL) else request.path
+        scope, status = Scope(), HUNG_UP
         is_check = request.method in _GET and route in self._checks
         try:
             try:
@@ -100,11 +97,7 @@ class Api:
         posts = request.method == "POST"
         needs_slot = posts or route not in ROUTES
         with admit(self._life, scope, route, self._settings.max_waiting, needs_slot=needs_slot):
-            body = (
-                await read_json(request, int(self._settings.max_body_mb * 1e6), scope=scope)
-                if posts
-                else None
-            )
+            body = await read_json(request, self._settings.max_body_bytes, scope=scope) if posts else None
             if body == {} and route in ENGINE_ROUTES:
                 raise InvalidRequest("The request body is an object with no fields.")
             job = job_for(request.path, body, self._life.pool, scope)

@@ -62,6 +62,10 @@ class HttpSettings(EndpointSettings):
         ge=0,
     )
 
+    @property
+    def max_body_bytes(self) -> int:
+        return int(self.max_body_mb * 1e6)
+
     @field_validator("health_check_path")
     @classmethod
     def _path(cls, path: str) -> str:

@@ -13,9 +13,7 @@ class Intake:
         self._main, *self._sides = pool.links
         self._ahead, self._polls = pool.settings.prefetch, pool.settings.max_polls
         self._prefetch = Prefetch()
-        self.in_handler: collections.Counter[Link] = (
-            collections.Counter()
-        )  # jobs in a slot, or waiting for one
+        self.in_handler = collections.Counter[Link]()  # jobs in a slot, or waiting for one
 
     def handler_finished(self, link: Link, began: float) -> None:
         self.in_handler[link] -= 1
@@ -37,6 +35,5 @@ class Intake:
         return min(room, slots)
 
     def _free(self, link: Link) -> int:
-        return link.slots - max(
-            self.in_handler[link], link.waiting + link.running
-        )  # `n` choices take n slots
+        """A job may hold several slots, one for each of its choices."""
+        return link.slots - max(self.in_handler[link], link.waiting + link.running)

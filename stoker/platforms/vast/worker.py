@@ -85,7 +85,7 @@ class _Worker:
             from stoker.platforms.vast.model_server import serving
 
             await aio.in_thread(sdk.load)
-            gate = Gate(life, int(self.http.max_body_mb * 1e6))
+            gate = Gate(life, self.http.max_body_bytes)
             routes = list(dict.fromkeys((*ROUTES, *self.settings.extra_routes)))
             async with serving(self.handler, life, self.http.keep_alive) as server:
                 worker = sdk.Worker(routes, self.vast, gate, server.session)
@@ -106,10 +106,8 @@ class _Worker:
         profile = await self.pool.link(route).ready()
         if self.log_file:
             await self.log_file.loaded()
-        backend, vast = (
-            self.pool.link(route).backend,
-            self.vast.model_copy(update={"vast_benchmark_route": route}),
-        )
+        backend = self.pool.link(route).backend
+        vast = self.vast.model_copy(update={"vast_benchmark_route": route})
         plan = benchmark.plan(vast, backend, profile.context, profile.slots)
         saved_in = benchmark.score_file(plan, self.settings, backend.name, profile, machine)
         if saved_in.exists():
