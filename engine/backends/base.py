@@ -46,7 +46,7 @@ class Backend:
     extra_fields: frozenset[str] = frozenset()  # optional completions fields that the engine honours
     unfiltered: Mapping[str, Any] = {}  # fields that turn off the sampling filters that it applies unasked
     handles_stops = True  # False has a dialect match stop strings itself, where it can
-    variable_prefixes: tuple[str, ...] = ()  # of the variables that change how much memory the engine takes
+    variable_prefixes: tuple[str, ...] = ()  # of the variables that configure the engine, as far as known
     key_variable: str | None = None  # makes the server ask for a key
     speculates = False  # `plan` honours NGRAM_SPECULATION
     side_tasks: frozenset[Task] = frozenset()  # what `plan` can start it for, as `planner.task`

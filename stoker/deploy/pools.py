@@ -38,11 +38,9 @@ class Pool:
             return "has no serverless price for this account"
         if all(card["maxCount"]["secure"] < self.count for card in self.cards):
             return f"has no machine with {self.count} GPUs"
-        return (
-            ""
-            if any(_hosts(card, cuda) for card in self.cards)
-            else f"has no machine with CUDA {cuda} or newer"
-        )
+        if not any(_hosts(card, cuda) for card in self.cards):
+            return f"has no machine with CUDA {cuda} or newer"
+        return ""
 
     def in_stock(self, cuda: str) -> bool:
         free = [card for card in self.cards if card.get("availability") != "NONE"]
@@ -65,9 +63,8 @@ def cheapest(
             raise ConfigError(f"{cause} To deploy it without a fit, name a pool with --gpu.")
         fitting = [pool for pool in pools if pool.plan(sizer).fits]
         if stocked := [pool for pool in fitting if pool.in_stock(cuda) or pool.id in in_use]:
-            return [pool for pool in stocked if pool.price <= stocked[0].price * _DEAREST_FALLBACK][
-                :_MOST_POOLS
-            ]
+            dearest = stocked[0].price * _DEAREST_FALLBACK
+            return [pool for pool in stocked[:_MOST_POOLS] if pool.price <= dearest]
         if fitting:
             raise ConfigError(
                 f"The pools that fit are out of stock: {', '.join(pool.id for pool in fitting)}. "

@@ -45,12 +45,6 @@ def snippet(queue: Target, route: str, model: str | None) -> str:
     return " ".join(words)
 
 
-class _Queue(QueueDialect):
-    async def output(self, job: str) -> Any:
-        """As the handler gave it: `collect` reads only completions and embeddings."""
-        return (await self._wait(job)).get("output")
-
-
 class Trial:
     def __init__(self, queue: Target, key: str | None) -> None:
         self._queue, self._key = queue, key
@@ -88,7 +82,8 @@ class Trial:
             if not isinstance(job := queued.get("id"), str):
                 raise errors.from_server(queued)
             self.job = job
-            return await asyncio.wait_for(_Queue(transport, RETRIES).output(job), timeout_s)
+            status = await asyncio.wait_for(QueueDialect(transport, RETRIES).wait(job), timeout_s)
+            return status.get("output")
 
         try:
             output = self._connected(ask, timeout_s + TIMEOUT_S)

@@ -43,6 +43,20 @@ _TOOLS_TRIAL = {
 class Vllm(Backend):
     name = "vLLM"
     patterns, log_filter = PATTERNS, LogFilter
+    # Any of vLLM's flags may be a variable, and only an installed vLLM knows them all.
+    variable_prefixes = (
+        *("VLLM_", "TOOL_CALL_PARSER", "REASONING_PARSER", "ENABLE_AUTO_TOOL", "ENABLE_PREFIX_CACHING"),
+        *(
+            "DTYPE",
+            "QUANTIZATION",
+            "KV_CACHE_",
+            "GPU_MEMORY_UTIL",
+            "ENFORCE_EAGER",
+            "MAX_NUM_",
+            "LOAD_FORMAT",
+        ),
+        *("TENSOR_PARALLEL_", "PIPELINE_PARALLEL_", "SPECULATIVE_", "CHAT_TEMPLATE", "CUSTOM_CHAT_TEMPLATE"),
+    )
     key_variable = "VLLM_API_KEY"
     normalised = speculates = True
     default_slots = 64

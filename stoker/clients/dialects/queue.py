@@ -43,7 +43,7 @@ class QueueDialect:
         self.outstanding: set[str] = set()  # the jobs that have not been seen to end
 
     async def models(self) -> list[str]:
-        status = await self._wait(await self._submit({"openai_route": "/v1/models"}, None))
+        status = await self.wait(await self._submit({"openai_route": "/v1/models"}, None))
         output = status.get("output")
         return model_names(output[0] if isinstance(output, list) and output else output)
 
@@ -57,7 +57,7 @@ class QueueDialect:
         if streamed:
             await self._follow(job, reader)
         # Asked of a stream too: only this route has the delay, and `/stream` can hide a failure.
-        status = await self._wait(job)
+        status = await self.wait(job)
         if isinstance(delay := status.get("delayTime"), int | float):
             reply.queue_delay_ms = delay
         if reply.response is None:
@@ -113,7 +113,7 @@ class QueueDialect:
             self.outstanding.discard(job)
             raise RequestFailed(f"The queue no longer has job {job}.", errors.JOB_LOST) from None
 
-    async def _wait(self, job: str) -> Body:
+    async def wait(self, job: str) -> Body:
         """The status of the job once it has completed. Raises for any other end."""
         seen, since = None, time.monotonic()
         while (state := (status := await self._ask("status", job)).get("status")) not in _FINAL:

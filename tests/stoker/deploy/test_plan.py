@@ -117,6 +117,12 @@ def test_the_images_tag_names_the_engine_and_so_the_cuda_floor(planned, create):
     assert planned(SMALL, ENGINE="ollama")["disk"] == 17
 
 
+def test_a_variable_for_vllm_is_never_left_behind_in_silence(create, plane):
+    env = {"ENGINE": "vllm", "TOOL_CALL_PARSER": "hermes", "DTYPE": "half"}
+    assert "not sent: DTYPE. --env" in create("org/folder", "--env", "TOOL_CALL_PARSER", **env).stderr
+    assert plane.endpoint["env"]["TOOL_CALL_PARSER"] == "hermes"
+
+
 def test_the_cuda_floors_are_those_of_the_guide():
     guide = (ROOT / "docs/deploy.md").read_text()
     assert dict(re.findall(r"^\| `([\w.]+)` \| `.* ([\d.]+) \|$", guide, re.M)) == plan.CUDA
