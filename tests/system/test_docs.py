@@ -11,9 +11,13 @@ import pytest
 
 from engine import LlamaCPPEngine
 from scripts import reference
+from tests.support import models
+from tests.support.control_plane import KEY, ControlPlane
+from tests.support.hub import Hub
 from tests.support.net import free_port
 from tests.support.worker import ROOT, Child, run
 from utils import JobInput, errors
+from utils.settings import DEMO_MODEL
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -72,8 +76,8 @@ async def test_the_job_examples_run(llama_url, monkeypatch):
         assert "error" not in reply, example
 
 
-async def test_the_readmes_examples_run():
-    """All but the two `make` lines, which are how this test came to run. Only the port is changed."""
+async def test_the_readmes_examples_run(tmp_path):
+    """All but the two `make` lines, which are how this test came to run. Only addresses are changed."""
     port = free_port()
     first, second, third = re.findall(
         r"```sh\n(.*?)```", PAGES[0].read_text().replace(":8000", f":{port}"), re.DOTALL
@@ -84,9 +88,14 @@ async def test_the_readmes_examples_run():
         "PORT": port,
         "MAX_MODEL_LEN": 256,
     }
-    with Child(["sh", "-ec", second], env) as terminal:
+    with ControlPlane(tmp_path, env) as plane, Hub() as hub:
+        hub.add(DEMO_MODEL, {"model.gguf": models.demo_gguf()})  # a deployment always asks the Hub
+        second = second.replace("stoker deploy", f"stoker deploy --yes --api-url {plane.url}")
+        done = await run(["sh", "-ec", second], {**env, "RUNPOD_API_KEY": KEY, "HF_ENDPOINT": hub.url})
+    assert done.returncode == 0, done.stderr
+    assert re.search(r'It fits in 24.*"status": "COMPLETED".*Base URL', done.stdout, re.DOTALL)
+    with Child(["sh", "-ec", "stoker dev"], env) as terminal:
         await terminal.until(lambda: "curl " in terminal.log(), timeout=200)
-        assert '"status": "COMPLETED"' in terminal.log()
         done = await run(["sh", "-ec", third], env)
     assert done.returncode == 0, done.stderr
     assert '"COMPLETED"' in done.stdout
