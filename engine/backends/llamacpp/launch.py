@@ -64,18 +64,8 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
     if weights and weights.projector and not options.flags.has("--no-mmproj"):
         own += options.default("MMPROJ", weights.projector)
     own += options.default("ALIAS", planner.served_name(settings.model_name or name))
-    # Without -np the slots share one context, and when that fills every running request fails.
-    own += options.default("N_PARALLEL", fit.slots)
-    own += options.default("CTX_SIZE", fit.slots * (fit.context or 0))
-    own += [] if options.lets_engine_place_layers() else options.default("N_GPU_LAYERS", 999)
+    own += _sizing_flags(survey, options, fit, planner)
     own += options.default("JINJA")
-    if fit.small_cache:
-        own += [*options.default("CACHE_TYPE_K", "q8_0"), *options.default("CACHE_TYPE_V", "q8_0")]
-    if planner.task and planner.machine.usable_gpus > 1:  # each further GPU would cost another margin
-        own += options.default("SPLIT_MODE", "none")
-    if options.embeds(survey):
-        own += options.default("RERANKING" if options.task(survey) is Task.RERANK else "EMBEDDINGS")
-        own += [*options.default("BATCH", fit.context), *options.default("UBATCH", fit.context)]
     for path in planner.adapters(gguf=True).values():
         own += ["--lora", str(path)]
     if settings.ngram_speculation and not (options.embeds(survey) or options.has("SPEC_DRAFT_MODEL")):
@@ -88,6 +78,21 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
     env = _environment(options, fit, planner)
     key = key and key.split(",")[0]
     return Launch(command, env, key, weights, fit.slots, fit, withheld, copies), sees_none
+
+
+def _sizing_flags(survey: Survey, options: Options, fit: Fit, planner: Planner) -> list[str]:
+    # Without -np the slots share one context, and when that fills every running request fails.
+    own = options.default("N_PARALLEL", fit.slots)
+    own += options.default("CTX_SIZE", fit.slots * (fit.context or 0))
+    own += [] if options.lets_engine_place_layers() else options.default("N_GPU_LAYERS", 999)
+    if fit.small_cache:
+        own += [*options.default("CACHE_TYPE_K", "q8_0"), *options.default("CACHE_TYPE_V", "q8_0")]
+    if planner.task and planner.machine.usable_gpus > 1:  # each further GPU would cost another margin
+        own += options.default("SPLIT_MODE", "none")
+    if options.embeds(survey):
+        own += options.default("RERANKING" if options.task(survey) is Task.RERANK else "EMBEDDINGS")
+        own += [*options.default("BATCH", fit.context), *options.default("UBATCH", fit.context)]
+    return own
 
 
 def _folder_for_copies(survey: Survey, options: Options, fit: Fit, planner: Planner) -> Path | None:

@@ -66,16 +66,8 @@ def plan(planner: Planner, default_slots: int) -> Launch:
         own += [] if weights else ["--revision", settings.model_revision]
     if share := sizing.shared_utilisation(fit, beside=bool(planner.task)):
         own += options.default("gpu-memory-utilization", f"{share:.3f}")
-    if planner.task:
-        own += options.default("runner", "pooling")
-        if (survey.keys.get("max_position_embeddings") or 0) > FIRST_CONTEXT:
-            own += options.default("max-model-len", FIRST_CONTEXT)
-    elif settings.max_model_len:
-        own += options.insist("max-model-len", settings.max_model_len)
-    elif env.get("MAX_MODEL_LEN", "").lower() in ("auto", "-1") or (
-        (gpus or planner.machine.usable_gpus) and sizing.version(program, planner) >= _FITS_ITS_CONTEXT
-    ):
-        own += options.default("max-model-len", "auto")  # the longest that fits in memory
+    own += options.default("runner", "pooling") if planner.task else []
+    own += _context(options, survey, program, env, planner, has_gpu=bool(gpus))
     if settings.trust_remote_code:
         own += options.insist("trust-remote-code")
     if options.value("tool-call-parser"):
@@ -97,6 +89,26 @@ def plan(planner: Planner, default_slots: int) -> Launch:
     command = [*head, *own, *options.words(), "--host", LOOPBACK, "--port", str(planner.port)]
     key = options.value("api-key") or env.get("VLLM_API_KEY")
     return Launch(command, _environment(planner, env), key, weights, slots, fit, early=early)
+
+
+def _context(
+    options: Options,
+    survey: Survey,
+    program: list[str],
+    env: Mapping[str, str],
+    planner: Planner,
+    has_gpu: bool,
+) -> list[str]:
+    if planner.task:
+        is_long = (survey.keys.get("max_position_embeddings") or 0) > FIRST_CONTEXT
+        return options.default("max-model-len", FIRST_CONTEXT) if is_long else []
+    if planner.settings.max_model_len:
+        return options.insist("max-model-len", planner.settings.max_model_len)
+    is_asked_for = env.get("MAX_MODEL_LEN", "").lower() in ("auto", "-1")
+    has_gpu = has_gpu or bool(planner.machine.usable_gpus)
+    if is_asked_for or (has_gpu and sizing.version(program, planner) >= _FITS_ITS_CONTEXT):
+        return options.default("max-model-len", "auto")  # the longest that fits in memory
+    return []
 
 
 def _table(program: list[str], planner: Planner) -> flags.Table:
