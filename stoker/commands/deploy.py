@@ -34,7 +34,12 @@ def _matching(
     callback=_matching(r"\w[\w./:@-]*", "registry/stoker:1"),
     help="Stoker's image, in a registry that RunPod can pull from.",
 )
-@click.option("--name", metavar="NAME", help="The endpoint's name. Default: from the model's.")
+@click.option(
+    "--name",
+    metavar="NAME",
+    callback=_matching(r"[!-~]([ -~]*[!-~])?", "my-endpoint"),
+    help="The endpoint's name. Default: from the model's.",
+)
 @click.option(
     "--gpu", "gpus", metavar="POOL", multiple=True, help="A pool or a card, such as ADA_24 or L4. Repeatable."
 )
@@ -106,6 +111,8 @@ def command(model: str | None, name: str | None, api_url: str, yes: bool, **give
     from stoker.clients.errors import ClientError
     from stoker.deploy import actions, api, options, plan, screen, variables
 
+    if model is not None and not environ.clean(model):  # as from a script's unset variable
+        raise click.UsageError("MODEL is blank. Name a model, or leave it out to use MODEL_NAME.")
     environ.export_dotenv()
     env = environ.environment() | ({"MODEL_NAME": model} if (model := environ.clean(model)) else {})
     first = env.get("MODEL_NAME") or env.get("EMBEDDING_MODEL") or env.get("RERANK_MODEL")

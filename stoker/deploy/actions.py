@@ -56,7 +56,7 @@ class Deployment:
             else:
                 self._say("No test job was sent.")
         except BaseException as error:
-            left = self._recover(endpoint, trial, was_live)
+            left = self._recover(endpoint, trial, was_live=was_live, is_new=not existing)
             if not isinstance(error, ClientError | KeyboardInterrupt):
                 self._say(left)
                 raise
@@ -77,7 +77,7 @@ class Deployment:
                 ("Workers", f"{limits['min']} to {limits['max']}{stopped}"),
             ]
             for worker in self._api.workers(endpoint):
-                stale = ", with old settings" if worker["isStale"] else ""
+                stale = ", with old settings" if worker.get("isStale") else ""
                 rows.append(("Worker", f"{worker['id']} is {worker['status'].lower()}{stale}"))
             self._say(f"{self._name} is {endpoint['id']}", *self._table(rows, endpoint["env"]), answer=True)
 
@@ -123,14 +123,18 @@ class Deployment:
             self._say(f"{lost} Looking for the endpoint, in case it was made.")
         for attempt in range(RETRIES):
             time.sleep(retries.FIRST_DELAY_S * 2**attempt)
-            if found := self._find():
-                return found[0]
+            try:
+                if found := self._find():
+                    return found[0]
+            except ClientError as error:
+                self._say(str(error))
+                break
         raise ClientError(
             f"{self._name} has not appeared. If it does later, it has no job and so costs nothing. "
             "Run the command again in a minute: it looks for the endpoint before it creates one."
         )
 
-    def _recover(self, endpoint: Json, trial: Trial, was_live: bool) -> str:
+    def _recover(self, endpoint: Json, trial: Trial, *, was_live: bool, is_new: bool) -> str:
         """Ends the spending, and says how the endpoint is left. Nothing is printed until that is done."""
         lines: list[str] = []
 
@@ -155,6 +159,9 @@ class Deployment:
         stop = {"workers": {"min": 0, "max": 0}}
         stopped = not was_live and attempt("stop the endpoint", lambda: self._api.update(endpoint, stop))
         attempt(f"cancel job {trial.job}", trial.cancel)
+        # Only a new endpoint's queue is sure to hold nobody else's jobs.
+        if trial.may_have_twins and not (is_new and attempt("empty its queue", trial.purge)):
+            lines.append("A reply was lost, so another test job may wait in the queue until it expires.")
         self._say(*lines)
         if was_live:
             return f"{self._name} was already live, so it is left running, with any update that was made."

@@ -144,12 +144,23 @@ def path_of(endpoint: Json) -> str:
     return f"{ENDPOINTS}/{quote(endpoint['id'], safe='')}"
 
 
+def was_refused(failure: RequestFailed) -> bool:
+    """Whether the request has certainly had no effect."""
+    return failure.type == errors.UNREACHABLE or (
+        300 <= (failure.status or 0) < 500 and failure.status != 408
+    )
+
+
 def _explained(failure: RequestFailed, method: str) -> ClientError:
     status = failure.status or 0
-    was_refused = failure.type == errors.UNREACHABLE or (300 <= status < 500 and status != 408)
-    if method == "POST" and not was_refused:
+    if method == "POST" and not was_refused(failure):
         return Unsettled(failure.message)
-    if status == 429 and (wait_s := failure.retry_after_s or 0) > retries.MAX_DELAY_S:
+    # A PATCH or a DELETE may be what ends the spending, so it is tried again all the same.
+    if (
+        status == 429
+        and method in ("GET", "POST")
+        and (wait_s := failure.retry_after_s or 0) > retries.MAX_DELAY_S
+    ):
         return ClientError(f"RunPod's rate limit is used up: try again in {wait_s:.0f} s.")
     if status in (401, 403):
         return ClientError(f"{failure.message} RUNPOD_API_KEY must be a key that may manage endpoints.")

@@ -1,11 +1,13 @@
 """The endpoint that the settings ask for: its request, its price, and how an existing one differs."""
 
+import contextlib
 import hashlib
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from engine.models import names
 from stoker.deploy import pools, trial, variables
 from stoker.deploy.api import Api, Json
 from stoker.deploy.options import Options
@@ -34,7 +36,11 @@ class Plan:
 
 
 def default_name(model: str) -> str:
-    name = "-".join(["stoker", *re.findall(r"[a-z0-9]+", logs.masked(model, ()).partition("?")[0].lower())])
+    """The same for each spelling of one model, whatever its revision."""
+    with contextlib.suppress(ConfigError):  # an Ollama name, or one that the plan refuses
+        if (ref := names.parse(model)).repo:
+            model = f"{ref.repo} {ref.inner} {ref.quant}"
+    name = "-".join(["stoker", *re.findall(r"[a-z0-9_.]+", logs.masked(model, ()).partition("?")[0].lower())])
     if len(name) <= _NAME_CHARS:
         return name
     return f"{name[: _NAME_CHARS - 9]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
@@ -110,17 +116,19 @@ def make(name: str, env: Mapping[str, str], options: Options, api: Api, existing
 
 def changes(existing: Json, body: Json) -> Json:
     """The fields to PATCH. Each is sent whole, and `env` then replaces the endpoint's variables."""
-    gpu = existing.get("gpu") or {}
-    has = existing | {
-        "gpu": {"count": 1} | {key: value for key, value in gpu.items() if value},
-        "workers": {key: existing["workers"][key] for key in body["workers"]},
-    }
-    if "excludedTypes" in has["gpu"]:
-        has["gpu"]["excludedTypes"] = sorted(gpu["excludedTypes"])
+    has = existing | {"workers": {key: existing["workers"][key] for key in body["workers"]}}
+    if _placement(existing.get("gpu") or {}) == _placement(body["gpu"]):
+        has["gpu"] = body["gpu"]
     changed = {key: value for key, value in body.items() if key != "type" and has.get(key) != value}
     if "gpu" in changed:  # a list of versions from the console cannot stand beside a floor
         changed["gpu"] = body["gpu"] | {"allowedCudaVersions": []}
     return changed
+
+
+def _placement(gpu: Json) -> list[object]:
+    """What decides where a worker runs. A reply may order the lists otherwise, and hold more."""
+    lists = (sorted(gpu.get(key) or ()) for key in ("pools", "excludedTypes", "allowedCudaVersions"))
+    return [*lists, gpu.get("count") or 1, gpu.get("minCudaVersion")]
 
 
 def _with_engine(env: Mapping[str, str], image: str) -> Mapping[str, str]:

@@ -7,6 +7,7 @@ from engine import backends
 from engine.backends.llamacpp.options import Options as LlamaOptions
 from engine.launch import Planner, adapter_sources
 from engine.models.survey import Survey
+from engine.roles import roles
 from engine.runtime.machine import Machine
 from stoker.check.findings import Plan, plan_on_cards
 from stoker.deploy.variables import model_names
@@ -51,7 +52,10 @@ class Sizer:
     @property
     def unread(self) -> str:
         """Why the size of some weights is not known, if so."""
-        return " ".join(survey.unread for survey in self.surveys.values() if survey.unread)
+        reworders = {role.settings.model_name: role.named for role in roles(self.settings)}
+        return " ".join(
+            reworders.get(name, str)(one.unread) for name, one in self.surveys.items() if one.unread
+        )
 
     @property
     def disk_bytes(self) -> int:

@@ -15,7 +15,7 @@ from stoker.clients.retries import with_retries
 from stoker.clients.running import block_on
 from stoker.clients.target import Target
 from stoker.clients.transport import PlainTransport
-from stoker.deploy.api import RETRIES, TIMEOUT_S, Json
+from stoker.deploy.api import RETRIES, TIMEOUT_S, Json, was_refused
 from utils.routes import CHAT, COMPLETIONS, EMBEDDINGS, MODELS, RERANK, ROUTES, Task
 
 T = TypeVar("T")
@@ -28,6 +28,7 @@ _BODIES: dict[str, Json] = {
     **{route: {"query": _QUESTION, "documents": ["Paris", "Rome"]} for route in RERANK},
 }
 _TTL_MARGIN_S = 60
+_POLL_RETRIES = 1000  # the start is being paid for, so only the time-out ends the wait for a queue that fails
 
 
 def routes_for(tasks: Sequence[Task], allowed: Sequence[str]) -> list[str]:
@@ -49,6 +50,7 @@ class Trial:
     def __init__(self, queue: Target, key: str | None) -> None:
         self._queue, self._key = queue, key
         self.job: str | None = None
+        self.may_have_twins = False  # a submission failed in a way that may have queued it
 
     def run(self, routes: Sequence[str], timeout_s: int) -> tuple[str, str | None]:
         """The route that answered, and the model's name. A route that is refused gives way to the next."""
@@ -72,17 +74,31 @@ class Trial:
         if self.job:
             self._about_job("cancel", {}, RETRIES)
 
+    def purge(self) -> None:
+        self._connected(lambda transport: with_retries(lambda: transport.json("/purge-queue", {}), RETRIES))
+
     def _ask(self, route: str, timeout_s: int) -> str | None:
         # With a time to live, a job cannot keep starting workers after this command has been killed.
         job_input = {"openai_route": route, "openai_input": _BODIES.get(route, {})}
         request = {"input": job_input, "policy": {"ttl": 1000 * (timeout_s + _TTL_MARGIN_S)}}
 
+        async def submit(transport: PlainTransport) -> Json:
+            try:
+                return await transport.json("/run", request)
+            except RequestFailed as failure:
+                self.may_have_twins |= not was_refused(failure)
+                raise
+
         async def ask(transport: PlainTransport) -> Any:
-            queued = await with_retries(lambda: transport.json("/run", request), RETRIES)
+            try:
+                queued = await with_retries(lambda: submit(transport), RETRIES)
+            except RequestFailed as failure:
+                cause = failure.status or failure.type
+                raise ClientError(f"The queue did not take the test job ({cause}): {failure}") from None
             if not isinstance(job := queued.get("id"), str):
                 raise errors.from_server(queued)
             self.job = job
-            status = await asyncio.wait_for(QueueDialect(transport, RETRIES).wait(job), timeout_s)
+            status = await asyncio.wait_for(QueueDialect(transport, _POLL_RETRIES).wait(job), timeout_s)
             return status.get("output")
 
         try:

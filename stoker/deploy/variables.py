@@ -76,6 +76,7 @@ def model_names(settings: Settings) -> list[str]:
 def _held_back(env: Mapping[str, str], sent: Mapping[str, str]) -> list[str]:
     """The variables that seem meant for a worker, and are not sent."""
     meant = {name.upper() for group in GROUPS for name in group.model_fields} | environ.dotenv().keys()
+    meant.add("HF_ENDPOINT")  # the plan reads headers there
     meant.update(re.findall(r"\$\{?(\w+)", " ".join(sent.values())))
     prefixes = backends.configured(Settings.load(sent)).variable_prefixes
     others = env.keys() - {KEY, *sent, *shell.variables(sent.get("ENGINE_ARGS", ""))}
@@ -85,7 +86,8 @@ def _held_back(env: Mapping[str, str], sent: Mapping[str, str]) -> list[str]:
 def warnings(env: Mapping[str, str], sent: Mapping[str, str]) -> Iterator[str]:
     yield from misspelt(env)
     if kept := _held_back(env, sent):
-        yield f"Set here, and not sent: {', '.join(kept)}. --env NAME sends one."
+        token = ", and --send-hf-token the token" * ("HF_TOKEN" in kept)
+        yield f"Set here, and not sent: {', '.join(kept)}. --env NAME sends one{token}."
     for name, value in sent.items():
         for path in (word.rpartition("=")[2] for word in flags_in(name, value)):
             if os.path.isfile(path) or ("/" in path and os.path.isdir(path)):

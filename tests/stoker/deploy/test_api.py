@@ -46,6 +46,19 @@ def test_a_second_run_changes_only_what_differs(create, plane):
     }
 
 
+def test_a_reply_in_another_order_and_with_more_fields_is_no_difference(create, plane):
+    create()
+    plane.endpoint["gpu"] |= {"pools": plane.endpoint["gpu"]["pools"][::-1], "newField": 1}
+    assert "Nothing to change" in create().stderr and len(plane.writes) == 1
+
+
+@pytest.mark.parametrize("words", [["--name", ""], ["--name", " a"], ["--name", "a\nb"], [""]])
+def test_a_blank_name_does_not_mean_the_default_endpoint(deploy, create, plane, words):
+    create()
+    deploy(*words, "--delete", "--yes", MODEL_NAME=SMALL, code=2)
+    assert len(plane.endpoints) == 1
+
+
 def test_a_pool_that_runs_out_of_stock_does_not_move_the_endpoint(create, plane):
     create()
     for card in plane.cards:

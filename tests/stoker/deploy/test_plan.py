@@ -104,6 +104,7 @@ def test_gpu_names_pools_or_cards_in_any_case(planned, create):
 
 def test_a_model_that_cannot_be_sized_needs_a_named_gpu(create, plane):
     assert re.search("no repository org/missing.* --gpu", create("org/missing", code=1).stderr)
+    assert "'org/missing' (EMBEDDING_MODEL)" in create(SMALL, EMBEDDING_MODEL="org/missing", code=1).stderr
     assert "Whether the model fits is not known" in create("org/missing", "--gpu", "A40").stderr
     assert plane.endpoint["disk"] == 78
 
@@ -119,7 +120,7 @@ def test_the_images_tag_names_the_engine_and_so_the_cuda_floor(planned, create):
 
 def test_a_variable_for_vllm_is_never_left_behind_in_silence(create, plane):
     env = {"ENGINE": "vllm", "TOOL_CALL_PARSER": "hermes", "DTYPE": "half"}
-    assert "not sent: DTYPE. --env" in create("org/folder", "--env", "TOOL_CALL_PARSER", **env).stderr
+    assert "not sent: DTYPE, HF_ENDPOINT." in create("org/folder", "--env", "TOOL_CALL_PARSER", **env).stderr
     assert plane.endpoint["env"]["TOOL_CALL_PARSER"] == "hermes"
 
 
@@ -143,7 +144,8 @@ def test_settings_travel_and_what_describes_this_machine_is_named_and_stays(crea
         "STOKER_DEPLOY": "1",
         "WANTED": "a-private-value",
     }
-    assert f"not sent: {', '.join(sorted([*local, 'PORT', 'MY_OWN']))}." in said
+    assert f"not sent: {', '.join(sorted([*local, 'PORT', 'MY_OWN', 'HF_ENDPOINT']))}." in said
+    assert "--send-hf-token the token" in said
     assert "names chat.jinja, which is on this machine" in said and "Did you mean MAX_MODEL_LEN?" in said
     assert "WANTED=***" in said
 
@@ -202,7 +204,16 @@ def test_secrets_are_sent_and_never_shown(deploy, create, plane):
 def test_default_names_differ_for_different_models():
     long = "org/" + "x" * 80
     names = [plan.default_name(model) for model in ("a/m:Q4_K_M", "a/m:Q8_0", "b/m:Q8_0", long, long + "y")]
-    assert names[0] == "stoker-a-m-q4-k-m" and len(set(names)) == 5 and max(map(len, names)) == 60
+    assert names[0] == "stoker-a-m-q4_k_m" and len(set(names)) == 5 and max(map(len, names)) == 60
+    assert plan.default_name("a/m-1.5b") != plan.default_name("a/m_1-5b")
+    assert plan.default_name("llama3.2:1b") == "stoker-llama3.2-1b"
+
+
+def test_each_spelling_of_a_model_means_one_endpoint():
+    spellings = ("A/M", "a/m:latest", "a/m@v2", "hf.co/a/m", "https://huggingface.co/a/m/tree/main")
+    assert set(map(plan.default_name, spellings)) == {"stoker-a-m"}
+    link = "https://huggingface.co/a/m/resolve/main/m.gguf?download=true"
+    assert plan.default_name(link) == plan.default_name("a/m/m.gguf")
 
 
 async def test_help_does_not_load_the_deployer():

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from stoker.clients import retries
 from stoker.deploy import trial
 from tests.stoker.deploy.conftest import IMAGE, SMALL
 from tests.support import models
@@ -36,7 +37,7 @@ def cancelled(plane):
 def test_from_a_name_to_an_answer_and_back_to_nothing(deploy, plane):
     name = "it's $(touch pwned) `x` módel"
     plane.fail("POST /v2/ep1/run", 429)
-    plane.fail("GET /v2/ep1/status", times=3)
+    plane.fail("GET /v2/ep1/status", 503, times=8)
     words, env = (
         (DEMO_MODEL, "--yes", "--env", "FORM"),
         {"OPENAI_SERVED_MODEL_NAME_OVERRIDE": name, "FORM": "json"},
@@ -99,6 +100,23 @@ def test_a_time_out_cancels_the_job_and_leaves_a_live_endpoint_running(deploy, c
     assert plane.endpoint["workers"]["max"] == 2
     assert cancelled(plane) == ["CANCELLED"]
     assert plane.sent("/run$")[0]["policy"] == {"ttl": 61_000}
+
+
+def test_jobs_whose_receipts_were_lost_are_purged_or_named(deploy, plane):
+    plane.worker_command = STUCK
+    plane.fail("/run$", 502, took_effect=True, times=math.inf)
+    said = deploy(SMALL, "--yes", code=1).stderr
+    assert "did not take the test job (502)" in said and "may wait" not in said
+    assert [reply["removed"] for _, path, *_, reply in plane.exchanges if "purge" in path] == [7]
+    assert "may wait in the queue" in deploy(SMALL, "--yes", code=1).stderr
+    assert len(plane.sent("purge")) == 1  # an older endpoint's queue may hold the jobs of others
+
+
+def test_a_long_rate_limit_does_not_leave_an_endpoint_running(deploy, plane, monkeypatch):
+    monkeypatch.setattr(retries, "MAX_DELAY_S", 0.01)
+    plane.fail("/run$", 403)
+    plane.fail("PATCH", 429, headers={"Retry-After": 61})
+    assert "cannot bill" in deploy(SMALL, "--yes", code=1).stderr and plane.endpoint["workers"]["max"] == 0
 
 
 def test_an_endpoint_that_cannot_be_stopped_is_said_to_bill(deploy, plane):
