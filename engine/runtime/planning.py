@@ -29,6 +29,10 @@ _DECISIVE = {"engine", "engine_command", "engine_args", "model_name", "model_rev
 _DECISIVE |= {"max_model_len", "max_concurrency", "gpu_memory_gb", "embedding_model", "rerank_model"}
 
 
+class SuspectedOutOfMemory(OutOfMemory):
+    """The engine crashed, and its output does not say why."""
+
+
 class Planning:
     """Its methods block. `launch` is the plan that stands."""
 
@@ -69,7 +73,8 @@ class Planning:
             notice = "The engine cannot load the model's vision projector, so only text is served."
         elif isinstance(error, OutOfMemory) and planner.shrinks < MAX_SHRINKS:
             planner = dataclasses.replace(planner, shrinks=planner.shrinks + 1)
-            notice = "The engine ran out of memory, and is started smaller."
+            doubt = "crashed as if it " if isinstance(error, SuspectedOutOfMemory) else ""
+            notice = f"The engine {doubt}ran out of memory, and is started smaller."
         else:
             return False
         launch = self._plan(planner)

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 import math
+import signal
 import socket
 import time
 from collections.abc import Awaitable
@@ -17,7 +18,7 @@ from engine.runtime.announce import announce
 from engine.runtime.culprit import CulpritSearch
 from engine.runtime.health import HealthMonitor
 from engine.runtime.machine import Machine
-from engine.runtime.planning import OWN_KEY, Planning
+from engine.runtime.planning import OWN_KEY, Planning, SuspectedOutOfMemory
 from engine.runtime.process import Process
 from engine.runtime.restarts import RestartBudget
 from utils import aio, reaper
@@ -32,6 +33,8 @@ from utils.errors import (
 
 log = logging.getLogger("stoker.engine")
 
+_CRASH_CODES = (-signal.SIGSEGV, 128 + signal.SIGSEGV)  # the second from behind a shell
+_MOST_REPEATS = 3  # on a busy machine, llama-server loses its last lines in one failure of four
 _READY_POLL_S = 0.02
 _READY_TIMEOUT_S = 5
 _LAST_LINES = 100  # of a dead engine's output, in which the cause stands before a backtrace
@@ -136,18 +139,30 @@ class Supervisor:
         log.info("Start-up: program and model found in %.2f s%s", time.monotonic() - began, source)
 
     async def _first_start(self) -> None:
-        may_repeat = True
+        repeats = 0
         while True:
             try:
                 return await self._start()
             except StartupError as error:
-                run, backend = self._process, self.link.backend
-                silent = run and await run.exited() == 1 and backend.exited_silently(list(run.output))
-                if silent and may_repeat and type(error) is HostError:
+                code = await self._unexplained_exit(error)
+                # A crash while loading is how a failed allocation ends, whether or not its line was printed.
+                if code in _CRASH_CODES and await self._cured(SuspectedOutOfMemory(error.message)):
+                    continue
+                if code is not None and repeats < _MOST_REPEATS:
                     log.warning("The engine exited without saying why, and is started once more.")
-                    may_repeat = False
+                    repeats += 1
                 elif not await self._cured(error):
                     raise self._planning.verdict(error) if self._planning else error from None
+
+    async def _unexplained_exit(self, error: StartupError) -> int | None:
+        """The exit code of an engine that has dropped the lines that say why it failed; else None."""
+        if self._process is None or type(error) is not HostError:
+            return None
+        code = await self._process.exited()
+        is_silent = code in (1, *_CRASH_CODES) and self.link.backend.exited_silently(
+            list(self._process.output)
+        )
+        return code if is_silent else None
 
     async def _cured(self, error: StartupError) -> bool:
         planning = self._planning

@@ -120,6 +120,45 @@ async def test_an_engine_that_runs_out_of_memory_starts_smaller_and_remembers(en
         assert starts(worker.log()) == [(16, 131072)]
 
 
+LOADING = "echo '0.00.056.262 I srv main: loading model'"
+
+
+@pytest.mark.parametrize(
+    ("last_line", "notice"),
+    [
+        ("", "engine crashed as if it ran out of memory"),
+        (
+            "0.00.305.639 E ggml_aligned_malloc: insufficient memory (attempted to allocate 5760.00 MB)",
+            "engine ran out",
+        ),
+    ],
+)
+async def test_a_crash_that_loses_its_last_lines_still_leads_to_a_smaller_start(env, last_line, notice):
+    """The real server does so only now and then, when its logging thread is behind."""
+    crash = f"""case "$*" in *"-np 32"*) {LOADING}; echo '{last_line}'; kill -SEGV $$;; esac"""
+    async with queue_worker(
+        {**env, "ENGINE_COMMAND": before(FAKE_ENGINE, crash), "GPU_MEMORY_GB": 24}
+    ) as worker:
+        assert [slots for slots, _ in starts(worker.log())] == [32, 16] and notice in worker.log()
+
+
+@pytest.mark.parametrize(
+    ("ending", "slots"),
+    [
+        ("exit 1", [32] * 4),
+        ("kill -SEGV $$", [32, 16, 4, 4, 4, 4]),
+        ("echo '0.00.060.000 E srv main: exiting due to model loading error'; exit 1", [32]),
+    ],
+)
+async def test_an_engine_that_never_says_why_is_tried_a_few_times_and_not_blamed_on_memory(
+    env, ending, slots
+):
+    env |= {"ENGINE_COMMAND": script("engine", f"{LOADING}; {ending}"), "GPU_MEMORY_GB": 24}
+    log, (job,) = await failed_start(env)
+    assert [count for count, _ in starts(log)] == slots and "memory" not in job.error["message"]
+    assert not list(env["STOKER_CACHE"].rglob("*.json"))
+
+
 async def test_after_two_smaller_starts_the_waiting_job_is_told(env):
     env |= {"ENGINE_COMMAND": script("engine", "echo 'cudaMalloc failed: out of memory'; exit 1")}
     log, (job,) = await failed_start({**env, "GPU_MEMORY_GB": 24})

@@ -6,6 +6,7 @@ import re
 from engine.runtime.diagnosis import Cause
 
 CAUSES = (
+    (Cause.MEMORY, r"ggml_aligned_malloc: insufficient memory"),
     (Cause.TOO_OLD, r"unknown (pre-)?tokenizer|has invalid ggml type"),
     (Cause.PROJECTOR, r"unknown projector type|failed to load multimodal model"),
     (Cause.MODEL, r"failed to open GGUF|invalid magic|failed to load model"),

@@ -55,9 +55,12 @@ class LlamaCpp(Backend):
         return bool(Options(self.settings.engine_args).named_model())
 
     def exited_silently(self, output: Sequence[str]) -> bool:
-        # llama-server does not wait for its logging thread on exit, so now and then no error line arrives.
-        levels = re.findall(r"^\d+\.\d+\.\d+\.\d+ ([IWE]) ", "\n".join(output), re.MULTILINE)
-        return bool(levels) and "E" not in levels
+        # llama-server does not wait for its logging thread on exit, so its last lines may not arrive.
+        text = "\n".join(output)
+        return (
+            bool(re.search(r"^\d+\.\d+\.\d+\.\d+ [IWE] ", text, re.MULTILINE))
+            and "exiting due to" not in text
+        )
 
     def why_on_cpu(self, launch: Launch, output: Sequence[str], profile: Profile) -> str | None:
         """Silence proves nothing: a current llama-server names its devices only at the level `trace`."""
