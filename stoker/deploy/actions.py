@@ -40,15 +40,17 @@ class Deployment:
         if request:
             self._confirm("Update it" if existing else "Create it")
         endpoint = existing or self._create(request)
-        was_live = bool(existing and existing["workers"]["max"])
         queue = self._api.queue(endpoint)
         trial, route, model = Trial(queue, self._api.key), plan.routes[0], None
+        was_live = bool(existing and existing["workers"]["max"])
         try:
             if existing and request:
                 self._api.update(endpoint, request)
             if request:
                 self._say(f"{'Updated' if existing else 'Created'} {self._name} as {endpoint['id']}.")
             if options.test and (request or self._agrees("Send a test job")):
+                if was_live and not request:  # this may finish a run that ended before its test
+                    was_live = trial.queue_has_users()
                 timeout_s = options.timeout_s or int(plan.body["env"][INIT_TIMEOUT]) + _PULL_S
                 self._say(f"Sending a test job, which starts a worker. Waiting for up to {timeout_s} s.")
                 route, model = trial.run(plan.routes, timeout_s)

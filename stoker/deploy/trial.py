@@ -64,6 +64,13 @@ class Trial:
                     raise
         raise refusals[0]
 
+    def queue_has_users(self) -> bool:
+        """Whether it has completed a job, or holds one. In doubt it has: a live endpoint must not stop."""
+        with contextlib.suppress(ClientError, KeyError, TypeError):
+            jobs = self._call("/health", None, RETRIES)["jobs"]
+            return any(jobs[count] for count in ("completed", "inProgress", "inQueue"))
+        return True
+
     def worker(self) -> str | None:
         """The worker that took the job. One that has crashed is no longer in the endpoint's list."""
         with contextlib.suppress(ClientError):
@@ -75,7 +82,7 @@ class Trial:
             self._about_job("cancel", {}, RETRIES)
 
     def purge(self) -> None:
-        self._connected(lambda transport: with_retries(lambda: transport.json("/purge-queue", {}), RETRIES))
+        self._call("/purge-queue", {}, RETRIES)
 
     def _ask(self, route: str, timeout_s: int) -> str | None:
         # With a time to live, a job cannot keep starting workers after this command has been killed.
@@ -113,7 +120,9 @@ class Trial:
         return answer.get("model") if isinstance(answer, dict) else None
 
     def _about_job(self, action: str, body: Json | None, retries: int) -> Json:
-        route = f"/{action}/{quote(str(self.job), safe='')}"
+        return self._call(f"/{action}/{quote(str(self.job), safe='')}", body, retries)
+
+    def _call(self, route: str, body: Json | None, retries: int) -> Json:
         return self._connected(lambda transport: with_retries(lambda: transport.json(route, body), retries))
 
     def _connected(self, work: Callable[[PlainTransport], Awaitable[T]], silence_s: float = TIMEOUT_S) -> T:

@@ -69,6 +69,9 @@ def test_a_failed_start_stops_the_endpoint_until_a_run_succeeds(deploy, plane):
     assert "it is stopped" in deploy(DEMO_MODEL, "--status").stdout
     assert "was answered" in deploy(DEMO_MODEL, "--yes").stderr
     assert plane.endpoint["workers"]["max"] == 2
+    plane.fail("/run$", 403)
+    assert "left running" in deploy(DEMO_MODEL, "--yes", code=1).stderr  # now that it has served
+    assert plane.endpoint["workers"]["max"] == 2
 
 
 @pytest.mark.parametrize(
@@ -100,6 +103,18 @@ def test_a_time_out_cancels_the_job_and_leaves_a_live_endpoint_running(deploy, c
     assert plane.endpoint["workers"]["max"] == 2
     assert cancelled(plane) == ["CANCELLED"]
     assert plane.sent("/run$")[0]["policy"] == {"ttl": 61_000}
+
+
+@pytest.mark.parametrize(("health_is_known", "workers"), [(True, 0), (False, 2)])
+def test_an_endpoint_that_appeared_late_is_new_to_the_next_run(deploy, plane, health_is_known, workers):
+    plane.worker_command = STUCK
+    plane.fail("POST /v2/serverless$", lands_after=6)
+    assert "has not appeared" in deploy(SMALL, "--yes", code=1).stderr
+    plane.fail("/run$", 403)
+    if not health_is_known:
+        plane.fail("/health$", 404)
+    assert "Nothing to change" in deploy(SMALL, "--yes", code=1).stderr
+    assert plane.endpoint["workers"]["max"] == workers
 
 
 def test_jobs_whose_receipts_were_lost_are_purged_or_named(deploy, plane):
