@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from urllib.parse import urlsplit
 
 from engine import backends
+from engine.backends.ollama import store as ollama_store
 from engine.launch import adapter_sources
 from engine.models import names
 from engine.roles import roles
@@ -59,9 +60,9 @@ def to_send(env: Mapping[str, str], options: Options) -> dict[str, str]:
             "The worker would run no model of its own: such an endpoint is made in the console."
         )
     for name in models:
-        if _is_path(name):
+        if place := _local_place(name):
             raise ConfigError(
-                f"{name!r} is a path on this machine, which RunPod's workers cannot read. "
+                f"{name!r} is {place}, which RunPod's workers cannot read. "
                 "Upload the model to the Hugging Face Hub, and name its repository."
             )
     return sent
@@ -92,6 +93,13 @@ def warnings(env: Mapping[str, str], sent: Mapping[str, str]) -> Iterator[str]:
         for path in (word.rpartition("=")[2] for word in flags_in(name, value)):
             if os.path.isfile(path) or ("/" in path and os.path.isdir(path)):
                 yield f"{name} names {path}, which is on this machine: the image must have it too."
+
+
+def _local_place(model: str) -> str | None:
+    if _is_path(model):
+        return "a path on this machine"
+    in_registry = ollama_store.full_name(model)
+    return "in a registry on this network" if in_registry and _is_nearby(f"//{in_registry}") else None
 
 
 def _is_path(name: str) -> bool:

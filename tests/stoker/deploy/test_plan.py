@@ -156,6 +156,8 @@ def test_settings_travel_and_what_describes_this_machine_is_named_and_stays(crea
         (["./model.gguf"], {}, "'./model.gguf' is a path on this machine"),
         (["worker"], {}, "'worker' is a path on this machine"),
         ([SMALL], {"LORA_ADAPTERS": "a=/loras/a.gguf"}, "is a path on this machine"),
+        (["http://127.0.0.1:9/user/model:1b"], {"ENGINE": "ollama"}, "is in a registry on this network"),
+        ([SMALL], {"ENGINE": "ollama", "EMBEDDING_MODEL": "localhost:9/a/b"}, "a registry on this network"),
         ([SMALL, "--env", "RUNPOD_API_KEY"], {}, "holds your RunPod key"),
         ([SMALL, "--env", "NOT_SET=hunter22"], {}, "and NOT_SET is not."),
         ([SMALL, "--env", "HF_TOKEN"], {"HF_TOKEN": HUB_TOKEN}, "only with --send-hf-token"),
