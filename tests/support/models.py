@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shlex
 import shutil
 from pathlib import Path
 
@@ -30,9 +31,16 @@ def demo_folder():
 
 @functools.cache
 def llama_server():
-    return Path(
-        shutil.which("llama-server") or ensure_program("llama.cpp", "llama-server", CACHE, cuda=False)
-    )
+    return Path(shutil.which("llama-server") or _pinned_llama_server())
+
+
+def pinned_command():
+    """ENGINE_COMMAND for the llama.cpp that Stoker installs, to show a fault that one on PATH may lack."""
+    return shlex.quote(str(_pinned_llama_server()))
+
+
+def _pinned_llama_server():
+    return ensure_program("llama.cpp", "llama-server", CACHE, cuda=False)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import pydantic
 from hypothesis import strategies as st
 from pydantic import v1
 
-# Stoker does not know these two beforehand.
+# Stoker does not know these two beforehand. They are faults of the build in `models.pinned_command`.
 KILLS = {"grammar": 'root ::= "a"', "logit_bias": [[token, False] for token in range(17)]}
 HANGS = {"grammar": "root ::= ([a-z]?){0,200}"}
 

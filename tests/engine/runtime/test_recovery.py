@@ -15,6 +15,7 @@ from engine.runtime import health, restarts
 from tests.support import doors
 from tests.support.fake_engine import words
 from tests.support.fake_queue import text
+from tests.support.models import pinned_command
 from tests.support.net import until
 from tests.support.schemas import HANGS, KILLS
 from tests.support.serving import calling
@@ -54,7 +55,7 @@ async def test_on_llama_cpp_a_killer_fails_alone_and_is_then_refused_at_once():
         "max_tokens": 24,
         "temperature": 0,
     }
-    async with running(REAL_ENGINE, MAX_RESTARTS="1") as pool:
+    async with running(REAL_ENGINE, ENGINE_COMMAND=pinned_command(), MAX_RESTARTS="1") as pool:
         jobs = [asyncio.create_task(last(job)) for job in (COUNTING, {"route": MESSAGES, "body": message})]
         await until(lambda: sum(run.events > 0 for run in pool.link().recovery.runs) == 2)
         refusal = await last({**COUNTING, **KILLS})
@@ -70,7 +71,7 @@ async def test_on_llama_cpp_a_killer_fails_alone_and_is_then_refused_at_once():
 
 
 async def test_on_llama_cpp_a_hang_is_noticed_though_every_caller_gives_up_early():
-    async with running(REAL_ENGINE, STALL_TIMEOUT="4") as pool:
+    async with running(REAL_ENGINE, ENGINE_COMMAND=pinned_command(), STALL_TIMEOUT="4") as pool:
         for job in ({**COUNTING, **HANGS}, SHORT):
             with pytest.raises(asyncio.TimeoutError):
                 await asyncio.wait_for(last(job), 1.5)

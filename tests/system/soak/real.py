@@ -8,6 +8,7 @@ import sys
 import time
 
 from tests.support.fake_queue import text
+from tests.support.models import pinned_command
 from tests.support.net import until
 from tests.support.schemas import HANGS, KILLS
 from tests.support.worker import queue_worker
@@ -56,7 +57,7 @@ async def campaign(count, seed):
     """Returns the broken guarantees, and a count of what happened."""
     rng, tally, problems = random.Random(seed), collections.Counter(), []
     queue = CancellingQueue(rng)
-    async with queue_worker(WORKER_ENV, queue=queue) as worker:
+    async with queue_worker({**WORKER_ENV, "ENGINE_COMMAND": pinned_command()}, queue=queue) as worker:
         jobs = [(kind, queue.put(job_input)) for kind, job_input in make(rng, count)]
 
         def open_jobs():
