@@ -59,6 +59,7 @@ async def rerank(request: Request, send: Send, scores_are_logits: Callable[[Requ
     require("query", isinstance(body.get("query"), str | dict) and bool(body["query"]), "a text")
     valid = isinstance(given, list) and bool(given) and all(isinstance(item, str | dict) for item in given)
     require("documents", valid, 'a list of one or more texts, or of objects with a "text"')
+    require("texts", "texts" not in body, "left out where there are `documents`")
     _require_count("top_n", top_n or None)
     _require_count(PER_DOCUMENT, body.get(PER_DOCUMENT))
     require("return_documents", isinstance(with_documents, bool | None), "true or false")
