@@ -111,9 +111,11 @@ class Settings(SettingsGroup):
     )
     embedding_args: Arguments = setting((), "`ENGINE_ARGS` for the embedding model's engine.", repr=False)
     embedding_url: str | None = setting(None, "`ENGINE_URL` for embeddings.", repr=False)
+    embedding_api_key: str | None = setting(None, "`ENGINE_API_KEY` for embeddings.", repr=False)
     rerank_args: Arguments = setting((), "`ENGINE_ARGS` for the reranker's engine.", repr=False)
     rerank_url: str | None = setting(None, "`ENGINE_URL` for reranking.", repr=False)
-    engine_api_key: str | None = setting(None, "Bearer key sent to the engine.", repr=False)
+    rerank_api_key: str | None = setting(None, "`ENGINE_API_KEY` for reranking.", repr=False)
+    engine_api_key: str | None = setting(None, "Bearer key sent to the main model's engine.", repr=False)
     max_concurrency: int | None = setting(
         None,
         "Most requests inside the engine at once. Sets the slots of an engine that Stoker starts.",
@@ -151,6 +153,12 @@ class Settings(SettingsGroup):
     )
     allowed_routes: Items = setting(
         (), "The only [routes](jobs.md#routes) that callers may use, comma-separated.", "all"
+    )
+    private_media_hosts: Items = setting(
+        (),
+        "Hosts on the worker's own network from which a job's pictures may be fetched, comma-separated: "
+        "names, addresses, or ranges such as `10.0.0.0/8`.",
+        "none; public hosts need no entry",
     )
     output_format: Annotated[Literal["openai", "tokens"], Lower] = setting(
         "openai", "`tokens` answers `prompt` and `messages` jobs with worker-vllm's older `choices[].tokens`."
