@@ -1,14 +1,17 @@
-"""This machine's GPUs and memory."""
+"""This machine's GPUs, CPUs and memory."""
 
 import contextlib
 import os
 import shutil
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-_LIMIT_FILES = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+from engine.runtime import cgroups
+
+CPUS = Path("/sys/devices/system/cpu")
 _OWN_USE = 2 << 30  # a driver, and the context of whoever asks, take less than this
 
 
@@ -49,11 +52,34 @@ class Machine:
 
 def ram_bytes() -> int:
     """The main memory that this process and its children may use: the container's limit, if it has one."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for path in _LIMIT_FILES:
-        with contextlib.suppress(OSError, ValueError):  # "max" stands for no limit
-            limits.append(int(path.read_text()))
-    return min(limits)
+    return min(_installed_ram_bytes(), cgroups.memory_limit() or sys.maxsize)
+
+
+def _installed_ram_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def thread_limit() -> int | None:
+    """The threads that an engine should compute with; None if the process may use every core.
+
+    Left alone, engines start a thread for each of the host's physical cores. The threads wait for each
+    other at every step, so a single one too many for a quota or an affinity mask stalls them all.
+    """
+    if sys.platform != "linux":
+        return None
+    threads = len({_core_of(cpu) for cpu in os.sched_getaffinity(0)})
+    if quota := cgroups.cpu_quota():
+        threads = min(threads, max(int(quota), 1))
+    host_cores = len({_core_of(cpu) for cpu in range(os.cpu_count() or 1)})
+    return threads if threads < host_cores else None
+
+
+def _core_of(cpu: int) -> str:
+    """A text that is the same for the hyper-threads of one core."""
+    try:
+        return (CPUS / f"cpu{cpu}/topology/thread_siblings_list").read_text()
+    except OSError:
+        return f"cpu{cpu}"
 
 
 def has_avx2() -> bool:

@@ -7,7 +7,7 @@ import pytest
 from engine.backends.llamacpp import launch as llama_launch
 from engine.fitting import GB, DoesNotFit
 from engine.launch import Flags
-from engine.runtime import machine
+from engine.runtime import cgroups
 from tests.engine.models.helpers import tiny_llama
 from tests.support import models, sparse
 from tests.support.gpus import driver, planned, script
@@ -180,7 +180,7 @@ def test_each_step_down_takes_less_memory_until_there_is_none_to_save(model):
 @pytest.mark.parametrize(("limit", "cache_mib"), [("4294967296", "1024"), ("max", None)])
 def test_caches_in_main_memory_respect_the_containers_limit(model, tmp_path, monkeypatch, limit, cache_mib):
     (tmp_path / "memory.max").write_text(f"{limit}\n")
-    monkeypatch.setattr(machine, "_LIMIT_FILES", [tmp_path / "memory.max"])
+    monkeypatch.setattr(cgroups, "MOUNT", tmp_path)
     monkeypatch.setattr(os, "sysconf", lambda _: 1 << 20)
     launch = planned(model("gemma3-27b"), 24)
     assert llama_launch.ram_bytes() == (4 * GB if cache_mib else 1024 * GB)

@@ -13,7 +13,10 @@ from engine.models import survey as surveys
 from engine.models.needs import Layout
 from engine.models.store import read_json
 from engine.models.survey import Survey
+from engine.runtime.machine import thread_limit
 from utils.errors import ConfigError
+
+_ALL_LAYERS = 999
 
 
 def fit(name: str, options: dict[str, Any], planner: Planner, weights: Weights | None = None) -> fitting.Fit:
@@ -47,6 +50,17 @@ def fit(name: str, options: dict[str, Any], planner: Planner, weights: Weights |
     batch = None if survey.number("pooling_type") else max(options.get("num_batch") or 512, 1)
     layout = Layout(kind or "f16", kind or "f16", batch, flash, gpu_layers=gpu_layers)
     return fitting.fit(survey, layout, wishes, gpus, planner.slots(), planner.shrinks)
+
+
+def default_options(fit: fitting.Fit | None) -> dict[str, int]:
+    """The options of a load by a server that Stoker has started. The user's own win over them."""
+    options = {}
+    # Left to itself, Ollama puts the layers that do not fit on the CPU, and says nothing.
+    if fit and fit.need and fit.gpus:
+        options["num_gpu"] = _ALL_LAYERS
+    if threads := thread_limit():
+        options["num_thread"] = threads
+    return options
 
 
 def _survey(name: str, planner: Planner) -> Survey:
