@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 
 from stoker.clients import errors
+from stoker.clients.answered import check_answered
 from stoker.clients.dialects.generate import Generate
 from stoker.clients.dialects.openai_style import OpenAIStyle, route_of
 from stoker.clients.dialects.queue import JobUnsettled, OnJob, QueueDialect
@@ -52,11 +53,12 @@ class Client:
 
             self._transport = OpenAITransport(self.target, self._key, self._timeout_s)
             self._speaker = OpenAIStyle(self._transport)
-            return self
-        self._transport = PlainTransport(self.target, self._key, self._timeout_s)
-        if self.target.dialect == "queue":
-            self.queue = QueueDialect(self._transport, self._retries)
-        self._speaker = self.queue or Generate(self._transport)
+        else:
+            self._transport = PlainTransport(self.target, self._key, self._timeout_s)
+            if self.target.dialect == "queue":
+                self.queue = QueueDialect(self._transport, self._retries)
+            self._speaker = self.queue or Generate(self._transport)
+        self._transport.key_advice = self.target.how_to_give_a_key()
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -110,7 +112,8 @@ class Client:
     async def complete(self, body: Body, on_job: Callable[[str, int | None], None] | None = None) -> Reply:
         """Get an answer, retrying passing failures and lowering `max_tokens` on a context overflow.
 
-        `on_job` gets each queue job's id, with the lowered limit that the job carries, if any.
+        A reply that is empty, refused or filtered raises RequestFailed. `on_job` gets each queue job's id,
+        with the lowered limit that the job carries, if any.
         """
         name = "max_completion_tokens" if "max_completion_tokens" in body else "max_tokens"
         limit: int | None = None
@@ -119,6 +122,7 @@ class Client:
             reply = Reply(lowered_max_tokens=limit)
             sent = body if limit is None else {**body, name: limit}
             await self.send(sent, reply, on_job and (lambda job: on_job(job, limit)))
+            check_answered(reply, body)
             return reply
 
         lowerings = 0
@@ -143,6 +147,7 @@ class Client:
             raise
         except RequestFailed:
             return None
+        check_answered(reply, body)
         return reply
 
     def _reached(self) -> bool:

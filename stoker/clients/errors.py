@@ -2,6 +2,7 @@
 
 ClientError           a wrong option or file
     RequestFailed     one request did not get its answer
+        Unanswered    the server replied, but with no answer (in answered.py)
 """
 
 import ast
@@ -18,6 +19,7 @@ INCOMPLETE = "incomplete_stream"
 INVALID_RESPONSE = "invalid_response"
 TIMEOUT = "timeout"
 JOB_LOST = "job_lost"
+EMPTY_ANSWER = "empty_answer"
 
 _TGI_STATUSES = {"validation": 422, "overloaded": 429, "generation": 424, "incomplete_generation": 500}
 

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stoker.clients.client import Client, log
-from stoker.clients.errors import ClientError
+from stoker.clients.errors import EMPTY_ANSWER, ClientError, RequestFailed
+from stoker.clients.reply import is_empty
 from stoker.clients.running import block_on
 from stoker.clients.target import Target
 
@@ -58,7 +59,9 @@ class VLLMRequestGenerator:
             echoed = client.dialect != "vllm" and (body.get("echo") or body.get("return_full_text"))
         if reply.lowered_max_tokens:
             log.warning("The context overflowed, so max_tokens was lowered to %d.", reply.lowered_max_tokens)
-        texts = [text.removeprefix(body.get("prompt", "")) if echoed else text for text in reply.texts]
+        texts = [text.removeprefix(body.get("prompt", "")) if echoed else text for text in reply.answers]
+        if any(map(is_empty, texts)):
+            raise RequestFailed("The answer is empty: the server only echoed the prompt.", EMPTY_ANSWER)
         return texts if self.n > 1 else texts[0]
 
     def _body(self, prompt: Prompt, chat: bool) -> dict[str, Any]:

@@ -13,11 +13,17 @@ from stoker.clients.errors import RequestFailed
 from stoker.clients.target import Target
 from stoker.clients.transport import CONNECT_TIMEOUT_S, KEEP_ALIVE_S, Body, Sink, Transport, built_at
 
-# The package adds headers from OPENAI_ORG_ID, OPENAI_PROJECT_ID and OPENAI_CUSTOM_HEADERS, which are
-# for OpenAI alone.
-_NEUTRAL_HEADERS = (b"host", b"accept", b"content-", b"connection", b"user-agent")
 # httpx or httpx2, whichever this release of the package is built on.
 _httpx = importlib.import_module(openai.DefaultAsyncHttpxClient.__bases__[0].__module__.partition(".")[0])
+
+
+def _plain_headers(request: Any) -> Any:
+    """The package takes headers of any name from OPENAI_* variables, so none of its headers is kept."""
+    headers = {"Host": request.url.netloc.decode(), "Accept": "application/json", "User-Agent": "stoker"}
+    if request.content:
+        headers["Content-Type"] = "application/json"
+        headers["Content-Length"] = str(len(request.content))
+    return _httpx.Headers(headers)
 
 
 class OpenAITransport(Transport):
@@ -44,9 +50,9 @@ class OpenAITransport(Transport):
         )
 
     async def _before_sending(self, request: Any) -> None:
-        if not self.target.at("openai.com"):
-            kept = [pair for pair in request.headers.raw if pair[0].lower().startswith(_NEUTRAL_HEADERS)]
-            request.headers = _httpx.Headers(kept)
+        if not self.target.gets_openai_variables:
+            request.headers = _plain_headers(request)
+        request.headers.pop("Authorization", None)
         if self._key:
             request.headers["Authorization"] = f"Bearer {self._key}"
         if not self._reuse:

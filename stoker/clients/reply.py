@@ -1,5 +1,7 @@
 """One request's answer, filled in as it arrives, so that a failed request keeps what it got."""
 
+import json
+import re
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -9,12 +11,30 @@ from stoker.clients import errors
 from stoker.clients.errors import RequestFailed
 from stoker.clients.framing import Decoder
 
+# A server with no reasoning parser leaves the reasoning in the text.
+_REASONING = re.compile(r"\A\s*<think>.*?(</think>|\Z)", re.DOTALL)
+
+
+def is_empty(text: str) -> bool:
+    return not _REASONING.sub("", text).strip()
+
 
 @dataclass
 class Choice:
     parts: list[str] = field(default_factory=list)
     finish_reason: str | None = None
     last_text_at: float | None = None
+    has_reasoning: bool = False
+    refusal: str = ""
+    tool_calls: list[Any] = field(default_factory=list)  # of a stream, their pieces
+
+    @property
+    def answer(self) -> str:
+        """The text; where the model only called tools, the calls as JSON."""
+        text = "".join(self.parts)
+        if self.tool_calls and is_empty(text):
+            return json.dumps(self.tool_calls, ensure_ascii=False)
+        return text
 
 
 @dataclass
@@ -35,6 +55,10 @@ class Reply:
     @property
     def texts(self) -> list[str]:
         return ["".join(self.choices[index].parts) for index in sorted(self.choices)]
+
+    @property
+    def answers(self) -> list[str]:
+        return [self.choices[index].answer for index in sorted(self.choices)]
 
     @property
     def finish_reasons(self) -> list[str | None]:

@@ -1,5 +1,6 @@
 """What a URL says: the dialect to speak, and whose key to send."""
 
+import contextlib
 import os
 import re
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ _ROUTE_DIALECTS: dict[str, Dialect] = {
     "/run": "queue",
     "/runsync": "queue",
 }
+_DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 @dataclass(frozen=True)
@@ -52,22 +54,47 @@ class Target:
         return any(f".{self.host}".endswith(f".{domain}") for domain in domains)
 
     @property
-    def key_variable(self) -> str | None:
-        """The one variable whose key may go to this URL."""
-        if self.at("openai.com"):
-            return "OPENAI_API_KEY"
-        if self.at("runpod.net"):  # a pod's proxy: RunPod's network, but anyone's server
-            return None
-        shaped = self.dialect == "queue" or re.search(r"/v2/[^/]+/openai(/|$)", self.base)
-        return "RUNPOD_API_KEY" if shaped or self.at("runpod.ai", "runpod.io") else "OPENAI_API_KEY"
+    def origin(self) -> tuple[str, str, int]:
+        parts = urlsplit(self.base)
+        return parts.scheme, self.host, parts.port or _DEFAULT_PORTS[parts.scheme]
+
+    @property
+    def gets_openai_variables(self) -> bool:
+        """They are for the server in OPENAI_BASE_URL, and for OpenAI if that names none."""
+        named = os.environ.get("OPENAI_BASE_URL", "").strip()
+        if not named:
+            return self._over_tls_at("openai.com")
+        with contextlib.suppress(ClientError):
+            return Target.parse(named).origin == self.origin
+        return False
+
+    @property
+    def key_variables(self) -> list[str]:
+        """The variables whose key may go to this URL. The first that is set is sent."""
+        variables = []
+        if self._over_tls_at("runpod.ai", "runpod.io"):  # behind runpod.net is anyone's pod
+            variables.append("RUNPOD_API_KEY")
+        if self.gets_openai_variables:
+            variables.append("OPENAI_API_KEY")
+        return variables
+
+    def _over_tls_at(self, *domains: str) -> bool:
+        return self.base.startswith("https://") and self.at(*domains)
 
     def key(self, given: str | None) -> str | None:
-        if given is None and self.key_variable:
-            given = os.environ.get(self.key_variable)
-        key = (given or "").strip()
+        if given is None:
+            stored = (os.environ.get(name, "").strip() for name in self.key_variables)
+            given = next(filter(None, stored), "")
+        key = given.strip()
         if not (key.isascii() and key.isprintable()):
             raise ClientError("The API key holds a character that an HTTP header cannot carry.")
         return key or None
+
+    def how_to_give_a_key(self) -> str:
+        flag = "Pass the server's key with --api-key (`api_key` in Python)"
+        if variables := self.key_variables:
+            return f"{flag}, or set {variables[0]}."
+        return f"{flag}, or set OPENAI_API_KEY to it and OPENAI_BASE_URL to {self.base}."
 
     def proxy(self) -> str | None:
         """The proxy that the environment names for this URL. Loopback never has one."""
@@ -82,7 +109,7 @@ def _split(url: str) -> tuple[str, str, str, str]:
         url = f"{'http' if local else 'https'}://{url}"
     try:
         parts = urlsplit(url)
-        usable = parts.scheme in ("http", "https") and parts.port != 0 and not re.search(r"[\s<>]", url)
+        usable = parts.scheme in ("http", "https") and parts.port != 0 and not re.search(r"[\s<>\\]", url)
     except ValueError:
         usable = False
     if not usable or not parts.hostname:

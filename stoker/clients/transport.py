@@ -31,6 +31,7 @@ class Transport(ABC):
         self.target = target
         self.timeout_s = timeout_s
         self.reached = False
+        self.key_advice = ""  # added to the message of a 401 or 403
         self._key = key
 
     @abstractmethod
@@ -56,9 +57,8 @@ class Transport(ABC):
         hint = ""
         if status < 400:
             hint = f"It redirects to {headers.get('location')}: use that URL."
-        elif status in (401, 403) and not self._key:
-            variable = self.target.key_variable
-            hint = f"No key was sent: pass --api-key{f' or set {variable}' if variable else ''}."
+        elif status in (401, 403):
+            hint = self.key_advice if self._key else f"No key was sent. {self.key_advice}"
         if status < 400 or status in (401, 403, 404, 405):
             said = f"{self.target.base}{route} answered {status} ({failure.message}). {hint}"
             failure = RequestFailed(said, failure.type, status)

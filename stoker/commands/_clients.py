@@ -20,7 +20,11 @@ _OPTIONS = (
     click.option("--embed", is_flag=True, help="Ask for each prompt's embedding in place of an answer."),
     click.option("--extra-body", metavar="JSON", help="An object to merge into every request."),
     click.option("--model", metavar="NAME", help="Default: the first that the endpoint lists."),
-    click.option("--api-key", metavar="KEY", help="Default: RUNPOD_API_KEY for RunPod, else OPENAI_API_KEY."),
+    click.option(
+        "--api-key",
+        metavar="KEY",
+        help="Default: RUNPOD_API_KEY for RunPod; OPENAI_API_KEY for OPENAI_BASE_URL, else for OpenAI.",
+    ),
     click.option(
         "--dialect",
         type=click.Choice(["openai", "queue", "tgi", "vllm"], case_sensitive=False),

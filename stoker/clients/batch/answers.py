@@ -1,4 +1,4 @@
-"""What counts as an answer: a reply that is not refused, and that meets the schema if there is one."""
+"""What counts as an answer: a reply that meets the schema, if there is one."""
 
 import contextlib
 import json
@@ -86,11 +86,8 @@ class Form:
 
     def result(self, reply: Reply, body: Body) -> dict[str, Any]:
         """The fields of an answered row's line. Raises RequestFailed for a reply that is no answer."""
-        texts, reasons = reply.texts, reply.finish_reasons
-        if "content_filter" in reasons:
-            raise RequestFailed("The server's content filter stopped the answer.", "content_filter")
-        if refusal := _refusal(reply.response):
-            raise RequestFailed(f"The model refused: {refusal}", "refusal")
+        texts = reply.answers
+        reasons = reply.finish_reasons
         result: dict[str, list[Any]] = {"text": texts, "finish_reason": reasons}
         kind = body["response_format"].get("type") if isinstance(body.get("response_format"), dict) else None
         try:
@@ -137,9 +134,3 @@ def _json_in(text: str) -> Any:
         return json.loads(_AROUND_JSON.sub("", text))
     except json.JSONDecodeError as error:
         raise ValueError(f"is not JSON ({error.msg}, at character {error.pos + 1})") from None
-
-
-def _refusal(response: Any) -> Any:
-    with contextlib.suppress(AttributeError, TypeError, KeyError):
-        return next(filter(None, (choice["message"].get("refusal") for choice in response["choices"])), None)
-    return None

@@ -17,6 +17,7 @@ from stoker.clients import codec
 from stoker.clients.errors import ClientError
 from stoker.clients.files import replacing
 from stoker.clients.inputs.rows import Row
+from stoker.clients.reply import is_empty
 
 VERSION = 1
 
@@ -104,6 +105,13 @@ def is_of_first_release(path: Path) -> bool:
     return False
 
 
+def _is_answer(result: dict[str, Any]) -> bool:
+    """Earlier releases stored an empty text as an answer."""
+    text = result.get("text")
+    texts = text if isinstance(text, list) else [text]
+    return "error" not in result and not any(isinstance(one, str) and is_empty(one) for one in texts)
+
+
 def is_cut(result: dict[str, Any]) -> bool:
     reasons = result.get("finish_reason")
     return "length" in (reasons if isinstance(reasons, list) else [reasons])
@@ -129,7 +137,7 @@ class Results:
         """)
         for is_spare, file in enumerate((path, self._spare) if path.exists() else ()):
             for offset, value in stamped_lines(file):
-                if "error" not in value:
+                if _is_answer(value):
                     self._note(value, is_spare, offset)
 
     def _note(self, value: dict[str, Any], is_spare: int, offset: int) -> None:

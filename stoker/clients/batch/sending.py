@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from stoker.clients.answered import Unanswered
 from stoker.clients.batch.jobs import Jobs
 from stoker.clients.batch.options import BatchOptions, short_hash
 from stoker.clients.batch.results import Asked, Results, Stamp, refusal
@@ -137,12 +138,15 @@ class Run:
         except RequestFailed as failure:
             if failure.stops_everything:
                 raise
+            if isinstance(failure, Unanswered):
+                reply = failure.reply
+                self.summary.count(reply.usage)
             if len(group) > 1 and not (failure.passing and failure.status != 500):  # one text may be to blame
                 for half in (group[: len(group) // 2], group[len(group) // 2 :]):
                     await self._do(half)
                 return
             for one in group:
-                self._fail(one, failure, _rest(reply) if reply else {})
+                self._fail(one, failure, _rest(reply) if reply and len(group) == 1 else {})
             return
         self._has_an_answer = True
         for one, result in zip(group, results, strict=True):

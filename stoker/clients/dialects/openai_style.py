@@ -43,6 +43,10 @@ class OpenAIReader(Reader):
                 choice.parts.append(text)
             if text or any(map(said.get, _OTHER_OUTPUT)):
                 self.reply.mark(choice, now)
+            if said.get("reasoning_content") or said.get("reasoning"):
+                choice.has_reasoning = True
+            choice.refusal += text_of(said.get("refusal"))
+            choice.tool_calls += said.get("tool_calls") or ()
             choice.finish_reason = item.get("finish_reason") or choice.finish_reason
 
     def _complete(self) -> bool:

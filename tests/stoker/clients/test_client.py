@@ -150,9 +150,9 @@ async def test_a_dead_address_is_named(route):
 
 async def test_a_refusal_says_how_to_give_a_key_and_never_shows_it(server):
     server.script = lambda _, request: refusal(401, f"bad \x1b[2J{request.headers.get('Authorization')}")
-    with pytest.raises(RequestFailed, match="set OPENAI_API_KEY"):
+    with pytest.raises(RequestFailed, match=f"No key was sent.*--api-key.*OPENAI_BASE_URL to {server.url}"):
         await complete(server.url)
-    with pytest.raises(RequestFailed, match=r"bad \[2JBearer \*\*\*"):
+    with pytest.raises(RequestFailed, match=r"bad \[2JBearer \*\*\*.*--api-key"):
         await complete(server.url, api_key="a-long-secret")
 
 

@@ -43,10 +43,15 @@ def test_a_wrong_url_is_refused_without_being_repeated(url):
         ("https://API.RunPod.ai./v2/abc/openai/v1", "rp"),
         ("https://abc.api.runpod.ai/v1", "rp"),
         ("https://abc-8000.proxy.runpod.net/v1", None),
-        ("http://localhost:8000/v2/abc/openai/v1", "rp"),
+        ("http://api.runpod.ai/v2/abc", None),
+        ("https://api.runpod.ai.example.com/v2/abc", None),
+        ("https://example.com/run", None),
+        ("http://localhost:8000/v2/abc/openai/v1", None),
+        ("http://localhost:8000/v1", None),
+        ("http://api.openai.com/v1", None),
         ("https://api.openai.com/v1", "oa"),
         ("https://api.openai.com/v2/abc", "oa"),
-        ("https://notrunpod.ai/v1", "oa"),
+        ("https://notrunpod.ai/v1", None),
     ],
 )
 def test_each_vendors_variable_stays_with_it(url, key, monkeypatch):
@@ -60,19 +65,49 @@ def test_each_vendors_variable_stays_with_it(url, key, monkeypatch):
     assert target.key(None) is None
 
 
-async def test_nothing_of_openais_reaches_a_runpod_gateway(server, queue, monkeypatch):
+@pytest.mark.parametrize(
+    ("named", "url", "key"),
+    [
+        ("https://Example.com:443/v1/", "example.com/v1/chat/completions", "oa"),
+        ("http://localhost:8000/v2/dev/openai/v1", "localhost:8000/v2/dev", "oa"),
+        ("https://api.runpod.ai/v2/abc/openai/v1", "https://api.runpod.ai/v2/abc", "oa"),
+        ("https://example.com/v1", "http://example.com/v1", None),
+        ("http://localhost:8000/v1", "http://localhost:8001/v1", None),
+        ("https://example.com/v1", "https://api.openai.com/v1", None),
+        ("no address", "https://api.openai.com/v1", None),
+    ],
+)
+def test_openais_key_is_for_the_server_in_its_base_url(named, url, key, monkeypatch):
+    """Only parsed: nothing is sent to these hosts."""
+    monkeypatch.setenv("OPENAI_API_KEY", "oa")
+    monkeypatch.setenv("OPENAI_BASE_URL", named)
+    assert Target.parse(url).key(None) == key
+
+
+async def test_a_server_gets_only_the_variables_that_are_for_it(server, queue, monkeypatch):
     for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
-        monkeypatch.setenv(f"OPENAI_{name}", "for-openai")
-    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Token: for-openai\nAuthorization: for-openai")
-    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/elsewhere")
+        monkeypatch.setenv(f"OPENAI_{name}", "secret")
+    names = ("X-Token", "Authorization", "Content-Token", "User-Agent")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "\n".join(f"{name}: secret" for name in names))
+    monkeypatch.setenv("RUNPOD_API_KEY", "secret")
+
+    async def headers_at(url, mock):
+        async with Client(url) as client:
+            await client.complete({"prompt": "Hi"})
+        return mock.headers[-1]
+
     async with serve([web.post("/v2/abc/openai/v1/completions", server.generate)]) as gateway:
-        for key in ("", "for-runpod"):
-            monkeypatch.setenv("RUNPOD_API_KEY", key)
-            for url, seen in ((f"{gateway}/v2/abc/openai/v1", server.headers), (queue.url, queue.headers)):
-                async with Client(url) as client:
-                    await client.complete({"prompt": "Hi"})
-                assert "for-openai" not in str(list(seen[-1].items()))
-                assert seen[-1].get("Authorization") == (f"Bearer {key}" if key else None)
+        others = ((f"{gateway}/v2/abc/openai/v1", server), (f"{queue.url}/run", queue), (server.url, server))
+        for url, mock in others:
+            headers = await headers_at(url, mock)
+            assert "secret" not in str(list(headers.items()))
+            assert "Authorization" not in headers
+
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", "its-own")
+    headers = await headers_at(server.url, server)
+    assert (headers["Authorization"], headers["X-Token"]) == ("Bearer its-own", "secret")
+    assert "Authorization" not in await headers_at(queue.url, queue)
 
 
 def test_a_proxy_is_used_except_for_loopback(monkeypatch):
