@@ -12,6 +12,7 @@ from engine.pool import Pool
 from stoker.dialects import errors
 from stoker.jobs import Handler, Job, encoded
 from stoker.web.bodies import json_reply
+from stoker.web.keep_alive import Filler, KeepAlive, filler_for
 from utils import sse
 from utils.errors import EngineUnavailable, Overloaded, StokerError
 from utils.routes import Dialect
@@ -19,7 +20,6 @@ from utils.scope import HUNG_UP, Scope
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _LOOK_EVERY_S = 0.25
-_LOOKS_PER_SILENCE = 10
 
 
 class _Stream(web.StreamResponse):
@@ -48,18 +48,19 @@ async def respond(
     stream = _Stream(headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
     stream.content_type = "text/plain" if job.shape.dialect is Dialect.VLLM else "text/event-stream"
     stream.charset = "utf-8"
-    keep_alive = _KeepAlive(request, stream, job, keep_alive_s)
+    filler = filler_for(job.shape)
+    keep_alive = KeepAlive(request, stream, filler, keep_alive_s if job.shape.stream else 0)
     watch = _Watch(request, job, wait_timeout_s)
     with contextlib.closing(watch), contextlib.closing(keep_alive), contextlib.suppress(ConnectionError):
         try:
             with job:
                 async with contextlib.aclosing(job.outputs(handler)) as outputs:
                     with job.scope.tripwire:
-                        return await _send(request, job, outputs, stream)
+                        return await _send(request, job, outputs, stream, filler)
         except StokerError as error:
             if not stream.prepared:
                 return refusal(job.shape.dialect, error)
-            await stream.write(_wire(job.error_event(error)))
+            await stream.write(_wire(filler.fitted(job.error_event(error))))
     return stream if stream.prepared else web.Response(status=HUNG_UP)
 
 
@@ -70,18 +71,22 @@ def refusal(dialect: Dialect, error: StokerError) -> web.Response:
 
 
 async def _send(
-    request: web.BaseRequest, job: Job, outputs: AsyncGenerator[Any, None], stream: web.StreamResponse
+    request: web.BaseRequest,
+    job: Job,
+    outputs: AsyncGenerator[Any, None],
+    stream: web.StreamResponse,
+    filler: Filler,
 ) -> web.StreamResponse:
     held: list[Any] = []
     async for output in outputs:
         if not (job.shape.stream or (not held and sse.is_framed(output))):
             held.append(output)
             continue
-        first = _wire(output)
+        first = _wire(filler.fitted(output))
         await stream.prepare(request)
         await stream.write(first)
         async for later in outputs:
-            await stream.write(_wire(later))
+            await stream.write(_wire(filler.fitted(later)))
         return stream
     if stream.prepared:
         return stream
@@ -96,39 +101,6 @@ async def _send(
 def _wire(output: Any) -> bytes:
     """Text goes out as it is. Any other value that a handler yields into a stream becomes an event."""
     return output.encode(errors="replace") if isinstance(output, str) else b"data: %b\n\n" % encoded(output)
-
-
-class _KeepAlive:
-    """Proxies cut a connection that is silent through a long prompt or a cold start."""
-
-    def __init__(
-        self, request: web.BaseRequest, stream: web.StreamResponse, job: Job, every_s: float
-    ) -> None:
-        self._request, self._stream, self._every_s = request, stream, every_s
-        # Legacy vLLM's stream is JSON, which may begin with spaces.
-        self._filler = b" " if job.shape.dialect is Dialect.VLLM else b": keep-alive\n\n"
-        self._pending: asyncio.TimerHandle | asyncio.Task[None] | None = None
-        if every_s and job.shape.stream:  # most streams never need the task
-            self._pending = asyncio.get_running_loop().call_later(every_s / _LOOKS_PER_SILENCE, self._begin)
-
-    def close(self) -> None:
-        if self._pending:
-            self._pending.cancel()
-
-    def _begin(self) -> None:
-        self._pending = asyncio.create_task(self._fill_silences())
-
-    async def _fill_silences(self) -> None:
-        sent, silent_looks = 0, 0
-        with contextlib.suppress(ConnectionError):
-            while True:
-                before, sent = sent, self._request.writer.output_size
-                silent_looks = silent_looks + 1 if before == sent else 0
-                if silent_looks >= _LOOKS_PER_SILENCE:
-                    await self._stream.prepare(self._request)
-                    await self._stream.write(self._filler)
-                    sent, silent_looks = self._request.writer.output_size, 0
-                await asyncio.sleep(self._every_s / _LOOKS_PER_SILENCE)
 
 
 class _Watch:
