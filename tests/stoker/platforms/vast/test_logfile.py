@@ -134,8 +134,11 @@ def test_a_log_needs_a_server_that_already_runs():
 
 async def test_a_llama_cpp_that_died_before_the_worker_started_is_reported_with_its_output():
     port = free_port()
-    with LOG.open("w") as file:
-        command = [models.llama_server(), "-m", "missing.gguf", "--port", str(port)]
-        subprocess.run(command, stdout=file, stderr=file)
+    command = [models.llama_server(), "-m", "missing.gguf", "--port", str(port)]
+    for _ in range(20):  # on a busy machine it may exit before its last lines are written
+        with LOG.open("w") as file:
+            subprocess.run(command, stdout=file, stderr=file)
+        if "exiting due to" in LOG.read_text():
+            break
     async with vast_worker({"ENGINE_URL": f"127.0.0.1:{port}", "VAST_LOG_FILE": LOG}, wait=False) as vast:
         assert "failed to open GGUF file 'missing.gguf'" in await vast.failure()
