@@ -114,12 +114,22 @@ class Engine(_Engine):
         if job_input.openai_route:
             return job_input
         if job_input.llm_input is None:
-            message = "The job has no input: give `prompt`, `messages` or `openai_route`."
-            raise InvalidRequest(message, param="prompt")
+            raise InvalidRequest(_without_input(job_input.params), param="prompt")
         job = copy.copy(job_input)
         job.openai_route, key = (CHAT, "messages") if job.messages else (COMPLETIONS, "prompt")
         job.openai_input = {**job.params, key: job.llm_input, "stream": job.stream}
         return job
+
+
+def _without_input(params: dict[str, Any]) -> str:
+    """RunPod's embedding worker takes `query` with `docs`, or `input`, with no route."""
+    if "query" in params:
+        example = '{"openai_route": "/v1/rerank", "openai_input": {"query": "...", "documents": ["..."]}}'
+        return f"The job has a `query` and no route. To rerank, send {example}."
+    if "input" in params and not isinstance(params["input"], dict):
+        example = '{"openai_route": "/v1/embeddings", "openai_input": {"input": ["..."]}}'
+        return f"The job has an `input` and no route. To embed it, send {example}."
+    return "The job has no input: give `prompt`, `messages` or `openai_route`."
 
 
 class LlamaCPPEngine(Engine):

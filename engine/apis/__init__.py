@@ -24,7 +24,7 @@ class Bridge:
     """
 
     def __init__(self, request: Request, reads: Collection[str] | None = None) -> None:
-        given = {name: value for name, value in request.fields.items() if value is not None}
+        given = request.fields
         shown = {**given, "model": request.model or given.get("model")}
         is_response = request.path == RESPONSES
         self._writer: messages_reply.Writer | responses_reply.Writer
@@ -33,9 +33,8 @@ class Bridge:
             self._writer = responses_reply.Writer(shown, toolbox)
         else:
             body, self._writer = messages.as_chat(given), messages_reply.Writer(shown)
-        body["messages"] = turns.merged(
-            turns.tidied(body["messages"], reads, "input" if is_response else "messages")
-        )
+        source = "input" if is_response else "messages"
+        body["messages"] = turns.merged(turns.tidied(body["messages"], reads, translated_from=source))
         if body["messages"][-1]["role"] == "assistant" and "tool_calls" not in body["messages"][-1]:
             body |= {"continue_final_message": True, "add_generation_prompt": False}
         body.pop("n", None)  # neither API has room for a second answer

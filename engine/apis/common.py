@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from engine.backends.common.fields import Mistake
 from utils import jsonio
 from utils.errors import Unsupported
 
-ROLES = ("user", "assistant", "system", "developer")
+_ROLES = ("user", "assistant", "system", "developer")
 # Identifiers, and what only the API's maker can read or a model would choke on.
 _UNREADABLE = ("type", "id", "call_id", "tool_use_id", "cache_control", "caller", "signature", "fingerprint")
 _LONGEST_WORD = 2000
@@ -18,6 +19,13 @@ def refuse(body: dict[str, Any], reason: str, *names: str) -> None:
     for name in names:
         if body.get(name):
             raise Unsupported(f"`{name}` is not supported: {reason}.", param=name)
+
+
+def role_of(message: dict[str, Any]) -> str:
+    role = str(message["role"]).lower()
+    if role not in _ROLES:
+        raise Mistake(f"its role must be one of {', '.join(_ROLES)}")
+    return role
 
 
 def hosted_tool_refusal() -> Unsupported:

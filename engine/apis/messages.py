@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from engine.apis.common import ROLES, described, function, hosted_tool_refusal, object_of, refuse
+from engine.apis.common import described, function, hosted_tool_refusal, object_of, refuse, role_of
 from engine.backends.common import fields
 from engine.backends.common.turns import text_part
 from engine.calls.request import require
@@ -53,28 +53,21 @@ def as_chat(body: dict[str, Any]) -> dict[str, Any]:
     given = body.get("messages")
     require("messages", isinstance(given, list) and bool(given), "a list of one or more messages")
     chat = {name: value for name, value in body.items() if name not in _SKIPPED}
-    with fields.reading("stop_sequences"):
-        if stops := chat.pop("stop_sequences", None):
-            chat["stop"] = [text_part(stop)["text"] for stop in fields.listed(stops)]
+    if stops := chat.pop("stop_sequences", None):
+        chat["stop"] = fields.each("stop_sequences", fields.listed(stops), lambda one: text_part(one)["text"])
     with fields.reading("system"):
         system = [_BILLING_LINE.sub("", block["text"]) for block in _blocks(chat.pop("system", ""))]
         chat["messages"] = [{"role": "system", "content": "\n".join(filter(None, system))}]
-    with fields.reading("messages"):
-        chat["messages"] += [turn for message in body["messages"] for turn in _turns(message)]
-    with fields.reading("tools"):
-        chat["tools"] = [made for tool in body.get("tools", ()) if (made := _tool(tool))]
+    for turns in fields.each("messages", given, lambda message: list(_turns(message))):
+        chat["messages"] += turns
+    chat["tools"] = list(filter(None, fields.each("tools", body.get("tools", ()), _tool)))
     with fields.reading("tool_choice"):
         if choice := chat.pop("tool_choice", None):
             chat |= _choice(choice, body.get("tools", []), chat["tools"])
-    with fields.reading("thinking", "output_config"):
-        config, thinking = chat.pop("output_config", {}), chat.pop("thinking", {})
-        if thinking:
-            wanted = {"enable_thinking": thinking["type"] != "disabled"}
-            chat["chat_template_kwargs"] = wanted | body.get("chat_template_kwargs", {})
-        if thinking.get("budget_tokens"):
-            chat["thinking_budget_tokens"] = thinking["budget_tokens"]
-        if config.get("effort") and thinking.get("type") != "disabled":
-            chat["reasoning_effort"] = fields.EFFORTS.get(config["effort"], config["effort"])
+    with fields.reading("output_config"):  # `thinking` is read as it is on chat
+        config = chat.pop("output_config", {})
+        if config.get("effort"):
+            chat["reasoning_effort"] = config["effort"]
         if form := chat.pop("output_format", None) or config.get("format"):
             chat["response_format"] = {
                 "type": "json_schema",
@@ -118,8 +111,8 @@ def _choice(choice: dict[str, Any], given: list[Any], offered: list[Any]) -> dic
 
 def _turns(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Each tool result is a turn of its own, ahead of the rest of its message."""
-    require("messages", message["role"] in ROLES, f"a list whose roles are {', '.join(ROLES)}")
-    turn: dict[str, Any] = {"role": message["role"], "content": []}
+    turn: dict[str, Any] = {"role": role_of(message), "content": []}
+    reasoning = []
     for block in _blocks(message["content"] or ""):
         if block["type"] == "tool_result":
             parts = [text_part("The tool failed.")] * bool(block.get("is_error")) + _parts(
@@ -127,12 +120,16 @@ def _turns(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
             )
             yield {"role": "tool", "tool_call_id": block["tool_use_id"], "content": parts}
         elif block["type"] == "tool_use":
-            call = fields.tool_call(block["id"], block["name"], jsonio.dumps(block.get("input", {})).decode())
+            call = fields.tool_call(
+                block["id"], block["name"], jsonio.dumps(block.get("input") or {}).decode()
+            )
             turn.setdefault("tool_calls", []).append(call)
         elif block["type"] == "thinking":
-            turn["reasoning_content"] = turn.get("reasoning_content", "") + block["thinking"]
+            reasoning.append(block["thinking"])
         elif block["type"] != "redacted_thinking":  # which is encrypted
             turn["content"] += _parts([block])
+    if reasoning:
+        turn["reasoning_content"] = "".join(reasoning)
     if turn["content"] or len(turn) > 2:
         yield turn
 

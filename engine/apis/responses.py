@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from engine.apis.common import ROLES, described, refuse
+from engine.apis.common import described, refuse, role_of
 from engine.apis.responses_tools import Toolbox, flat_name
 from engine.backends.common import fields
 from engine.backends.common.turns import text_part
@@ -59,26 +59,25 @@ def as_chat(body: dict[str, Any], toolbox: Toolbox) -> dict[str, Any]:
     )
     chat = {name: value for name, value in body.items() if name not in (*_SKIPPED, *_TRANSLATED)}
     fields.rename(chat, "max_output_tokens", "max_tokens")
-    with fields.reading("tools"):
-        for tool in body.get("tools", ()):
-            toolbox.add(tool)
+    fields.each("tools", body.get("tools", ()), toolbox.add)
     settings = {name: body.get(name) or {} for name in ("reasoning", "text")}
-    with fields.reading("input", "instructions"):
-        items = [{"role": "user", "content": given}] if isinstance(given, str) else list(given or ())
-        if _kind(items[-1]) in ("item_reference", "compaction_trigger"):
-            message = f"`input` ends in an {_kind(items[-1])} item, but a worker keeps nothing between jobs."
-            raise Unsupported(f'{message} Send "store": false, and whole items.', param="input")
+    with fields.reading("instructions"):
         chat["messages"] = [{"role": "system", "content": _content(body.get("instructions", ""))}]
-        for item in items:
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else list(given or ())
+    for index, item in enumerate(items):
+        with fields.reading(f"input[{index}]"):
             _configure(item, toolbox, settings)
             chat["messages"] += _turns(item)
+    if _kind(items[-1]) in ("item_reference", "compaction_trigger"):
+        message = f"`input` ends in an {_kind(items[-1])} item, but a worker keeps nothing between jobs."
+        raise Unsupported(f'{message} Send "store": false, and whole items.', param="input")
     chat["tools"] = list(toolbox.functions.values())
     with fields.reading("tool_choice"):
         if "tool_choice" in body:
             chat["tool_choice"] = toolbox.choice(body["tool_choice"])
     with fields.reading("text", "reasoning", "include"):
-        if effort := settings["reasoning"].get("effort"):
-            chat["reasoning_effort"] = fields.EFFORTS.get(effort, effort)
+        if settings["reasoning"]:
+            chat["reasoning"] = dict(settings["reasoning"])
         if form := settings["text"].get("format"):
             spec = {name: form[name] for name in ("name", "schema") if name in form}
             is_schema = form["type"] == "json_schema"
@@ -119,8 +118,7 @@ def _configure(item: dict[str, Any], toolbox: Toolbox, settings: dict[str, Any])
 def _turns(item: dict[str, Any]) -> Iterator[dict[str, Any]]:
     kind, call_id = _kind(item), item.get("call_id")
     if kind == "message":
-        require("input", item["role"] in ROLES, f"a list whose roles are {', '.join(ROLES)}")
-        yield {"role": item["role"], "content": _content(item["content"])}
+        yield {"role": role_of(item), "content": _content(item["content"])}
     elif kind == "reasoning":
         if thought := "\n".join(part["text"] for part in item.get("content") or item.get("summary") or ()):
             yield {"role": "assistant", "content": "", "reasoning_content": thought}

@@ -153,6 +153,8 @@ class Backend:
         if first_match(self.patterns.wrong_model, [error.message]):
             return no_model(request.path) or error
         if overflow := overflow_in(error.message, self.patterns.overflows):
+            if request.prompt_index is not None:
+                overflow.message += f" This is about `prompt[{request.prompt_index}]`."
             return overflow
         is_engines_word = type(error) in (EngineError, InvalidRequest) and request.path in ENGINE_ROUTES
         is_engines_word = is_engines_word and self.normalised  # a server of unknown kind has other words

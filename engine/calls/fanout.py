@@ -25,12 +25,15 @@ def split(request: Request) -> list[Request]:
         message = f"The job asks for {choices} choices (prompts times `n`); the limit is {MAX_CHOICES}."
         raise InvalidRequest(message, param="prompt")
     parts = []
-    for variant in variants:
+    for place, variant in enumerate(variants):
         for i in range(n):
             part = {key: value for key, value in {**body, **variant}.items() if key != "n"}
             if isinstance(part.get("seed"), int) and part["seed"] >= 0:
                 part["seed"] += i  # repeatable, yet not n copies of one answer
-            parts.append(dataclasses.replace(request, body=part, repeats_prompt=i > 0))
+            prompt_index = place if len(variants) > 1 else None
+            parts.append(
+                dataclasses.replace(request, body=part, repeats_prompt=i > 0, prompt_index=prompt_index)
+            )
     return parts
 
 

@@ -6,6 +6,8 @@ from typing import Any
 from utils.errors import ModelNotFound
 from utils.routes import Task
 
+_DEFAULT_NAME = "stoker"  # lets a client ask for the default model without knowing its name
+
 
 @dataclass
 class Profile:
@@ -17,6 +19,7 @@ class Profile:
     digest: str | None = None  # of the default model, where the engine gives one
     lacks: frozenset[Task] = frozenset()  # what the model is known not to be for
     reads: frozenset[str] | None = None  # the types of chat parts that it takes beside text, if known
+    aliases: tuple[str, ...] = ()  # the engine's further names for the default model
 
     @property
     def served(self) -> str | None:
@@ -32,6 +35,8 @@ class Profile:
         for name, engine_name in self.models.items():
             if wanted == engine_name or wanted.lower() == name.lower():
                 return name
+        if self.served and wanted.lower() in (_DEFAULT_NAME, *map(str.lower, self.aliases)):
+            return self.served
         choices = ", ".join(self.models)
         raise ModelNotFound(
             f"The model {wanted[:100]!r} is not served here. Use one of: {choices}.", param="model"

@@ -5,10 +5,10 @@ import re
 import urllib.parse
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from utils import prompts
-from utils.errors import InvalidRequest, InvalidRoute
+from utils.errors import InvalidRequest, InvalidRoute, Unsupported
 from utils.job import JobInput
 from utils.routes import CHAT, COMPLETIONS, COUNT_TOKENS, ENGINE_ROUTES, MESSAGES, MODELS, ONE_MODEL, OTHER
 from utils.scope import Scope
@@ -17,12 +17,43 @@ from utils.settings import Settings
 MAX_CHOICES = 128
 LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict")
 
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+# Objects whose members are options too. In any other, such as a schema, a null may be data.
+_HOLD_OPTIONS = frozenset(
+    {"function", "tool_choice", "response_format", "stream_options", "reasoning", "thinking", "output_config"}
+)
+# The fields that change an answer, by their letters alone.
+_FIELDS = {
+    name.replace("_", ""): name
+    for name in (
+        *LIMITS,
+        *("model", "messages", "prompt", "input", "system", "instructions", "suffix", "images", "template"),
+        *("stream", "stream_options", "n", "echo", "logprobs", "top_logprobs", "stop", "stop_sequences"),
+        *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "ignore_eos", "min_tokens"),
+        *("presence_penalty", "frequency_penalty", "repetition_penalty", "repeat_penalty", "options", "raw"),
+        *("tools", "tool_choice", "parallel_tool_calls", "response_format", "json_schema", "format", "text"),
+        *("grammar", "guided_json", "guided_choice", "guided_regex", "guided_grammar", "structured_outputs"),
+        *("reasoning", "reasoning_effort", "think", "thinking", "thinking_token_budget", "keep_alive"),
+        *("query", "documents", "top_n", "return_documents", "dimensions", "encoding_format", "truncate"),
+    )
+}
+
 # Routes that change or stop an engine. EXTRA_ROUTES can open them for reading only.
 _ADMIN = re.compile(
     r"/(slots|props|lora-adapters|models/|tools|cors-proxy|v1/(un)?load_lora|api/(pull|push|create|copy|delete|blobs)"
     r"|api/(sign|user|experimental)|sleep|wake_up|pause|resume|reset_|start_|stop_|scale_|collective_rpc"
     r"|abort|shutdown|(init|update|finish)_weight|adapters)"
 )
+
+
+class Budget(NamedTuple):
+    """The most tokens that a model may spend on reasoning."""
+
+    field: str  # as the caller spelt it
+    tokens: int
+
+    def refusal(self, reason: str) -> Unsupported:
+        return Unsupported(f"`{self.field}` is not supported {reason}", param=self.field.partition(".")[0])
 
 
 @dataclass
@@ -37,6 +68,8 @@ class Request:
     names_stop: bool = False  # the last chunk must give the stop string that was hit, as `stop_reason`
     counts_only: bool = False  # only the prompt's tokens are wanted, so an engine that can need not read it
     exact_call: bool = False  # the forced call must be one, and hold to its schema
+    budget: Budget | None = None
+    prompt_index: int | None = None  # its place in the caller's list of prompts
     restated: int = 0  # how many of the ways to restate the messages have been used up
     is_loosened: bool = False  # the tools' schemas have been weakened
     schemas: dict[str | None, Any] = field(default_factory=dict)  # of strict tools by name, and the answer's
@@ -73,7 +106,9 @@ def build(job: JobInput, settings: Settings, native_routes: Collection[str] = ()
 
     request = Request(path, dict(body or {}), stream=job.stream and ENGINE_ROUTES.get(path, OTHER).streams)
     if request.generates:  # parameters beside the body count, unless it names them too
-        request.body = {**job.params, **request.fields}
+        request.body = _without_nulls(job.params) | _without_nulls(request.fields)
+    elif path in ENGINE_ROUTES:
+        request.body = _without_nulls(request.fields)
     if request.stream or "stream" in request.fields:
         request.fields["stream"] = request.stream
     if path in (MESSAGES, COUNT_TOKENS):
@@ -84,12 +119,24 @@ def build(job: JobInput, settings: Settings, native_routes: Collection[str] = ()
     return request
 
 
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    """Many clients send null for an option that is not set, and engines refuse that or misread it."""
+    kept = {name: value for name, value in fields.items() if value is not None}
+    for name in _HOLD_OPTIONS & kept.keys():
+        if isinstance(kept[name], dict):
+            kept[name] = _without_nulls(kept[name])
+    if isinstance(kept.get("tools"), list):
+        kept["tools"] = [_without_nulls(tool) if isinstance(tool, dict) else tool for tool in kept["tools"]]
+    return kept
+
+
 def check(request: Request) -> None:
     """Refuse what engines would each misread in a way of their own."""
     if request.path not in ENGINE_ROUTES:
         return
     body = request.fields
 
+    _check_spelling(body)
     for name in (*LIMITS, "n", "seed", "top_k"):
         if isinstance(value := body.get(name), float) and value.is_integer():  # as spreadsheets write them
             body[name] = int(value)
@@ -101,15 +148,14 @@ def check(request: Request) -> None:
     if not request.generates:
         return
     if request.path == CHAT:
-        messages = body.get("messages")
-        valid = isinstance(messages, list) and bool(messages) and all(isinstance(m, dict) for m in messages)
-        require("messages", valid, "a list of one or more messages")
-        have_roles = all(isinstance(message.get("role"), str) for message in body["messages"])
-        require("messages", have_roles, "a list in which each has a `role`")
+        body["messages"] = _checked_messages(body.get("messages"))
     else:
         prompt = body.get("prompt")
         valid = isinstance(prompt, str) or (isinstance(prompt, list) and bool(prompt))
         require("prompt", valid or "prompt_embeds" in body, "a string, or a list of strings or token ids")
+        for index, item in enumerate(prompt if isinstance(prompt, list) else ()):
+            if type(item) not in (str, int, list, dict):
+                require(f"prompt[{index}]", False, "a string or token ids")
     n = body.get("n")
     require("n", n is None or (type(n) is int and 1 <= n <= MAX_CHOICES), f"from 1 to {MAX_CHOICES}")
     penalties = ("presence_penalty", "frequency_penalty", "repetition_penalty", "repeat_penalty")
@@ -118,11 +164,34 @@ def check(request: Request) -> None:
         valid = value is None or type(value) is int or (type(value) is float and math.isfinite(value))
         require(name, valid, "a number")
     stop = body.get("stop")
-    valid = isinstance(stop, str | None) or (isinstance(stop, list) and all(isinstance(s, str) for s in stop))
-    require("stop", valid, "a string or a list of strings")
+    require("stop", isinstance(stop, str | list | None), "a string or a list of strings")
+    for index, text in enumerate(stop if isinstance(stop, list) else ()):
+        require(f"stop[{index}]", isinstance(text, str), "a string")
     require("stream_options", isinstance(body.get("stream_options"), dict | None), "an object")
 
 
+def _check_spelling(body: dict[str, Any]) -> None:
+    """Most engines would ignore `maxTokens` or `Temperature`, and Ollama would read them unchecked."""
+    for name in body:
+        if not isinstance(name, str) or name.islower():
+            continue
+        if meant := _FIELDS.get(name.lower().replace("_", "")):
+            raise InvalidRequest(f"`{name}` is not accepted: write it as `{meant}`.", param=name)
+
+
+def _checked_messages(messages: Any) -> list[dict[str, Any]]:
+    """With the usual roles in lower case, since a template would take `User` for a role of its own."""
+    require("messages", isinstance(messages, list) and bool(messages), "a list of one or more messages")
+    checked = []
+    for index, message in enumerate(messages):
+        role = message.get("role") if isinstance(message, dict) else None
+        require(f"messages[{index}]", isinstance(role, str), "an object with a `role`")
+        usual = str(role).lower()
+        checked.append({**message, "role": usual} if usual != role and usual in _ROLES else message)
+    return checked
+
+
 def require(name: str, holds: bool, rule: str) -> None:
+    """`name` is a field, or one of its items, such as `messages[2]`."""
     if not holds:
-        raise InvalidRequest(f"`{name}` is not accepted: it must be {rule}.", param=name)
+        raise InvalidRequest(f"`{name}` is not accepted: it must be {rule}.", param=name.partition("[")[0])

@@ -1,9 +1,10 @@
 """The steps that backends use to make a job's fields mean the same on every engine."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
+from engine.backends.common import reasoning
 from engine.calls.request import Request, require
 from utils import jsonio
 from utils.errors import InvalidRequest, StokerError, Unsupported
@@ -36,15 +37,16 @@ _VLLM_PROMPTS = ("prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens")
 VLLM_ONLY = (*_VLLM_SAMPLING, *_VLLM_PROMPTS, "stop_token_ids", "include_stop_str_in_output")
 GUIDED = ("guided_regex", "guided_grammar", "structured_outputs")
 
-EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}  # templates know three levels
 _MAX_WINDOW_TOKENS = 1 << 20
+
+T = TypeVar("T")
 
 
 def normalise(request: Request, penalty: str) -> None:
     """Bring a chat or completions body to one spelling. `penalty` names the repetition penalty.
 
     After it there are no nulls or neutral values, the limit is `max_tokens` (absent for none),
-    `stop` is a list, and vLLM's `guided_json` is a `response_format`.
+    `stop` is a list, reasoning has one spelling, and vLLM's `guided_json` is a `response_format`.
     """
     body = request.fields
     for name in [name for name, value in body.items() if value is None or value in NEUTRAL.get(name, ())]:
@@ -55,6 +57,7 @@ def normalise(request: Request, penalty: str) -> None:
     limit = next((value for value in limits if value is not None), -1)
     if limit != -1:
         body["max_tokens"] = limit
+    reasoning.normalise(request)
     if "stop" in body:  # an empty one would end the answer before its first token
         body["stop"] = [text for text in listed(body["stop"]) if text]
     for name in ("repeat_last_n", "dry_penalty_last_n"):  # the sampler allocates the whole window
@@ -92,17 +95,37 @@ def refuse(request: Request, engine: str, *names: str, hint: str = "") -> None:
             )
 
 
+class Mistake(ValueError):
+    """Raised inside `reading`, it says what is wrong with the value that is being read."""
+
+
 @contextlib.contextmanager
 def reading(*names: str) -> Iterator[None]:
-    """Around code that takes these fields apart: a shape that it trips over is the caller's mistake."""
+    """Around code that takes these fields apart: a shape that it trips over is the caller's mistake.
+
+    A name may be that of one item, such as `messages[2]`.
+    """
     try:
         yield
     except StokerError:
         raise
     except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
         fault = f"{error} is missing" if isinstance(error, KeyError) else "a value has the wrong form"
+        if isinstance(error, Mistake):
+            fault = str(error)
         either = " or ".join(f"`{name}`" for name in names)
-        raise InvalidRequest(f"{either} is not accepted: {fault}.", param=names[0]) from None
+        field = names[0].partition("[")[0]
+        raise InvalidRequest(f"{either} is not accepted: {fault}.", param=field) from None
+
+
+def each(name: str, items: Any, read: Callable[[Any], T]) -> list[T]:
+    """`read` of each item of the list in this field. A mistake names the item."""
+    require(name, isinstance(items, list | tuple), "a list")
+    results = []
+    for index, item in enumerate(items):
+        with reading(f"{name}[{index}]"):
+            results.append(read(item))
+    return results
 
 
 def narrow_tools(body: dict[str, Any]) -> None:
@@ -116,15 +139,6 @@ def narrow_tools(body: dict[str, Any]) -> None:
         if len({tool["function"]["name"] for tool in named}) < len(names):
             raise InvalidRequest("`tool_choice` names no function in `tools`.", param="tool_choice")
         body["tools"], body["tool_choice"] = named, mode
-
-
-def thinking(body: dict[str, Any]) -> dict[str, Any]:
-    """The chat template's variables, with those that `reasoning_effort` stands for."""
-    with reading("reasoning_effort", "reasoning", "chat_template_kwargs"):
-        effort = body.get("reasoning_effort") or (body.get("reasoning") or {}).get("effort")
-        level = {"reasoning_effort": EFFORTS.get(effort, effort)} if effort not in (None, "none") else {}
-        wanted = {} if effort is None else {"enable_thinking": effort != "none", **level}
-        return {**wanted, **body.get("chat_template_kwargs", {})}
 
 
 def check_echo(request: Request, engine: str) -> None:

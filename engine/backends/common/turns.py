@@ -4,6 +4,7 @@ A turn is rewritten only by what stands before it and next to it, so a conversat
 beginning, and with it the engine's prompt cache. The caller's own objects are never changed.
 """
 
+import collections
 import hashlib
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -19,16 +20,21 @@ _ID_CHARS = 9  # of a call's id, as Mistral's templates require
 _KINDS = {"image_url": "picture", "input_audio": "recording", "input_video": "video"}
 
 
-def tidied(messages: list[Turn], reads: Collection[str] | None, param: str = "messages") -> list[Turn]:
+def tidied(messages: list[Turn], reads: Collection[str] | None, translated_from: str = "") -> list[Turn]:
     """Each turn as an engine can parse it. What it could parse already stays as it is.
 
     A part that the model cannot read is refused in the user's latest turn. Elsewhere a note takes its place,
-    since a client sends its history again with every request, and could never get past it.
+    since a client sends its history again with every request, and could never get past it. An error names
+    the turn, or only the field that the turns were `translated_from`, whose items have other places.
     """
-    with fields.reading(param):
-        spoken = [index for index, turn in enumerate(messages) if turn["role"] not in _SYSTEM]
-        latest = spoken[-1] if spoken and messages[spoken[-1]]["role"] == "user" else None
-        return [_tidy(turn, reads, param if index == latest else None) for index, turn in enumerate(messages)]
+    spoken = [index for index, turn in enumerate(messages) if turn["role"] not in _SYSTEM]
+    latest = spoken[-1] if spoken and messages[spoken[-1]]["role"] == "user" else None
+    turns = []
+    for index, turn in enumerate(messages):
+        name = translated_from or f"messages[{index}]"
+        with fields.reading(name):
+            turns.append(_tidy(turn, reads, name if index == latest else None))
+    return turns
 
 
 def _tidy(given: Turn, reads: Collection[str] | None, refused_as: str | None) -> Turn:
@@ -67,7 +73,8 @@ def _part(part: Any, reads: Collection[str] | None, refused_as: str | None) -> A
         return {**part, kind: {"url": part[kind]}} if is_bare_url else part
     what = _KINDS.get(kind) or ("file that is not text" if kind == "file" else "part of an unknown type")
     if refused_as:
-        raise Unsupported(f"`{refused_as}` holds a {what}, which this model cannot read.", param=refused_as)
+        message = f"`{refused_as}` holds a {what}, which this model cannot read."
+        raise Unsupported(message, param=refused_as.partition("[")[0])
     return text_part(f"[A {what}{f' ({name})' * bool(name)} was here, which you cannot read.]")
 
 
@@ -100,16 +107,18 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
 
 def merged(messages: list[Turn]) -> list[Turn]:
     """One leading system turn. A later one stays in its place as the user's, and no role speaks twice."""
-    turns: list[Turn] = []
+    runs: list[list[Turn]] = []  # of turns that become one
     for given in messages:
-        role, before = given["role"], turns[-1] if turns else {"role": None}
+        role = given["role"]
+        role_before = runs[-1][0]["role"] if runs else None
         if role in _SYSTEM:
-            role = "system" if before["role"] in (None, "system") else "user"
+            role = "system" if role_before in (None, "system") else "user"
         turn = {**given, "role": role, "content": _plain(given.get("content"))}
-        if role == before["role"] and role != "tool":
-            turns[-1] = _joined(before, turn)
+        if role == role_before and role != "tool":
+            runs[-1].append(turn)
         elif role != "system" or turn["content"]:
-            turns.append(turn)
+            runs.append([turn])
+    turns = [_joined(*run) for run in runs]
     if (
         turns[1:]
         and turns[-1]["role"] == "assistant"
@@ -143,16 +152,20 @@ def _paired(messages: list[Turn]) -> Iterator[Turn]:
     for turn, results in groups:
         if "tool_calls" not in turn:
             yield turn
+        unclaimed = dict(enumerate(results))
+        places_by_call: dict[str, collections.deque[int]] = collections.defaultdict(collections.deque)
+        for at, result in unclaimed.items():
+            places_by_call[str(result.get("tool_call_id"))].append(at)
         for place, call in enumerate(turn.get("tool_calls", ())):
-            own = next((at for at, one in enumerate(results) if one.get("tool_call_id") == call["id"]), None)
-            result = {"content": "No result."} if own is None else results.pop(own)
+            own = places_by_call[str(call["id"])]
+            result = unclaimed.pop(own.popleft()) if own else {"content": "No result."}
             short_id = hashlib.sha256(str(call["id"]).encode(errors="replace")).hexdigest()[:_ID_CHARS]
             yield {
                 **({"role": "assistant", "content": ""} if place else turn),
                 "tool_calls": [{**call, "id": short_id}],
             }
             yield {**result, "role": "tool", "tool_call_id": short_id, "name": call["function"]["name"]}
-        yield from map(_as_text, results)
+        yield from map(_as_text, unclaimed.values())
 
 
 def plainest(messages: list[Turn]) -> list[Turn]:
@@ -170,9 +183,8 @@ def _as_text(turn: Turn) -> Turn:
     }
     if turn["role"] == "tool":
         return _joined({**plain, "content": "The tool's result:"}, plain)
-    for call in turn.get("tool_calls", ()):
-        plain = _joined(plain, {"content": "Calling {name} with {arguments}".format(**call["function"])})
-    return plain
+    calls = (call["function"] for call in turn.get("tool_calls", ()))
+    return _joined(plain, *({"content": "Calling {name} with {arguments}".format(**call)} for call in calls))
 
 
 def _plain(content: Any) -> Any:
@@ -182,14 +194,13 @@ def _plain(content: Any) -> Any:
     return content or ""
 
 
-def _joined(first: Turn, second: Turn) -> Turn:
-    turn = {**first, **second}
+def _joined(*turns: Turn) -> Turn:
+    joined = {name: value for turn in turns for name, value in turn.items()}
     for name in ("content", "reasoning_content", "tool_calls"):
-        both = [one[name] for one in (first, second) if one.get(name)]
-        if both and all(isinstance(one, str) for one in both):
-            turn[name] = "\n\n".join(both)
-        elif both:
-            turn[name] = [
-                item for one in both for item in ([text_part(one)] if isinstance(one, str) else one)
-            ]
-    return turn
+        values = [turn[name] for turn in turns if turn.get(name)]
+        if values and all(isinstance(value, str) for value in values):
+            joined[name] = "\n\n".join(values)
+        elif values:
+            lists = ([text_part(value)] if isinstance(value, str) else value for value in values)
+            joined[name] = [item for items in lists for item in items]
+    return joined

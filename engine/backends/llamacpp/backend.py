@@ -9,10 +9,10 @@ from typing import Any
 
 from engine import apis
 from engine.backends.base import Backend
-from engine.backends.common import conformance, stops, tools
+from engine.backends.common import conformance, reasoning, stops, tools
 from engine.backends.common.ggml_log import Redactor
 from engine.backends.common.repairs import Choice, prompt_count
-from engine.backends.llamacpp import replies, requests, truncation
+from engine.backends.llamacpp import adapters, replies, requests, truncation
 from engine.backends.llamacpp.launch import NO_GPU, plan
 from engine.backends.llamacpp.log import PATTERNS
 from engine.backends.llamacpp.options import Options
@@ -28,6 +28,7 @@ from utils.routes import EMBEDDINGS, RERANK, Task
 from utils.sse import Events
 
 _PARTS = {"vision": "image_url", "audio": "input_audio", "video": "input_video"}
+_CURRENT_BUILD = 12651  # the oldest that is known to lack the faults of the build that Stoker installs
 _FILLS_A_SLOT = re.compile(r"/(completions?|infill|slots)\b")  # among EXTRA_ROUTES
 
 
@@ -100,13 +101,10 @@ class LlamaCpp(Backend):
         if slots := props.get("total_slots"):
             profile.slots = min(self.settings.max_concurrency or slots, slots)
         profile.context = (props.get("default_generation_settings") or {}).get("n_ctx") or profile.context
-        caps, adapters = props.get("chat_template_caps") or {}, tuple(adapter_sources(self.settings))
-        takes_tools, several = (
-            caps.get(f"supports_{name}", True) for name in ("tools", "parallel_tool_calls")
-        )
-        self._model = requests.Model(takes_tools, adapters, several or not takes_tools)
+        self._model = await self._inspect_model(client, props, launch)
         if profile.served:
-            profile.models.update(dict.fromkeys(self._model.adapters, profile.models[profile.served]))
+            profile.models.update(dict.fromkeys(self._model.adapters.names, profile.models[profile.served]))
+        profile.aliases = tuple(listing[0].get("aliases") or ()) if len(listing) == 1 else ()
         if isinstance(senses := props.get("modalities"), dict):
             profile.reads = frozenset(part for sense, part in _PARTS.items() if senses.get(sense))
         profile.lacks = self._lacking(str(props.get("model_path")), launch)
@@ -115,6 +113,25 @@ class LlamaCpp(Backend):
             is_shown = (await client.probe("/slots"))[0] == 200
             self._sharing = Sharing(client, slots, launch.scratch, self._header[1]) if is_shown else None
         return profile
+
+    async def _inspect_model(
+        self, client: Client, props: dict[str, Any], launch: Launch | None
+    ) -> requests.Model:
+        build = re.match(r"b(\d+)", str(props.get("build_info")))
+        is_current = bool(build and int(build[1]) >= _CURRENT_BUILD)
+        # Older builds do not note the adapter of a prompt that they save in RAM. A launch turns that off.
+        loaded = await adapters.inspect(
+            client, list(adapter_sources(self.settings)), has_safe_cache=is_current or launch is not None
+        )
+        template = props.get("chat_template_caps") or {}
+        takes_tools = template.get("supports_tools", True)
+        reasons_in_channels = "<|channel|>" in str(props.get("chat_template"))  # as gpt-oss does
+        return requests.Model(
+            takes_tools=takes_tools,
+            adapters=loaded,
+            takes_parallel_calls=template.get("supports_parallel_tool_calls", True) or not takes_tools,
+            takes_budgets=is_current or not reasons_in_channels,
+        )
 
     def _lacking(self, path: str, launch: Launch | None) -> frozenset[Task]:
         """The server would embed with a reranker, and fail a chat with an embedder as its own fault."""
@@ -172,6 +189,7 @@ class LlamaCpp(Backend):
             if counts := has_stops or body["stream_options"].get("continuous_usage_stats"):
                 body["timings_per_token"] = True
             events = replies.forced(ask, body, request.exact_call) if tools.is_forced(body) else ask(body)
+            events = reasoning.within_budget(events, request.budget) if request.budget else events
             events = replies.counted(events, "timings_per_token" in request.fields) if counts else events
             events = stops.cut(events, request) if has_stops else events
             events = conformance.checked(events, request) if request.schemas else events

@@ -35,6 +35,8 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
     options = Options(settings.engine_args, Launch([], withheld=withheld).environment)
     options.flags.forbid("--host")
     options.flags.forbid("--port")
+    if _has_adapters(options, planner) and options.flags.take("--cache-ram", "-cram") is not None:
+        log.warning("--cache-ram in ENGINE_ARGS is ignored: that cache would mix up the adapters' prompts.")
     if not planner.fetching:
         options.check_files()
     program = planner.program("llama-server", package="llama.cpp")
@@ -80,6 +82,10 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
     return Launch(command, env, key, weights, fit.slots, fit, withheld, copies), sees_none
 
 
+def _has_adapters(options: Options, planner: Planner) -> bool:
+    return bool(planner.settings.lora_adapters or options.adapters())
+
+
 def _sizing_flags(survey: Survey, options: Options, fit: Fit, planner: Planner) -> list[str]:
     # Without -np the slots share one context, and when that fills every running request fails.
     own = options.default("N_PARALLEL", fit.slots)
@@ -99,7 +105,7 @@ def _folder_for_copies(survey: Survey, options: Options, fit: Fit, planner: Plan
     """None if no prefix is to be shared. A saved slot does not say which adapter computed it."""
     settings = planner.settings
     is_wanted = settings.share_prefixes and fit.slots > 1 and not (planner.dry_run or planner.fetching)
-    has_adapters = settings.lora_adapters or options.adapters()
+    has_adapters = _has_adapters(options, planner)
     if not is_wanted or has_adapters or options.embeds(survey) or options.has("SLOT_SAVE_PATH"):
         return None
     try:
@@ -221,11 +227,13 @@ def _environment(options: Options, fit: Fit, planner: Planner) -> dict[str, str]
     # Saved prompts and checkpoints each get a quarter of the main memory that the model leaves.
     held = sum(fit.need) if fit.need and not fit.gpus else 0
     quarter = max(ram_bytes() - held, 0) // 4
-    # That cache does not tell one adapter's prompts from another's, and a side model has no use for it.
-    if planner.settings.lora_adapters or planner.task:
+    if planner.task:  # a side model has no use for saved prompts
         env["LLAMA_ARG_CACHE_RAM"] = "0"
     elif quarter >> 20 < _USUAL_CACHE_MIB:
         env["LLAMA_ARG_CACHE_RAM"] = str(quarter >> 20)
     if fit.checkpoint_bytes and (count := quarter // (fit.slots * fit.checkpoint_bytes)) < _USUAL_CHECKPOINTS:
         env["LLAMA_ARG_CTX_CHECKPOINTS"] = str(count)
-    return {name: value for name, value in env.items() if name not in options.env}
+    env = {name: value for name, value in env.items() if name not in options.env}
+    if _has_adapters(options, planner):  # whatever the user set: it mixes up the adapters' prompts
+        env["LLAMA_ARG_CACHE_RAM"] = "0"
+    return env

@@ -4,7 +4,8 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from engine.backends.common import conformance, fields, schema_checks, schemas, stops, tools, turns
+from engine.backends.common import conformance, fields, reasoning, schema_checks, schemas, stops, tools, turns
+from engine.backends.llamacpp.adapters import Adapters
 from engine.calls.client import Client
 from engine.calls.request import Request, require
 from utils.errors import InvalidRequest, Unsupported
@@ -17,15 +18,14 @@ _NAME, _TRUNCATE = "llama.cpp", "truncate_prompt_tokens"
 
 class Model(NamedTuple):
     takes_tools: bool = True  # the chat template has a place for them
-    adapters: tuple[str, ...] = ()
+    adapters: Adapters = Adapters()
     takes_parallel_calls: bool = True
+    takes_budgets: bool = True  # the server can end its reasoning
 
 
 def translate(request: Request, model: Model, reads: Collection[str] | None = None) -> None:
     body = request.fields
-    if adapters := model.adapters:
-        scales = [{"id": i, "scale": float(name == request.model)} for i, name in enumerate(adapters)]
-        body.setdefault("lora", scales)
+    model.adapters.select(request)
     if request.path == TOKENIZE:
         fields.rename(body, "prompt", "content")
     if request.path in RERANK:
@@ -91,9 +91,13 @@ def _check_sampling(request: Request) -> None:
 def _translate_chat(request: Request, model: Model, reads: Collection[str] | None) -> None:
     body = request.fields
     body["messages"] = turns.tidied(body.get("messages", []), reads)
-    if variables := fields.thinking(body):  # older builds ignore `reasoning_effort`
+    if variables := reasoning.template_variables(body):  # older builds ignore `reasoning_effort`
         body["chat_template_kwargs"] = variables
         body.pop("reasoning_effort", None)
+    if request.budget and not model.takes_budgets:
+        raise request.budget.refusal("by this build of llama.cpp for this model. Use a current build.")
+    if request.budget:
+        body["thinking_budget_tokens"] = request.budget.tokens
     if not model.takes_parallel_calls and any(turn.get("tool_calls", ())[1:] for turn in body["messages"]):
         body["messages"] = turns.alternating(body["messages"])  # the template would drop all but the first
     tools.prepare(request)

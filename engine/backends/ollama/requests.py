@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any, cast
 
-from engine.backends.common import conformance, fields, schema_checks, schemas, tools, turns
+from engine.backends.common import conformance, fields, reasoning, schema_checks, schemas, tools, turns
 from engine.backends.ollama.launch import LOAD_OPTIONS
 from engine.backends.ollama.server import Card
 from engine.calls.request import Request
@@ -75,6 +75,8 @@ def call(request: Request, card: Card, load_options: dict[str, Any]) -> tuple[st
     if request.path == CHAT:
         with fields.reading("messages", "tools"):
             _chat(body, card, native)
+        if request.budget and "thinking" in card.capabilities and native.get("think") is not False:
+            raise request.budget.refusal("by Ollama. Use `reasoning_effort`, or ENGINE=llama.cpp.")
         return "/api/chat", native
     native |= {"prompt": body["prompt"], "raw": "suffix" not in body, "think": False}
     if "insert" not in card.capabilities:
@@ -107,7 +109,7 @@ def _chat(body: dict[str, Any], card: Card, native: dict[str, Any]) -> None:
         native["tools"] = tools.loosened(offered) if card.template else offered
     if tools.is_forced(body):  # Ollama has no `tool_choice`, so a schema leaves the model nothing else to say
         native["format"] = tools.call_schema(body["tools"])
-    variables = fields.thinking(body)
+    variables = reasoning.template_variables(body)
     if body.get("add_generation_prompt") is False and body["messages"][-1]["role"] != "assistant":
         raise Unsupported("`add_generation_prompt` cannot be false on Ollama.", param="add_generation_prompt")
     think = body.get("think", variables.get("enable_thinking"))

@@ -27,6 +27,8 @@ def translate(request: Request) -> None:
         fields.rename(body, "content", "inputs")
     elif request.generates:
         fields.normalise(request, penalty="repetition_penalty")
+        if request.budget:
+            raise request.budget.refusal("by TGI.")
         _translate_sampling(request)
         (_translate_chat if request.path == CHAT else _translate_completion)(request)
         request.default_limit = True  # TGI refuses a limit past the context, so ask again with what fits

@@ -11,7 +11,7 @@ from engine.backends.base import Backend
 from engine.backends.common.repairs import prompt_count
 from engine.backends.vllm import replies, requests
 from engine.backends.vllm.log import PATTERNS, LogFilter
-from engine.calls.client import Client
+from engine.calls.client import END, Client
 from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.launch import Launch, Planner
@@ -116,7 +116,22 @@ class Vllm(Backend):
 
     async def send(self, client: Client, request: Request, profile: Profile) -> Any:
         await self._check_parser(client, request)
-        return await super().send(client, request, profile)
+        if not _may_call(request):
+            return await super().send(client, request, profile)
+        # Usage is the sum over the choices, so only their token ids tell how long each is.
+        needs_ids = "n" in request.fields and not request.fields.get("return_token_ids")
+        reply = await client.json(CHAT, request.fields | ({"return_token_ids": True} if needs_ids else {}))
+        replies.mark_cut_calls(reply, request, profile.context)
+        if needs_ids:
+            reply["prompt_token_ids"] = None
+            reply["choices"] = [{**choice, "token_ids": None} for choice in reply["choices"]]
+        return reply
+
+    def streamed(self, request: Request) -> dict[str, Any]:
+        body = super().streamed(request)
+        if _may_call(request):
+            body["stream_options"]["continuous_usage_stats"] = True
+        return body
 
     async def stream(self, client: Client, request: Request, profile: Profile) -> Events:
         await self._check_parser(client, request)
@@ -126,6 +141,8 @@ class Vllm(Backend):
             return
         async with contextlib.aclosing(super().stream(client, request, profile)) as events:
             async for event in events:
+                if event is not END and _may_call(request):
+                    replies.mark_cut_calls(event.data, request, profile.context)
                 yield event
 
     async def _check_parser(self, client: Client, request: Request) -> None:
@@ -135,4 +152,8 @@ class Vllm(Backend):
             self._has_parser = True
 
     async def explain(self, error: StokerError, client: Client, request: Request) -> StokerError:
-        return await super().explain(replies.reworded(error, request.path), client, request)
+        return await super().explain(replies.reworded(error, request), client, request)
+
+
+def _may_call(request: Request) -> bool:
+    return request.path == CHAT and bool(request.fields.get("tools"))

@@ -28,6 +28,8 @@ def translate(request: Request, reads_guided: bool, reads: Collection[str] | Non
     fields.refuse(request, "vLLM", "functions", hint="Use `tools`.")
     if request.path == CHAT:
         _translate_chat(body, reads)
+    if request.budget:
+        body["thinking_token_budget"] = request.budget.tokens
     if "tools" not in body and body.get("tool_choice") in ("auto", "none"):
         del body["tool_choice"]
     if body.get("temperature") == 0 and "n" in body and "use_beam_search" not in body:

@@ -43,7 +43,7 @@ async def test_the_model_is_looked_up_once_and_not_while_building(fake):
 
 async def test_everything_else_reaches_the_engine_untouched(fake):
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
-    extras = {"tools": [{"type": "function"}], "reasoning_effort": "low", "mirostat": 2, "user": None}
+    extras = {"tools": [{"type": "function"}], "reasoning_effort": "low", "mirostat": 2, "user": "ada"}
     await generate({"messages": image, **extras, "sampling_params": {"top_k": 4}, "max_batch_size": 2})
     assert fake.calls[0].body == {"messages": image, **extras, "top_k": 4, "model": "paced", "stream": False}
 

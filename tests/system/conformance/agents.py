@@ -334,3 +334,48 @@ async def thoughts():
         "thinking": "",
         "signature": "",
     }
+
+
+BUDGETS = (
+    {"thinking_token_budget": 5},
+    {"thinking_budget_tokens": 5},
+    {"reasoning": {"max_tokens": 5}},
+    {"thinking": {"type": "enabled", "budget_tokens": 5}},
+)
+
+
+@feature(
+    "A reasoning budget, in vLLM's, OpenRouter's or Anthropic's words", "thinking_token_budget", "thinking"
+)
+async def reasoning_budgets():
+    def reasoning_of(reply):
+        return reply["choices"][0]["message"]["reasoning_content"]
+
+    asked = {"messages": user("Count from 1 to 50."), "max_tokens": 14}
+    whole = reasoning_of(await chat(**asked, reasoning_effort="high"))
+    for budget in BUDGETS:
+        cut = reasoning_of(await chat(**asked, reasoning_effort="HIGH", **budget))
+        assert 0 < len(cut) < len(whole) / 2, budget
+    reply = await message(**asked, **BUDGETS[-1], output_config={"effort": "high"})
+    assert reply["content"][0]["thinking"] == cut
+
+
+@feature("Null for an option, a role in capitals, and a reply given back as history", setup="strict")
+async def lenient_requests():
+    def unset(*names):
+        return dict.fromkeys(names)
+
+    tool = {"type": "function", "function": {**TIME, **unset("description", "strict")}}
+    usual = await chat(max_tokens=2)
+    nulls = unset("tools", "tool_choice", "reasoning", "response_format", "stop", "logprobs", "user", "model")
+    assert text(await chat(max_tokens=2, **nulls)) == text(usual)
+    assert await chat(max_tokens=1, tools=[tool], reasoning=unset("effort", "max_tokens"))
+    shouted = await chat(messages=[{**QUESTION[0], "role": "USER", "name": None}], max_tokens=2)
+    assert (text(shouted), prompt_tokens(shouted)) == (text(usual), prompt_tokens(usual))
+    assert await chat(messages=[*QUESTION, usual["choices"][0]["message"], *QUESTION], max_tokens=1)
+
+    first = await message(**unset("system", "tools", "thinking", "stop_sequences", "output_config"))
+    assert await message(messages=[*QUESTION, first, {**QUESTION[0], "role": "User"}])
+    first = await response(**unset("instructions", "tools", "text", "include"), reasoning=unset("effort"))
+    echoed = {name: first[name] for name in ("text", "reasoning", "tool_choice", "tools", "instructions")}
+    assert await response(input=[*QUESTION, *first["output"], *QUESTION], **echoed)

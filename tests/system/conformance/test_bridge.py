@@ -211,4 +211,7 @@ def test_items_can_add_and_remove_tools():
     found = {"type": "tool_search_output", "call_id": "c", "tools": [second]}
     update = {"type": "configuration_update", "tools": {"remove": [first]}, "reasoning": {"effort": "none"}}
     chat = bridge(RESPONSES, tools=[first], input=[found, update, *HI]).chat.fields
-    assert ([tool["function"]["name"] for tool in chat["tools"]], chat["reasoning_effort"]) == (["b"], "none")
+    assert ([tool["function"]["name"] for tool in chat["tools"]], chat["reasoning"]["effort"]) == (
+        ["b"],
+        "none",
+    )
