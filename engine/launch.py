@@ -44,6 +44,7 @@ class Launch:
     withheld: tuple[str, ...] = ()  # variables of the worker's that are meant for another of its engines
     scratch: Path | None = None  # a private folder that the engine was given
     early: "EarlyProcess | None" = None  # the program, if it has been started ahead of its weights
+    url: str | None = None  # where the engine listens, if not on the planner's port
 
     @property
     def environment(self) -> dict[str, str]:

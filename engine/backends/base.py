@@ -48,6 +48,7 @@ class Backend:
     handles_stops = True  # False has a dialect match stop strings itself, where it can
     variable_prefixes: tuple[str, ...] = ()  # of the variables that configure the engine, as far as known
     key_variable: str | None = None  # makes the server ask for a key
+    key_flags: tuple[str, ...] = ()  # make it ask on the routes that `key_variable` leaves open
     speculates = False  # `plan` honours NGRAM_SPECULATION
     side_tasks: frozenset[Task] = frozenset()  # what `plan` can start it for, as `planner.task`
     log_filter: type | None = None  # built from LOG_CONTENT, then called as `log_line`

@@ -28,6 +28,7 @@ class Tgi(Backend):
     patterns, log_filter = log.PATTERNS, log.LogFilter
     benchmark = Benchmark(GENERATE, tokens=128, concurrency=50)
     native_routes = TGI_ROUTES
+    key_variable = "API_KEY"
     normalised = reports_slots = True
     fans_out = True  # TGI ignores `n`, and takes only four prompts at once
     default_slots = 64

@@ -58,6 +58,7 @@ class Vllm(Backend):
         *("TENSOR_PARALLEL_", "PIPELINE_PARALLEL_", "SPECULATIVE_", "CHAT_TEMPLATE", "CUSTOM_CHAT_TEMPLATE"),
     )
     key_variable = "VLLM_API_KEY"
+    key_flags = ("--middleware", "stoker_vllm_guard.RequireKey")
     normalised = speculates = True
     default_slots = 64
     extra_fields = frozenset({"logprobs", "ignore_eos", "truncate_prompt_tokens"})

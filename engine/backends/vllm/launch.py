@@ -28,6 +28,7 @@ _MAX_LORAS_AT_ONCE = 8  # each one holds GPU memory, used or not
 _NGRAMS = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 3, "prompt_lookup_max": 5}
 # These read files that Stoker's download leaves out, or none at all.
 _OWN_DOWNLOADS = ("mistral", "pt", "npcache", "tensorizer", "sharded_state", "dummy")
+_GUARD_FOLDER = str(Path(__file__).with_name("guard"))  # of the module that `Vllm.key_flags` names
 
 
 def plan(planner: Planner, default_slots: int) -> Launch:
@@ -212,5 +213,6 @@ def _environment(planner: Planner, env: Mapping[str, str]) -> dict[str, str]:
         wanted |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     if not {"HF_HOME", "HUGGINGFACE_HUB_CACHE"} & env.keys():  # for draft models and tokenizers
         wanted["HF_HUB_CACHE"] = str(kept / "hub")
+    path = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), _GUARD_FOLDER]))
     token = {"HF_TOKEN": planner.settings.hf_token} if planner.settings.hf_token else {}
-    return {name: value for name, value in wanted.items() if name not in env} | token
+    return {name: value for name, value in wanted.items() if name not in env} | token | {"PYTHONPATH": path}

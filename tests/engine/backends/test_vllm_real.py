@@ -109,6 +109,7 @@ async def test_vllm_that_imported_during_its_download_serves_and_speculates(hub,
     folder = find_folder(DEMO_MODEL, Settings(stoker_cache=models.CACHE)).path
     hub.add("o/r", {file.name: file for file in folder.iterdir() if file.is_file()})
     env = {**vllm_env(), "MODEL_NAME": "o/r", "STOKER_CACHE": tmp_path / "cache", "NGRAM_SPECULATION": "on"}
+    env["ENGINE_API_KEY"] = "the-engines-key"
     refrain = "red fish blue fish one fish two fish, " * 6
     async with queue_worker({**env, "HF_HUB_OFFLINE": None}, wait=False) as worker:
         job = await worker.run({"prompt": refrain, "max_tokens": 24, "temperature": 0}, timeout=600)
@@ -116,6 +117,9 @@ async def test_vllm_that_imported_during_its_download_serves_and_speculates(hub,
         assert any("-c" in child.cmdline() and "serve" in child.cmdline() for child in worker.descendants())
         port = re.search(r"--port (\d+)", worker.log())[1]
         async with calling(f"http://127.0.0.1:{port}") as engine:
+            for route in ("/v1/completions", "/invocations", "/tokenize"):
+                assert (await engine.call(route, {"prompt": "Hi"})).status == 401
+            engine.session.headers["Authorization"] = "Bearer the-engines-key"
             assert any(
                 count for name, count in (await engine.metrics()).items() if "accepted_tokens_total" in name
             )
