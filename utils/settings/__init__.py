@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, PositiveInt, ValidationInfo, field_validator
 
+from utils import volumes
 from utils.routes import ROUTES
 from utils.settings import other_workers, shell
 from utils.settings.environ import Borrowed, Flag, Items, Lower, SettingsGroup, Words, clean
@@ -23,6 +24,11 @@ def setting(default: Any, description: str, shown: str | None = None, **rules: A
     """Declare a setting. `shown` words the default, where the value alone would not explain it."""
     extra: Any = {"default": shown} if shown else None
     return Field(default, description=description, json_schema_extra=extra, **rules)
+
+
+def _user_cache() -> Path:
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.environ.get("XDG_CACHE_HOME") or usual).expanduser() / "stoker"
 
 
 def _engine_name(value: str) -> str:
@@ -239,12 +245,19 @@ class Settings(SettingsGroup):
 
     @property
     def cache_dir(self) -> Path:
+        """Where this worker writes."""
+        return _user_cache() if self.read_only_cache else self._named_cache()
+
+    @property
+    def read_only_cache(self) -> Path | None:
+        """The cache, if it lies on a volume that workers cannot safely write to."""
+        named = self._named_cache()
+        return None if named == _user_cache() or volumes.is_safe_to_write(named) else named
+
+    def _named_cache(self) -> Path:
         if self.stoker_cache:
             return self.stoker_cache.expanduser().absolute()
-        if os.access(VOLUME, os.W_OK):
-            return VOLUME / "stoker"
-        usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-        return Path(os.environ.get("XDG_CACHE_HOME") or usual).expanduser() / "stoker"
+        return VOLUME / "stoker" if os.access(VOLUME, os.W_OK) else _user_cache()
 
     @property
     def reply_timeout(self) -> float:
