@@ -33,6 +33,8 @@ def to_send(env: Mapping[str, str], options: Options) -> dict[str, str]:
     settings, borrowed = Settings.load(env), Settings.borrowed(env)
     fields = settings.model_fields_set - _LOCAL
     fields -= {name for name in fields if name.endswith("_url") and _is_nearby(getattr(settings, name))}
+    urls_kept_here = {name for name in settings.model_fields_set - fields if name.endswith("_url")}
+    fields -= {name.replace("_url", "_api_key") for name in urls_kept_here}  # each is for that server alone
     wanted = {borrowed[name][0] if name in borrowed else name.upper() for name in fields}
     if unset := [name for name in options.extra_variables if name not in env]:
         raise ConfigError(

@@ -219,12 +219,13 @@ class Settings(SettingsGroup):
 
     @field_validator("engine_url", "embedding_url", "rerank_url")
     @classmethod
-    def _base_url(cls, url: str) -> str:
+    def _base_url(cls, url: str, info: ValidationInfo) -> str:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.query:
             raise ValueError("it must look like http://127.0.0.1:8080")
         if parts.username:
-            raise ValueError("put the credential in ENGINE_API_KEY instead")
+            key_name = str(info.field_name).upper().replace("_URL", "_API_KEY")
+            raise ValueError(f"put the credential in {key_name} instead")
         return parts.geturl().rstrip("/").removesuffix("/v1")
 
     @field_validator("extra_routes")

@@ -203,6 +203,14 @@ def test_secrets_are_sent_and_never_shown(deploy, create, plane):
     assert "--api-key '***'" in shown and not re.search("hush|sh-5", shown)
 
 
+def test_a_side_servers_key_is_sent_only_with_its_address_and_never_shown(create, plane):
+    nearby = {"EMBEDDING_URL": "http://127.0.0.1:9", "EMBEDDING_API_KEY": "hush-near"}
+    public = {"RERANK_URL": "https://rerank.example", "RERANK_API_KEY": "hush-far"}
+    assert "hush" not in create(SMALL, **nearby, **public).output
+    assert public.items() <= plane.endpoint["env"].items()
+    assert not nearby.keys() & plane.endpoint["env"].keys()
+
+
 def test_default_names_differ_for_different_models():
     long = "org/" + "x" * 80
     names = [plan.default_name(model) for model in ("a/m:Q4_K_M", "a/m:Q8_0", "b/m:Q8_0", long, long + "y")]
