@@ -16,7 +16,7 @@ from engine.launch import LOOPBACK, Launch, Planner, adapter_sources
 from engine.models import survey as surveys
 from engine.models.survey import Survey
 from engine.runtime.diagnosis import Cause, NoGpu
-from engine.runtime.machine import Gpu, ram_bytes
+from engine.runtime.machine import Gpu, ram_bytes, thread_limit
 from utils import scratch
 from utils.errors import ConfigError
 from utils.routes import Task
@@ -221,6 +221,8 @@ def _environment(options: Options, fit: Fit, planner: Planner) -> dict[str, str]
     """Variables, because builds that lack these options ignore a variable but stop at a flag."""
     env = {"LLAMA_ARG_WEBUI": "0", "LLAMA_ARG_UI": "0"}
     env["LLAMA_CACHE"] = str(planner.settings.cache_dir / "llama.cpp")
+    if (threads := thread_limit()) and not options.flags.has("-t", "--threads"):
+        env["LLAMA_ARG_THREADS"] = str(threads)
     # With layers and context given, the engine's own fitting is a trial load that can change nothing.
     if not any(map(options.has, ("N_GPU_LAYERS", "CTX_SIZE", "FIT"))):
         env["LLAMA_ARG_FIT"] = "off"

@@ -11,7 +11,7 @@ from engine import apis
 from engine.backends.base import Backend
 from engine.backends.common import conformance, stops
 from engine.backends.common.repairs import Choice
-from engine.backends.ollama import replies, requests, server, store
+from engine.backends.ollama import replies, requests, server, sizing, store
 from engine.backends.ollama.launch import Origin, load_options, plan
 from engine.backends.ollama.log import PATTERNS, LogFilter
 from engine.calls.client import Client
@@ -60,9 +60,8 @@ class Ollama(Backend):
         missing = not any(store.same(name, self._origin.stored_as) for name in stored)
         if missing:
             await server.pull(client, self._origin)
-        # Left to itself, Ollama puts the layers that do not fit on the CPU, and says nothing.
-        all_layers = {"num_gpu": 999} if launch and launch.fit and launch.fit.need and launch.fit.gpus else {}
-        self._options = all_layers | load_options(self.settings)
+        defaults = sizing.default_options(launch.fit) if launch else {}
+        self._options = defaults | load_options(self.settings)
         await server.load(client, self._origin, self._options)
         return missing
 

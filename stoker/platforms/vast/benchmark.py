@@ -14,7 +14,7 @@ from typing import Any
 from engine.backends.base import Backend, Benchmark
 from engine.calls.profile import Profile
 from engine.pool import Pool
-from engine.runtime.machine import Machine
+from engine.runtime.machine import Machine, thread_limit
 from stoker.platforms.vast.settings import VastSettings
 from utils import jsonio
 from utils.routes import CHAT, COMPLETIONS, EMBEDDINGS, GENERATE, RERANK
@@ -91,7 +91,7 @@ def score_file(plan: Plan, settings: Settings, engine: str, profile: Profile, ma
         # What tells two models of one name apart on vLLM, llama.cpp, Ollama and TGI.
         [entry.get("root"), entry.get("meta"), profile.digest, os.environ.get("MODEL_ID")],
         [engine, settings.engine_command, settings.engine_args, profile.slots, profile.context],
-        [machine.gpus, machine.usable_gpus or os.cpu_count()],
+        [machine.gpus, machine.usable_gpus or thread_limit() or os.cpu_count()],
         dataclasses.astuple(plan),
     ]
     folder = Path.cwd() if os.access(".", os.W_OK) else Path(tempfile.mkdtemp())
