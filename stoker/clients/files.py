@@ -1,11 +1,12 @@
 """Writing files so that a kill leaves the old one or the new one, never half of either."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 from stoker.clients.errors import ClientError
 
@@ -21,14 +22,25 @@ def check_writable(path: Path) -> None:
         raise ClientError(f"Cannot write {path}: permission denied.")
 
 
+def digest_of(file: IO[bytes]) -> str:
+    """The SHA-256 of the whole file."""
+    digest = hashlib.sha256()
+    file.seek(0)
+    while block := file.read(1 << 16):
+        digest.update(block)
+    return digest.hexdigest()
+
+
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, mode_of: Path | None = None) -> Iterator[BinaryIO]:
+    """The new file has the permissions of the old one, or of `mode_of`."""
     path = path.resolve()
+    mode_of = mode_of or path
     draft = path.with_name(f".{path.name}.part")
     try:
         with draft.open("wb") as file:
-            if path.exists():
-                shutil.copymode(path, draft)
+            if mode_of.exists():
+                shutil.copymode(mode_of, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -1,7 +1,6 @@
 """Where a run's results go. A table is written from a results file that lies beside it."""
 
 import contextlib
-import itertools
 import os
 import shutil
 import sys
@@ -10,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stoker.clients.batch import writers
+from stoker.clients.batch.edits import digest_at, keep_a_copy
 from stoker.clients.batch.joining import Joined
 from stoker.clients.batch.results import stamped_lines
-from stoker.clients.client import log
 from stoker.clients.errors import ClientError
 from stoker.clients.extras import require
 from stoker.clients.files import check_writable, replacing
@@ -26,30 +25,14 @@ class Output:
         self, path: Path | None, results: Path, writer: writers.Writer | None, is_stdout: bool
     ) -> None:
         self.path, self.results, self.writer, self._is_stdout = path, results, writer, is_stdout
-        self._looked: int | None = None  # the table's time of change, as it last was
 
     def check_size(self, rows: int) -> None:
         if self.writer is writers.write_xlsx and rows > writers.XLSX_ROWS:
             raise ClientError(f"An XLSX file holds at most {writers.XLSX_ROWS:,} rows: write CSV or Parquet.")
 
-    def set_edits_aside(self) -> None:
-        """A table that was saved after its results, or since the last look, may hold corrections."""
-        if not (self.writer and self.path):
-            return
-        saved = self.path.stat().st_mtime_ns if self.path.exists() else 0
-        before, self._looked = self._looked, saved
-        written = self.results.stat().st_mtime_ns if self.results.exists() else saved
-        if saved and (saved > written if before is None else saved != before):
-            names = (self.path.with_stem(f"{self.path.stem}.edited-{count}") for count in itertools.count(1))
-            kept = shutil.copy2(self.path, next(name for name in names if not name.exists()))
-            log.warning("%s has been changed since it was written, and is kept as %s.", self.path, kept)
-
     def write(self, joined: Joined) -> None:
         if self.writer and self.path:
-            with replacing(self.path) as file:
-                self.writer(joined, file)
-                self.set_edits_aside()
-            os.utime(self.results, ns=(self.path.stat().st_mtime_ns,) * 2)
+            _write_table(self.path, self.writer, joined)
         elif self.writer:
             self.writer(joined, sys.stdout.buffer)
             self._is_stdout = False
@@ -60,6 +43,19 @@ class Output:
             with self.results.open("rb") as file:
                 shutil.copyfileobj(file, sys.stdout.buffer)
         sys.stdout.flush()
+
+
+def _write_table(path: Path, writer: writers.Writer, joined: Joined) -> None:
+    """A hidden file has the digest of the table as it was written. Any other version is someone's work."""
+    record = path.with_name(f".{path.name}.sha256")
+    with replacing(path) as file:
+        writer(joined, file)
+        file.flush()
+        new = digest_at(Path(file.name))
+        recorded = record.read_text(errors="replace").strip() if record.exists() else ""
+        if digest_at(path) not in (recorded, new):
+            keep_a_copy(path)
+    record.write_text(f"{new}\n")
 
 
 @contextlib.contextmanager
@@ -86,7 +82,7 @@ def open_output(given: str | os.PathLike[str] | None, openai_batch: bool) -> Ite
         require(_LIBRARIES[suffix], f"Writing {path}")
     if writer and not beside.exists() and path.exists() and path.stat().st_size:
         raise ClientError(
-            f"{path} exists, with no {beside.name} beside it: choose another --output, or delete it."
+            f"{path} exists, with no {beside.name} beside it: choose another --output, or move it away."
         )
     with _locked(path):
         yield Output(path, beside if writer else path, writer, False)

@@ -11,9 +11,11 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from stoker.clients import codec
+from stoker.clients.batch.edits import is_edited, line_with_checksum
+from stoker.clients.batch.results_file import ResultsFile
 from stoker.clients.errors import ClientError
 from stoker.clients.files import replacing
 from stoker.clients.inputs.rows import Row
@@ -58,29 +60,40 @@ class Stamp:
 def refusal(path: Path, difference: str) -> ClientError:
     both = f" and {path.stem}" if path.suffix == ".results" else ""
     return ClientError(
-        f"{path} belongs to a run with {difference}: choose another --output, or delete it{both}."
+        f"{path} belongs to a run with {difference}: choose another --output, or move it{both} away."
     )
 
 
 def stamped_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each line's offset and value. A last line that a kill cut short is passed over."""
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        end = 0
-        for number, raw in enumerate(file, 1):
-            end += len(raw)
-            raw = raw.removeprefix(codecs.BOM_UTF8)
-            if not raw.strip(b" \t\r\n\0"):
-                continue
-            try:
-                value = codec.loads(raw)
-            except ValueError:
-                if not raw.endswith(b"\n") and b'{"id":'.startswith(raw[:6]):
-                    return
-                value = None
-            _check_stamp(value, path, number)
-            yield end - len(raw), value
+    """Each line's offset and value."""
+    if path.exists():
+        with path.open("rb") as file:
+            for offset, _, value in _lines_in(file, path):
+                yield offset, value
+
+
+def _lines_in(file: IO[bytes], path: Path) -> Iterator[tuple[int, bytes, dict[str, Any]]]:
+    """Each line's offset, bytes and value. A last line that a kill cut short is passed over."""
+    file.seek(0)
+    end = 0
+    for number, raw in enumerate(file, 1):
+        end += len(raw)
+        raw = raw.removeprefix(codecs.BOM_UTF8)
+        if not raw.strip(b" \t\r\n\0"):
+            continue
+        try:
+            value = codec.loads(raw)
+        except ValueError:
+            if not raw.endswith(b"\n") and b'{"id":'.startswith(raw[:6]):
+                return
+            value = None
+        _check_stamp(value, path, number)
+        yield end - len(raw), raw, value
+
+
+def _line_at(file: IO[bytes], offset: int) -> bytes:
+    file.seek(offset)
+    return file.readline().rstrip() + b"\n"
 
 
 def _check_stamp(value: Any, path: Path, number: int) -> None:
@@ -135,12 +148,24 @@ class Results:
             CREATE INDEX by_request ON unclaimed (request, is_spare, is_cut, at);
             CREATE TABLE claimed (row INTEGER PRIMARY KEY, is_spare INT, at INT, place BLOB);
         """)
-        for is_spare, file in enumerate((path, self._spare) if path.exists() else ()):
-            for offset, value in stamped_lines(file):
-                if _is_answer(value):
-                    self._note(value, is_spare, offset)
+        self._file = ResultsFile(path)
+        try:
+            self._read()
+        except BaseException:
+            self.close()
+            raise
+
+    def _read(self) -> None:
+        for offset, line, value in _lines_in(self._file.copy, self.path):
+            self._file.has_edits |= is_edited(line, value)
+            self._note(value, False, offset)
+        if self.path.exists():  # deleting the results starts afresh
+            for offset, value in stamped_lines(self._spare):
+                self._note(value, True, offset)
 
     def _note(self, value: dict[str, Any], is_spare: int, offset: int) -> None:
+        if not _is_answer(value):
+            return
         self._stamp.adopt(found := value["batch"], self._spare if is_spare else self.path)
         self._is_of_this_file |= found.get("file") == self._stamp.file
         if "request" in found:
@@ -183,43 +208,34 @@ class Results:
 
     def begin(self) -> None:
         """Write the file anew with the claimed lines, so that no row is ever in it twice."""
-        self.path.touch()
+        has_spare = bool(self._unclaimed().fetchone())
         with contextlib.ExitStack() as stack:
-            files = [
-                stack.enter_context(file.open("rb")) for file in (self.path, self._spare) if file.exists()
-            ]
-
-            def line_at(is_spare: int, offset: int) -> bytes:
-                files[is_spare].seek(offset)
-                return files[is_spare].readline().rstrip() + b"\n"
-
-            if has_spare := bool(self._unclaimed().fetchone()):
-                stack.enter_context(replacing(self._spare)).writelines(
-                    line_at(*at) for at in self._unclaimed()
-                )
-            with replacing(self.path) as new:
-                for row, is_spare, offset, place in self._index.execute("SELECT * FROM claimed ORDER BY row"):
-                    self._offsets[row], line = new.tell(), line_at(is_spare, offset)
-                    new.write(codec.line(codec.loads(line) | codec.loads(place)) if place else line)
-                for file in files:  # Windows cannot replace an open file
-                    file.close()
+            # The stack ends these in reverse: a line enters the new results before it leaves the spare file.
+            new_spare = stack.enter_context(replacing(self._spare)) if has_spare else None
+            new = stack.enter_context(self._file.rewriting())
+            files = [self._file.copy]
+            if self._spare.exists():
+                files.append(stack.enter_context(self._spare.open("rb")))
+            if new_spare:
+                new_spare.writelines(_line_at(files[is_spare], at) for is_spare, at in self._unclaimed())
+            for row, is_spare, offset, place in self._index.execute("SELECT * FROM claimed ORDER BY row"):
+                line = _line_at(files[is_spare], offset)
+                self._offsets[row] = new.tell()
+                new.write(line_with_checksum(codec.loads(line) | codec.loads(place)) if place else line)
         if not has_spare:
             self._spare.unlink(missing_ok=True)
 
     def close(self) -> None:
         self._index.close()
+        self._file.close()
 
     def add(self, row: Row, asked: Asked, result: dict[str, Any]) -> None:
         line = {"id": row.id, **result, "line": row.line, "batch": self._stamp.on(row.index, asked)}
-        with self.path.open("ab") as file:
-            offset = file.tell()
-            file.write(codec.line(line))
-        self._offsets[row.index] = offset
+        self._offsets[row.index] = self._file.append(line_with_checksum(line))
 
     def sort(self) -> None:
-        with replacing(self.path) as new, self.path.open("rb") as old:
+        with self._file.rewriting() as new:
             for row, offset in enumerate(self._offsets):
                 if offset != _ABSENT:
-                    old.seek(offset)
                     self._offsets[row] = new.tell()
-                    new.write(old.readline().rstrip() + b"\n")
+                    new.write(_line_at(self._file.copy, offset))

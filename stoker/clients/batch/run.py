@@ -77,7 +77,7 @@ async def _run(
             run = stack.enter_context(contextlib.closing(Run(source, found, output.results, client, options)))
             if options.dry_run:
                 return run.rehearse()
-            await run.finish(output.set_edits_aside)
+            await run.finish()
             run.summary.finish(output.results, time.monotonic() - began, options)
             if output.writer or keep:
                 output.write(joined := Joined(source, output.results, options.form.fields))

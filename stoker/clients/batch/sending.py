@@ -70,7 +70,7 @@ class Run:
                 self.summary.requests.append(self._body(group))
         return self.summary
 
-    async def finish(self, before_writing: Callable[[], None]) -> None:
+    async def finish(self) -> None:
         async with self._client as client:
             if client.queue:
                 client.queue.outstanding.update(job["id"] for job in self._jobs.open.values())
@@ -80,7 +80,6 @@ class Run:
                 if (earlier := self._stamp.model or model) != model:
                     raise refusal(self._results.path, f"another model ({earlier}, not {model})")
                 self._stamp.model = model
-            before_writing()
             self._results.begin()
             self._jobs.tidy()
             kept = self._results.kept

@@ -2,7 +2,6 @@
 
 import contextlib
 import gzip
-import hashlib
 import io
 import os
 import pickle
@@ -16,6 +15,7 @@ from typing import IO, Any
 
 from stoker.clients.client import log
 from stoker.clients.errors import ClientError
+from stoker.clients.files import digest_of
 from stoker.clients.inputs import encoding, sheets
 from stoker.clients.inputs.cells import MISSING, Cells, look_up, root_of
 from stoker.clients.inputs.lines import Values
@@ -87,7 +87,7 @@ def open_source(given: Input, options: Options, *, as_released: bool = False) ->
                 shutil.copyfileobj(file, copy)
         except OSError as error:
             raise ClientError(f"Cannot read {path}: {error.strerror}.") from None
-        source.digest = _digest(copy)
+        source.digest = digest_of(copy)
         if _starts_with(copy, b"\x1f\x8b"):
             copy = _unpacked(copy, stack.enter_context(tempfile.TemporaryFile()), source.name)
         suffix = Path(path.name.lower().removesuffix(".gz")).suffix
@@ -129,16 +129,9 @@ def _of_memory(rows: Iterable[Any], copy: IO[bytes], reading: Reading) -> Source
         return ((line, pickle.load(copy)) for line in range(1, count + 1))
 
     source = Source("The input", reading)
-    source.values, source.digest = values, _digest(copy)
+    source.values = values
+    source.digest = digest_of(copy)
     return source
-
-
-def _digest(file: IO[bytes]) -> str:
-    digest = hashlib.sha256()
-    file.seek(0)
-    while block := file.read(1 << 16):
-        digest.update(block)
-    return digest.hexdigest()
 
 
 def _starts_with(file: IO[bytes], mark: bytes) -> bool:

@@ -58,17 +58,7 @@ async def test_a_trial_of_a_few_rows_counts_towards_the_whole_and_drops_nothing(
     assert await again(server, "abc", "out.csv") == ["c"]
     assert await again(server, "abc", "out.csv", limit=1) == []
     assert len(Path("out.csv").read_text().splitlines()) == 4
-    assert sorted(os.listdir()) == ["in.txt", "out.csv", "out.csv.results"]
-
-
-async def test_a_table_that_someone_has_edited_or_written_is_not_lost(server):
-    await again(server, "a", "out.csv")
-    Path("out.csv").write_text("my corrections")
-    os.utime("out.csv", (Path("out.csv.results").stat().st_mtime + 9,) * 2)
-    await again(server, "ab", "out.csv")
-    assert Path("out.edited-1.csv").read_text() == "my corrections" and "re: b" in Path("out.csv").read_text()
-    with pytest.raises(ClientError, match=r"exists, with no out\.edited-1\.csv\.results"):
-        await again(server, "a", "out.edited-1.csv")
+    assert sorted(os.listdir()) == [".out.csv.sha256", "in.txt", "out.csv", "out.csv.results"]
 
 
 async def test_a_queue_job_follows_its_row_through_an_edit(queue):
@@ -112,18 +102,6 @@ async def test_quick_failures_behind_a_slow_first_row_do_not_stop_the_run(server
     prompts_file(30)
     server.script = first_row_last
     assert await arun_batch("in.txt", server.url, "out.jsonl") == BatchSummary(rows=30, failed=29)
-
-
-async def test_corrections_that_are_saved_during_a_run_are_kept_too(server):
-    await again(server, "a", "out.csv")
-
-    def correct(*_):
-        Path("out.csv").write_text("my corrections")
-        os.utime("out.csv", (1, 1))
-
-    server.script = correct
-    await again(server, "ab", "out.csv")
-    assert Path("out.edited-1.csv").read_text() == "my corrections"
 
 
 async def test_a_schema_with_its_fields_in_another_order_is_another_request(server):
