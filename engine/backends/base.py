@@ -46,6 +46,8 @@ class Backend:
     extra_fields: frozenset[str] = frozenset()  # optional completions fields that the engine honours
     unfiltered: Mapping[str, Any] = {}  # fields that turn off the sampling filters that it applies unasked
     handles_stops = True  # False has a dialect match stop strings itself, where it can
+    reads_markdown_pictures = False  # the engine takes `![](link)` in any text for a picture, and fetches it
+    media_domains: tuple[str, ...] = ()  # if the engine's flags name any, pictures come only from these
     variable_prefixes: tuple[str, ...] = ()  # of the variables that configure the engine, as far as known
     key_variable: str | None = None  # makes the server ask for a key
     key_flags: tuple[str, ...] = ()  # make it ask on the routes that `key_variable` leaves open
@@ -131,6 +133,10 @@ class Backend:
 
     def translate(self, request: Request, profile: Profile) -> None:
         """Rewrite the body for this engine, or raise. Replace nested values; they are the caller's."""
+
+    def picture_prompt(self, texts: Sequence[str], pictures: Sequence[str]) -> dict[str, Any] | None:
+        """A completion's fields, with a base64 picture between each two texts. None if it can hold none."""
+        return None
 
     def prefers_stream(self, request: Request) -> bool:
         """Whether to stream this plain request from the engine and join the chunks."""

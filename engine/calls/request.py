@@ -151,6 +151,8 @@ def check(request: Request) -> None:
         body["messages"] = _checked_messages(body.get("messages"))
     else:
         prompt = body.get("prompt")
+        if isinstance(prompt, dict) and "prompt_string" in prompt:  # llama.cpp's prompt with pictures
+            prompt = body["prompt"] = [prompt]
         valid = isinstance(prompt, str) or (isinstance(prompt, list) and bool(prompt))
         require("prompt", valid or "prompt_embeds" in body, "a string, or a list of strings or token ids")
         for index, item in enumerate(prompt if isinstance(prompt, list) else ()):

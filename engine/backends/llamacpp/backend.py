@@ -12,7 +12,7 @@ from engine.backends.base import Backend
 from engine.backends.common import conformance, reasoning, stops, tools
 from engine.backends.common.ggml_log import Redactor
 from engine.backends.common.repairs import Choice, prompt_count
-from engine.backends.llamacpp import adapters, replies, requests, truncation
+from engine.backends.llamacpp import adapters, multimodal, replies, requests, truncation
 from engine.backends.llamacpp.launch import NO_GPU, plan
 from engine.backends.llamacpp.log import PATTERNS
 from engine.backends.llamacpp.options import Options
@@ -24,7 +24,7 @@ from engine.launch import Launch, Planner, adapter_sources
 from engine.models import gguf_metadata
 from engine.models.survey import Survey
 from engine.runtime.machine import has_avx2
-from utils.routes import EMBEDDINGS, RERANK, Task
+from utils.routes import COMPLETIONS, EMBEDDINGS, RERANK, Task
 from utils.sse import Events
 
 _PARTS = {"vision": "image_url", "audio": "input_audio", "video": "input_video"}
@@ -45,6 +45,7 @@ class LlamaCpp(Backend):
     side_tasks = frozenset({Task.EMBEDDING, Task.RERANK})
     _model = requests.Model()
     _sees_no_gpu = False
+    _media_marker = "<__media__>"  # newer builds choose one at random
     _sharing: Sharing | None = None
     _header: tuple[str, Survey] = ("", Survey())  # of the file that the server last named
 
@@ -105,6 +106,7 @@ class LlamaCpp(Backend):
         if profile.served:
             profile.models.update(dict.fromkeys(self._model.adapters.names, profile.models[profile.served]))
         profile.aliases = tuple(listing[0].get("aliases") or ()) if len(listing) == 1 else ()
+        self._media_marker = props.get("media_marker") or self._media_marker
         if isinstance(senses := props.get("modalities"), dict):
             profile.reads = frozenset(part for sense, part in _PARTS.items() if senses.get(sense))
         profile.lacks = self._lacking(str(props.get("model_path")), launch)
@@ -154,6 +156,9 @@ class LlamaCpp(Backend):
         if self._sharing and not request.generates and _FILLS_A_SLOT.search(request.path):
             self._sharing.stop()
 
+    def picture_prompt(self, texts: Sequence[str], pictures: Sequence[str]) -> dict[str, Any]:
+        return {"prompt": [{"prompt_string": self._media_marker.join(texts), "multimodal_data": pictures}]}
+
     def prefers_stream(self, request: Request) -> bool:
         return request.generates  # only a stream frees its slot when the caller leaves
 
@@ -164,6 +169,8 @@ class LlamaCpp(Backend):
 
     async def stream(self, client: Client, request: Request, profile: Profile) -> Events:
         def send(body: dict[str, Any]) -> Events:
+            if request.path == COMPLETIONS and profile.reads and not isinstance(body.get("prompt"), str):
+                return multimodal.completion(client, body)
             # llama-server closes a connection after a stream, though it offers keep-alive: do not reuse it.
             return client.events(request.path, body, reuse=False)
 
@@ -182,6 +189,9 @@ class LlamaCpp(Backend):
             events = ask(body)
         else:
             body, choice = await requests.as_sent(client, request, body), Choice(request)
+            if request.counts_only and multimodal.has_media(body["messages"]):
+                yield prompt_count(await multimodal.prompt_tokens(ask(body)))
+                return
             if request.counts_only:
                 yield prompt_count(await replies.prompt_tokens(client, body))
                 return

@@ -124,6 +124,10 @@ class Ollama(Backend):
     def runs_as_chat(self, request: Request, profile: Profile) -> bool:
         return request.path in apis.ROUTES  # Ollama's own cannot be kept from cutting a prompt
 
+    def picture_prompt(self, texts: Sequence[str], pictures: Sequence[str]) -> dict[str, Any]:
+        tagged = [f"{text}[img-{number}]" for number, text in enumerate(texts[:-1])]
+        return {"prompt": "".join(tagged) + texts[-1], "images": pictures}
+
     def prefers_stream(self, request: Request) -> bool:
         return request.generates
 

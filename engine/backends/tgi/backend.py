@@ -31,6 +31,7 @@ class Tgi(Backend):
     key_variable = "API_KEY"
     normalised = reports_slots = True
     fans_out = True  # TGI ignores `n`, and takes only four prompts at once
+    reads_markdown_pictures = True
     default_slots = 64
     _most_stops = 4
 
@@ -57,7 +58,12 @@ class Tgi(Backend):
         slots = min(settings.max_concurrency or (launch and launch.slots) or most, most)
         context = info.get("max_total_tokens") or settings.max_model_len
         self._most_stops = info.get("max_stop_sequences", self._most_stops)
-        return Profile(models, slots, context)
+        return Profile(models, slots, context, reads=await self._parts_read(client))
+
+    async def _parts_read(self, client: Client) -> frozenset[str]:
+        """Only for a model that reads no pictures does TGI take a broken one for text."""
+        status, _ = await client.probe(TOKENIZE, {"inputs": "![](none)"})
+        return frozenset() if status == 200 else frozenset({"image_url"})
 
     def translate(self, request: Request, profile: Profile) -> None:
         requests.translate(request)

@@ -30,6 +30,7 @@ def plan(planner: Planner, default_slots: int) -> Launch:
 
     variables = {
         "USAGE_STATS": env.get("USAGE_STATS", "off"),
+        "PAYLOAD_LIMIT": env.get("PAYLOAD_LIMIT", "200000000"),  # its own 2 MB is less than a photograph
         "TRUST_REMOTE_CODE": str(settings.trust_remote_code).lower(),  # TGI takes no 1 or 0
         "LOG_LEVEL": "debug" if settings.log_content and settings.log_level == "debug" else "info",
         **({"HF_TOKEN": settings.hf_token} if settings.hf_token else {}),

@@ -11,6 +11,7 @@ from engine.backends.base import Backend
 from engine.backends.common.repairs import prompt_count
 from engine.backends.vllm import replies, requests
 from engine.backends.vllm.log import PATTERNS, LogFilter
+from engine.backends.vllm.media import allowed_media_domains
 from engine.calls.client import END, Client
 from engine.calls.profile import Profile
 from engine.calls.request import Request
@@ -97,6 +98,7 @@ class Vllm(Backend):
         if launch:  # vLLM was given the public names, and its flags may have changed them
             profile.models = {entry["id"]: entry["id"] for entry in listing}
             profile.slots = launch.slots or profile.slots
+            self.media_domains = allowed_media_domains(launch.command)
         profile.context = (listing[0].get("max_model_len") if listing else None) or profile.context
         trial = {"model": next(iter(profile.models.values()), None), "messages": _PICTURE_TRIAL}
         if re.search("not a multimodal|At most 0 image", str((await client.probe(TOKENIZE, trial))[1])):

@@ -10,6 +10,7 @@ import pytest
 from aiohttp import web
 
 from engine import LlamaCPPEngine, LlamaCPPOpenAIEngine
+from tests.support import pictures
 from tests.support.fake_engine import FakeEngine, words
 from tests.support.fake_queue import text
 from tests.support.net import free_port, serve, until
@@ -42,7 +43,7 @@ async def test_the_model_is_looked_up_once_and_not_while_building(fake):
 
 
 async def test_everything_else_reaches_the_engine_untouched(fake):
-    image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+    image = [pictures.asking(pictures.part(pictures.saved(pictures.drawing())))]
     extras = {"tools": [{"type": "function"}], "reasoning_effort": "low", "mirostat": 2, "user": "ada"}
     await generate({"messages": image, **extras, "sampling_params": {"top_k": 4}, "max_batch_size": 2})
     assert fake.calls[0].body == {"messages": image, **extras, "top_k": 4, "model": "paced", "stream": False}

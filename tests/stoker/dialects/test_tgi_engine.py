@@ -36,7 +36,7 @@ async def test_the_reply_is_tgis_own_and_still_passes_the_handler_and_a_slot(rou
     ):
         through = (await server.call(route, body)).said
         assert (await server.metrics())["stoker_wait_seconds_count"] == 1
-        assert [path for path, _ in tgi.calls] == ([route] if body else [])
+        assert [path for path, _ in tgi.calls if path != "/tokenize"] == ([route] if body else [])
         direct = (await engine.call(route, body)).said
     assert seen == [route]
     assert (events(through) == events(direct) != []) if isinstance(direct, str) else through == direct

@@ -1,0 +1,54 @@
+"""Completions and token counts on a llama-server that has a projector."""
+
+import contextlib
+from typing import Any
+
+from engine.backends.llamacpp.log import PATTERNS
+from engine.calls.client import END, Client
+from engine.calls.errors import overflow_in
+from utils import deltas
+from utils.errors import IncompleteStream, StokerError
+from utils.sse import Event, Events
+
+
+async def completion(client: Client, body: dict[str, Any]) -> Events:
+    """Its /v1/completions then takes only text, so pictures and token ids go to its own route."""
+    head = deltas.new_head(body.get("model"), is_chat=False)
+    async with contextlib.aclosing(client.events("/completion", body, reuse=False)) as events:
+        async for event in events:
+            if event is not END:
+                yield Event(None, head | _as_chunk(event.data))
+
+
+def _as_chunk(native: dict[str, Any]) -> dict[str, Any]:
+    tokens = native.get("completion_probabilities")
+    choice = {
+        "index": 0,
+        "text": native["content"],
+        "logprobs": {"content": tokens} if tokens else None,
+        "finish_reason": None,
+    }
+    chunk: dict[str, Any] = {name: native[name] for name in ("timings", "prompt_progress") if name in native}
+    if native["stop"]:
+        choice["finish_reason"] = "stop" if native["stop_type"] in ("eos", "word") else "length"
+        chunk["usage"] = deltas.usage(native["tokens_evaluated"], native["tokens_predicted"])
+    return {**chunk, "choices": [choice]}
+
+
+def has_media(messages: list[dict[str, Any]]) -> bool:
+    contents = (turn["content"] for turn in messages if isinstance(turn["content"], list))
+    return any(part["type"] != "text" for content in contents for part in content)
+
+
+async def prompt_tokens(answer: Events) -> int:
+    """From an answer of one token: /tokenize would count a picture's marker, and not the picture."""
+    try:
+        usages = [event.data.get("usage") async for event in answer if event is not END]
+    except StokerError as error:
+        overflow = overflow_in(error.message, PATTERNS.overflows)
+        if overflow and overflow.prompt_tokens:
+            return overflow.prompt_tokens
+        raise
+    if not any(usages):
+        raise IncompleteStream("The engine's stream ended before it had counted the prompt.")
+    return int(next(filter(None, usages))["prompt_tokens"])
