@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
-from utils import jsonio, prompts
-from utils.errors import InvalidRequest, first_mistake
+from utils import jsonio, prompts, redaction
+from utils.errors import InvalidRequest, Unsupported, first_mistake
 from utils.routes import (
     CHAT,
     COMPLETIONS,
@@ -143,6 +143,8 @@ class JobInput:
         if self.openai_route is None and fields.body is not None and self.llm_input is None:
             raise InvalidRequest("`route` is missing: `body` needs a route to go to.", param="route")
 
+        self._own_texts: list[str] = []  # that `add_system` has added
+        self._move_input_to_body()
         self.params.pop("stream", None)
         if not isinstance(shape.inner_stream, bool | None):
             raise InvalidRequest("`stream` is not accepted: it must be true or false.", param="stream")
@@ -153,6 +155,12 @@ class JobInput:
         elif self.apply_chat_template and self.llm_input and not _is_messages(self.llm_input):
             message = "`apply_chat_template` needs one prompt as text, or a list of messages."
             raise InvalidRequest(message, param="apply_chat_template")
+
+    def _move_input_to_body(self) -> None:
+        """`sampling_params` fills in what a body lacks, so it too may hold the turns or the prompt."""
+        name = {CHAT: "messages", COMPLETIONS: "prompt"}.get(self.openai_route or "")
+        if name and name in self.params and self.openai_input and self.openai_input.get(name) is None:
+            self.openai_input[name] = self.params.pop(name)
 
     @property
     def messages(self) -> list[dict[str, Any]] | None:
@@ -172,11 +180,16 @@ class JobInput:
         """Put `text` in front of the system prompt, or of a prompt that has none."""
         with self._as_route() as (route, body):
             prompts.add_system(route, body, text)
+        self._own_texts.append(text)
 
     def rewrite_user(self, change: Callable[[str], str]) -> None:
-        """Pass each of the user's texts through `change`. A job that it cannot read is refused."""
+        """Pass all of the caller's text through `change`. A job that it cannot read is refused."""
         with self._as_route() as (route, body):
-            prompts.change_user_text(route, body, change)
+            if body and route not in ROUTES:
+                raise Unsupported(f"This worker's handler cannot read requests to {route}.", param="route")
+            walk = redaction.Walk(route, redaction.Change(change, self._own_texts))
+            walk.rewrite(body)
+            walk.rewrite(self.params)
 
     @contextlib.contextmanager
     def _as_route(self) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -4,8 +4,10 @@ These functions replace values at the top of a body, and change nothing below it
 """
 
 import base64
+import codecs
+import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 from utils.errors import Unsupported
@@ -22,22 +24,21 @@ from utils.routes import (
 )
 
 _NOT_THE_USER = ("system", "developer", "assistant", "tool", "function")
-_HOLDS_TEXT = frozenset(
-    {"text", "prompt_string", "title", "context", "source", "content", "file", "filename"}
-)
+_HOLDS_TEXT = ("text", "prompt_string", "title", "context", "source", "content", "file", "filename")
 _TEXT_FILE = re.compile(
-    r"(data:(?:text/[\w.+-]+|application/(?:json|xml|x?-?yaml))(?:;[^,]*)?;base64,)(.*)", re.S
+    r"data:(?P<type>text/[\w.+-]+|application/(?:(?:[\w.-]+\+)?(?:json|xml)|x?-?yaml))"
+    r"(?P<parameters>;[^,]*)?;base64,(?P<data>.*)",
+    re.DOTALL | re.IGNORECASE,
 )
-
-Change = Callable[[str], str]
+_CHARSET = re.compile(r'charset="?([\w-]+)', re.IGNORECASE)
 
 _TURNS = {CHAT: "messages", MESSAGES: "messages", COUNT_TOKENS: "messages", RESPONSES: "input"}
-_PLAIN = {
-    COMPLETIONS: ("prompt", "suffix"),
-    EMBEDDINGS: ("input", "content"),
-    TOKENIZE: ("prompt", "content", "inputs"),
-    **dict.fromkeys(RERANK, ("query", "documents", "texts")),
-    **dict.fromkeys(TGI_ROUTES, ("inputs",)),
+_PROMPTS = {
+    COMPLETIONS: "prompt",
+    EMBEDDINGS: "input",
+    TOKENIZE: "prompt",
+    **dict.fromkeys(RERANK, "query"),
+    **dict.fromkeys(TGI_ROUTES, "inputs"),
 }
 
 
@@ -81,96 +82,91 @@ def _blocks(content: Any) -> list[Any]:
     return content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
 
 
+def role_of(turn: Any) -> str:
+    return str(turn.get("role") or "").lower() if isinstance(turn, dict) else ""
+
+
 def add_system(route: str, body: dict[str, Any], text: str) -> None:
     """In front of the caller's own, as one turn, since some templates take only one."""
-
-    def before(content: Any) -> Any:
-        if isinstance(content, list):
-            return [{"type": "text", "text": f"{text}\n\n"}, *content]
-        return f"{text}\n\n{content}" if content else text
-
     if route in (MESSAGES, COUNT_TOKENS, RESPONSES):
         name = "instructions" if route == RESPONSES else "system"
-        body[name] = before(body.get(name))
+        body[name] = _before_content(text, body.get(name))
     elif route == CHAT and isinstance(given := body.get("messages"), list) and given:
-        has_one = isinstance(given[0], dict) and given[0].get("role") in ("system", "developer")
-        first = given[0] if has_one else {"role": "system"}
-        body["messages"] = [{**first, "content": before(first.get("content"))}, *given[has_one:]]
+        if role_of(given[0]) not in ("system", "developer"):
+            given = [{"role": "system"}, *given]
+        content = _before_content(text, given[0].get("content"))
+        body["messages"] = [{**given[0], "role": role_of(given[0]), "content": content}, *given[1:]]
     elif route == COMPLETIONS or route in TGI_ROUTES:
-        name = _PLAIN[route][0]
-        body.update({name: _changed(body[name], before, name)} if name in body else {})
+        name = _PROMPTS[route]
+        if body.get("prompt_embeds"):
+            message = "`prompt_embeds` is not accepted: this worker adds to prompts."
+            raise Unsupported(message, param="prompt_embeds")
+        if body.get(name) is not None:
+            body[name] = _before_prompt(text, body[name], name)
 
 
-def change_user_text(route: str, body: dict[str, Any], change: Change, *, strict: bool = True) -> None:
-    """With `strict`, what would reach the model unchanged is refused."""
-    if route not in _TURNS and route not in _PLAIN and body and strict:
-        raise Unsupported(f"This worker's handler cannot read requests to {route}.", param="route")
-    if "prompt_embeds" in body and strict:
-        raise Unsupported(
-            "`prompt_embeds` is not accepted: this worker reads prompts.", param="prompt_embeds"
-        )
-    for name in _PLAIN.get(route, ()):
-        if name in body:
-            body[name] = _changed(body[name], change, name if strict else None)
-    if isinstance(given := body.get(name := _TURNS.get(route, "messages")), list):
-        body[name] = [_changed_turn(turn, change) for turn in given]
-    elif isinstance(given, str):
-        body[name] = change(given)
+def _before_content(text: str, content: Any) -> Any:
+    if isinstance(content, list):
+        return [{"type": "text", "text": f"{text}\n\n"}, *content]
+    return f"{text}\n\n{content}" if content else text
 
 
-def _changed_turn(turn: Any, change: Change) -> Any:
-    is_users = isinstance(turn, dict) and turn.get("role", "tool") not in _NOT_THE_USER and "content" in turn
-    return {**turn, "content": _changed(turn["content"], change, None)} if is_users else turn
-
-
-def _changed(value: Any, change: Change, field: str | None) -> Any:
-    """Text, a list of texts, or parts with a `text`. Token ids in a named `field` are refused."""
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, list):
-        return [_changed(item, change, field) for item in value]
-    if isinstance(value, dict):
-        return _changed_part(value, change, field)
-    if field and value is not None:
-        raise Unsupported(f"`{field}` must be text, not token ids: this worker reads it.", param=field)
-    return value
-
-
-def _changed_part(part: dict[str, Any], change: Change, field: str | None) -> dict[str, Any]:
-    """Text, a document, a search result or a text file. A tool's result is not the user's."""
-    if part.get("type") == "tool_result":
-        return part
-    names = [name for name in part if name in _HOLDS_TEXT or (name == "data" and part.get("type") == "text")]
-    changed = {**part, **{name: _changed(part[name], change, field) for name in names}}
-    for name, head in (("file_data", ""), ("data", f"data:{part.get('media_type')};base64,")):
-        if name not in names and (text := text_file(f"{head}{part.get(name)}")) is not None and name in part:
-            start = part[name].partition(",")[0] + "," if name == "file_data" else ""
-            changed[name] = start + base64.b64encode(change(text).encode(errors="replace")).decode()
-    return changed
+def _before_prompt(text: str, prompt: Any, name: str) -> Any:
+    if isinstance(prompt, str):
+        return _before_content(text, prompt)
+    if isinstance(prompt, list):
+        return [_before_prompt(text, one, name) for one in prompt]
+    if isinstance(prompt, dict) and "prompt_string" in prompt:  # llama.cpp's prompt with pictures
+        return {**prompt, "prompt_string": _before_prompt(text, prompt["prompt_string"], name)}
+    raise Unsupported(f"`{name}` must be text, not token ids: this worker reads it.", param=name)
 
 
 def text_file(url: str) -> str | None:
     """The text in a data: URL, if it holds one."""
     found = _TEXT_FILE.fullmatch(url)
+    if not found:
+        return None
     try:
-        return base64.b64decode(found[2]).decode(errors="replace") if found else None
+        raw = base64.b64decode(found["data"])
     except ValueError:
         return None
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16", errors="replace")
+    charset = _CHARSET.search(found["parameters"] or "")
+    if charset and not raw.startswith(codecs.BOM_UTF8):
+        with contextlib.suppress(LookupError, UnicodeError):
+            if codecs.lookup(charset[1]).name not in ("punycode", "idna"):  # which take quadratic time
+                return raw.decode(charset[1])
+    return raw.decode("utf-8-sig", errors="replace")
+
+
+def source_url(source: dict[str, Any]) -> str:
+    """A `source` of Messages as a data: URL."""
+    return f"data:{source.get('media_type')};base64,{source.get('data')}"
 
 
 def last_user_text(route: str, body: dict[str, Any]) -> str:
     """Of the last user's turn that has any; else the prompt, the input or the query."""
-    found: list[str] = []
+    given = body.get(_TURNS.get(route) or _PROMPTS.get(route, ""))
+    if route not in _TURNS or not isinstance(given, list):
+        return "\n".join(_texts_in(given))
+    for turn in reversed(given):
+        is_users = role_of(turn) not in ("", *_NOT_THE_USER)
+        if is_users and (texts := list(_texts_in(turn.get("content")))):
+            return "\n".join(texts)
+    return ""
 
-    def keep(text: str) -> str:
-        found.append(text)
-        return text
 
-    given = body.get(name := _TURNS.get(route) or next(iter(_PLAIN.get(route, ())), ""))
-    for part in (
-        ([turn] for turn in reversed(given)) if route in _TURNS and isinstance(given, list) else [given]
-    ):
-        change_user_text(route, {name: part}, keep, strict=False)
-        if found:
-            break
-    return "\n".join(found)
+def _texts_in(value: Any) -> Iterator[str]:
+    """Of text, a document, a search result or a text file. A tool's result is not the user's."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts_in(item)
+    elif isinstance(value, dict) and value.get("type") != "tool_result":
+        yield from _texts_in([value[name] for name in value if name in _HOLDS_TEXT])
+        if value.get("type") == "text":
+            yield from _texts_in(value.get("data"))
+        else:
+            yield from _texts_in(text_file(str(value.get("file_data") or source_url(value))))

@@ -2,36 +2,36 @@
 
 import contextlib
 import re
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from typing import Any
 
-from utils import sse
+from engine.rewriting.outputs import Outputs
+from engine.rewriting.replies import Replies
+from engine.rewriting.requests import Requests, next_output
+from engine.rewriting.text import Replacement, Substitution
+from utils.errors import StokerError
 
 
 async def rewrite(
-    outputs: AsyncGenerator[Any, None],
-    pattern: "str | re.Pattern[str]",
-    replacement: "str | Callable[[re.Match[str]], str]",
+    outputs: AsyncGenerator[Any, None], pattern: str | re.Pattern[str], replacement: Replacement
 ) -> AsyncGenerator[Any, None]:
-    """`outputs` with `re.sub` applied to the answer, its thoughts and its tool calls' arguments.
+    """`outputs` with `re.sub` applied to all that the model may have written, errors included.
 
     In a stream, text is held back for as long as it may be part of a match, and what is held when an error
     comes is dropped. Log-probabilities and token ids are left out, since they would spell the original.
     """
-    from engine.rewriting.forms import Rewriter  # its library is loaded only by handlers that need it
-    from engine.rewriting.text import Substitution
-
-    rewriter = Rewriter(Substitution(pattern, replacement))
+    requests = Requests()
+    replies = Replies(Substitution(pattern, replacement), requests)
+    rewriter = Outputs(replies)
     async with contextlib.aclosing(outputs):
-        async for output in outputs:
-            if sse.is_framed(output):
-                for event in sse.decoded(output):
-                    if event.data == b"[DONE]":
-                        yield sse.DONE
-                        continue
-                    for changed in rewriter.event(event):
-                        yield sse.typed_frame(changed)
-            elif isinstance(output, dict) and output.get("error"):
-                yield output
-            else:
-                yield output if output == sse.DONE else rewriter.whole(output)
+        while True:
+            try:
+                output = await next_output(outputs, requests)
+            except StopAsyncIteration:
+                break
+            except StokerError as error:
+                raise replies.error(error) from None
+            for changed in rewriter.rewrite(output):
+                yield changed
+    for changed in rewriter.rest():
+        yield changed

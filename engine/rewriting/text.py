@@ -1,31 +1,35 @@
-"""`re.sub` on a text that arrives in pieces."""
+"""`re.sub` on a text that is whole, and on one that arrives in pieces."""
 
+import functools
 import re
 from collections.abc import Callable
-from typing import Any
 
-import regex
+from engine.rewriting.partial import Partial
 
-_LOOK_BEHIND_CHARS = 256
-_BOUNDARY = re.compile(r"(\\[bB])|\\.|\[(?:\\.|[^\]\\])+\]")  # or what is passed over: an escape, a set
-_EAGER_CHARS = 256
-_FLAGS = ("ASCII", "IGNORECASE", "MULTILINE", "DOTALL", "VERBOSE")
+Replacement = str | Callable[[re.Match[str]], str]
+
+_EAGER_CHARS = 256  # a longer text that is held is searched again only once it has grown by an eighth
+
+_partial = functools.lru_cache(maxsize=64)(Partial)
 
 
 class Substitution:
-    def __init__(self, pattern: "str | re.Pattern[str]", replacement: str | Callable[[Any], str]) -> None:
-        source, given = (pattern, 0) if isinstance(pattern, str) else (pattern.pattern, pattern.flags)
-        # `regex` gives the flags other numbers than `re` does.
-        flags = sum(getattr(regex, name) for name in _FLAGS if given & getattr(re, name))
-        self.pattern, self.replacement = regex.compile(source, flags), replacement
-        # This never matches, so a partial match tries every way, and tells if one ran into the text's end.
-        # The library does not count a word boundary there as running into it, so each must see a character.
-        looking = _BOUNDARY.sub(lambda found: rf"(?:(?=[\s\S]){found[0]})" if found[1] else found[0], source)
-        line_end = "\n" if self.pattern.flags & regex.VERBOSE else ""
-        self.unfinished = regex.compile(rf"(?:{looking}{line_end})(?=[\s\S])(*FAIL)", flags)
+    """For one reply. APIs repeat a text, so each result is kept: a function need not give the same twice."""
+
+    def __init__(self, pattern: str | re.Pattern[str], replacement: Replacement) -> None:
+        self.pattern = re.compile(pattern)
+        self.results: dict[str, str] = {}
+        self._replacement = replacement
 
     def __call__(self, text: str) -> str:
-        return str(self.pattern.sub(self.replacement, text))
+        if text not in self.results:
+            self.results[text] = self.pattern.sub(self._replacement, text)
+        return self.results[text]
+
+    def replace(self, match: re.Match[str]) -> str:
+        if callable(self._replacement):
+            return self._replacement(match) or ""  # `re.sub` takes None for no text
+        return match.expand(self._replacement)
 
 
 class Pieces:
@@ -33,36 +37,44 @@ class Pieces:
 
     def __init__(self, substitution: Substitution) -> None:
         self._substitution = substitution
-        self._before = self._held = ""
-        self._look_at = 0  # a long text that is held is searched again only once it has grown by a part
+        self._partial = _partial(substitution.pattern)
+        self._text = ""  # all of it, for look-behinds and for a match's positions
+        self._released: list[str] = []
+        self._held_from = 0
+        self._search_at = 0  # the length that the text must reach before the next search
 
     def feed(self, piece: str, *, last: bool = False) -> str:
-        if not last and len(self._held) + len(piece) < self._look_at:
-            self._held += piece
+        text = self._append(piece)
+        if last:
+            rest = self._release(len(text) + 1)
+            self._substitution.results[text] = "".join(self._released)
+            return rest
+        if len(text) < self._search_at:
             return ""
-        substitution, replacement = self._substitution, self._substitution.replacement
-        text, done = self._before + self._held + piece, len(self._before)
-        settled, parts = len(text) + 1 if last else self._settled(text, done), []
-        for match in substitution.pattern.finditer(text, done):
+        released = self._release(self._partial.settled(text, self._held_from))
+        held_chars = len(text) - self._held_from
+        if held_chars > _EAGER_CHARS:
+            self._search_at = len(text) + held_chars // 8
+        return released
+
+    def _append(self, piece: str) -> str:
+        """CPython extends a string without copying it only if a local variable is its one reference."""
+        text = self._text
+        self._text = ""
+        text += piece
+        self._text = text
+        return text
+
+    def _release(self, settled: int) -> str:
+        """The held text before `settled`, with the matches that begin there replaced."""
+        parts = []
+        done = self._held_from
+        for match in self._substitution.pattern.finditer(self._text, done):
             if match.start() >= settled:
                 break
-            parts += [
-                text[done : match.start()],
-                replacement(match) if callable(replacement) else match.expand(replacement),
-            ]
+            parts += [self._text[done : match.start()], self._substitution.replace(match)]
             done = match.end()
-            if done > settled:
-                settled = self._settled(text, done)
-        parts.append(text[done:settled])
-        self._before, self._held = text[:settled][-_LOOK_BEHIND_CHARS:], text[settled:]
-        self._look_at = len(self._held) * 9 // 8 if len(self._held) > _EAGER_CHARS else 0
-        return "".join(parts)
-
-    def _settled(self, text: str, start: int) -> int:
-        """Up to where no further text can change what matches."""
-        end = len(text) - text.endswith("\n")  # `$` also matches before a last line break
-        # A search would go on past the first place, in the hope of a whole match.
-        reaches_end = self._substitution.unfinished.match
-        return next(
-            (at for at in range(start, end) if reaches_end(text, at, end, partial=True)), max(end, start)
-        )
+        parts.append(self._text[done:settled])
+        self._held_from = settled
+        self._released.append("".join(parts))
+        return self._released[-1]
