@@ -9,6 +9,7 @@ from engine import pool
 from engine.calls import exchange, request
 from engine.calls.call import Call
 from engine.calls.link import Link
+from engine.rewriting.requests import note_request
 from engine.scripted import canned
 from utils import deltas, scope
 from utils.errors import InvalidRequest, StokerError
@@ -44,6 +45,7 @@ class _Engine:
             engines = pool.started() or self._attached()
             link: Link = engines.link(job_input.openai_route, (job_input.openai_input or {}).get("model"))
             checked = request.build(job_input, link.settings, link.backend.native_routes)
+            note_request(checked.path, checked.fields)
             if (job := scope.current.get()) and not job.ended:
                 checked.scope = job
             if checked.path == MODELS:
