@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from engine.calls import retrieval, scores
 from engine.calls.client import Client
 from engine.calls.errors import no_model, overflow_in, refusal_in
 from engine.calls.profile import Profile
@@ -13,7 +14,7 @@ from engine.launch import Launch, Planner
 from engine.models import public_name
 from engine.runtime.diagnosis import Patterns, first_match
 from utils.errors import EngineDied, EngineError, InvalidRequest, StokerError
-from utils.routes import COMPLETIONS, ENGINE_ROUTES, Task
+from utils.routes import COMPLETIONS, EMBEDDINGS, ENGINE_ROUTES, RERANK, Task
 from utils.settings import Settings
 from utils.sse import Events
 
@@ -61,6 +62,7 @@ class Backend:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._log_filter = self.log_filter and self.log_filter(settings.log_content)
+        self._scale = scores.Scale()
 
     @property
     def patterns(self) -> Patterns:
@@ -143,6 +145,10 @@ class Backend:
         return False
 
     async def send(self, client: Client, request: Request, profile: Profile) -> Any:
+        if request.path in RERANK:
+            return await self._scale.rerank(client, request.path, request.fields)
+        if request.path == EMBEDDINGS and not self.normalised:  # else it has been checked already
+            retrieval.check_token_ids(request.fields)
         return await client.json(request.path, request.body)
 
     def stream(self, client: Client, request: Request, profile: Profile) -> Events:
@@ -166,10 +172,6 @@ class Backend:
         is_engines_word = type(error) in (EngineError, InvalidRequest) and request.path in ENGINE_ROUTES
         is_engines_word = is_engines_word and self.normalised  # a server of unknown kind has other words
         return (is_engines_word and refusal_in(error.message, self.patterns)) or error
-
-    def scores_are_logits(self, request: Request) -> bool:
-        """Whether this reranking will give raw scores, and not probabilities. It may ask for them."""
-        return False
 
     def hits_every_request(self, error: StokerError) -> bool:
         """Whether this failure hits all that the engine holds, so that a request may not be to blame."""

@@ -95,7 +95,7 @@ async def _retrieved(link: Link, request: Request, profile: Profile) -> Any:
 
     if request.path == EMBEDDINGS:
         return await retrieval.embed(request, send)
-    return await retrieval.rerank(request, send, link.backend.scores_are_logits)
+    return await retrieval.rerank(request, send)
 
 
 def _choose_model(link: Link, request: Request, profile: Profile) -> None:

@@ -92,7 +92,7 @@ async def test_truncation_keeps_the_beginning_and_the_markers(stack):
         assert ours == pytest.approx((await vectors(stack, given))[0], abs=2e-3)
     (cut,) = await vectors(stack, LONG, truncate_prompt_tokens=6)
     assert cut == pytest.approx((await vectors(stack, "many words many words"))[0], abs=1e-5)
-    assert len(await vectors(stack, [2000] * 900, truncate_prompt_tokens=-1)) == 1
+    assert len(await vectors(stack, [2000] * 900, truncate_prompt_tokens=-1, model_token_ids=True)) == 1
 
 
 @pytest.mark.parametrize(
@@ -106,17 +106,17 @@ async def test_truncation_keeps_the_beginning_and_the_markers(stack):
         ("/v1/rerank", {**RERANK, "documents": ["Hi", LONG]}, r"`documents\[1\]`, with the query, has 610"),
         ("/v2/rerank", {**RERANK, "documents": [LONG], "truncate": False}, r"`documents\[0\]`"),
         ("/v1/embeddings", {"input": []}, "`input`"),
-        ("/v1/embeddings", {"input": ["a", ""]}, "`input`"),
-        ("/v1/embeddings", {"input": ["a", None]}, "`input`"),
+        ("/v1/embeddings", {"input": ["a", ""]}, r"`input\[1\]`"),
+        ("/v1/embeddings", {"input": ["a", None]}, r"`input\[1\]`"),
         ("/v1/embeddings", {"model": "m"}, "`input`"),
         ("/v1/embeddings", {"input": "a", "dimensions": 385}, "at most 384"),
         ("/v1/embeddings", {"input": "a", "dimensions": 0}, "`dimensions`"),
         ("/v1/embeddings", {"input": "a", "truncate": "END"}, "`truncate`"),
         ("/v2/rerank", {**RERANK, "documents": []}, "`documents`"),
-        ("/v2/rerank", {**RERANK, "documents": [{"title": "a"}]}, '`documents`.*under "text"'),
-        ("/v1/rerank", {**RERANK, "documents": ["a", {"content": "b"}]}, '`documents`.*under "text"'),
+        ("/v2/rerank", {**RERANK, "documents": [{"title": "a"}]}, r'`documents\[0\]`.*under "text"'),
+        ("/v1/rerank", {**RERANK, "documents": ["a", {"content": "b"}]}, r'`documents\[1\]`.*under "text"'),
         ("/v1/rerank", {**RERANK, "query": {"question": "a"}}, '`query`.*under "text"'),
-        ("/rerank", {"query": "a", "texts": [{"text": None}]}, '`texts`.*under "text"'),
+        ("/rerank", {"query": "a", "texts": [{"text": None}]}, r'`texts\[0\]`.*under "text"'),
         ("/v1/rerank", {**RERANK, "texts": ["a"]}, "`texts`"),
         ("/v2/rerank", {**RERANK, "top_n": -1}, "`top_n`"),
         ("/rerank", {"documents": DOCUMENTS}, "`query`"),
@@ -129,12 +129,9 @@ async def test_a_callers_mistake_is_a_400_that_names_it(stack, route, body, said
 
 
 async def test_v2_rerank_scores_from_0_to_1_and_cuts_long_documents(stack):
-    raw = (await stack.call("/v1/rerank", RERANK)).said["results"]
+    whole = (await stack.call("/v1/rerank", RERANK)).said["results"]
     top = (await stack.call("/v2/rerank", {**RERANK, "top_n": 2, "model": "rerank-v3.5"})).said["results"]
-    sigmoids = [pytest.approx(1 / (1 + math.exp(-one["relevance_score"])), abs=1e-3) for one in raw]
-    assert top == [
-        {"index": index, "relevance_score": score} for index, score in zip((1, 2), sigmoids, strict=False)
-    ]
+    assert top == whole[:2] and top[0]["index"] == 1
     assert (await stack.call("/v2/rerank", {**RERANK, "documents": [LONG]})).said["usage"][
         "prompt_tokens"
     ] == 512
@@ -234,7 +231,7 @@ async def test_ollama_embeds_beside_its_chat_model(tmp_path):
             8,
             8,
         ]
-        assert "`input[1]` is longer" in str(
+        assert "`input[1]` has 602 tokens" in str(
             (await server.call("/v1/embeddings", {"input": ["Hi", LONG]})).said
         )
         assert (await server.call("/v1/completions", {"prompt": "Hi", "max_tokens": 1})).status == 200

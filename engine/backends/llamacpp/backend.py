@@ -12,10 +12,11 @@ from engine.backends.base import Backend
 from engine.backends.common import conformance, reasoning, stops, tools
 from engine.backends.common.ggml_log import Redactor
 from engine.backends.common.repairs import Choice, prompt_count
-from engine.backends.llamacpp import adapters, multimodal, replies, requests, truncation
+from engine.backends.llamacpp import adapters, multimodal, replies, requests
 from engine.backends.llamacpp.launch import NO_GPU, plan
 from engine.backends.llamacpp.log import PATTERNS
 from engine.backends.llamacpp.options import Options
+from engine.backends.llamacpp.retrieval import Retriever
 from engine.backends.llamacpp.sharing import Sharing
 from engine.calls.client import END, Client
 from engine.calls.profile import Profile
@@ -24,7 +25,7 @@ from engine.launch import Launch, Planner, adapter_sources
 from engine.models import gguf_metadata
 from engine.models.survey import Survey
 from engine.runtime.machine import has_avx2
-from utils.routes import COMPLETIONS, EMBEDDINGS, RERANK, Task
+from utils.routes import COMPLETIONS, EMBEDDINGS, RERANK, TOKENIZE, Task
 from utils.sse import Events
 
 _PARTS = {"vision": "image_url", "audio": "input_audio", "video": "input_video"}
@@ -47,6 +48,7 @@ class LlamaCpp(Backend):
     _sees_no_gpu = False
     _media_marker = "<__media__>"  # newer builds choose one at random
     _sharing: Sharing | None = None
+    _retriever = Retriever("", {}, is_attached=False)
     _header: tuple[str, Survey] = ("", Survey())  # of the file that the server last named
 
     def plan(self, planner: Planner) -> Launch:
@@ -109,7 +111,11 @@ class LlamaCpp(Backend):
         self._media_marker = props.get("media_marker") or self._media_marker
         if isinstance(senses := props.get("modalities"), dict):
             profile.reads = frozenset(part for sense, part in _PARTS.items() if senses.get(sense))
-        profile.lacks = self._lacking(str(props.get("model_path")), launch)
+        path = str(props.get("model_path"))
+        profile.lacks = self._lacking(path, launch)
+        meta = (listing[0].get("meta") if listing else None) or {}
+        if self._retriever.model != (path, meta):
+            self._retriever = Retriever(path, meta, is_attached=launch is None)
         self._sharing = None
         if launch and launch.scratch and slots and profile.slots > 1:
             is_shown = (await client.probe("/slots"))[0] == 200
@@ -145,9 +151,6 @@ class LlamaCpp(Backend):
         # The flags of a server that Stoker did not start may have made it more than its header says.
         return frozenset(Task) - {task} if task and (launch or task is Task.RERANK) else frozenset()
 
-    def scores_are_logits(self, request: Request) -> bool:
-        return not str(self._header[1].keys.get("general.architecture")).startswith("qwen3")  # has a softmax
-
     def runs_as_chat(self, request: Request, profile: Profile) -> bool:
         return request.path in apis.ROUTES  # the server's own drop formats, adapters and parts of a history
 
@@ -163,8 +166,8 @@ class LlamaCpp(Backend):
         return request.generates  # only a stream frees its slot when the caller leaves
 
     async def send(self, client: Client, request: Request, profile: Profile) -> Any:
-        if request.path in (EMBEDDINGS, *RERANK):
-            return await truncation.send(client, request, profile.context)
+        if request.path in (EMBEDDINGS, TOKENIZE, *RERANK):
+            return await self._retriever.send(client, request, profile.context)
         return await super().send(client, request, profile)
 
     async def stream(self, client: Client, request: Request, profile: Profile) -> Events:

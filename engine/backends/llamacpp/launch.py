@@ -9,10 +9,12 @@ import tempfile
 from pathlib import Path
 
 from engine import fitting, models
-from engine.backends.llamacpp import probe
+from engine.backends.common import bert
+from engine.backends.llamacpp import probe, suitability
 from engine.backends.llamacpp.options import OLD_LOAD_FLAGS, Options
 from engine.fitting import Fit
 from engine.launch import LOOPBACK, Launch, Planner, adapter_sources
+from engine.models import Weights, doubled
 from engine.models import survey as surveys
 from engine.models.survey import Survey
 from engine.runtime.diagnosis import Cause, NoGpu
@@ -48,21 +50,25 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
         planner.preload(name, gguf=True, may_copy=not named)
     gpus, sees_none = _gpus(program, options, planner)
     survey = (
-        _named_survey(options, planner, bool(gpus)) if named else _survey(name, program, planner, bool(gpus))
+        _named_survey(options, planner, bool(gpus))
+        if named
+        else _survey(name, program, options, planner, bool(gpus))
     )
     if planner.text_only or options.has("MMPROJ") or options.flags.has("--no-mmproj", "--no-mmproj-offload"):
         survey = dataclasses.replace(survey, projector_bytes=0)
-    _suit_to_task(name, survey, options, planner.task)
+    suitability.check(name, survey, options, planner.task)
     fit = _fit(survey, options, gpus, sees_none, planner)
     planner.keep(fit)
 
     weights = None if named else planner.weights(name, gguf=True, may_copy=True)
     if weights and not survey.keys:  # it was not looked at before its download, or could not be
         is_sized = (gpus or planner.task) and weights.path.is_file()
-        survey = surveys.of_disk(weights.path, weights.projector) if is_sized else _brief(weights.path)
-        _suit_to_task(name, survey, options, planner.task)
+        survey = (
+            surveys.of_disk(weights.path, weights.projector) if is_sized else _brief(weights.path, options)
+        )
+        suitability.check(name, survey, options, planner.task)
         fit = _fit(survey, options, gpus, sees_none, planner) if survey.keys else fit
-    own = ["-m", str(weights.path)] if weights else []
+    own = _model_flags(name, weights, survey, options, planner)
     if weights and weights.projector and not options.flags.has("--no-mmproj"):
         own += options.default("MMPROJ", weights.projector)
     own += options.default("ALIAS", planner.served_name(settings.model_name or name))
@@ -84,6 +90,20 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
 
 def _has_adapters(options: Options, planner: Planner) -> bool:
     return bool(planner.settings.lora_adapters or options.adapters())
+
+
+def _model_flags(
+    name: str, weights: Weights | None, survey: Survey, options: Options, planner: Planner
+) -> list[str]:
+    """A BERT reranker runs from a copy that has segment ids, also if the user's flags name its file."""
+    if options.task(survey) is Task.RERANK and bert.has_wordpiece(survey.keys) and not planner.dry_run:
+        # The copy is found by its source's path, which a preloaded file does not keep.
+        stored = weights and (models.locate(name, planner.settings, gguf=True) or weights)
+        source = stored.path if stored else options.value("MODEL")
+        if source:
+            options.flags.take("-m", "--model")
+            return ["-m", str(doubled.copy_of(Path(source), planner.settings.cache_dir))]
+    return ["-m", str(weights.path)] if weights else []
 
 
 def _sizing_flags(survey: Survey, options: Options, fit: Fit, planner: Planner) -> list[str]:
@@ -143,25 +163,11 @@ def _gpus(program: list[str], options: Options, planner: Planner) -> tuple[list[
     return gpus[main : main + 1] if on_one else gpus, sees_none
 
 
-def _suit_to_task(name: str, survey: Survey, options: Options, task: Task | None) -> None:
-    """Refuse a side model of another kind, which would answer with numbers that mean nothing."""
-    if not (task and survey.keys):
-        return
-    has_classifier = any(tensor.startswith("cls.") for tensor in survey.tensors)
-    if task is Task.RERANK and has_classifier:  # many rerankers' headers do not say what they are
-        options.flags.words += options.default("RERANKING")
-    found = Task.RERANK if has_classifier and not options.embeds(survey) else options.task(survey)
-    if found is not task and not (task is Task.EMBEDDING and options.has("POOLING")):
-        other = f"Name it in {found.value}." if found and found is not Task.GENERATION else ""
-        hint = other or ("To embed with it anyway, give --pooling in ENGINE_ARGS." * (task is Task.EMBEDDING))
-        raise ConfigError(f"Cannot use {name!r} (MODEL_NAME): it is no {task.label} model. {hint}".strip())
-
-
-def _survey(name: str, program: list[str], planner: Planner, has_gpu: bool) -> Survey:
+def _survey(name: str, program: list[str], options: Options, planner: Planner, has_gpu: bool) -> Survey:
     """Before a download, the engine is shown the header: it may be too old for the model."""
     on_disk = models.locate(name, planner.settings, gguf=True)
     if planner.fetching or (on_disk and not (has_gpu or planner.dry_run or planner.task)):
-        return _brief(on_disk.path) if on_disk else Survey()
+        return _brief(on_disk.path, options) if on_disk else Survey()
     with tempfile.TemporaryDirectory() as folder:
         stub = Path(folder, "header.gguf")
         survey = planner.survey(name, gguf=True, stub=stub)
@@ -178,7 +184,7 @@ def _named_survey(options: Options, planner: Planner, has_gpu: bool) -> Survey:
     if path := options.value("MODEL"):
         if planner.dry_run and not (planner.settings.engine_command or os.path.isfile(path)):
             raise ConfigError(f"There is no file {path!r} (--model in ENGINE_ARGS, or LLAMA_ARG_MODEL).")
-        return surveys.of_disk(Path(path)) if has_gpu or planner.dry_run else _brief(Path(path))
+        return surveys.of_disk(Path(path)) if has_gpu or planner.dry_run else _brief(Path(path), options)
     if has_gpu and (repository := options.value("HF_REPO")):
         file = options.flags.value("-hff", "--hf-file") or options.env.get("LLAMA_ARG_HF_FILE")
         try:
@@ -188,9 +194,15 @@ def _named_survey(options: Options, planner: Planner, has_gpu: bool) -> Survey:
     return Survey(unread="The engine fetches the model itself.")
 
 
-def _brief(path: Path) -> Survey:
-    """With no GPU to fit, the keys before the vocabulary are enough, and take no time to read."""
-    return Survey(models.gguf_metadata(path) if path.is_file() else {})
+def _brief(path: Path, options: Options) -> Survey:
+    """With no GPU to fit, the keys before the vocabulary are enough, and take no time to read.
+
+    A model that may be a reranker is judged by its tensors, so its whole header is read.
+    """
+    survey = Survey(models.gguf_metadata(path) if path.is_file() else {})
+    is_encoder = survey.keys.get(f"{survey.keys.get('general.architecture')}.attention.causal") is False
+    may_rerank = options.task(survey) is Task.RERANK or is_encoder
+    return surveys.of_disk(path) if survey.keys and may_rerank else survey
 
 
 def _fit(survey: Survey, options: Options, gpus: list[Gpu], sees_none: bool, planner: Planner) -> Fit:

@@ -9,7 +9,7 @@ from engine.backends.llamacpp.adapters import Adapters
 from engine.calls.client import Client
 from engine.calls.request import Request, require
 from utils.errors import InvalidRequest, Unsupported
-from utils.routes import CHAT, COMPLETIONS, RERANK, TOKENIZE
+from utils.routes import CHAT, COMPLETIONS, TOKENIZE
 
 MAX_TOP_LOGPROBS = 256
 
@@ -28,8 +28,6 @@ def translate(request: Request, model: Model, reads: Collection[str] | None = No
     model.adapters.select(request)
     if request.path == TOKENIZE:
         fields.rename(body, "prompt", "content")
-    if request.path in RERANK:
-        _check_ranked(body)
     if request.generates:
         fields.normalise(request, penalty="repeat_penalty")
     schema_checks.check_sizes(body)
@@ -60,14 +58,6 @@ def translate(request: Request, model: Model, reads: Collection[str] | None = No
         body["json_schema"] = schemas.portable(body["json_schema"], "json_schema")
     if "guided_choice" in body:
         body.setdefault("grammar", _one_of(body.pop("guided_choice")))
-
-
-def _check_ranked(body: dict[str, Any]) -> None:
-    """Newer builds score an object with neither of these keys as an empty text."""
-    for name in ("query", "documents", "texts"):
-        objects = (item for item in fields.listed(body.get(name)) if isinstance(item, dict))
-        is_readable = all(item.get("text") or item.get("image") for item in objects)
-        require(name, is_readable, 'text, which an object holds under "text"')
 
 
 def _check_sampling(request: Request) -> None:

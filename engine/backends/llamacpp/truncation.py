@@ -1,26 +1,38 @@
-"""Cuts what is to be embedded or reranked down to the context, which llama-server does not do."""
+"""Cuts what is to be embedded or reranked down to the context, which llama-server does not do.
 
+This is for a model whose texts the server tokenizes itself.
+"""
+
+from collections.abc import Awaitable, Callable
 from typing import Any
 
-from engine.backends.common import fields
+from engine.backends.common.bert import PAIR_MARKERS
 from engine.backends.llamacpp.log import PATTERNS
 from engine.calls.client import Client
 from engine.calls.errors import overflow_in
 from engine.calls.request import Request
-from engine.calls.retrieval import PER_DOCUMENT, TRUNCATE
+from engine.calls.retrieval import PER_DOCUMENT, TRUNCATE, items_of
 from utils.errors import StokerError
 from utils.routes import EMBEDDINGS, TOKENIZE
 
 _ATTEMPTS = 4
 _MOST_CHARS_PER_TOKEN = 64
-_PAIR_MARKERS = 3  # [CLS] query [SEP] document [SEP]
+_UNKNOWN_CONTEXT = 1 << 17
+
+Post = Callable[[str, dict[str, Any]], Awaitable[Any]]
 
 
-async def send(client: Client, request: Request, context: int | None) -> Any:
+def limit_of(most: int | None, context: int | None) -> int:
+    """`most` is the request's TRUNCATE."""
+    limit = context or _UNKNOWN_CONTEXT
+    return min(most, limit) if most and most > 0 else limit
+
+
+async def send(client: Client, request: Request, context: int | None, post: Post) -> Any:
     """A reranker's template and the server's batch size are unknown, so an overflow teaches the limit."""
     body = dict(request.fields)
     most, per_document = body.pop(TRUNCATE, None), body.pop(PER_DOCUMENT, None)
-    limit = min(count for count in (most or -1, context or 1 << 17) if count > 0)
+    limit = limit_of(most, context)
     attempts_left = _ATTEMPTS
     while True:
         attempts_left -= 1
@@ -29,7 +41,7 @@ async def send(client: Client, request: Request, context: int | None) -> Any:
         elif (most or per_document) and "documents" in body:
             body |= await _pairs(client, request.fields, limit if most else None, per_document)
         try:
-            return await client.json(request.path, body)
+            return await post(request.path, body)
         except StokerError as error:
             overflow = overflow_in(error.message, PATTERNS.overflows)
             if not (most and attempts_left and overflow and overflow.limit):
@@ -43,7 +55,7 @@ async def _inputs(client: Client, given: Any, limit: int) -> list[Any]:
     before, after = marked[: marked.index(sample)], marked[marked.index(sample) + 1 :]
     room = max(limit - len(before) - len(after), 1)
     inputs = []
-    for item in [given] if isinstance(fields.listed(given)[0], int) else fields.listed(given):
+    for item in items_of(given):
         kept = await _beginning(client, item, room)
         inputs.append([*before, *kept, *after] if kept else item[:limit] if isinstance(item, list) else item)
     return inputs
@@ -55,7 +67,7 @@ async def _pairs(
     query, rooms = body["query"], [per_document] if per_document else []
     if limit:
         query = await _shortened(client, query, limit // 2)
-        rooms.append(limit - len(await _tokens(client, query)) - _PAIR_MARKERS)
+        rooms.append(limit - len(await _tokens(client, query)) - PAIR_MARKERS)
     documents = [await _shortened(client, text, max(min(rooms), 1)) for text in body["documents"]]
     return {"query": query, "documents": documents}
 

@@ -11,18 +11,17 @@ from engine import apis
 from engine.backends.base import Backend
 from engine.backends.common import conformance, stops
 from engine.backends.common.repairs import Choice
-from engine.backends.ollama import replies, requests, server, sizing, store
+from engine.backends.ollama import embedding, replies, requests, server, sizing, store
 from engine.backends.ollama.launch import Origin, load_options, plan
 from engine.backends.ollama.log import PATTERNS, LogFilter
 from engine.calls.client import Client
 from engine.calls.profile import Profile
 from engine.calls.request import Request
-from engine.calls.retrieval import TRUNCATE
-from engine.launch import Launch, Planner
+from engine.launch import LOOPBACK, Launch, Planner
 from engine.models import public_name
 from engine.runtime.diagnosis import NoGpu
 from utils import deltas
-from utils.errors import ConfigError, StokerError, Unsupported
+from utils.errors import ConfigError, StokerError
 from utils.routes import EMBEDDINGS, Task
 from utils.sse import Event, Events
 
@@ -38,19 +37,20 @@ class Ollama(Backend):
     _origin: Origin
     _must_embed = False
     _cards: dict[str, server.Card]
+    _embedders: dict[str, embedding.Embedder]
     _options: dict[str, Any]  # of the load; a request with others would load the model again
     _loaded: dict[str, Any]  # the default model's entry in /api/ps
 
     def plan(self, planner: Planner) -> Launch:
-        launch, self._origin = plan(planner)
+        launch, origin = plan(planner)
         self._must_embed = planner.task is Task.EMBEDDING
-        return launch
-
-    def fetch(self, planner: Planner) -> Launch:
-        launch = self.plan(dataclasses.replace(planner, port=0, fetching=True))
-        origin = self._origin
-        if origin.store and not planner.dry_run and not store.has(origin.store, origin.stored_as):
-            asyncio.run(server.pull_alone(launch, origin, self.settings))
+        is_missing = bool(origin.store and not store.has(origin.store, origin.stored_as))
+        # An embedding model is pulled ahead of its server's start, because a BERT runs from a copy.
+        if is_missing and (planner.fetching or self._must_embed) and not planner.dry_run:
+            any_port = dataclasses.replace(launch, env=launch.env | {"OLLAMA_HOST": f"{LOOPBACK}:0"})
+            asyncio.run(server.pull_alone(any_port, origin, self.settings))
+        self._origin = embedding.prepared(origin, planner)
+        launch.env["OLLAMA_MODELS"] = str(self._origin.store)
         return launch
 
     async def load(self, client: Client, launch: Launch | None) -> bool:
@@ -109,6 +109,7 @@ class Ollama(Backend):
         profile.context = loaded.get("context_length") or profile.context
         profile.digest = loaded.get("digest")
         self._cards = {own: await server.card(client, own)}
+        self._embedders = {}
         profile.slots = profile.slots if self._cards[own].parallel else 1
         if len(profile.models) == 1:
             profile.reads = frozenset({"image_url"} if "vision" in self._cards[own].capabilities else ())
@@ -134,15 +135,12 @@ class Ollama(Backend):
     async def send(self, client: Client, request: Request, profile: Profile) -> Any:
         if request.path != EMBEDDINGS:
             return await super().send(client, request, profile)
-        body = {**request.fields, "options": self._options}
-        most = body.pop(TRUNCATE, 0)
-        if 0 < most < (profile.context or 0):
-            message = (
-                f'Ollama truncates only to its context of {profile.context} tokens: send "truncate": true.'
-            )
-            raise Unsupported(f"`{TRUNCATE}` is not supported. {message}", param=TRUNCATE)
-        body["truncate"] = bool(most)
-        return replies.embeddings(await client.json("/api/embed", _kept(body, profile)), request.fields)
+        model = request.fields["model"]
+        if model not in self._embedders:
+            self._embedders[model] = await embedding.Embedder.of(client, model)
+        context = profile.context if model == next(iter(profile.models.values())) else None
+        body = _kept({**request.fields, "options": self._options}, profile)
+        return replies.embeddings(await self._embedders[model].send(client, body, context), request.fields)
 
     def stream(self, client: Client, request: Request, profile: Profile) -> Events:
         if request.names_stop and stops.wanted(request):

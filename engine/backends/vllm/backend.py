@@ -18,7 +18,7 @@ from engine.calls.request import Request
 from engine.launch import Launch, Planner
 from engine.runtime.diagnosis import NoGpu
 from utils.errors import StokerError
-from utils.routes import CHAT, RESPONSES, TOKENIZE, Task
+from utils.routes import CHAT, RERANK, RESPONSES, TOKENIZE, Task
 from utils.settings.environ import environment
 from utils.sse import Events
 
@@ -76,10 +76,6 @@ class Vllm(Backend):
 
         return options.Options(self.settings.engine_args, variables.as_flags(environment(), {})).has("model")
 
-    def scores_are_logits(self, request: Request) -> bool:
-        request.fields["use_activation"] = False  # else that depends on the model's configuration
-        return True
-
     def why_on_cpu(self, launch: Launch, output: Sequence[str], profile: Profile) -> str | None:
         text = "\n".join([*output, " ".join(launch.command)])
         if "device_config=cpu" in text:
@@ -119,6 +115,8 @@ class Vllm(Backend):
 
     async def send(self, client: Client, request: Request, profile: Profile) -> Any:
         await self._check_parser(client, request)
+        if request.path in RERANK:  # else it depends on the model's configuration whether scores are logits
+            request.fields["use_activation"] = False
         if not _may_call(request):
             return await super().send(client, request, profile)
         # Usage is the sum over the choices, so only their token ids tell how long each is.

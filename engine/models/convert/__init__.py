@@ -93,8 +93,6 @@ def convert(reference: dict[str, Any], folder: str, target: str) -> None:
         except _MALFORMED as error:
             raise _refusal(ref, error) from None
         log.info("Converted in %.1f s", time.monotonic() - started)
-        if recipe.caveat:
-            log.warning("%s", recipe.caveat)
 
 
 def _write(recipe: Recipe, path: Path, kind: str, name: str) -> None:

@@ -1,10 +1,11 @@
-"""Uncased BERT: sentence-transformers embedding models, and cross-encoders for reranking."""
+"""BERT: sentence-transformers embedding models, and cross-encoders for reranking."""
 
 from dataclasses import replace
 
 import gguf
 
 from engine.models.convert.source import Checkpoint, Recipe, Tensor, Untested, require
+from engine.models.wordpiece import WORD_START, WordPiece
 
 
 class _Bert(Recipe):
@@ -21,19 +22,38 @@ class _Bert(Recipe):
             position_embedding_type=(None, "absolute"),
             is_decoder=(None, False),
         )
-        # llama.cpp's WordPiece tokenizer folds case and accents.
-        tokenizer, where = source.tokenizer, "a tokenizer"
-        require(tokenizer["model"], where, type=("WordPiece",), continuing_subword_prefix=("##",))
-        require(tokenizer["pre_tokenizer"], where, type=("BertPreTokenizer",))
+        sentences = source.json("config_sentence_transformers.json", {})
+        require(sentences, "a model", default_prompt_name=(None,), truncate_dim=(None,))
+        tokens, self.types = source.vocabulary()
+        self.pieces = [_spelled(*pair) for pair in zip(tokens, self.types, strict=True)]
+        self._check_tokenizer()
+
+    def _check_tokenizer(self) -> None:
+        """It must be the one that Stoker will build from the vocabulary alone."""
+        tokenizer = self.source.tokenizer
+        where = "a tokenizer"
         require(
-            tokenizer["normalizer"],
+            tokenizer["model"],
             where,
-            type=("BertNormalizer",),
-            lowercase=(True,),
-            strip_accents=(None, True),
-            handle_chinese_chars=(True,),
+            type=("WordPiece",),
+            continuing_subword_prefix=("##",),
+            max_input_chars_per_word=(100,),
         )
-        self.tokens, self.types = source.vocabulary()
+        require(tokenizer["pre_tokenizer"], where, type=("BertPreTokenizer",))
+        require(tokenizer["post_processor"], where, type=("TemplateProcessing", "BertProcessing"))
+        normalizer = tokenizer["normalizer"]
+        require(normalizer, where, type=("BertNormalizer",), clean_text=(True,), handle_chinese_chars=(True,))
+
+        words = WordPiece(self.pieces)
+        # Without `strip_accents`, accents are stripped if the text is lowered.
+        accents = (None, words.strips_accents) if words.strips_accents == words.lowercases else (False,)
+        where = "this vocabulary"
+        require(normalizer, where, lowercase=(words.lowercases,), strip_accents=accents)
+        config = self.source.json("tokenizer_config.json", {})  # Transformers lets it override the above
+        require(config, where, do_lower_case=(None, words.lowercases), strip_accents=(None, *accents))
+        require(config, where, tokenize_chinese_chars=(None, True))
+        sentences = self.source.json("sentence_bert_config.json", {})
+        require(sentences, where, do_lower_case=(None, False, words.lowercases))
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
         self.describe_shape(writer)
@@ -44,7 +64,7 @@ class _Bert(Recipe):
         writer.add_token_type_count(self.config["type_vocab_size"])
         writer.add_tokenizer_model("bert")
         writer.add_tokenizer_pre("bert-bge")
-        writer.add_token_list([_spelled(*pair) for pair in zip(self.tokens, self.types, strict=True)])
+        writer.add_token_list(self.pieces)
         writer.add_token_types(self.types)
         self.source.special_tokens(merges=False).add_to_gguf(writer, quiet=True)
 
@@ -75,10 +95,6 @@ class BertEmbedder(_Bert):
 
 class BertReranker(_Bert):
     pooling = gguf.PoolingType.RANK
-    caveat = (
-        "llama.cpp does not tell a BERT which tokens are the query and which the document, so this "
-        "reranker's scores will differ from those in Transformers. ENGINE=vllm takes the model as it is."
-    )
 
     def __init__(self, source: Checkpoint) -> None:
         super().__init__(source)
@@ -100,4 +116,4 @@ def _spelled(token: str, kind: gguf.TokenType) -> str:
     """WordPiece marks the pieces that continue a word; llama.cpp marks those that start one."""
     if kind == gguf.TokenType.CONTROL:
         return token
-    return token[2:] if token.startswith("##") else f"\u2581{token}"
+    return token[2:] if token.startswith("##") else WORD_START + token

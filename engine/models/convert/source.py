@@ -119,7 +119,6 @@ class Recipe(ABC):
 
     architecture: ClassVar[str]
     default_type: ClassVar[str]
-    caveat: ClassVar[str] = ""
 
     def __init__(self, source: Checkpoint) -> None:
         self.source, self.config = source, source.config

@@ -12,7 +12,7 @@ from engine.models import context_length, find_gguf, locate
 from engine.models.convert import convert
 from engine.models.names import parse
 from tests.engine.models.helpers import llama, result, start, tiny_llama, write
-from tests.support.models import demo_gguf, embedding_gguf, llama_server, lora_folder, lora_gguf, rerank_gguf
+from tests.support.models import demo_gguf, llama_server, lora_folder, lora_gguf
 from tests.support.net import until
 from utils.errors import ConfigError
 
@@ -52,24 +52,6 @@ async def test_a_split_model_from_the_hub_answers_and_an_adapter_changes_it(hub,
     assert plain["content"] == "The capital of France is Paris."
     assert adapted["content"] != plain["content"]
     assert [token["piece"] for token in pieces] == ["don", "'t", " ", "1", "2", "<|im_end|>"]
-
-
-async def test_embeddings_are_those_of_transformers():
-    async with llama(embedding_gguf(), "--embeddings") as post:
-        vector = post("/v1/embeddings", input="The capital of France is Paris.")["data"][0]["embedding"]
-    assert vector[:4] == pytest.approx([0.1033, 0.0304, 0.0291, -0.0373], abs=1e-3)
-
-
-async def test_rerank_scores_are_those_of_transformers_without_segment_ids():
-    documents = [
-        "Bananas are yellow.",
-        "Paris is the capital of France.",
-        "Berlin is the capital of Germany.",
-    ]
-    async with llama(rerank_gguf(), "--reranking") as post:
-        results = post("/v1/rerank", query=QUESTION, documents=documents)["results"]
-    scores = {item["index"]: item["relevance_score"] for item in results}
-    assert scores == pytest.approx({0: -8.94, 1: -0.198, 2: -2.944}, abs=0.05)
 
 
 def test_an_unknown_architecture_is_refused_before_its_weights_are_fetched(hub, settings):

@@ -4,6 +4,7 @@ import anthropic
 import openai
 import pytest
 
+from engine.models import doubled
 from tests.support import models
 from tests.support.serving import program, served
 from tests.support.worker import alive, llama_cpp
@@ -67,7 +68,8 @@ async def test_embeddings_and_rerank():
         async with served(url) as server, openai_client(server) as client:
             reply = await client.embeddings.create(model="any", input=["a cat", "a dog"])
     assert [len(entry.embedding) for entry in reply.data] == [384, 384]
-    with llama_cpp("-m", models.rerank_gguf(), "--reranking", slots=1, context=256) as url:
+    reranker = doubled.copy_of(models.rerank_gguf(), models.CACHE)
+    with llama_cpp("-m", reranker, "--reranking", slots=1, context=256) as url:
         async with served(url) as server:
             body = {
                 "query": ASK[0]["content"],

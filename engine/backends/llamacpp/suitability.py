@@ -1,0 +1,69 @@
+"""Refuses a GGUF that would answer its task with numbers that mean nothing, judging by its header."""
+
+from engine.backends.common.bert import has_wordpiece
+from engine.backends.llamacpp.options import Options
+from engine.models.doubled import MARK
+from engine.models.survey import Survey
+from utils.errors import ConfigError
+from utils.routes import Task
+
+
+def check(name: str, survey: Survey, options: Options, task: Task | None) -> None:
+    """`task` is that of a side model. A reranker whose header does not say what it is gets --reranking."""
+    if not survey.keys:
+        return
+    if _has_classifier(survey) and (task is Task.RERANK or not options.embeds(survey)):
+        options.flags.words += options.default("RERANKING")
+    found = options.task(survey)
+    if task and found is not task and not (found is not Task.RERANK and _is_made_to_embed(task, options)):
+        fault: str | None = f"it is no {task.label} model. {_advice(task, found)}"
+    elif found is Task.RERANK:
+        fault = rerank_fault(survey) or _pooling_fault(options)
+    else:
+        fault = None
+    if fault:
+        raise ConfigError(f"Cannot use {name!r} (MODEL_NAME): {fault}".strip())
+
+
+def rerank_fault(survey: Survey) -> str | None:
+    """Why this model would score wrongly, if it would."""
+    if not survey.tensors or MARK in survey.keys:
+        return None
+    if not _has_classifier(survey):
+        return "it is no rerank model: it has no classifier, so its scores would mean nothing."
+    if survey.source_bytes:  # the converter has judged it
+        return None
+    is_bert = survey.keys.get("general.architecture") == "bert"
+    if is_bert and not {"cls.weight", "cls.output.weight"} <= survey.tensors.keys():
+        return (
+            "this GGUF lacks the reranker's pooler or classifier, so its scores would be wrong. "
+            "Name the model's original repository, which Stoker converts, or set ENGINE=vllm."
+        )
+    labels = survey.keys.get("bert.classifier.output_labels", [])
+    if not isinstance(labels, list) or len(labels) > 1:
+        return "it is no rerank model: its classifier has several labels."
+    if has_wordpiece(survey.keys) and not (is_bert and "token_types.weight" in survey.tensors):
+        return "llama.cpp would not give this kind of BERT's own scores. Set ENGINE=vllm."
+    return None
+
+
+def _has_classifier(survey: Survey) -> bool:
+    if survey.source_bytes:  # the tensors of a conversion that is still to come are not named
+        return Options((), {}).task(survey) is Task.RERANK
+    return any(tensor.startswith("cls.") for tensor in survey.tensors)
+
+
+def _is_made_to_embed(task: Task, options: Options) -> bool:
+    return task is Task.EMBEDDING and options.has("POOLING")
+
+
+def _pooling_fault(options: Options) -> str | None:
+    if options.value("POOLING") in (None, "rank"):
+        return None
+    return "it is a reranker, and --pooling in ENGINE_ARGS would turn its classifier off."
+
+
+def _advice(task: Task, found: Task | None) -> str:
+    if found in (Task.EMBEDDING, Task.RERANK):
+        return f"Name it in {found.value}."
+    return "To embed with it anyway, give --pooling in ENGINE_ARGS." if task is Task.EMBEDDING else ""

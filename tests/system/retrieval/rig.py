@@ -1,0 +1,67 @@
+"""Comparing with the values that the real libraries gave, and making the GGUF files that others publish."""
+
+import base64
+import json
+import math
+
+import gguf
+import numpy as np
+import pytest
+
+from tests.support.models import finish_gguf
+from tests.system.retrieval import reference
+
+VALUES = json.loads(reference.FILE.read_text())
+
+
+def cosine(one, other):
+    return np.dot(one, other) / np.linalg.norm(one) / np.linalg.norm(other)
+
+
+async def vectors(server, given, **more):
+    reply = await server.call("/v1/embeddings", {"input": given, **more})
+    assert reply.status == 200, reply.said
+    return [entry["embedding"] for entry in reply.said["data"]]
+
+
+async def disagreements(server, texts, **more):
+    """The cosine of each text whose vector is not the reference's of that name."""
+    cosines = {}
+    for name, vector in zip(texts, await vectors(server, list(texts.values()), **more), strict=True):
+        expected = np.frombuffer(base64.b64decode(VALUES["vectors"][name]), np.int8)
+        cosines[name] = cosine(vector, expected.astype(float))
+    return {name: value for name, value in cosines.items() if not value >= 0.999}
+
+
+async def check_ranking(server, name, route="/v1/rerank", **more):
+    """Compared as logits, since the sigmoid would hide an error near 0 or 1."""
+    query, documents = (reference.RANKINGS | reference.CUT_RANKINGS)[name]
+    reply = await server.call(route, {"query": query, "documents": documents, **more})
+    assert reply.status == 200, reply.said
+    scores = {result["index"]: result["relevance_score"] for result in reply.said["results"]}
+    logits = {index: math.log(score / (1 - score)) for index, score in scores.items()}
+    assert logits == pytest.approx(dict(enumerate(VALUES["logits"][name])), abs=0.02)
+    assert list(scores.values()) == sorted(scores.values(), reverse=True)
+
+
+async def refusal(server, route, body):
+    reply = await server.call(route, body)
+    assert reply.status == 400, reply.said
+    return reply.said["error"]["message"]
+
+
+def edited(source, target, keys=None, without=()):
+    """Copy a GGUF with other `keys`, and `without` some keys or tensors."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(target, "bert")
+    keys = keys or {}
+    for name, field in reader.fields.items():
+        if not name.startswith(("GGUF.", "general.architecture", *without, *keys)):
+            writer.add_key_value(name, field.contents(), field.types[0], field.types[-1])
+    for name, value in keys.items():
+        writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+    for tensor in reader.tensors:
+        if tensor.name not in without:
+            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    finish_gguf(writer)
+    return target
