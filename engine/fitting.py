@@ -44,11 +44,18 @@ class Fit(NamedTuple):
     need: Need | None = None  # over all GPUs; None if the model's header is not known
     gpus: tuple[Gpu, ...] = ()
     checkpoint_bytes: int = 0
+    share: float | None = None  # of each GPU's memory, for an engine that fills the share that it is given
+    short_context: bool = False  # the engine chooses the context, and has little memory left for it
 
     def __str__(self) -> str:
         context = f"{self.context:,} tokens" if self.context else "the longest context that fits"
         slots = "1 slot" if self.slots == 1 else f"{self.slots} slots"
-        return f"{slots} of {context}{', with a q8_0 cache' if self.small_cache else ''}"
+        text = f"{slots} of {context}"
+        if self.small_cache:
+            text += ", with a q8_0 cache"
+        if self.share:
+            text += f", using {self.share:g} of the GPU's memory"
+        return text
 
 
 class DoesNotFit(OutOfMemory):
@@ -128,7 +135,8 @@ def refusal(survey: Survey, smallest: Fit, fits: Fits, named: Sequence[str]) -> 
     for count, size in (*((1, size) for size in _CARDS), *_SEVERAL):
         first, *rest = cards([size] * count)
         if fits(survey, [first._replace(free=max(first.free - claimed, 0), claimed=claimed), *rest]):
-            message += f" The smallest card that would do is {f'{count} x ' * (count > 1)}{size} GB."
+            card = f"{count} x {size}" if count > 1 else size
+            message += f" The smallest card that would do is {card} GB."
             break
     smaller = {ending: count for ending, count in survey.others.items() if count < survey.weights_bytes}
     if smaller:

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -114,6 +114,7 @@ class Planner:
     learnt: dict[Any, Any] = field(default_factory=dict)  # see `once`
     task: Task | None = None  # set for an embedding or reranking model that stands beside the main one
     claim: Claim = field(default_factory=Claim)
+    variables: Mapping[str, str] | None = None  # of the machine that the plan is for, if it is another
 
     def once(self, key: object, find_out: Callable[[], T]) -> T:
         """For what is slow to find out, and holds when the same start is planned again."""
@@ -127,9 +128,23 @@ class Planner:
             return []
         if stated := self.settings.gpu_memory_gb:
             listed = cards(stated)
-        elif listed is None:
-            listed = self.claim.measured("driver", self.machine.memory)
+        elif listed is None or (listed and self.machine.gpu_shares_main_memory):
+            listed = self._measured_gpus()
         return self.claim.left_of(listed)
+
+    def driver_gpus(self) -> list[Gpu]:
+        """For an engine that cannot list its GPUs: one whose memory nobody tells is refused."""
+        gpus = self.gpus()
+        if self.fetching:
+            return gpus
+        if self.machine.devices and not gpus:
+            raise self.machine.unknown_memory()
+        for position, real in enumerate(self._measured_gpus()[: len(gpus)]):
+            gpus[position] = gpus[position]._replace(capacity=real.capacity or real.total)
+        return gpus
+
+    def _measured_gpus(self) -> list[Gpu]:
+        return self.claim.measured("driver", self.machine.memory)
 
     def keep(self, fit: Fit) -> None:
         """Set a side model's memory aside. The main model's plan waits for this, so call it early."""
@@ -208,10 +223,14 @@ class Planner:
 
 def adapter_sources(settings: Settings) -> dict[str, str]:
     """LORA_ADAPTERS as name -> source, in order. An entry with no name is named after its source."""
-    pairs = [entry.rpartition("=") for entry in settings.lora_adapters]
-    sources = {name.strip() or public_name(source.strip()): source.strip() for name, _, source in pairs}
-    if len(sources) < len(pairs) or not all(sources.values()):
-        raise ConfigError(
-            "LORA_ADAPTERS is not accepted: it must list `name=source` pairs with distinct names."
-        )
+    sources: dict[str, str] = {}
+    for position, entry in enumerate(settings.lora_adapters, 1):
+        name, _, source = (part.strip() for part in entry.rpartition("="))
+        refusal = f"LORA_ADAPTERS is not accepted: item {position}"
+        if not source:
+            raise ConfigError(f"{refusal}, {entry!r}, has no source. Write it as `name=source`.")
+        name = name or public_name(source)
+        if name in sources:
+            raise ConfigError(f"{refusal} is a second adapter named {name!r}. Give them distinct names.")
+        sources[name] = source
     return sources

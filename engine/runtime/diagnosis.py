@@ -21,6 +21,8 @@ class Cause(enum.Enum):
         "an unknown flag, or a value that a flag does not take. Check ENGINE_ARGS, and any variable "
         "named like that flag"
     )
+    # A full /dev/shm is also reported in a full disk's words.
+    SHARED_MEMORY = "/dev/shm is too small. Give the container more (--shm-size), or use one GPU"
     DISK = "the disk is full. Enlarge the container disk or the volume, or move STOKER_CACHE"
     PORT = "its port is in use by another program. Start again, or set ENGINE_URL to use that program"
     MEMORY = (
@@ -35,6 +37,8 @@ class Cause(enum.Enum):
         "Build the image with a newer BASE_IMAGE, or put a newer engine on PATH or in ENGINE_COMMAND; "
         "else change MODEL_NAME or ENGINE"
     )
+    DROPPED = "this version of the engine has dropped the model's architecture. Use an older BASE_IMAGE"
+    CARD = "this kind of GPU lacks the model's number format. Use a newer GPU, or other weights in MODEL_NAME"
     REMOTE_CODE = "the model needs its own code. If you trust it, set TRUST_REMOTE_CODE=true"
     CONTEXT = "the context is longer than the model allows. Lower MAX_MODEL_LEN"
     TEMPLATE = "the chat template does not parse. Check the template in ENGINE_ARGS"
@@ -47,7 +51,7 @@ class Cause(enum.Enum):
 
 _KINDS: dict[Cause, type[StartupError]] = {
     **dict.fromkeys((Cause.DRIVER, Cause.BUSY, Cause.PORT), FaultyHost),
-    **dict.fromkeys((Cause.DISK, Cause.FILE_SYSTEM), HostError),
+    **dict.fromkeys((Cause.SHARED_MEMORY, Cause.DISK, Cause.FILE_SYSTEM), HostError),
     Cause.MEMORY: OutOfMemory,
     Cause.PROJECTOR: BadProjector,
 }

@@ -2,17 +2,30 @@
 
 import contextlib
 import os
-import shutil
-import subprocess
+import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from engine.runtime import cgroups
+from engine.runtime import cgroups, nvidia
+from utils.errors import ConfigError, FaultyHost, StartupError
 
 CPUS = Path("/sys/devices/system/cpu")
 _OWN_USE = 2 << 30  # a driver, and the context of whoever asks, take less than this
+_GPUS_SHARE_OF_MAIN_MEMORY = 0.75  # where they have none of their own; the rest is for everything else
+
+
+class UnknownGpuMemory(StartupError):
+    """There is a GPU, and nothing says how much memory it has."""
+
+
+class _NotReported(UnknownGpuMemory, ConfigError):
+    pass
+
+
+class _DriverFailed(UnknownGpuMemory, FaultyHost):
+    pass
 
 
 class Gpu(NamedTuple):
@@ -20,6 +33,7 @@ class Gpu(NamedTuple):
     total: int
     name: str = "0"
     claimed: int = 0  # by this worker's other engines, and no longer part of `free`
+    capacity: int = 0  # of the real device, where `total` is only what the worker may use of it
 
     @property
     def is_shared(self) -> bool:
@@ -29,25 +43,37 @@ class Gpu(NamedTuple):
 
 @dataclass(frozen=True)
 class Machine:
-    gpus: tuple[str, ...] = ()  # NVIDIA GPUs that are present, by name
-    usable_gpus: int = 0  # how many of them CUDA_VISIBLE_DEVICES leaves
+    gpus: tuple[str, ...] = ()  # NVIDIA GPUs and MIG slices that are present, by name
+    usable_gpus: int = 0  # how many of them CUDA will use
+    # The repr is part of the key under which a start that had to shrink is remembered.
+    devices: tuple[nvidia.Device, ...] = field(default=(), repr=False)  # the usable ones, if they are real
+    driver_failure: str = field(default="", repr=False)
 
     @classmethod
     def detect(cls) -> "Machine":
-        lines = [line for line in _nvidia_smi("-L") if line.startswith("GPU ")]
-        gpus = tuple(line.partition(": ")[2].partition(" (UUID")[0] for line in lines)
-        gpus = gpus or tuple("NVIDIA GPU" for _ in Path("/dev").glob("nvidia[0-9]*"))
-        visible = _visible()
-        return cls(gpus, len(gpus) if visible is None else min(len(gpus), len(visible)))
+        present, failure = nvidia.present()
+        usable = nvidia.usable(present)
+        return cls(tuple(device.name for device in present), len(usable), tuple(usable), failure)
+
+    @property
+    def gpu_shares_main_memory(self) -> bool:
+        return any(device.shares_main_memory for device in self.devices)
 
     def memory(self) -> list[Gpu]:
-        """Of each usable GPU, as the driver tells it; none if it does not, as for a MIG slice."""
-        query = ("--query-gpu=index,uuid,memory.free,memory.total", "--format=csv,noheader,nounits")
-        rows = [line.split(", ") for line in _nvidia_smi(*query)] if self.usable_gpus else []
-        rows = [row for row in rows if len(row) == 4 and row[2].isdecimal() and row[3].isdecimal()]
-        if (visible := _visible()) is not None:
-            rows = [row for name in visible for row in rows if name == row[0] or row[1].startswith(name)]
-        return [Gpu(int(free) << 20, int(total) << 20, index) for index, _, free, total in rows]
+        """Of each usable GPU; none if the driver does not tell it."""
+        if self.gpu_shares_main_memory:
+            share = int(min(ram_bytes(), _available_ram_bytes()) * _GPUS_SHARE_OF_MAIN_MEMORY)
+            return [Gpu(share, share, capacity=_installed_ram_bytes())]
+        readings = zip(self.devices, nvidia.memory(self.devices), strict=False)
+        return [Gpu(memory.free, memory.total, device.index) for device, memory in readings]
+
+    def unknown_memory(self) -> UnknownGpuMemory:
+        """The refusal for an engine that cannot be sized, because `memory` gave nothing."""
+        advice = "Set GPU_MEMORY_GB to the memory that the worker may use, such as 24."
+        if self.driver_failure:
+            return _DriverFailed(f"The GPU's memory is not known: {self.driver_failure}. {advice}")
+        names = ", ".join(device.name for device in self.devices)
+        return _NotReported(f"nvidia-smi does not report the memory of this GPU ({names}). {advice}")
 
 
 def ram_bytes() -> int:
@@ -57,6 +83,13 @@ def ram_bytes() -> int:
 
 def _installed_ram_bytes() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def _available_ram_bytes() -> int:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"MemAvailable: +(\d+) kB", Path("/proc/meminfo").read_text()):
+            return int(found[1]) << 10
+    return _installed_ram_bytes()
 
 
 def thread_limit() -> int | None:
@@ -86,19 +119,3 @@ def has_avx2() -> bool:
     with contextlib.suppress(OSError):
         return "avx2" in Path("/proc/cpuinfo").read_text().split()
     return False
-
-
-def _visible() -> list[str] | None:
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return None
-    return [entry.strip() for entry in visible.split(",") if entry.strip() not in ("", "-1")]
-
-
-def _nvidia_smi(*arguments: str) -> list[str]:
-    if not (program := shutil.which("nvidia-smi")):
-        return []
-    try:
-        run = subprocess.run([program, *arguments], capture_output=True, text=True, timeout=20, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return run.stdout.splitlines()

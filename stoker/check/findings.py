@@ -17,7 +17,7 @@ from engine.fitting import DoesNotFit, Fit
 from engine.launch import Launch, Planner
 from engine.roles import roles
 from engine.runtime.budget import Claim
-from engine.runtime.machine import Machine
+from engine.runtime.machine import Machine, UnknownGpuMemory
 from stoker import lifecycle
 from stoker.all_settings import GROUPS
 from stoker.platforms.http.settings import EndpointSettings
@@ -39,12 +39,13 @@ class Plan(NamedTuple):
     fit: Fit | None = None  # if it is refused, the smallest that was tried
     refusal: str = ""
     beside: "Mapping[str, Plan]" = MappingProxyType({})  # the worker's other models, by their settings
+    is_unsized: bool = False  # it is refused because the GPU's memory is not known
 
     @property
     def fits(self) -> bool | None:
         """None if there is no GPU, or the model cannot be sized."""
         if self.refusal:
-            return False
+            return None if self.is_unsized else False
         return True if self.fit and self.fit.need and self.fit.gpus else None
 
     @property
@@ -66,7 +67,7 @@ class Findings:
     @property
     def fits(self) -> bool | None:
         """With no GPU here and none stated, whether any of the cards would do."""
-        if self.plan.fits is not None or not self.cards:
+        if self.plan.fits is not None or self.plan.is_unsized or not self.cards:
             return self.plan.fits
         return any(plan.fits for plan in self.cards.values())
 
@@ -95,16 +96,22 @@ def examine(gpu_gb: Sequence[float] = (), handler_file: Path | None = None) -> F
         found.problems.append(error.message)
     backends.configured(found.settings)  # refuses an engine that does not exist
     if not all(role.settings.engine_url for role in roles(found.settings)):
-        _plan_starts(found, gpu_gb or found.settings.gpu_memory_gb)
+        _plan_starts(found, gpu_gb)
     return found
 
 
 def _plan_starts(found: Findings, gpu_gb: Sequence[float]) -> None:
     on_platform = "RUNPOD_WEBHOOK_GET_JOB" in found.env or EndpointSettings.load(found.env).load_balanced
     found.machine = Machine.detect()
+    if not found.machine.usable_gpus:  # GPU_MEMORY_GB then describes another machine
+        gpu_gb = gpu_gb or found.settings.gpu_memory_gb
     planner = Planner(found.settings, found.machine, port=0, on_platform=on_platform, dry_run=True)
     with _collected_log() as notes:
-        found.plan = _plan(_on_cards(planner, gpu_gb) if gpu_gb else planner)
+        try:
+            found.plan = _plan(_on_cards(planner, gpu_gb) if gpu_gb else planner)
+        except UnknownGpuMemory as error:
+            found.plan = Plan(refusal=error.message, is_unsized=True)
+            found.problems.append(error.message)
     for size in CARDS:
         with _collected_log() as notes_on_largest:
             found.cards[size] = _plan(_on_cards(planner, [size]))
@@ -139,6 +146,8 @@ def _plan(planner: Planner) -> Plan:
         try:
             with role.planning(backend):
                 launch = backend.plan(own)
+        except UnknownGpuMemory:
+            raise
         except (DoesNotFit, FaultyHost) as error:
             smallest = error.fit if isinstance(error, DoesNotFit) else None
             return Plan(None, smallest, role.reworded(error).message, plans)

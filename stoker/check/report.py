@@ -8,6 +8,7 @@ from typing import Any
 
 from engine import fitting
 from engine.launch import Launch
+from engine.runtime.machine import thread_limit
 from stoker.check.findings import Findings, Plan
 from utils import logs
 from utils.settings.environ import SettingsGroup
@@ -63,6 +64,8 @@ def answer(found: Findings) -> str:
     plan, fit = found.plan, found.plan.fit
     if plan == Plan():
         return "There is nothing to fit: ENGINE_URL names a running server."
+    if plan.is_unsized:
+        return "Whether it fits cannot be told, so a start would be refused: see the problems."
     if plan.refusal:
         return f"It does not fit. {plan.refusal}"
     if fit and fit.need and fit.gpus:
@@ -77,9 +80,10 @@ def answer(found: Findings) -> str:
     size, card = next((item for item in found.cards.items() if item[1].fits), [*found.cards.items()][-1])
     if not card.fits:
         return f"It fits none of the common cards. {card.refusal}"
-    return (
-        f"It fits a card of {size} GB, with {card.fit}. Here it would run on the CPU: name a card with --gpu."
-    )
+    here = "Here it would run on the CPU: name a card with --gpu."
+    if found.machine.usable_gpus:
+        here = "The engine here does not list this machine's GPU: name its size with --gpu or GPU_MEMORY_GB."
+    return f"It fits a card of {size} GB, with {card.fit}. {here}"
 
 
 def _figures(plan: Plan) -> dict[str, Any]:
@@ -89,6 +93,7 @@ def _figures(plan: Plan) -> dict[str, Any]:
         "fits": plan.fits,
         "slots": fit.slots if fit else launch and launch.slots,
         "context": fit and fit.context,
+        "gpu_share": fit and fit.share,
         "memory_mib": {name: -(-count // _MIB) for name, count in parts} or None,
     }
 
@@ -143,12 +148,15 @@ def _start(found: Findings) -> Rows:
         ]
     if found.plan.launch is None:
         return []
-    gpus = f"{', '.join(machine.gpus)} ({machine.usable_gpus} usable)"
-    return [
-        ("GPUs here", gpus if machine.gpus else "no NVIDIA GPU found"),
-        ("Cache", str(settings.cache_dir)),
-        *_engine(found.plan),
-    ]
+    gpus = "no NVIDIA GPU found"
+    if machine.gpus:
+        gpus = f"{', '.join(machine.gpus)} ({machine.usable_gpus} usable)"
+    if machine.driver_failure:
+        gpus += f"; {machine.driver_failure}"
+    rows = [("GPUs here", gpus)]
+    if threads := thread_limit():
+        rows.append(("Cores here", f"{threads}, under a quota or an affinity mask"))
+    return [*rows, ("Cache", str(settings.cache_dir)), *_engine(found.plan)]
 
 
 def _engine(plan: Plan) -> Rows:

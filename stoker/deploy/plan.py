@@ -71,6 +71,8 @@ def make(name: str, env: Mapping[str, str], options: Options, api: Api, existing
         warnings.append(f"Whether the model fits is not known. {sizer.unread}")
     if any(start.fit and start.fit.small_cache for start in starts):
         warnings.append("The model only just fits, with a q8_0 cache. --gpu can name a larger card.")
+    if any(start.fit and start.fit.short_context for start in starts):
+        warnings.append("The model only just fits, with a short context. --gpu can name a larger card.")
 
     weights_bytes = sizer.disk_bytes + (_UNSIZED_BYTES if sizer.unread else 0)
     disk_gb = options.disk_gb or math.ceil((weights_bytes / 1e9 + _SPARE_DISK_GB) / _USABLE_DISK_SHARE)

@@ -27,11 +27,13 @@ class Sizer:
         # A new worker's disk is empty, so the Hub is asked even for weights that this machine has.
         self.settings = Settings.load({**sent, "HF_TOKEN": "", "STOKER_CACHE": os.devnull})
         prefixes = backends.configured(self.settings).variable_prefixes
-        on_worker = {*sent, *shell.variables(sent.get("ENGINE_ARGS", ""))}
+        on_worker = {**sent, **shell.variables(sent.get("ENGINE_ARGS", ""))}
         for name in [name for name in os.environ if name.startswith(prefixes) and name not in on_worker]:
             del os.environ[name]
         os.environ.update(HF_HUB_CACHE=os.devnull, HF_HUB_DISABLE_IMPLICIT_TOKEN="1")
-        self._planner = Planner(self.settings, Machine(), port=0, on_platform=True, dry_run=True)
+        self._planner = Planner(
+            self.settings, Machine(), port=0, on_platform=True, dry_run=True, variables=on_worker
+        )
         self._plans: dict[tuple[int, int], Plan] = {}
 
         # Asking first with no token shows which models a worker cannot fetch without one.

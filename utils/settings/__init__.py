@@ -36,7 +36,7 @@ def _engine_name(value: str) -> str:
     return "llama.cpp" if re.fullmatch(r"llama[-_. ]?cpp", name) else name
 
 
-def _tokens(value: Any) -> Any:
+def token_count(value: Any) -> Any:
     """vLLM's spellings of a context: 8k is 8,000, 8K is 8,192, and auto, 0 or -1 leave it to the engine."""
     if not isinstance(value, str):
         return value
@@ -85,7 +85,7 @@ class Settings(SettingsGroup):
         (), "LoRA adapters as `name=source`, comma-separated. A source has the forms of `MODEL_NAME`."
     )
     trust_remote_code: Flag = setting(False, "Let vLLM or TGI run Python code from the model's repository.")
-    max_model_len: Annotated[PositiveInt | None, BeforeValidator(_tokens)] = setting(
+    max_model_len: Annotated[PositiveInt | None, BeforeValidator(token_count)] = setting(
         None,
         "Context per request in tokens, on every engine. `8k` is 8,000 and `8K` 8,192; `auto` is unset.",
         "[what fits](memory.md) the GPU; on a CPU, the model's, up to 8192 on llama.cpp and Ollama",

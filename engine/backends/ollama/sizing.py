@@ -22,7 +22,7 @@ _ALL_LAYERS = 999
 def fit(name: str, options: dict[str, Any], planner: Planner, weights: Weights | None = None) -> fitting.Fit:
     """`options` are those of the load. `weights` are read if nothing was learnt before their download."""
     settings, env = planner.settings, {} if planner.task else dict(os.environ)
-    gpus = [] if options.get("num_gpu") == 0 else planner.gpus()[: 1 if planner.task else None]
+    gpus = [] if options.get("num_gpu") == 0 else planner.driver_gpus()[: 1 if planner.task else None]
     survey = planner.once(("ollama", name), lambda: _survey(name, planner)) if gpus else Survey()
     if weights and not survey.keys and gpus:
         survey = surveys.of_disk(weights.path, weights.projector)
@@ -32,7 +32,7 @@ def fit(name: str, options: dict[str, Any], planner: Planner, weights: Weights |
         survey = dataclasses.replace(survey, projector_bytes=0)
     slots = settings.max_concurrency or whole_number(env.get("OLLAMA_NUM_PARALLEL"))
     context = options.get("num_ctx") or whole_number(env.get("OLLAMA_CONTEXT_LENGTH"))
-    named = ("MAX_CONCURRENCY",) * bool(slots) + ("MAX_MODEL_LEN",) * bool(context)
+    named = tuple(name for name, given in (("MAX_CONCURRENCY", slots), ("MAX_MODEL_LEN", context)) if given)
     if (
         planner.task
         or survey.number("pooling_type")
@@ -42,7 +42,8 @@ def fit(name: str, options: dict[str, Any], planner: Planner, weights: Weights |
     longest = survey.number("context_length")
     context = min(context, longest) if context and longest else context  # as Ollama lowers it
     flash = env.get("OLLAMA_FLASH_ATTENTION", "1").lower() not in ("0", "false")
-    kind, layers = env.get("OLLAMA_KV_CACHE_TYPE"), options.get("num_gpu")
+    kind = env.get("OLLAMA_KV_CACHE_TYPE", "").lower()
+    layers = options.get("num_gpu")
     wishes = fitting.Wishes(
         slots, context, None, longest, bool(kind) or not flash, layers == -1, named, bool(planner.task)
     )

@@ -12,11 +12,12 @@ from typing import Any
 
 from engine.backends.vllm import flags, head_start, sizing, variables
 from engine.backends.vllm.options import Options
-from engine.fitting import FIRST_CONTEXT
+from engine.fitting import FIRST_CONTEXT, Fit
 from engine.launch import LOOPBACK, Launch, Planner
 from engine.models.store import read_json
 from engine.models.survey import Survey
-from engine.runtime.machine import Gpu
+from engine.runtime import cgroups
+from engine.runtime.machine import Gpu, thread_limit
 from utils.errors import ConfigError, HostError
 from utils.settings import environ
 
@@ -32,7 +33,7 @@ _GUARD_FOLDER = str(Path(__file__).with_name("guard"))  # of the module that `Vl
 
 
 def plan(planner: Planner, default_slots: int) -> Launch:
-    env = environ.environment()
+    env = dict(planner.variables or environ.environment())
     program = planner.program("vllm")
     if planner.task:  # the variables and the default config file describe the main model
         env.pop("MAX_MODEL_LEN", None)
@@ -52,8 +53,11 @@ def plan(planner: Planner, default_slots: int) -> Launch:
         options.number("max-num-seqs") or settings.max_concurrency or default_slots >> 2 * planner.shrinks
     )
     slots = min(settings.max_concurrency or sequences, sequences)
-    gpus = planner.gpus()[:1] if planner.task else _used(planner.gpus(), options, survey.keys)
-    fit = sizing.fit(survey, options, gpus, slots, settings.max_model_len, beside=bool(planner.task))
+    gpus = planner.driver_gpus()
+    gpus = gpus[:1] if planner.task else _used(gpus, options, survey.keys)
+    fit = Fit(slots, options.context(settings.max_model_len))
+    if gpus:
+        fit = sizing.fit(survey, options, fit._replace(gpus=tuple(gpus)), program, planner)
     planner.keep(fit)
     is_downloading = not (on_disk or planner.dry_run or planner.fetching or planner.task)
     with head_start.during_download(program, _environment(planner, env), is_downloading) as early:
@@ -65,8 +69,7 @@ def plan(planner: Planner, default_slots: int) -> Launch:
         own = options.insist("served-model-name", settings.served_model_name)
     if settings.model_revision:
         own += [] if weights else ["--revision", settings.model_revision]
-    if share := sizing.shared_utilisation(fit, beside=bool(planner.task)):
-        own += options.default("gpu-memory-utilization", f"{share:.3f}")
+    own += sizing.share_flag(fit, options)
     own += options.default("runner", "pooling") if planner.task else []
     own += _context(options, survey, program, env, planner, has_gpu=bool(gpus))
     if settings.trust_remote_code:
@@ -116,14 +119,14 @@ def _table(program: list[str], planner: Planner) -> flags.Table:
     try:
         table = flags.installed(program, planner.settings.cache_dir, derive=not planner.dry_run)
     except HostError as error:
-        log.warning("Variables such as DTYPE are left out, as vLLM's flags are not known: %s", error.message)
-        return {}
+        log.warning("Variables for vLLM's rarer flags are left out, as they are not known: %s", error.message)
+        return variables.COMMON_FLAGS
     if table is None:
         log.warning(
-            "Variables such as DTYPE are left out here: the first start learns vLLM's flags, "
+            "Variables for vLLM's rarer flags are left out here: the first start learns them, "
             "as does `python -m engine.backends.vllm_flags`."
         )
-    return table or {}
+    return table or variables.COMMON_FLAGS
 
 
 def _with_model_from(options: Options, planner: Planner) -> Planner:
@@ -213,6 +216,17 @@ def _environment(planner: Planner, env: Mapping[str, str]) -> dict[str, str]:
         wanted |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     if not {"HF_HOME", "HUGGINGFACE_HUB_CACHE"} & env.keys():  # for draft models and tokenizers
         wanted["HF_HUB_CACHE"] = str(kept / "hub")
+    wanted |= _cpu_threads(planner, env)
     path = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), _GUARD_FOLDER]))
     token = {"HF_TOKEN": planner.settings.hf_token} if planner.settings.hf_token else {}
     return {name: value for name, value in wanted.items() if name not in env} | token | {"PYTHONPATH": path}
+
+
+def _cpu_threads(planner: Planner, env: Mapping[str, str]) -> dict[str, str]:
+    """A CPU build takes a thread for each core, whatever the quota. On a GPU, vLLM needs only one."""
+    has_gpu = planner.machine.gpus or os.path.exists("/dev/kfd")
+    is_chosen = "VLLM_CPU_OMP_THREADS_BIND" in env or "OMP_NUM_THREADS" in env
+    threads = thread_limit()
+    if has_gpu or is_chosen or not threads or not cgroups.cpu_quota():
+        return {}
+    return {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}

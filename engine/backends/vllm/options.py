@@ -7,6 +7,7 @@ from typing import Any
 
 from engine.launch import Flags, whole_number
 from utils.errors import ConfigError
+from utils.settings import token_count
 
 # Where an image built on worker-vllm's could keep its configuration without naming it.
 _DEFAULT_CONFIG = "/vllm_config.yaml"
@@ -45,6 +46,21 @@ class Options:
             return self._args.value(*_spellings(flag))
         value = Flags(self._variables.get(flag, ())).value(f"--{flag}") or self._config.get(flag)
         return None if value is None else str(value[0] if isinstance(value, list) and value else value)
+
+    def context(self, setting: int | None) -> int | None:
+        """The tokens of --max-model-len, or None if vLLM chooses them. Only ENGINE_ARGS beat `setting`."""
+        if setting and not self._in_args("max-model-len"):
+            return setting
+        given = token_count(self.value("max-model-len"))
+        return None if given is None else whole_number(str(given))
+
+    def is_off(self, flag: str) -> bool:
+        """For a flag that has a `--no-` form."""
+        if self._in_args(flag):
+            return self._args.has(f"--no-{flag}")
+        if flag in self._variables:
+            return self._variables[flag] == [f"--no-{flag}"]
+        return self._config.get(flag) is False
 
     def number(self, flag: str) -> int | None:
         return whole_number(self.value(flag))

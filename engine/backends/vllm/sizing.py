@@ -1,6 +1,6 @@
 """What can be known before vLLM starts: whether it loads the weights' format, and whether they fit."""
 
-import contextlib
+import logging
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -8,13 +8,21 @@ from typing import Any
 from engine import fitting
 from engine.backends.vllm import flags
 from engine.backends.vllm.options import Options
+from engine.fitting import Fit
 from engine.launch import Planner
 from engine.models.needs import MARGIN, Need
 from engine.models.survey import Survey
 from engine.runtime.machine import Gpu
 from utils.errors import ConfigError, HostError
 
-_UTILISATION = 0.9  # the share of a GPU that vLLM takes, unless told
+log = logging.getLogger("stoker.engine")
+
+# From 0.34 on, vLLM measures its own needs before it fills the cache, and its default is the whole GPU.
+# Stoker always passes a share, so that its sums hold on any version and wherever that measuring is off.
+_SHARE = 0.92  # vLLM's default where it does not measure
+_SHARE_IF_MEASURED = 0.95
+_MEASURES_ITSELF = (0, 34)
+_SHARE_FLAGS = ("gpu-memory-utilization", "device-memory-utilization")
 _BUFFERS = 1 << 30  # on each GPU: activations and CUDA graphs, which vLLM measures only as it starts
 _SIDE_CACHE = 1 << 30
 # A format -> the first vLLM that needs a plugin for it.
@@ -36,7 +44,7 @@ def check_format(
         "mlx" if "quantization" in survey.keys and "bits" in config else None
     )
     forms = ("gguf" if survey.is_gguf and survey.keys else None, method, options.value("quantization"))
-    for form in filter(_PLUGINS_ONLY.__contains__, map(str, forms)):
+    for form in filter(_PLUGINS_ONLY.__contains__, (str(form).lower() for form in forms)):
         if version(program, planner) >= _PLUGINS_ONLY[form]:
             plugins = str(planner.once("plugins", lambda: _ask(program, "plugins"))).lower()
             if form not in plugins.replace("bnb", "bitsandbytes"):
@@ -49,37 +57,115 @@ def check_format(
                 )
 
 
-def fit(
-    survey: Survey, options: Options, gpus: Sequence[Gpu], slots: int, context: int | None, *, beside: bool
-) -> fitting.Fit:
-    """vLLM gives its cache whatever the weights leave, so only weights that leave nothing are refused."""
-    # These change the weights as they load, or keep some of them elsewhere.
-    unknown = ["cpu-offload-gb", "offload-group-size", "kv-cache-memory-bytes"]
-    unknown += [] if survey.keys.get("quantization_config") else ["quantization"]
-    if not (gpus and survey.tensors) or any(options.value(flag) not in (None, "0") for flag in unknown):
-        return fitting.Fit(slots, context, gpus=tuple(gpus))
-    share = _UTILISATION
-    with contextlib.suppress(ValueError):
-        share = float(options.value("gpu-memory-utilization") or share)
-    stored_as = (survey.keys.get("torch_dtype"), survey.keys.get("dtype"))
-    halved = "float32" in stored_as and options.value("dtype") not in ("float", "float32")
+def fit(survey: Survey, options: Options, wanted: Fit, program: Sequence[str], planner: Planner) -> Fit:
+    """`wanted`, which has the slots, the context and the GPUs, with its share of them and its sum.
 
-    least_cache = max((context or 0) * _token_bytes(survey.keys, options), 1)
+    vLLM gives its cache whatever the weights leave, so only weights that leave nothing are refused.
+    """
+    gpus = wanted.gpus
+    most_share = _most_share(options, program, planner)
+    own_share = _own_share(options, gpus)
+    takes_little = bool(planner.task) and not own_share
+    if not survey.tensors or _changes_weights(survey, options):
+        share = _as_share(_BUFFERS + _SIDE_CACHE, gpus[0]) if takes_little else _share(gpus, most_share)
+        return wanted._replace(share=own_share or share)
+    token_bytes = _token_bytes(survey.keys, options)
+    least_cache = max((wanted.context or 0) * token_bytes, 1)
 
     def need(survey: Survey, gpus: Sequence[Gpu]) -> Need:
-        weights = survey.weights_bytes // (2 if halved else 1) * (options.number("data-parallel-size") or 1)
-        if beside:
+        weights = _loaded_bytes(survey, options)
+        if takes_little:
             return Need(weights, _SIDE_CACHE, _BUFFERS, MARGIN)
-        fixed = Need(weights, 0, _BUFFERS * len(gpus), round(sum(gpu.total * (1 - share) for gpu in gpus)))
-        return fixed._replace(cache=max(sum(gpu.free for gpu in gpus) - sum(fixed), least_cache))
+        given = len(gpus) * min(_given_bytes(gpu, own_share, most_share) for gpu in gpus)  # in equal parts
+        buffers = _BUFFERS * len(gpus)
+        margin = MARGIN if planner.task else sum(gpu.free for gpu in gpus) - given
+        return Need(weights, max(given - weights - buffers, least_cache), buffers, margin)
 
     def fits(survey: Survey, gpus: Sequence[Gpu]) -> bool:
         return sum(need(survey, gpus)) <= sum(gpu.free for gpu in gpus)
 
-    result = fitting.Fit(slots, context, need=need(survey, gpus), gpus=tuple(gpus))
+    needed = need(survey, gpus)
+    share = _as_share(sum(needed) - MARGIN, gpus[0]) if takes_little else _share(gpus, most_share)
+    result = wanted._replace(need=needed, share=own_share or share)
     if not fits(survey, gpus):
         raise fitting.refusal(survey, result, fits, ["MAX_MODEL_LEN"] if least_cache > 1 else [])
+    if needed.cache < fitting.LEAST_CONTEXT * token_bytes and not (wanted.context or planner.task):
+        tokens = needed.cache // token_bytes
+        log.warning("The weights leave room for only about %d tokens. A larger GPU would give more.", tokens)
+        return result._replace(short_context=True)
     return result
+
+
+def share_flag(fit: Fit, options: Options) -> list[str]:
+    if fit.share is None or any(options.has(flag) for flag in _SHARE_FLAGS):
+        return []
+    return [f"--{_SHARE_FLAGS[0]}", f"{fit.share:g}"]
+
+
+def _most_share(options: Options, program: Sequence[str], planner: Planner) -> float:
+    """Of a GPU, for all of the worker's engines together."""
+    is_measured = version(program, planner) >= _MEASURES_ITSELF
+    if is_measured and not options.is_off("enable-extensible-kv-cache"):
+        return _SHARE_IF_MEASURED
+    return _SHARE
+
+
+def _own_share(options: Options, gpus: Sequence[Gpu]) -> float | None:
+    """The share that the user has set. One that vLLM would stop at, after the download, is refused."""
+    text = next(filter(None, map(options.value, _SHARE_FLAGS)), None)
+    if text is None:
+        return None
+    refusal = f"GPU_MEMORY_UTILIZATION={text!r} (or --gpu-memory-utilization) is not accepted"
+    try:
+        share = float(text)
+    except ValueError:
+        share = 0
+    if not 0 < share <= 1:
+        raise ConfigError(f"{refusal}: it must be a fraction up to 1, such as 0.9.")
+    first = gpus[0]
+    left = 1 - first.claimed / _capacity(first)
+    if share > left:
+        raise ConfigError(f"{refusal}: the worker's other models leave {left:.2f}. Lower it, or unset it.")
+    return share
+
+
+def _given_bytes(gpu: Gpu, own_share: float | None, most_share: float) -> int:
+    """What vLLM may fill of one GPU."""
+    if own_share:
+        return min(int(own_share * gpu.total), gpu.free)
+    return max(min(int(most_share * gpu.total) - gpu.claimed, gpu.free - MARGIN), 0)
+
+
+def _share(gpus: Sequence[Gpu], most_share: float) -> float:
+    """One figure serves all the GPUs. It is a share of the real card, whatever GPU_MEMORY_GB states."""
+    shares = []
+    for gpu in gpus:
+        given = min(_given_bytes(gpu, None, most_share), most_share * _capacity(gpu) - gpu.claimed)
+        shares.append(_as_share(given, gpu))
+    return min(shares)
+
+
+def _as_share(count: float, gpu: Gpu) -> float:
+    return max(round(count / _capacity(gpu), 3), 0.001)
+
+
+def _capacity(gpu: Gpu) -> int:
+    return gpu.capacity or gpu.total
+
+
+def _changes_weights(survey: Survey, options: Options) -> bool:
+    """Whether vLLM quantises the weights as it loads, keeps some elsewhere, or is told its cache's size."""
+    named = ["cpu-offload-gb", "offload-group-size", "kv-cache-memory-bytes"]
+    if not survey.keys.get("quantization_config"):
+        named.append("quantization")
+    return any(options.value(flag) not in (None, "0") for flag in named)
+
+
+def _loaded_bytes(survey: Survey, options: Options) -> int:
+    loaded = survey.weights_bytes * (options.number("data-parallel-size") or 1)
+    stored_as = (survey.keys.get("torch_dtype"), survey.keys.get("dtype"))
+    is_halved = "float32" in stored_as and options.value("dtype") not in ("float", "float32")
+    return loaded // 2 if is_halved else loaded
 
 
 def _token_bytes(config: dict[str, Any], options: Options) -> int:
@@ -99,16 +185,6 @@ def _token_bytes(config: dict[str, Any], options: Options) -> int:
         return 4 * int(config["num_hidden_layers"]) * int(config["num_key_value_heads"]) * int(head)
     except (KeyError, TypeError, ValueError, ZeroDivisionError):
         return 0
-
-
-def shared_utilisation(fit: fitting.Fit, *, beside: bool) -> float | None:
-    """The share of a GPU for a vLLM that has it in common with others; None for one that does not."""
-    if not fit.gpus:
-        return None
-    first = fit.gpus[0]
-    if beside:
-        return (sum(fit.need) - fit.need.margin if fit.need else _BUFFERS) / first.total
-    return _UTILISATION - first.claimed / first.total if first.claimed else None
 
 
 def _ask(program: Sequence[str], what: str) -> Any:

@@ -1,5 +1,6 @@
 """Upper-case variables as vLLM's flags, the way worker-vllm reads them: DTYPE=half is --dtype half."""
 
+import functools
 import json
 import re
 import shlex
@@ -18,6 +19,24 @@ RESERVED = frozenset(
     | {"SSL_KEYFILE", "SSL_CERTFILE", "SSL_CA_CERTS", "SSL_CERT_REQS", "SSL_CIPHERS", "ENABLE_SSL_REFRESH"}
     | {*other_workers.ALIASES, *other_workers.RETIRED}
 )
+# Flags that every vLLM has, and that the plan depends on. They serve where vLLM cannot be asked for its own.
+COMMON_FLAGS: Table = {
+    "gpu-memory-utilization": "value",
+    "dtype": "value",
+    "quantization": "value",
+    "kv-cache-dtype": "value",
+    "cpu-offload-gb": "value",
+    "load-format": "value",
+    "max-num-seqs": "value",
+    "tensor-parallel-size": "value",
+    "pipeline-parallel-size": "value",
+    "data-parallel-size": "value",
+    "tool-call-parser": "value",
+    "reasoning-parser": "value",
+}
+# vLLM knows these flags' choices in lower case only. A plugin's parser may have any name.
+_CHOICES = {"dtype", "kv-cache-dtype", "quantization", "load-format", "tokenizer-mode", "runner", "convert"}
+_PARSERS = {"tool-call-parser": "TOOL_PARSER_PLUGIN", "reasoning-parser": "REASONING_PARSER_PLUGIN"}
 _ALIASES = {
     "TOKENIZER_NAME": "tokenizer",
     "CUSTOM_CHAT_TEMPLATE": "chat-template",
@@ -34,7 +53,7 @@ _UNSET = {
     "TENSOR_PARALLEL_SIZE": "1",
 }
 _SPECULATIVE: dict[str, tuple[str, Any]] = {
-    "SPECULATIVE_METHOD": ("method", str),
+    "SPECULATIVE_METHOD": ("method", str.lower),
     "SPECULATIVE_MODEL": ("model", str),
     "SPECULATIVE_MODEL_REVISION": ("revision", str),
     "SPECULATIVE_QUANTIZATION": ("quantization", str),
@@ -51,15 +70,26 @@ def as_flags(env: Mapping[str, str], table: Table) -> dict[str, list[str]]:
     """Each flag that a variable sets, and the words that say so. `env` is clean."""
     flags = {}
     for flag, kind in table.items():
-        name = flag.upper().replace("-", "_")
+        name = _name(flag)
         if name in env and name not in RESERVED and env[name] != _UNSET.get(name):
-            flags[flag] = _read(name, env[name], lambda text, f=flag, k=kind: _words(f, k, text))
+            is_choice = flag in _CHOICES or (flag in _PARSERS and _PARSERS[flag] not in env)
+            text = env[name].lower() if is_choice else env[name]
+            flags[flag] = _read(name, text, functools.partial(_words, flag, kind))
     flags |= {flag: _words(flag, "value", env[name]) for name, flag in _ALIASES.items() if name in env}
     if "speculative-config" not in flags and (config := _speculative(env)):
         flags["speculative-config"] = ["--speculative-config", json.dumps(config)]
-    if env.get("LOAD_FORMAT") == "bitsandbytes":
+    if env.get("LOAD_FORMAT", "").lower() == "bitsandbytes":
         flags.setdefault("quantization", ["--quantization", "bitsandbytes"])
     return flags
+
+
+def known_names() -> set[str]:
+    """The variables that are known to be meant for vLLM without asking it."""
+    return {*map(_name, COMMON_FLAGS), *_ALIASES, *_SPECULATIVE}
+
+
+def _name(flag: str) -> str:
+    return flag.upper().replace("-", "_")
 
 
 def _read(name: str, text: str, convert: Any) -> Any:

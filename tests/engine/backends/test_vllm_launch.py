@@ -240,8 +240,8 @@ def test_adapters_turn_lora_on_with_room_for_their_rank(tmp_path):
 
 
 def test_flags_are_asked_once_for_each_version_and_never_in_a_dry_run(package):
-    assert (added(DTYPE="half", dry_run=True), times_asked(package)) == ("", 0)
-    assert added(DTYPE="half") == added(DTYPE="half", dry_run=True) == added(DTYPE="half") == "--dtype half"
+    assert (added(SEED="1", dry_run=True), times_asked(package)) == ("", 0)
+    assert added(SEED="1") == added(SEED="1", dry_run=True) == added(SEED="1") == "--seed 1"
     assert times_asked(package) == 1
     write(package / "_version.py", "__version__ = '2.0'")
     planned()
@@ -251,7 +251,7 @@ def test_flags_are_asked_once_for_each_version_and_never_in_a_dry_run(package):
 def test_flags_baked_with_no_gpu_are_found_at_run_time(package):
     env = {**os.environ, "STOKER_CACHE": str(store.BAKED)}
     subprocess.run([sys.executable, "-m", "engine.backends.vllm_flags"], env=env, check=True)
-    assert (added(DTYPE="half"), times_asked(package)) == ("--dtype half", 1)
+    assert (added(SEED="1"), times_asked(package)) == ("--seed 1", 1)
 
 
 def test_a_build_fails_and_a_start_goes_on_when_vllm_cannot_be_asked(package):
@@ -260,7 +260,7 @@ def test_a_build_fails_and_a_start_goes_on_when_vllm_cannot_be_asked(package):
         [sys.executable, "-m", "engine.backends.vllm_flags"], capture_output=True, text=True
     )
     assert build.returncode == 1 and "libcuda" in build.stderr
-    assert added(DTYPE="half", TOKENIZER_NAME="a/b") == "--tokenizer a/b"
+    assert added(SEED="1", DTYPE="half", TOKENIZER_NAME="a/b") == "--dtype half --tokenizer a/b"
 
 
 @pytest.mark.parametrize(
@@ -302,7 +302,7 @@ def test_on_a_gpu_it_gets_the_longest_context_that_fits_unless_one_is_set(packag
 
 def test_weights_that_cannot_fit_are_refused_before_their_download(hub, tmp_path):
     publish(hub, tmp_path, torch_dtype="bfloat16")
-    with pytest.raises(DoesNotFit, match=r"needs 18\.6 GB .* 16\.0 GB is free.* would do is 20 GB"):
+    with pytest.raises(DoesNotFit, match=r"needs 18\.0 GB .* 16\.0 GB is free.* would do is 20 GB"):
         planned(1, MODEL_NAME="org/m", GPU_MEMORY_GB="16")
     assert hub.downloaded == {"config.json"}
     for env in ({"GPU_MEMORY_GB": "2x12"}, {"GPU_MEMORY_GB": "16", "QUANTIZATION": "fp8"}):
@@ -331,7 +331,7 @@ def test_a_format_that_it_cannot_load_is_refused_before_its_download(hub, tmp_pa
 @pytest.mark.parametrize("home", ["common", "openai"])
 def test_its_flags_are_found_in_other_versions_too(package, home):
     (package / "entrypoints/launchers").rename(package / "entrypoints" / home)
-    assert added(DTYPE="half") == "--dtype half"
+    assert added(SEED="1") == "--seed 1"
 
 
 def test_a_side_model_gets_a_small_share_and_none_of_the_main_models_variables(monkeypatch):
@@ -346,7 +346,7 @@ def test_a_side_model_gets_a_small_share_and_none_of_the_main_models_variables(m
         Flags(Vllm(role.settings).plan(role.planner(Machine())).command) for role in roles(Settings.load())
     )
     assert (side.value("--runner"), side.value("--dtype"), main.value("--dtype")) == ("pooling", None, "half")
-    assert [flags.value("--gpu-memory-utilization") for flags in (side, main)] == ["0.100", "0.750"]
+    assert [flags.value("--gpu-memory-utilization") for flags in (side, main)] == ["0.1", "0.8"]
 
 
 LAYERS = {"num_hidden_layers": 64, "num_attention_heads": 40, "num_key_value_heads": 8, "head_dim": 128}
@@ -358,7 +358,7 @@ LAYERS = {"num_hidden_layers": 64, "num_attention_heads": 40, "num_key_value_hea
         (
             {"quantization_config": {"quant_method": "awq"}},
             {"QUANTIZATION": "awq", "GPU_MEMORY_GB": "16"},
-            "needs 18.6",
+            "needs 18.0",
         ),
         (LAYERS, {"MAX_MODEL_LEN": "32768", "GPU_MEMORY_GB": "24"}, "cache 8.0 .* less in MAX_MODEL_LEN"),
         (LAYERS, {"GPU_MEMORY_GB": "3x8"}, r"8.0 \+ 8.0 GB is free"),
