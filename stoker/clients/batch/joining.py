@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.clients.batch.results import stamped_lines
-from stoker.clients.inputs.cells import distinct
+from stoker.clients.inputs.cells import distinct, plain_value
 from stoker.clients.inputs.rows import Row
 from stoker.clients.inputs.source import Source
 
@@ -36,16 +36,24 @@ class Joined:
             yield next(row for row in rows if row.index == result["batch"]["row"]), result
 
     def __iter__(self) -> Iterator[list[Any]]:
-        """The cells of each row that has a result, in the order of `columns`."""
-        for row, result in self.pairs():
-            answers, is_single = _objects(result), not isinstance(result.get("text"), list)
-            fields = ([answer.get(name) for answer in answers] or None for name in self._fields)
-            own = result | {"answer": result.get("text"), "error": result.get("error", {}).get("message")}
-            yield [
-                *map(row.record.get, self._given),
-                *(values[0] if values and is_single else values for values in fields),
-                *map(own.get, self._own),
-            ]
+        """The cells of each row that has a result."""
+        return (self.cells(row, result) for row, result in self.pairs())
+
+    def cells(self, row: Row, result: dict[str, Any]) -> list[Any]:
+        """In the order of `columns`."""
+        answers = _objects(result)
+        is_single = not isinstance(result.get("text"), list)
+        fields = ([answer.get(name) for answer in answers] or None for name in self._fields)
+        own = result | {"answer": result.get("text"), "error": result.get("error", {}).get("message")}
+        return [
+            *map(row.record.get, self._given),
+            *(values[0] if values and is_single else values for values in fields),
+            *map(own.get, self._own),
+        ]
+
+    def plain_rows(self) -> Iterator[list[Any]]:
+        """With a workbook's values in place of the texts that it shows."""
+        return ([plain_value(cell) for cell in cells] for cells in self)
 
 
 def _objects(result: dict[str, Any]) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from stoker.clients.batch import writers
+from stoker.clients.batch import writers, xlsx
 from stoker.clients.batch.edits import digest_at, keep_a_copy
 from stoker.clients.batch.joining import Joined
 from stoker.clients.batch.results import stamped_lines
@@ -26,9 +26,9 @@ class Output:
     ) -> None:
         self.path, self.results, self.writer, self._is_stdout = path, results, writer, is_stdout
 
-    def check_size(self, rows: int) -> None:
-        if self.writer is writers.write_xlsx and rows > writers.XLSX_ROWS:
-            raise ClientError(f"An XLSX file holds at most {writers.XLSX_ROWS:,} rows: write CSV or Parquet.")
+    @property
+    def is_xlsx(self) -> bool:
+        return self.writer is xlsx.write_xlsx
 
     def write(self, joined: Joined) -> None:
         if self.writer and self.path:

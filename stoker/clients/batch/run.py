@@ -6,16 +6,17 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from stoker.clients.batch import xlsx
 from stoker.clients.batch.joining import Joined
 from stoker.clients.batch.options import BatchOptions
 from stoker.clients.batch.output import open_output
 from stoker.clients.batch.results import is_of_first_release
 from stoker.clients.batch.sending import Run
 from stoker.clients.batch.summary import BatchSummary
-from stoker.clients.batch.survey import survey
+from stoker.clients.batch.survey import Survey, survey
 from stoker.clients.errors import ClientError
-from stoker.clients.inputs.sheets import is_frame
-from stoker.clients.inputs.source import Input, open_source
+from stoker.clients.inputs.frames import is_frame
+from stoker.clients.inputs.source import Input, Source, open_source
 from stoker.clients.running import block_on
 
 StrPath = str | os.PathLike[str]
@@ -47,7 +48,7 @@ async def aanswer_rows(input: Input, url: str, output: StrPath | None = None, **
     tables: list[Any] = []
 
     def keep(joined: Joined) -> None:
-        rows = [dict(zip(joined.columns, cells, strict=True)) for cells in joined]
+        rows = [dict(zip(joined.columns, cells, strict=True)) for cells in joined.plain_rows()]
         if is_frame(frame := input):
             taken = frame.iloc[[row.index for row, _ in joined.pairs()]]
             tables.append(taken.assign(**{name: [row[name] for row in rows] for name in joined.new_columns}))
@@ -72,8 +73,7 @@ async def _run(
             source = stack.enter_context(
                 open_source(input, options, as_released=is_of_first_release(output.results))
             )
-            found = survey(source, options)
-            output.check_size(min(found.rows, options.limit or found.rows))
+            found = _survey_for_xlsx(source, options) if output.is_xlsx else survey(source, options)
             run = stack.enter_context(contextlib.closing(Run(source, found, output.results, client, options)))
             if options.dry_run:
                 return run.rehearse()
@@ -87,6 +87,17 @@ async def _run(
     except OSError as error:
         cause = f"Cannot go on with {target or 'the results'}: {error.strerror or error}."
         raise ClientError(f"{cause} Answers so far are kept.") from error
+
+
+def _survey_for_xlsx(source: Source, options: BatchOptions) -> Survey:
+    """Refuses a table that a workbook cannot hold. Too many rows show before the slow pass over them."""
+    most = options.limit or xlsx.MAX_ROWS + 1
+    if most > xlsx.MAX_ROWS:
+        xlsx.check_size(rows=source.count_quickly(xlsx.MAX_ROWS + 1))
+    found = survey(source, options)
+    added = len(options.form.fields) + len(("answer", "finish_reason", "error"))
+    xlsx.check_size(min(found.rows, most), found.columns + added)
+    return found
 
 
 def _check_apart(input: Input, output: StrPath | None) -> None:

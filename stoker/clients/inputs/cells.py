@@ -5,20 +5,65 @@ import datetime
 import json
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 MISSING: Any = object()
+CONTINUED = re.compile(r"(.*) \(continued \d+\)", re.DOTALL)
+
+_FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
+_NUMBER = re.compile(r"[+-]?[$€£¥]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)? ?[%$€£¥]?")
 
 
 class Cells(dict[str, Any]):
     """A row of a table. Unlike a JSON object's keys, its other columns are data, and never parameters."""
 
     problem: str | None = None
+    is_hidden = False
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A cell of a workbook. A prompt gets its text, and a table that has types gets its value."""
+
+    text: str
+    value: Any
+    number_format: str
+    is_error: bool = False  # such as #N/A
+    problem: str | None = None  # why what it shows is not known
+
+
+class ColumnLayout(NamedTuple):
+    width: float = 0  # 0 is the default width
+    is_hidden: bool = False
+
+
+def plain_value(cell: Any) -> Any:
+    return cell.value if isinstance(cell, Shown) else cell
+
+
+def continued_name(name: str, part: int) -> str:
+    """Of a column that holds more of a text that is too long for one cell."""
+    return f"{name} (continued {part})"
+
+
+def without_stray_spaces(text: str) -> str:
+    """Indentation stays. Blank space at the end goes, and so do blank lines or a single space in front."""
+    return re.sub(r"\A(\s*\n|[ \xa0](?=\S))", "", text.rstrip()) if text[:1].isspace() else text.rstrip()
+
+
+def guarded(text: str) -> str:
+    """With a `'` in front, if a spreadsheet would take it for a formula or `unguarded` would change it."""
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def unguarded(text: str) -> str:
+    return text[1:] if text.startswith("'") and guarded(text[1:]) == text else text
 
 
 def plain_name(name: object) -> str:
     """Without the differences that people do not see: letter case, and how words are joined."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+    return re.sub(r"[\s_-]+", "_", as_text(name).strip().casefold())
 
 
 def distinct(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
@@ -66,6 +111,8 @@ def as_text(value: Any) -> str:
     """As a spreadsheet would show it: a whole number has no decimals, and a date at midnight no time."""
     if value is None or isinstance(value, str):
         return value or ""
+    if isinstance(value, Shown):
+        return value.text
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
         return str(int(value))
     if isinstance(value, datetime.datetime):
@@ -77,3 +124,7 @@ def as_text(value: Any) -> str:
             return json.dumps(value, ensure_ascii=False, default=as_text, skipkeys=True)
         return "(nested too deep)"
     return str(value)
+
+
+def writable_text(value: Any) -> str:
+    return re.sub("[\ud800-\udfff\0]", "\ufffd", as_text(value))

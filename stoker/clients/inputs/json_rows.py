@@ -7,26 +7,68 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import IO, Any
 
-from stoker.clients.inputs.lines import FENCE, Values, read_text
+from stoker.clients.inputs.lines import FENCE, Unreadable, Values, read_text
 from stoker.clients.inputs.rows import MAX_ROW_CHARS, TOO_LONG, BadRow
 
 # A string cannot span lines, so one that is left open ends with its line and spoils only its own row.
 _TOKEN = re.compile(r'"[^"\\\n]*(?:\\.?[^"\\\n]*)*"?|[\[\]{},:]|\s+|(?://|#).*|[^"\[\]{},:\s]+')
 _STRING_OR_LAST_COMMA = re.compile(r'("[^"\\]*(?:\\.?[^"\\]*)*"?)|,(?=\s*[}\]])')
+_CLOSED_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
 _BLOCK_CHARS = 1 << 16
 
 
+class _OpenString(BadRow):
+    """A row in which a line ends inside a string. The next lines may be more of that string."""
+
+    def __init__(self) -> None:
+        super().__init__("it is not valid JSON (a string is not closed on its line)")
+
+
 def read_json(text: IO[str]) -> Values:
-    lines = _is_lines(text.read(_BLOCK_CHARS))
-    text.seek(0)
-    if not lines:
-        yield from _elements(text)
+    is_lines = _is_lines(text)
+    # In an array, what stands between two strings can pass for a string once a quote is missing.
+    certain_rows = (dict, list, str, _OpenString) if is_lines else (dict,)
+    open_on = None
+    for line, value in _lines(text) if is_lines else _elements(text):
+        if open_on and not isinstance(value, certain_rows):
+            raise Unreadable(
+                f"line {open_on}, starts a row with a string that is not closed on its line, so nobody can "
+                "tell where the row ends. Close it, and write a line break inside a string as \\n"
+            )
+        open_on = line if isinstance(value, _OpenString) else None
+        yield line, value
+
+
+def count_json(text: IO[str]) -> Iterator[None]:
+    """One item for each row, without parsing it."""
+    if _is_lines(text):
+        yield from (None for _, line in read_text(text) if not str(line).lstrip().startswith(("#", "//")))
         return
+    depth = 0
+    for token in _tokens(text):
+        if token in ("{", "[") or token.startswith('"'):
+            if depth == 0 and token == "[":  # the array of rows
+                continue
+            if depth == 0:
+                yield None
+            if token in ("{", "["):
+                depth += 1
+        elif token in ("}", "]") and depth:
+            depth -= 1
+
+
+def _lines(text: IO[str]) -> Values:
     for number, line in read_text(text):
         if isinstance(line, BadRow):
             yield number, line
-        elif not line.startswith(("#", "//")):
-            yield number, parse(line.removesuffix(","))
+        elif not line.lstrip().startswith(("#", "//")):
+            value = parse(line.lstrip().removesuffix(","))
+            is_open = isinstance(value, BadRow) and line.lstrip().startswith(("{", "[", '"'))
+            yield number, _OpenString() if is_open and any(map(_is_open, _TOKEN.findall(line))) else value
+
+
+def _is_open(token: str) -> bool:
+    return token.startswith('"') and not _CLOSED_STRING.fullmatch(token)
 
 
 def parse(source: str) -> Any:
@@ -48,7 +90,12 @@ def _loads(source: str) -> Any:
     return json.loads(source, parse_constant=lambda _: None, strict=False)
 
 
-def _is_lines(head: str) -> bool:
+def _is_lines(text: IO[str]) -> bool:
+    """Leaves the text at its start."""
+    head = text.read(_BLOCK_CHARS)
+    if head.lstrip().startswith("[") and "\n" not in head.strip():  # a long list of messages, or the array
+        head += text.readline(MAX_ROW_CHARS) + text.read(_BLOCK_CHARS)
+    text.seek(0)
     lines = (line.strip() for line in head.split("\n"))
     first, second, *_ = *islice((s for s in lines if s and not s.startswith(("#", "//", "```"))), 2), "", ""
     if first.startswith("["):  # an array, unless each line is a list of messages
@@ -80,8 +127,9 @@ def _elements(text: IO[str]) -> Values:
             continue
         if token == "{" and nesting[-1:] == ["{"] and previous != ":":
             # No object can start here, so the one before was never closed.
-            yield start, parse("".join(parts))
-            parts, nesting = [], []
+            yield start, _element(parts)
+            parts = []
+            nesting = []
         previous = token
         if not parts:
             if token == "," or token == ("]" if in_array else "["):
@@ -96,12 +144,16 @@ def _elements(text: IO[str]) -> Values:
         elif token in ("}", "]") and nesting:
             nesting.pop()
         if not nesting:
-            yield start, parse("".join(parts))
+            yield start, _element(parts)
             parts = []
     if parts:
-        yield start, parse("".join(parts))
+        yield start, _element(parts)
     elif in_array:
         yield line, BadRow("the array is never closed, so the file may be cut short")
+
+
+def _element(tokens: list[str]) -> Any:
+    return _OpenString() if any(map(_is_open, tokens)) else parse("".join(tokens))
 
 
 def read_one(source: str) -> Any:

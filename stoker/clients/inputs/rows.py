@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from stoker.clients.inputs.cells import MISSING, Cells, as_text, look_up, plain_name, root_of
+from stoker.clients.inputs.cells import MISSING, Cells, Shown, as_text, look_up, plain_name, root_of
 from stoker.clients.inputs.template import Template
 
 MAX_N = 1024
@@ -16,6 +16,7 @@ MAX_ROW_CHARS = 10_000_000
 TOO_LONG = f"it is longer than {MAX_ROW_CHARS:,} characters"
 
 _ROUTE_KEYS = ("openai_route", "route", "url")
+_CONVERSATION_COLUMNS = ("messages", "conversations")
 _BODY_KEYS = ("openai_input", "body")
 _COUNTS = ("n", "max_tokens", "max_completion_tokens", "seed", "top_k")
 _AMOUNTS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
@@ -48,7 +49,14 @@ class Reading:
     @property
     def prompt_columns(self) -> list[str]:
         """With no template, a row's prompt is in the first of these that its table has."""
-        return self.wanted if self.column else [*self.wanted, "messages", "conversations"]
+        return self.wanted if self.column else [*self.wanted, *_CONVERSATION_COLUMNS]
+
+    @property
+    def known_columns(self) -> list[str]:
+        """The names that mean something to this run. A line that has two of them is a header."""
+        prompts = self.template.fields if self.template else self.wanted[:1]
+        others = (self.id_column or "id", "custom_id", self.system_column)
+        return [*prompts, *filter(None, others)]
 
 
 class BadRow(ValueError):
@@ -114,6 +122,7 @@ def _fill(row: Row, value: dict[str, Any], reading: Reading) -> None:
     fields = _tidy(outer["input"]) if isinstance(outer.get("input"), dict) else dict(outer)
     ids = [source.pop(key, None) for source in (outer, fields) for key in ("custom_id", "id")]
     ids = [_cell(value, reading.id_column)] if reading.id_column else ids
+    ids = [_id_in_cell(one) for one in ids] if is_table else ids
     given = next((one for one in ids if one not in (None, "")), row.id)
     fits = isinstance(given, str | float) or (isinstance(given, int) and abs(given) < 2**63)
     row.id = given if fits else as_text(given)
@@ -125,7 +134,7 @@ def _fill(row: Row, value: dict[str, Any], reading: Reading) -> None:
     if reading.system_column and plain_name(reading.system_column) != plain_name(reading.column):
         system = _cell(value, reading.system_column) or _cell(fields, reading.system_column)
     if (prompt := _chosen(value, reading)) is not MISSING:  # a data set's record: its other keys are data
-        fields = {"prompt": prompt, "system": (as_text(system) or None) if is_table else system}
+        fields = {"prompt": prompt, "system": (_text_in(system).strip() or None) if is_table else system}
     elif any(key in fields for key in _BODY_KEYS) and "prompt" not in fields and "messages" not in fields:
         fields = _routed(row, fields)
     else:
@@ -154,17 +163,55 @@ def _cell(record: dict[str, Any], name: str) -> Any:
     return None if value is MISSING else value
 
 
+def _id_in_cell(cell: Any) -> Any:
+    if isinstance(cell, Shown):
+        is_plain_number = isinstance(cell.value, int) and cell.text == str(cell.value)
+        return cell.value if is_plain_number else cell.text.strip()
+    return cell.strip() if isinstance(cell, str) else cell
+
+
+def _text_in(cell: Any) -> str:
+    _check_usable([cell])
+    return as_text(cell)
+
+
+def _check_usable(cells: list[Any]) -> None:
+    """Of the cells that make up one message. Beside other cells, an error is read as it is shown."""
+    shown = [cell for cell in cells if isinstance(cell, Shown)]
+    for cell in shown:
+        if cell.problem:
+            raise BadRow(cell.problem)
+    if len(shown) == len(cells) and all(cell.is_error for cell in shown):
+        raise BadRow(f"its cell shows the error {shown[0].text}")
+
+
+def _prompt_in(row: Cells, reading: Reading) -> str | list[Any]:
+    found = {name: look_up(row, name) for name in reading.prompt_columns}
+    cell = next((one for one in found.values() if one is not MISSING), None)
+    if isinstance(cell, list):
+        return cell
+    text = _text_in(cell)
+    # A table holds a conversation as JSON.
+    for name in _CONVERSATION_COLUMNS:
+        turns = found.get(name, MISSING)
+        if turns is cell or (turns is not MISSING and not text):
+            with contextlib.suppress(ValueError):
+                if isinstance(messages := orjson.loads(as_text(turns)), list):
+                    return messages
+    return text
+
+
 def _chosen(record: dict[str, Any], reading: Reading) -> Any:
     """The prompt of a record that is no job; MISSING for one that is."""
     if reading.template:
+        if isinstance(record, Cells):
+            _check_usable([look_up(record, name) for name in reading.template.fields])
         try:
             return reading.template.fill(record)
         except LookupError as lack:
             raise BadRow(str(lack)) from None
     if isinstance(record, Cells):
-        values = (look_up(record, name) for name in reading.prompt_columns)
-        value = next((one for one in values if one is not MISSING), None)
-        return value if isinstance(value, list) else as_text(value)
+        return _prompt_in(record, reading)
     if reading.column:
         return look_up(record, reading.column)
     is_sharegpt = isinstance(record.get("conversations"), list) and not {"prompt", "messages"} & record.keys()

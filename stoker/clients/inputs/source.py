@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import io
+import itertools
 import os
 import pickle
 import shutil
@@ -15,10 +16,11 @@ from typing import IO, Any
 
 from stoker.clients.client import log
 from stoker.clients.errors import ClientError
+from stoker.clients.extras import reading_with_library, require
 from stoker.clients.files import digest_of
-from stoker.clients.inputs import encoding, sheets
-from stoker.clients.inputs.cells import MISSING, Cells, look_up, root_of
-from stoker.clients.inputs.lines import Values
+from stoker.clients.inputs import encoding, frames
+from stoker.clients.inputs.cells import MISSING, Cells, ColumnLayout, look_up, root_of
+from stoker.clients.inputs.lines import Unreadable, Values
 from stoker.clients.inputs.rows import Reading, Row, make_row
 from stoker.clients.inputs.text_file import TextFile
 from stoker.clients.options import Options
@@ -37,6 +39,9 @@ class Source:
         self.name, self.reading = name, reading
         self.digest = ""  # SHA-256 of the file's bytes
         self.arrow_types: dict[str, Any] = {}  # of a Parquet file's columns
+        self.layouts: dict[str, ColumnLayout] = {}  # of a workbook's columns
+        # For counting: an item for each row, as cheaply as the form allows.
+        self.each_row: Callable[[], Iterable[object]] = lambda: ()
         self._said: set[str] = set()
 
     def rows(self) -> Iterator[Row]:
@@ -46,8 +51,16 @@ class Source:
                 if index == 0 and isinstance(value, Cells):
                     self._check_columns(value)
                 yield make_row(index, line, value, self.reading)
+        except Unreadable as error:
+            raise ClientError(f"{self.name}, {error}.") from None
         except UnicodeError as error:
             raise ClientError(f"{self.name} is damaged or in another encoding: {error}.") from None
+
+    def count_quickly(self, most: int) -> int:
+        """Up to `most`. It may come out low for a damaged file."""
+        with contextlib.suppress(UnicodeError):  # `rows` reports it
+            return sum(1 for _ in itertools.islice(self.each_row(), most))
+        return 0
 
     def notice(self, text: str) -> None:
         """Say it once, though the rows are read several times."""
@@ -92,14 +105,9 @@ def open_source(given: Input, options: Options, *, as_released: bool = False) ->
             copy = _unpacked(copy, stack.enter_context(tempfile.TemporaryFile()), source.name)
         suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         if _starts_with(copy, b"PK\x03\x04"):
-            source.values = lambda: sheets.read_workbook(
-                copy, source.name, source.reading.wanted, source.notice
-            )
+            _open_workbook(source, copy, stack.enter_context(tempfile.TemporaryFile()))
         elif _starts_with(copy, b"PAR1\x15") or (_starts_with(copy, b"PAR1") and suffix == ".parquet"):
-            source.values = lambda: sheets.read_parquet(copy, source.name)
-            source.arrow_types = {
-                one.name: one.type for one in sheets.parquet_file(copy, source.name).schema_arrow
-            }
+            _open_parquet(source, copy)
         else:
             name = options.encoding or encoding.detect(copy, source.name)
             if name == encoding.WESTERN and not options.encoding:
@@ -109,7 +117,26 @@ def open_source(given: Input, options: Options, *, as_released: bool = False) ->
             file_of_text = TextFile(text, source.name, suffix, source.reading, source.notice, as_released)
             form = options.format or file_of_text.form()
             source.values = lambda: file_of_text.values(form)
+            source.each_row = lambda: file_of_text.each_row(form)
         yield source
+
+
+def _open_workbook(source: Source, file: IO[bytes], scratch: IO[bytes]) -> None:
+    for library in ("openpyxl", "xlfmt"):
+        require(library, "An XLSX file")
+    from stoker.clients.inputs.workbook import Workbook
+
+    with reading_with_library(source.name, "a workbook"):
+        workbook = Workbook(file, scratch, source.name, source.reading, source.notice)
+    source.values = workbook.values
+    source.layouts = workbook.layouts
+
+
+def _open_parquet(source: Source, file: IO[bytes]) -> None:
+    parquet = frames.parquet_file(file, source.name)
+    source.values = lambda: frames.read_parquet(file, source.name)
+    source.each_row = lambda: range(parquet.metadata.num_rows)
+    source.arrow_types = {column.name: column.type for column in parquet.schema_arrow}
 
 
 def _of_memory(rows: Iterable[Any], copy: IO[bytes], reading: Reading) -> Source:
@@ -118,9 +145,9 @@ def _of_memory(rows: Iterable[Any], copy: IO[bytes], reading: Reading) -> Source
             "The input must be a file's name, a list or other iterable of rows, or a DataFrame."
         )
     count = 0
-    for count, row in enumerate(sheets.frame_rows(rows) if sheets.is_frame(rows) else rows, 1):
+    for count, row in enumerate(frames.frame_rows(rows) if frames.is_frame(rows) else rows, 1):
         try:
-            pickle.dump(sheets.without_nan(row) if isinstance(row, dict) else row, copy)
+            pickle.dump(frames.without_nan(row) if isinstance(row, dict) else row, copy)
         except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
             raise ClientError(f"Row {count} of the input is not plain data: {error}.") from None
 
@@ -130,6 +157,7 @@ def _of_memory(rows: Iterable[Any], copy: IO[bytes], reading: Reading) -> Source
 
     source = Source("The input", reading)
     source.values = values
+    source.each_row = lambda: range(count)
     source.digest = digest_of(copy)
     return source
 

@@ -1,176 +1,132 @@
-"""CSV and TSV with a header, as spreadsheets and people write them."""
+"""The rows of a table, by their columns' names. CSV is read as spreadsheets and people write it."""
 
-import csv
 import re
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, groupby, islice, zip_longest
+from itertools import islice, zip_longest
 from typing import IO, Any
 
-from stoker.clients.inputs.cells import Cells, as_text, distinct, plain_name
-from stoker.clients.inputs.lines import FENCE, Values, numbered
-from stoker.clients.inputs.rows import MAX_ROW_CHARS, TOO_LONG, BadRow
-
-HEADER_WITHIN_LINES = 30
-
-_MOST_HEADER_LINES = 8  # a quoted name may run over several, as a survey's questions do
+from stoker.clients.inputs.cells import (
+    Cells,
+    Shown,
+    as_text,
+    distinct,
+    plain_name,
+    unguarded,
+    without_stray_spaces,
+)
+from stoker.clients.inputs.headers import Header
+from stoker.clients.inputs.lines import FENCE, Unreadable, Values, numbered
+from stoker.clients.inputs.records import Record, records, split
+from stoker.clients.inputs.rows import TOO_LONG, BadRow
 
 Notice = Callable[[str], None]
-_Line = tuple[int, str | BadRow]
 
-
-@dataclass
-class Header:
-    line: int
-    separator: str
-    cells: list[str]
-    lines: int = 1
-
-    @property
-    def names(self) -> list[str]:
-        return [plain_name(cell) for cell in self.cells]
-
-    @property
-    def alone(self) -> bool:
-        return len(self.cells) == 1
-
-
-def best_header(
-    lines: Iterable[Header], wanted: Sequence[str], *, as_released: bool = False
-) -> Header | None:
-    """The first line that names the most wanted column. A title or Excel's `sep=` may come before it."""
-    names, best = [plain_name(name) for name in wanted], None
-    filled = (header for header in lines if any(map(str.strip, header.cells)))
-    for _, readings in groupby(filled, lambda header: header.line):
-        found = [
-            (rank, header) for header in readings for rank, name in enumerate(names) if name in header.names
-        ]
-        here = min(found, key=lambda one: (one[0], -len(one[1].cells)), default=None)
-        if best:  # a word on its own is a title, if a better header follows it
-            return here[1] if here and (here[0] < best[0] or not (here[1].alone or as_released)) else best[1]
-        # Under `prompt` alone, a line such as `prompt, in short` is a prompt.
-        if here and (here[0] == 0 if as_released else not here[1].alone or here[1].names == ["prompt"]):
-            return here[1]
-        best = here
-    return best and best[1]
-
-
-def find_header(
-    text: IO[str], wanted: Sequence[str], separators: str = ",\t;|", *, as_released: bool = False
-) -> Header | None:
-    """`as_released` finds the header that the first release did, whose results count the rows below it."""
-    most_lines = 1 if as_released else _MOST_HEADER_LINES
-    top = [
-        (number, line)
-        for number, line in islice(numbered(text), HEADER_WITHIN_LINES)
-        if isinstance(line, str)
-    ]
-    lines = [line.replace("\0", "")[:100_000] for _, line in top]
-
-    def headers() -> Iterator[Header]:
-        for place, (number, _) in enumerate(top):
-            for separator in separators:
-                reader = csv.reader(
-                    lines[place : place + most_lines], delimiter=separator, skipinitialspace=True
-                )
-                cells = next(reader)
-                if reader.line_num > 1 and any(cell.endswith("\n") for cell in cells):  # an unclosed quote
-                    reader = csv.reader([lines[place]], delimiter=separator, skipinitialspace=True)
-                    cells = next(reader)
-                yield Header(number, separator, cells, reader.line_num)
-
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-    return best_header(headers(), wanted, as_released=as_released)
+# The last columns of a table that `stoker batch` wrote.
+_OWN_COLUMNS = re.compile(r",(finish_reason|embedding)(_\d+)?,error(_\d+)?(,|$)")
 
 
 def read_table(text: IO[str], header: Header, notice: Notice) -> Values:
-    lines = numbered(text)
-    above = [
-        (number, [str(line).strip(f"{header.separator} \n")]) for number, line in islice(lines, header.line)
-    ]
-    deque(islice(lines, header.lines - 1), maxlen=0)
-    return as_cells(chain(above, _records(lines, header, notice)), header, notice)
+    top = [str(line) for _, line in islice(numbered(text), header.line + header.lines - 1)]
+    for line in top[: header.line - 1]:
+        if line.strip(f"{header.separator} \n") and not (FENCE.fullmatch(line) or line.startswith("sep=")):
+            notice(above_the_header(header))
+    # Spaces after the header's separators show that the file is laid out with them.
+    is_padded = f"{header.separator} " in re.sub('"[^"]*"', "", top[header.line - 1])
+    rows: Iterable[tuple[int, list[str] | BadRow]] = (
+        (record.line, _cells_of(record, header, is_padded, notice))
+        for record in records(text, header.separator, len(top) + 1)
+    )
+    if _OWN_COLUMNS.search(",".join(header.names)):
+        header = Header(header.line, header.separator, [unguarded(cell) for cell in header.cells])
+        rows = (
+            (line, cells if isinstance(cells, BadRow) else [unguarded(cell) for cell in cells])
+            for line, cells in rows
+        )
+    return as_cells(rows, header, notice)
+
+
+def count_rows(text: IO[str], header: Header) -> Iterator[None]:
+    """One item for each row, without the work of reading it."""
+    top = [str(line) for _, line in islice(numbered(text), header.line + header.lines - 1)]
+    repeated = top[-1].rstrip("\n")
+    for record in records(text, header.separator, len(top) + 1):
+        if record.text and record.text != repeated and record.text.strip(f'{header.separator} "`'):
+            yield None
+
+
+def above_the_header(header: Header) -> str:
+    return f"line {header.line} is taken for the header, and what stands above it is passed over"
 
 
 def as_cells(rows: Iterable[tuple[int, Sequence[Any] | BadRow]], header: Header, notice: Notice) -> Values:
-    """The rows below the header, by their columns' names. `rows` starts at the top of the file."""
-    names, columns = header.names, distinct(cell.strip() for cell in header.cells)
-    for number, given in rows:
-        if isinstance(given, BadRow):
-            yield number, given
+    """`rows` are those below the header."""
+    names = header.names
+    columns = distinct(cell.strip() for cell in header.cells)
+    unnamed = [column for column, name in zip(columns, names, strict=True) if not name]
+    for number, cells in rows:
+        if isinstance(cells, BadRow):
+            yield number, cells
             continue
-        cells = [cell.strip() if isinstance(cell, str) else cell for cell in given]
-        text = "".join(map(as_text, cells))
-        if not text or FENCE.fullmatch(text) or number == header.line:
-            continue
-        if number < header.line:
-            if not text.startswith("sep="):
-                notice(f"line {header.line} is taken for the header, and what stands above it is passed over")
+        if _is_blank(cells):
             continue
         if not header.alone and plain_name(cells[0]) == names[0] and [*map(plain_name, cells)] == names:
             notice(f"line {number} repeats the header, and is passed over")
             continue
         row = Cells(zip_longest(columns, cells[: len(columns)]))
-        for place in (place for place, name in enumerate(names) if not name):
-            if row[columns[place]] in (None, ""):  # the trailing separator that some programs write
-                del row[columns[place]]
-        if extra := [
-            (place, cell) for place, cell in enumerate(cells, 1) if place > len(columns) and as_text(cell)
-        ]:
-            row.update((f"column_{place}", cell) for place, cell in extra)
-            if header.separator:
-                count = f"it has {len(cells)} cells and the header has {len(columns)}"
-                row.problem = f"{count}: put quotes around a cell that holds {header.separator!r}"
+        for column in unnamed:
+            if row[column] in (None, ""):  # the trailing separator that some programs write
+                del row[column]
+        beyond = enumerate(cells[len(columns) :], len(columns) + 1)
+        extra = {f"column_{place}": cell for place, cell in beyond if cell not in (None, "")}
+        row.update(extra)
+        if extra and header.separator:
+            count = f"it has {len(cells)} cells and the header has {len(columns)}"
+            row.problem = f"{count}: put quotes around a cell that holds {header.separator!r}"
         yield number, row
 
 
-def _records(
-    lines: Iterator[_Line], header: Header, notice: Notice
-) -> Iterator[tuple[int, list[str] | BadRow]]:
-    """A quote that is never closed spoils its own line: the lines it swallowed are read again."""
-    unread: deque[_Line] = deque()
-    taken: list[_Line] = []
+def _is_blank(cells: Sequence[Any]) -> bool:
+    text = "".join(map(as_text, cells))
+    if text.strip():
+        return bool(FENCE.fullmatch(text))
+    return not any(isinstance(cell, Shown) and cell.problem for cell in cells)
 
-    def take() -> Iterator[str]:
-        while item := unread.popleft() if unread else next(lines, None):
-            taken.append(item)
-            if isinstance(item[1], BadRow):
-                raise csv.Error(TOO_LONG)
-            yield item[1].replace("\0", "")
 
-    while True:
-        taken.clear()
-        try:
-            cells = next(
-                csv.reader(take(), delimiter=header.separator, skipinitialspace=True, strict=True), None
-            )
-        except csv.Error:
-            unread.extendleft(reversed(taken[1:]))
-            number, line = taken[0]
-            yield number, line if isinstance(line, BadRow) else _unquoted(line, header)
-            continue
-        if cells is None:
-            return
-        number, line = taken[0]
-        needed = len(header.cells) - 1
-        looks_like_rows = all(str(one).count(header.separator) >= needed for _, one in taken)
-        if len(taken) > 1 and looks_like_rows and (needed or header.separator == "\t"):
-            notice(
-                f"lines {number} to {taken[-1][0]} are read as one row, because a quote opens on the first "
-                "and closes on the last. If they are several, quote each such cell and double its own"
-            )
+def _cells_of(record: Record, header: Header, is_padded: bool, notice: Notice) -> list[str] | BadRow:
+    if not record.is_closed:
+        raise _unclosed(record)
+    is_one_line = record.line == record.last_line
+    if record.text is None:
+        return BadRow(TOO_LONG if is_one_line else f"{TOO_LONG}, and ends on line {record.last_line}")
+    cells = split(record.text, header.separator, is_padded=is_padded)
+    if cells is None:
+        return _with_stray_quotes(record, record.text, header)
+    if is_one_line:
         # With one column there is nothing to separate, and people leave their commas unquoted.
-        typed = header.alone and len(cells) > 1 and len(taken) == 1
-        yield number, [str(line)] if typed else cells
+        return [without_stray_spaces(record.text)] if header.alone and len(cells) > 1 else cells
+    needed = len(header.cells) - 1
+    looks_like_rows = all(line.count(header.separator) >= needed for line in record.text.split("\n"))
+    if looks_like_rows and (needed or header.separator == "\t"):
+        notice(
+            f"lines {record.line} to {record.last_line} are read as one row, because a quote opens on the "
+            "first and closes on the last. If they are several, quote each such cell and double its own"
+        )
+    return cells
 
 
-def _unquoted(line: str, header: Header) -> list[str] | BadRow:
-    """Read a line that breaks CSV's rules for quotes, where it can mean only one thing."""
-    padded = re.sub(rf'" +(?={re.escape(header.separator)}|$)', '"', line)
-    try:
-        return next(csv.reader([padded], delimiter=header.separator, skipinitialspace=True, strict=True))
-    except csv.Error:
-        if line.count('"') % 2 == 0 and (header.alone or header.separator == "\t"):
-            return [line] if header.alone else line.split("\t")
-    return BadRow("a quoted cell is not closed, or has text after its closing quote")
+def _with_stray_quotes(record: Record, text: str, header: Header) -> list[str] | BadRow:
+    """Read a record that breaks CSV's rules for quotes, where it can mean only one thing."""
+    if record.line != record.last_line or text.count('"') % 2:
+        raise _unclosed(record)
+    if header.alone:
+        return [without_stray_spaces(text)]
+    if header.separator == "\t":
+        return [without_stray_spaces(cell) for cell in text.split("\t")]
+    return BadRow("a quoted cell has text after its closing quote")
+
+
+def _unclosed(record: Record) -> Unreadable:
+    return Unreadable(
+        f"line {record.line}, opens a quote that is not closed at the end of its cell, so nobody can tell "
+        'where the row ends. Close it, and write a quote inside a cell as ""'
+    )

@@ -1,14 +1,23 @@
 """Whether a file of text holds JSON, a table or a prompt on each line, and its values as that."""
 
 import re
+from collections.abc import Iterator
 from typing import IO
 
 from stoker.clients.errors import ClientError
 from stoker.clients.inputs.cells import plain_name
-from stoker.clients.inputs.json_rows import parse, read_json
+from stoker.clients.inputs.headers import (
+    Header,
+    best_header,
+    check_header,
+    likely_header,
+    no_column,
+    top_lines,
+)
+from stoker.clients.inputs.json_rows import count_json, parse, read_json
 from stoker.clients.inputs.lines import Values, read_text
 from stoker.clients.inputs.rows import Reading
-from stoker.clients.inputs.tables import HEADER_WITHIN_LINES, Header, Notice, find_header, read_table
+from stoker.clients.inputs.tables import Notice, count_rows, read_table
 from stoker.clients.options import Format
 
 _SUFFIXES: dict[str, Format] = {
@@ -53,29 +62,37 @@ class TextFile:
     def values(self, form: Format) -> Values:
         if form != "csv":
             return (read_json if form == "json" else read_text)(self._rewound())
+        top = self._top_lines()
         if header := self._header():
-            if header.names.count(named := self._named_in(header)) > 1:
-                raise ClientError(f"{self._name}, line {header.line}, has two `{named}` columns.")
+            if not self._as_released:
+                check_header(header, top, self._reading, self._name)
             return read_table(self._rewound(), header, self._notice)
-        first = next(read_text(self._rewound()), None)
-        if first is None:
+        likely = likely_header(top)
+        if not likely and next(read_text(self._rewound()), None) is None:
             return iter(())
-        advice = (
-            "See --template." if self._reading.template else "Name it with --column, or pass --format text."
-        )
+        advice = "" if self._reading.template else " With no header, pass --format text."
         raise ClientError(
-            f"{self._name} has no `{self._reading.wanted[0]}` column in its first {HEADER_WITHIN_LINES} "
-            f"lines; it starts with {str(first[1])[:100]!r}. {advice}"
+            no_column(self._name, likely or Header(0, "", ["no header"]), self._reading) + advice
         )
+
+    def each_row(self, form: Format) -> Iterator[object]:
+        """For counting: quicker than `values`, and may leave out bad rows."""
+        if form != "csv":
+            return (count_json if form == "json" else read_text)(self._rewound())
+        header = self._header()
+        return count_rows(self._rewound(), header) if header else iter(())
 
     def _rewound(self) -> IO[str]:
         self._text.seek(0)
         return self._text
 
     def _header(self) -> Header | None:
+        return best_header(self._top_lines(), self._reading.wanted, as_released=self._as_released)
+
+    def _top_lines(self) -> list[Header]:
         prefers_tabs = self._suffix in (".tsv", ".tab") and not self._as_released
         separators = "\t,;|" if prefers_tabs else ",\t;|"
-        return find_header(self._rewound(), self._reading.wanted, separators, as_released=self._as_released)
+        return top_lines(self._rewound(), separators, as_released=self._as_released)
 
     def _named_in(self, header: Header) -> str:
         """The wanted column by which the header was found."""

@@ -8,10 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker.clients import ClientError
+from stoker.clients.batch.options import BatchOptions
 from stoker.clients.inputs import json_rows
+from stoker.clients.inputs.headers import best_header, top_lines
 from stoker.clients.inputs.rows import MAX_ROW_CHARS
 from stoker.clients.inputs.source import open_source
-from stoker.clients.inputs.tables import find_header, read_table
+from stoker.clients.inputs.tables import read_table
 from stoker.clients.options import Options
 
 PROMPTS = ['Say "café", twice', "Größe; 2?"]
@@ -20,7 +22,7 @@ USER = [{"role": "user", "content": "Hi"}]
 
 def read(name, content, **options):
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    with open_source(Path(name), Options.read(options)) as source:
+    with open_source(Path(name), BatchOptions.read(options)) as source:
         return list(source.rows())
 
 
@@ -133,7 +135,7 @@ def test_a_bad_line_is_named_and_the_rest_is_read(bad, reason):
         ("a.json", '[\n{"prompt": "a"},\n{"prompt": "open},\n{"prompt": "b"},\n5\n]', ["a", 3, "b", 5]),
         ("a.json", '[\n"a",\n{"prompt": "cut', ["a", 3]),
         ("a.json", '[\n"a",\n', ["a", 3]),
-        ("a.csv", 'id,prompt\n1,"two\nlines"\n2,"open\n3,b\n4,"c"\n', ["two\nlines", 4, "b", "c"]),
+        ("a.csv", 'id,prompt\n1,"two\nlines"\n2,"a" b\n3,b\n4,"c"\n', ["two\nlines", 4, "b", "c"]),
         ("a.csv", "id,prompt\n1,a, unquoted\n2,\n3\n4,b\n", [2, 3, 4, "b"]),
         ("a.tsv", 'id\tprompt\n1\t"Hi" she said\n', ['"Hi" she said']),
         ("a.txt", "é é\n".encode() + b"\xff\n" + b"b\n", ["é é", 2, "b"]),
@@ -155,7 +157,7 @@ def test_another_column_or_encoding_can_be_named():
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.csv", "question,answer\na,b\n", "no `prompt` column.*question,answer.*--column"),
+        ("a.csv", "question,answer\na,b\n", "no `prompt` column.*--column.*question, answer"),
         ("a.csv", "prompt,Prompt\na,b\n", "two `prompt` columns"),
         ("a.xlsx", b"PK\x03\x04...", "save it as CSV"),
         ("a.txt", "Привет, мир".encode("cp1251"), "--encoding"),
@@ -186,7 +188,7 @@ def test_what_the_csv_module_writes_is_read_back(prompts, separator):
     csv.writer(text, delimiter=separator, lineterminator="\n").writerows(
         [["prompt", "x"], *zip(prompts, prompts, strict=True)]
     )
-    header = find_header(io.StringIO(text.getvalue()), ["prompt"])
+    header = best_header(top_lines(io.StringIO(text.getvalue())), ["prompt"])
     assert [value["prompt"] for _, value in read_table(io.StringIO(text.getvalue()), header, str)] == prompts
 
 

@@ -344,15 +344,6 @@ async def test_only_what_is_meant_is_sent(server, name, content, options, bodies
     ] == bodies
 
 
-async def test_what_excel_stores_differently_is_mended_or_announced(server, caplog):
-    book = openpyxl.Workbook()
-    for row in (["prompt", "other"], ["one_x000D_\ntwo", "=1+1"], ["b", "#N/A"]):
-        book.active.append(row)
-    book.save("a.xlsx")
-    await arun_batch("a.xlsx", server.url, "out.jsonl", concurrency=1)
-    assert server.prompts == ["one\ntwo", "b"] and "no saved value" in caplog.text and "#N/A" in caplog.text
-
-
 async def test_records_from_pandas_may_have_gaps_and_values_that_are_not_json(server):
     assert (await aanswer_rows([{"a": "x", "b": float("nan")}], server.url, template="{a}:{b}"))[0][
         "answer"

@@ -1,0 +1,43 @@
+"""Tables whose columns have types: Parquet files and DataFrames."""
+
+import math
+from collections.abc import Iterable
+from typing import IO, Any, TypeGuard
+
+from stoker.clients.extras import reading_with_library, require
+from stoker.clients.inputs.cells import Cells
+from stoker.clients.inputs.lines import Values
+
+_BATCH_ROWS = 256
+
+
+def parquet_file(file: IO[bytes], name: str) -> Any:
+    parquet = require("pyarrow.parquet", "A Parquet file")
+    with reading_with_library(name, "a Parquet file"):
+        return parquet.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False)
+
+
+def read_parquet(file: IO[bytes], name: str) -> Values:
+    with reading_with_library(name, "a Parquet file"):
+        batches = parquet_file(file, name).iter_batches(_BATCH_ROWS, use_threads=False)
+        rows = (row for batch in batches for row in batch.to_pylist())
+        yield from enumerate((without_nan(Cells(row)) for row in rows), 1)
+
+
+def is_frame(rows: object) -> TypeGuard[Any]:
+    return hasattr(rows, "itertuples")
+
+
+def frame_rows(frame: Any) -> Iterable[Cells]:
+    names = [str(name) for name in frame.columns]
+    for values in frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None):
+        plain = (value.tolist() if hasattr(value, "tolist") else value for value in values)  # from NumPy's
+        yield Cells(zip(names, plain, strict=True))
+
+
+def without_nan(row: dict[str, Any]) -> dict[str, Any]:
+    """pandas has NaN for an empty cell."""
+    return (Cells if isinstance(row, Cells) else dict)(
+        (name, None if isinstance(value, float) and math.isnan(value) else value)
+        for name, value in row.items()
+    )
