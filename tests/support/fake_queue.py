@@ -20,8 +20,8 @@ class Job:
     posts: list = field(default_factory=list)  # the output of each stream post
     post_sizes: list = field(default_factory=list)
     results: list = field(default_factory=list)  # there must never be two
-    unacknowledged: bytes | None = None  # the last post, if it was taken and then cut
-    doubled: list = field(default_factory=list)  # the places in `posts` of those that then came again
+    unacknowledged: bytes | None = None  # the result, if the worker was not told that it was taken
+    faults: list = field(default_factory=list)  # (kind, fault) of the posts that a ChaosQueue failed
     done: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
@@ -35,7 +35,7 @@ class Job:
 
     @property
     def sse(self):
-        return "".join(post for place, post in enumerate(self.posts) if place not in self.doubled)
+        return "".join(self.posts)
 
 
 def events(sse):
@@ -51,9 +51,9 @@ def text(sse):
 class FakeQueue:
     """Half of `rtt` passes before a request is seen, and half before its reply leaves.
 
-    `faults["stream"]` and `faults["done"]` hold what the coming posts meet, one each: a status,
-    "drop" (the connection is cut), "cut" (taken, then cut), "hang" (taken, never answered), "lose" (neither
-    taken nor answered), or an asyncio.Event to wait for.
+    `faults["stream"]` and `faults["done"]` hold what the coming posts meet, one each. An asyncio.Event is
+    waited for. These leave the post untaken: a status, "busy" (503 with Retry-After), "drop" (the connection
+    is cut) and "lose" (no answer). These follow its taking: "cut", "hang" and "bad gateway" (502).
     """
 
     def __init__(self, rtt=0.0, hold=5.0):
@@ -153,12 +153,17 @@ class FakeQueue:
         await asyncio.sleep(self.half)
         return web.json_response({"jobsToStop": [job_id]})
 
+    def _fault(self, kind, job_id):
+        return self.faults[kind].popleft() if self.faults[kind] else None
+
     async def _post(self, request):
         raw, kind = await request.read(), request.match_info["kind"]
         await asyncio.sleep(self.half)
-        fault = self.faults[kind].popleft() if self.faults[kind] else None
+        fault = self._fault(kind, request.match_info["id"])
         if isinstance(fault, int):
             return web.Response(status=fault)
+        if fault == "busy":
+            return web.Response(status=503, headers={"Retry-After": "0"})
         if fault == "drop":
             request.transport.abort()
             return web.Response()
@@ -167,17 +172,19 @@ class FakeQueue:
 
         job, body = self.jobs[request.match_info["id"]], json.loads(raw)
         self._note(request, body)
-        is_repeat, job.unacknowledged = raw == job.unacknowledged, raw if fault == "cut" else None
+        is_repeat = raw == job.unacknowledged
         if job.results and not is_repeat:
             self.breaches.append(f"{job.id}: a {kind} post after the result")
         if kind == "stream":
-            job.doubled += [len(job.posts)] * is_repeat
             job.posts.append(body["output"])
             job.post_sizes.append(len(raw))
         elif body.get("status") != "IN_PROGRESS" and not is_repeat:
             job.results.append(body)
+            job.unacknowledged = raw if fault in ("cut", "hang", "bad gateway") else None
             job.ended = time.perf_counter()
             job.done.set()
+        if fault == "bad gateway":
+            return web.Response(status=502)
         if fault == "cut":
             request.transport.abort()
         await (asyncio.Event().wait() if fault == "hang" else asyncio.sleep(self.half))

@@ -1,4 +1,4 @@
-"""Posts one job's outputs in order, then ends the job exactly once."""
+"""Posts one job's outputs in order, then ends the job exactly once, or leaves it for another worker."""
 
 import contextlib
 import functools
@@ -10,15 +10,26 @@ from stoker.platforms.runpod.outbox import Outbox
 from stoker.platforms.runpod.queue import PostRefused, QueueClient
 from stoker.platforms.runpod.result import Result
 from utils import aio, jsonio
-from utils.errors import DeliveryError, StokerError
+from utils.errors import DeliveryError, EngineUnavailable, StokerError
 
 log = logging.getLogger("stoker.queue")
 
 
 class Delivery:
-    def __init__(self, queue: QueueClient, outbox: Outbox, spacing_s: Callable[[], float]) -> None:
-        self._queue, self._outbox, self._spacing_s = queue, outbox, spacing_s
-        self._job, self._id = outbox.job, outbox.job.id
+    def __init__(
+        self,
+        queue: QueueClient,
+        outbox: Outbox,
+        spacing_s: Callable[[], float],
+        worker_is_ending: Callable[[], bool],
+    ) -> None:
+        self._queue = queue
+        self._outbox = outbox
+        self._spacing_s = spacing_s
+        self._worker_is_ending = worker_is_ending
+        self._job = outbox.job
+        self._id = outbox.job.id
+        self._has_posted = False
         self.ending = False  # the queue may already count the job as over
 
     async def run(self) -> None:
@@ -38,13 +49,30 @@ class Delivery:
         finally:
             await self._outbox.close()
         self.ending = True
+        if self._is_for_another_worker():
+            log.warning("job %s is left for another worker: this one is stopping.", self._id)
+            return
         self._job.end(error := error or await self._post_result(result))
         if error:
             await fail(self._queue, self._id, error)
 
+    def _is_for_another_worker(self) -> bool:
+        """RunPod queues a job again when its worker falls silent. That is safe before any output."""
+        error = self._outbox.error
+        is_cut_off = error is not None and error.type == EngineUnavailable.type
+        return is_cut_off and not (self._outbox.has_output or self._has_posted) and self._worker_is_ending()
+
     async def _post_outputs(self, result: Result) -> None:
+        """A completed job's stream is exact, unless its only output is a reply that was not streamed."""
+        missed: DeliveryError | None = None
         async with contextlib.aclosing(self._outbox.batches(self._spacing_s)) as batches:
             async for batch in batches:
+                if self._is_for_another_worker():  # the batch is the error event
+                    return
+                if missed:
+                    raise missed
+                is_first = not self._has_posted
+                self._has_posted = True
                 output = encoded(batch)
                 if result.has_room_for(output):
                     result.add(output)
@@ -53,9 +81,11 @@ class Delivery:
                 try:
                     await self._queue.post_output(self._id, output)
                 except DeliveryError as error:
-                    if self._outbox.streamed:
+                    if self._outbox.streamed or not is_first:
                         raise
-                    log.warning("job %s: %s Its result still carries the reply.", self._id, error.message)
+                    missed = error
+        if missed:
+            log.warning("job %s: %s Its result still carries the reply.", self._id, missed.message)
 
     async def _post_result(self, result: Result) -> StokerError | None:
         while True:

@@ -124,12 +124,16 @@ class Loop:
         link = self._life.pool.link(job.shape.route)
         self._intake.in_handler[link] += 1
         finished = functools.partial(self._handler_finished, link, time.monotonic())
-        delivery = Delivery(self._queue, Outbox(self._handler, job, finished), self._post_spacing_s)
+        outbox = Outbox(self._handler, job, finished)
+        delivery = Delivery(self._queue, outbox, self._post_spacing_s, self._is_ending)
         task = self._tasks_by_id[job_id] = asyncio.create_task(delivery.run())
         self._life.hold(job.scope, job.shape.route)
         self._deliveries[task] = delivery
         self._pinged.add(job_id)
         task.add_done_callback(lambda _: self._ended(job, task))
+
+    def _is_ending(self) -> bool:
+        return self._life.stop.is_set() or self._life.pool.failure is not None
 
     def _post_spacing_s(self) -> float:
         """A post costs as much CPU as several tokens, so the streams share a budget of them."""

@@ -35,6 +35,7 @@ class Outbox:
     def __init__(self, handler: Handler, job: Job, on_finished: Callable[[], None] = lambda: None) -> None:
         self.job, self.streamed = job, job.shape.stream
         self.error: StokerError | None = None
+        self.has_output = False  # the handler has yielded something
         self._max_events = job.shape.max_batch_size
         self._waiting: collections.deque[tuple[Any, int, type]] = collections.deque()
         self._waiting_bytes = 0
@@ -89,6 +90,7 @@ class Outbox:
             self.streamed, kind, output = True, Frame, str(output)  # without the event that it carries
         elif kind in (dict, list):  # a copy, since the handler may change its object before it is posted
             output = jsonio.loads(raw)
+        self.has_output = True
         self._waiting.append((output, size, kind))
         self._waiting_bytes += size
         if len(self._waiting) == 1:

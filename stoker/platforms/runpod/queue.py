@@ -10,7 +10,7 @@ from typing import Any
 import aiohttp
 
 from stoker.platforms.runpod import sdk
-from stoker.platforms.runpod.posting import Poster
+from stoker.platforms.runpod.posting import NotSent, Poster, Reply, Unanswered
 from utils import aio, jsonio
 from utils.errors import ConfigError, DeliveryError, TooLarge
 
@@ -21,6 +21,7 @@ POLL_TIMEOUT_S = 90
 RETRY_DELAYS_S = (0, 0.1, 0.2, 0.5, 1, 2, 4, 8, *[15] * 39)
 
 _SMALL_BYTES = 100_000
+_SURELY_FITS_BYTES = 9_000_000  # the lower of RunPod's limits on a result is 10 MB
 
 
 class PollFailed(Exception):
@@ -29,8 +30,8 @@ class PollFailed(Exception):
         self.pause_s = pause_s
 
 
-class PostTimedOut(DeliveryError):
-    """The queue may or may not have the post."""
+class PostInDoubt(DeliveryError):
+    """The queue may or may not have taken the post."""
 
 
 class PostRefused(DeliveryError):
@@ -89,10 +90,11 @@ class QueueClient:
         return [job_id for job_id in ids if isinstance(job_id, str)] if isinstance(ids, list) else []
 
     async def post_output(self, job_id: str, output: bytes, *, retry: bool = True) -> None:
-        """Add JSON to the job's stream. It is not repeated after a time-out: that could double tokens."""
+        """Add JSON to the job's stream, at most once: the queue would show a repeated chunk twice."""
         await self._post(job_id, b'{"output":%b}' % output, RETRY_DELAYS_S if retry else (), is_result=False)
 
     async def post_result(self, job_id: str, result: bytes) -> None:
+        """End the job. A repeat does no harm, so a post in doubt is sent again."""
         await self._post(job_id, result, RETRY_DELAYS_S, is_result=True)
 
     def _measured(self, seconds: float) -> None:
@@ -120,35 +122,54 @@ class QueueClient:
 
     async def _post(self, job_id: str, body: bytes, delays_s: tuple[float, ...], *, is_result: bool) -> None:
         timeout_s = self._post_timeout_s + len(body) / 250_000
-
-        def timed_out() -> PostTimedOut:
-            return PostTimedOut(f"The queue did not answer a post within {timeout_s:.0f} s (POST_TIMEOUT).")
-
+        may_be_taken = False
         for delay_s in (*delays_s, None):
-            pause_s, began = 0.0, time.monotonic()
+            pause_s = 0.0
+            began = time.monotonic()
+            poster = self._results if is_result else self._outputs
             try:
-                poster = self._results if is_result else self._outputs
-                response = await aio.within(timeout_s, poster.post(job_id, body), timed_out)
-            except PostTimedOut:
-                if not is_result:
-                    raise
-                reason = "a time-out"
-            except aiohttp.ClientError as error:
-                reason = type(error).__name__
+                reply = await poster.post(job_id, body, timeout_s)
+            except (NotSent, Unanswered) as error:
+                reason = str(error)
+                may_be_taken |= isinstance(error, Unanswered)
             else:
-                if response.status < 300:
-                    return self._measured(time.monotonic() - began) if len(body) < _SMALL_BYTES else None
-                reason = f"status {response.status}"
-                if response.status != 429 and response.status < 500:
+                reason = f"status {reply.status}"
+                if reply.status < 300:
+                    if len(body) < _SMALL_BYTES:
+                        self._measured(time.monotonic() - began)
+                    return
+                if reply.status < 500 and reply.status != 429:
+                    if may_be_taken and not _may_be_too_large(body, reply):
+                        log.info("job %s: a repeat was refused (%s), so the result is in.", job_id, reason)
+                        return
                     raise PostRefused(f"The queue refused a post of {len(body):,} bytes with {reason}.")
-                retry_after = response.headers.get("Retry-After", "")
-                pause_s = min(int(retry_after), 30) if retry_after.isdecimal() else 0.05
+                may_be_taken |= not _is_turned_away(reply)
+                pause_s = _retry_after_s(reply)
+            if may_be_taken and not is_result:
+                raise PostInDoubt(
+                    f"The queue may or may not have taken a part of the stream ({reason}), "
+                    "and sending it again could double it."
+                )
             if delay_s is not None:
                 log.warning("job %s: a post failed (%s) and is sent again.", job_id, reason)
                 await asyncio.sleep(max(delay_s, pause_s))
         raise DeliveryError(
             f"The queue did not take a post in {len(delays_s) + 1} tries; the last gave {reason}."
         )
+
+
+def _is_turned_away(reply: Reply) -> bool:
+    """Whether the queue asks for the post again. A proxy can give any other 5xx after passing it on."""
+    return reply.status == 429 or (reply.status == 503 and "Retry-After" in reply.headers)
+
+
+def _may_be_too_large(body: bytes, refusal: Reply) -> bool:
+    return refusal.status == 413 or len(body) > _SURELY_FITS_BYTES
+
+
+def _retry_after_s(reply: Reply) -> float:
+    seconds = reply.headers.get("Retry-After", "")
+    return min(int(seconds), 30) if seconds.isdecimal() else 0.05
 
 
 def _parsed(raw: bytes) -> Any:

@@ -8,6 +8,7 @@ import asyncio
 import collections
 import contextlib
 import random
+import re
 import sys
 import time
 
@@ -39,6 +40,7 @@ SABOTAGES = {
     "end-twice": "ended twice",
     "never-end": "never ended",
     "lose-text": "wrong text",
+    "post-twice": "posted twice",
     "slot": "slots leaked",
     "socket": "sockets leaked",
     "task": "tasks leaked",
@@ -58,6 +60,7 @@ class Campaign:
         self.env = {**WORKER_ENV, "SABOTAGE": sabotage}
         self.shared = ChaosQueue(random.Random(seed))
         self.workers, self.children, self.problems = [], set(), []
+        self._stopping = []
         self.tally, self.figures = collections.Counter(), {}
 
     async def run(self):
@@ -119,7 +122,7 @@ class Campaign:
         self.tally[fault] += 1
         self._note_children()
         if fault == "SIGTERM":
-            self.other.process.terminate()
+            self._stopping.append(asyncio.create_task(self._stop(self.other)))
             self.other = await self._start()
         elif fault == "slow the queue":
             target.queue.slow_down()
@@ -128,6 +131,12 @@ class Campaign:
                 engines = [child for child in target.descendants() if "paced" in child.cmdline()]
                 for child in self.rng.sample(engines, min(len(engines), self.rng.choice([1, 2, 3]))):
                     child.kill() if fault == "kill the engine" else child.suspend()
+
+    async def _stop(self, worker):
+        worker.process.terminate()
+        await worker.exited()
+        for job_id in re.findall(r"job (\S+) is left for another worker", worker.log()):
+            self.shared.queue_again(self.shared.jobs[job_id])
 
     def _note_children(self):
         for worker in self.workers:
@@ -170,6 +179,7 @@ class Campaign:
         self.figures = {"at the start": before, "after a third": warm, "at the end": after}
 
     async def _stop_all(self):
+        await asyncio.gather(*self._stopping)
         self._note_children()
         for worker in (self.veteran, self.other):
             worker.process.terminate()

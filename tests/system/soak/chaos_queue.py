@@ -8,7 +8,17 @@ from aiohttp import web
 
 from tests.support.fake_queue import FakeQueue, Job
 
-POST_FAULTS = {None: 965, 503: 10, 429: 8, "drop": 10, "cut": 5, "hang": 1, 400: 1}
+POST_FAULTS = {
+    None: 965,
+    "busy": 10,
+    429: 8,
+    503: 3,
+    "drop": 3,
+    "cut": 5,
+    "bad gateway": 4,
+    "hang": 1,
+    400: 1,
+}
 
 
 class ChaosQueue(FakeQueue):
@@ -22,7 +32,7 @@ class ChaosQueue(FakeQueue):
         """A view of the same jobs, with a stop channel and a speed of its own."""
         view = copy.copy(self)
         view.stops, view._own, view.polls = asyncio.Queue(), collections.deque(), 0
-        view.faults, view.breaches = collections.defaultdict(collections.deque), collections.deque(maxlen=0)
+        view.breaches = collections.deque(maxlen=0)
         return view
 
     def put_here(self, job_input):
@@ -35,6 +45,12 @@ class ChaosQueue(FakeQueue):
         if not job.results:
             self.cancelled.add(job.id)
             self.stop(job)
+
+    def queue_again(self, job):
+        """As RunPod does with a job whose worker has fallen silent."""
+        if job.id not in self.cancelled:
+            self.tally["jobs left for another worker"] += 1
+            self.waiting.put_nowait(job)
 
     def slow_down(self):
         self.half = 0.1
@@ -59,12 +75,14 @@ class ChaosQueue(FakeQueue):
             response.force_close()
         return response
 
-    async def _post(self, request):
-        kind = request.match_info["kind"]
-        # A worker that is refused a result must fail the job, so the repeat of one that was cut is spared.
-        can_fail = self._root.stormy and not self.jobs[request.match_info["id"]].unacknowledged
-        if can_fail and (fault := self.rng.choices(*zip(*POST_FAULTS.items(), strict=True))[0]):
+    def _fault(self, kind, job_id):
+        job = self.jobs[job_id]
+        fault = self.rng.choices(*zip(*POST_FAULTS.items(), strict=True))[0] if self._root.stormy else None
+        if job.unacknowledged:  # RunPod does not say whether it takes a result twice
+            fault = self.rng.choice([None, 400])
+        elif fault == 400 and kind == "done" and any(earlier == "done" for earlier, _ in job.faults):
+            fault = None  # the worker would take this for the refusal of a repeat
+        if fault:
             self.tally[f"posts that met {fault}"] += 1
-            # A result that was taken but never acknowledged is rightly sent again, so here it is lost.
-            self.faults[kind].append("lose" if (kind, fault) == ("done", "hang") else fault)
-        return await super()._post(request)
+            job.faults.append((kind, fault))
+        return fault

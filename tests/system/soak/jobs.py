@@ -54,6 +54,8 @@ def _problem(job, cancelled):
         return f"ended twice: {job.results}"
     if not job.results and not cancelled:
         return "never ended"
+    if problem := _delivery_problem(job):
+        return problem
     if job.input.get("route") in (EMBEDDINGS, RERANK):
         return _retrieval_problem(job) if job.results else None
     body = job.input.get("openai_input", job.input)
@@ -84,6 +86,18 @@ def _problem(job, cancelled):
         (choice,) = job.output[0]["choices"]
         complete = choice.get("text", choice.get("message", {}).get("content")) == whole
     return None if complete else f"completed with the wrong text: {job.output}"
+
+
+def _delivery_problem(job):
+    if len(set(map(repr, job.posts))) < len(job.posts):  # no two tokens of an answer are alike
+        return f"had a chunk posted twice: {job.posts}"
+    if job.results and "error" in job.results[0] and job.error["type"] == "delivery_error":
+        is_streamed = job.input.get("openai_input", job.input).get("stream")
+        in_doubt = any(kind == "stream" and fault not in ("busy", 429) for kind, fault in job.faults)
+        is_excused = ("done", 400) in job.faults or (is_streamed and in_doubt)
+        if not is_excused and "POST_TIMEOUT" not in job.error["message"]:  # a busy machine can cause that
+            return f"failed needlessly: {job.error}"
+    return None
 
 
 def _retrieval_problem(job):

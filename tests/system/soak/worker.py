@@ -36,6 +36,10 @@ async def sabotage(job):
     if SABOTAGE == "end-twice":
         async with contextlib.aclosing(QueueClient()) as queue:
             await queue.post_result(job["id"], b'{"output":[]}')
+    elif SABOTAGE == "post-twice":
+        async with contextlib.aclosing(QueueClient()) as queue:
+            for _ in range(2):
+                await queue.post_output(job["id"], b'": a chunk with no text\\n\\n"')
     elif SABOTAGE == "never-end":
         await asyncio.Event().wait()
     elif SABOTAGE == "slot" and not _kept:

@@ -183,7 +183,8 @@ async def test_an_engine_that_is_healthy_but_generates_nothing_is_replaced_and_t
         stuck = engine_of(worker)
         job = worker.queue.put(SHORT)
         assert await worker.exited() == 1 and not alive([stuck])
-        assert job.error["status"] == 503 and "generates nothing" in job.error["message"]
+        assert "generates nothing" in worker.log()
+    assert job.taken and (job.posts, job.results) == ([], [])  # so that RunPod gives it to another worker
 
 
 async def test_real_llama_cpp_is_restarted_and_sigterm_leaves_nothing():
@@ -231,13 +232,17 @@ async def test_sigterm_finishes_running_jobs_and_one_that_is_being_handed_over(f
     assert late.taken is None
 
 
-async def test_jobs_that_outlast_the_shutdown_deadline_fail_with_the_cause(fake):
+async def test_at_the_shutdown_deadline_a_begun_stream_fails_and_other_jobs_are_left_for_another_worker(fake):
     async with queue_worker({"ENGINE_URL": fake.url, "SHUTDOWN_TIMEOUT": 0.2}) as worker:
-        job = worker.queue.put(STALLS)
-        await worker.until(lambda: job.posts)
+        silent = {"prompt": "Hi", "fake": {"fault": "silent"}}
+        begun = worker.queue.put(STALLS)
+        others = [worker.queue.put(silent), worker.queue.put({**silent, "stream": True})]
+        await worker.until(lambda: begun.posts and fake.inside == 3)
         worker.process.terminate()
         assert await worker.exited() == 0
-    assert (job.error["status"], "SHUTDOWN_TIMEOUT" in job.error["message"]) == (503, True)
+        assert worker.log().count("is left for another worker") == 2
+    assert (begun.error["status"], "SHUTDOWN_TIMEOUT" in begun.error["message"]) == (503, True)
+    assert [(job.posts, job.results) for job in others] == [([], []), ([], [])]
 
 
 async def test_sigterm_while_loading_stops_the_engine():

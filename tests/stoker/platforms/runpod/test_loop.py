@@ -112,20 +112,36 @@ async def test_a_stop_that_overtakes_its_job_still_stops_it(worker, fake):
 
 
 async def test_posts_are_sent_again_in_order(worker):
-    worker.queue.faults["stream"].extend([503, None, "drop", 429, None, 500])
+    worker.queue.faults["stream"].extend(["busy", None, "busy", 429, None, 429])
     worker.queue.faults["done"].extend(["drop", 502, 429])
     job = await worker.run(stream(60, gap=0.02))
     assert text(job.sse) == words(60)
     assert job.output == job.posts
 
 
-async def test_a_post_that_is_taken_and_then_cut_is_doubled_in_the_stream_but_not_in_the_result(worker):
-    worker.queue.faults["stream"].append("cut")
-    worker.queue.faults["done"].append("cut")
-    job = await worker.run(stream(5, gap=0.02))
-    await worker.until(lambda: f"job {job.id} completed" in worker.log())
-    assert job.posts[0] == job.posts[1] and job.doubled == [1]
-    assert text("".join(job.output)) == words(5) and len(job.results) == 1
+async def test_a_chunk_that_the_queue_may_have_taken_is_never_sent_again(worker):
+    for fault in ("cut", "drop", "bad gateway", 500, 503):
+        worker.queue.faults["stream"].extend([None, fault])
+        job = await worker.run({**stream(5), "max_batch_size": 1})
+        assert text(job.sse) == words(2 if fault in ("cut", "bad gateway") else 1)
+        assert job.error["type"] == "delivery_error"
+        assert events(job.sse)[-1] == {"error": job.error}
+
+        worker.queue.faults["stream"].append(fault)
+        plain = await worker.run({"prompt": "Hi", "max_tokens": 2})
+        assert plain.output[0]["choices"][0]["text"] == words(2)
+        assert plain.posts == (plain.output if fault in ("cut", "bad gateway") else [])
+
+
+async def test_a_result_in_doubt_is_sent_again_and_stands_if_the_queue_refuses_the_repeat(worker):
+    for faults in (["cut"], ["cut", 400], ["bad gateway", 429, 404]):
+        worker.queue.faults["done"].extend(faults)
+        job = await worker.run(stream(5))
+        await worker.until(lambda: f"job {job.id} completed" in worker.log())  # noqa: B023
+        assert job.results == [{"output": job.posts}]
+
+    worker.queue.faults["done"].extend(["drop", 413])
+    assert "status 413" in (await worker.run({"prompt": "Hi"})).error["message"]
 
 
 async def test_a_finished_answer_outlasts_minutes_of_outage(monkeypatch):
@@ -231,6 +247,12 @@ async def handler(job):
         for then in ("raise", "exit", "cancel"):
             assert (await worker.run({**STALLS, "then": then})).error["type"] == "handler_error"
         assert (await worker.run({"prompt": "Hi"})).output == [{"n": 0}, {"n": 1}, {"n": 2}]
+
+        # Several outputs are a stream to whoever reads /stream, though the job asked for none.
+        for faults, posts in ((["drop"], []), ([None, "drop"], [{"n": 0}])):
+            worker.queue.faults["stream"].extend(faults)
+            job = await worker.run({"prompt": "Hi"})
+            assert (job.error["type"], job.posts) == ("delivery_error", posts)
 
 
 async def test_a_job_of_many_choices_counts_as_that_many_slots(fake):
