@@ -37,7 +37,13 @@ def where(given: ServerSettings, http: HttpSettings, host: str | None, port: int
     if port is None:
         port = _RUNPOD_PORT if behind and "port" not in given.model_fields_set else given.port
     host = host or given.host or (_EVERY_INTERFACE if behind else LOOPBACK)
-    return given.model_copy(update={"host": host, "port": port, "allow_no_key": given.allow_no_key or behind})
+    allow_no_key = given.allow_no_key or _runpod_authenticates(http)
+    return given.model_copy(update={"host": host, "port": port, "allow_no_key": allow_no_key})
+
+
+def _runpod_authenticates(http: HttpSettings) -> bool:
+    """Only a serverless worker has both variables. A Pod has the first, and its ports are public."""
+    return http.load_balanced and all(map(os.environ.get, ("RUNPOD_POD_ID", "RUNPOD_ENDPOINT_ID")))
 
 
 @contextlib.asynccontextmanager
@@ -47,11 +53,7 @@ async def serving(
     """Listen where `server` says, and yield the base URL."""
     host, key = server.host or LOOPBACK, server.api_key
     names = None if key or server.allow_no_key else ("localhost", host.lower())
-    guarded = bool(key) or (http.load_balanced and "RUNPOD_POD_ID" in os.environ)
-    if http.load_balanced and not guarded:
-        log.warning(
-            "ENDPOINT_TYPE leaves authentication to RunPod, but this is no RunPod worker: set API_KEY."
-        )
+    guarded = bool(key) or _runpod_authenticates(http)
     api = Api(handler, life, http, key, Browsers(http.cors_origins, guarded=guarded, local_names=names))
     async with contextlib.AsyncExitStack() as stack:
         url = await stack.enter_async_context(listening(api.app(), host, server.port, server))

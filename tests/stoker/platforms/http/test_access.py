@@ -14,6 +14,7 @@ from utils.settings import ServerSettings, Settings
 COMPLETIONS = "/v1/completions"
 HI = {"prompt": "Hi", "max_tokens": 2}
 APP = "https://app.example"
+ON_RUNPOD = {"ENDPOINT_TYPE": "lb", "RUNPOD_POD_ID": "w1", "RUNPOD_ENDPOINT_ID": "abc"}
 ALLOW = "Access-Control-Allow-Origin"
 
 
@@ -83,11 +84,15 @@ async def test_cors_opens_the_server_to_the_listed_origins_only(fake):
     [
         ({}, (None, None), ("127.0.0.1", 8000, False)),
         ({"HOST": "::1", "PORT": "81"}, ("0.0.0.0", 0), ("0.0.0.0", 0, False)),
-        ({"ENDPOINT_TYPE": "lb"}, (None, None), ("0.0.0.0", 80, True)),
-        ({"ENDPOINT_TYPE": "lb", "HOST": "::1", "PORT": "8000"}, (None, None), ("::1", 8000, True)),
+        (ON_RUNPOD, (None, None), ("0.0.0.0", 80, True)),
+        ({**ON_RUNPOD, "HOST": "::1", "PORT": "8000"}, (None, None), ("::1", 8000, True)),
+        ({"ENDPOINT_TYPE": "lb"}, (None, None), ("0.0.0.0", 80, False)),
+        ({"ENDPOINT_TYPE": "lb", "RUNPOD_POD_ID": "a Pod"}, (None, None), ("0.0.0.0", 80, False)),
     ],
 )
-def test_where_it_listens(env, flags, expected):
+def test_where_it_listens(env, flags, expected, monkeypatch):
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
     found = where(ServerSettings.load(env), HttpSettings.load(env), *flags)
     assert (found.host, found.port, found.allow_no_key) == expected
 

@@ -26,6 +26,7 @@ async def test_the_load_balancer_contract_from_handler_py(fake, tmp_path):
     fake.ready_at, port = float("inf"), free_port()
     (tmp_path / ".env").write_text("ENDPOINT_TYPE=LB\n")
     env = {"ENGINE_URL": fake.url, "PORT_HEALTH": port, "HEALTH_CHECK_PATH": "/up", "RUNPOD_POD_ID": "w1"}
+    env["RUNPOD_ENDPOINT_ID"] = "abc"
     # RunPod may set the queue's variables on any worker.
     env["RUNPOD_WEBHOOK_GET_JOB"] = f"{fake.url}/job-take/$ID"
     async with program(env, HANDLER) as server, calling(f"http://127.0.0.1:{port}") as health:
