@@ -20,7 +20,7 @@ _MAIN_ONLY = ("model_revision", "served_model_name", "lora_adapters", "max_model
 
 
 class Role(NamedTuple):
-    settings: Settings  # a side model stands in them as MODEL_NAME, ENGINE_ARGS and ENGINE_URL
+    settings: Settings  # a side model stands in them as MODEL_NAME and ENGINE_ARGS, _URL and _API_KEY
     task: Task | None = None  # None for the main model, which may be of any kind
     claim: Claim | None = None  # None if it has the GPUs to itself
 
@@ -36,7 +36,8 @@ class Role(NamedTuple):
         if self.task is None:
             return text
         prefix = self.task.name
-        text = re.sub(r"\bENGINE_(ARGS|URL)\b", rf"{prefix}_\1", text).replace("MODEL_NAME", self.task.value)
+        text = re.sub(r"\bENGINE_(ARGS|URL|API_KEY)\b", rf"{prefix}_\1", text)
+        text = text.replace("MODEL_NAME", self.task.value)
         return re.sub("MAX_MODEL_LEN( or MAX_CONCURRENCY)?", f"the context in {prefix}_ARGS", text)
 
     def reworded(self, error: StokerError) -> StokerError:
@@ -72,6 +73,9 @@ def roles(settings: Settings) -> list[Role]:
         if model or url:
             own = {name: Settings.model_fields[name].default for name in _MAIN_ONLY}
             own |= {"model_name": model, "engine_args": args, "engine_url": url}
+            own["engine_api_key"] = getattr(settings, f"{task.label}_api_key")
+            if url and url == settings.engine_url:  # one server for both
+                own["engine_api_key"] = own["engine_api_key"] or settings.engine_api_key
             claim = claim if url else Claim(claim)
             found.append(Role(settings.model_copy(update=own), task, None if url else claim))
     if (

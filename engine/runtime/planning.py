@@ -8,19 +8,19 @@ import logging
 import os
 import re
 import secrets
+from pathlib import Path
 
 from engine import fitting
 from engine.backends.base import Backend
 from engine.launch import Launch, Planner
 from engine.models import store
 from engine.runtime.machine import ram_bytes
+from utils import scratch
 from utils.errors import BadProjector, FaultyHost, OutOfMemory, StartupError
-from utils.settings import environ
 
 log = logging.getLogger("stoker.engine")
 
 MAX_SHRINKS = 2
-OWN_KEY = secrets.token_hex(16)  # for engines whose user has given them none
 _4_GIB = str(4 << 30)  # the most that the driver allows for its cache
 _ON_THE_GPU = re.compile(
     r"cudaMalloc|CUDA( error:)? out of memory|OutOfDeviceMemory|Free memory on|ALLOC_FAILED"
@@ -38,6 +38,7 @@ class Planning:
 
     def __init__(self, backend: Backend, planner: Planner) -> None:
         self._backend = backend
+        self._api_key = planner.settings.engine_api_key or secrets.token_hex(16)
         self._record = planner.settings.cache_dir / "fitted" / f"{_key(backend, planner)}.json"
         shrinks = store.read_json(self._record).get("shrinks", 0)
         self._saved = int(shrinks) if shrinks in range(MAX_SHRINKS + 1) else 0
@@ -53,17 +54,30 @@ class Planning:
         if planner.machine.gpus:  # the driver compiles kernels for a card that the engine was not built for
             kept = {"CUDA_CACHE_PATH": str(planner.settings.cache_dir / "cuda"), "CUDA_CACHE_MAXSIZE": _4_GIB}
             launch.env = {name: value for name, value in kept.items() if name not in os.environ} | launch.env
-        # A worker that asks for a key must not leave its engine open to every program and page here.
-        variable = self._backend.key_variable
-        if variable and not launch.api_key and environ.lenient_environment().get("API_KEY"):
-            launch.api_key = planner.settings.engine_api_key or OWN_KEY
+        # Every program here can reach a loopback port, and so can every web page that its user opens.
+        if variable := self._backend.key_variable:
+            launch.api_key = launch.api_key or self._api_key
             launch.env = launch.env | {variable: launch.api_key}
+            launch.command = [*launch.command, *self._backend.key_flags]
         return launch
 
     def _adopt(self, planner: Planner, launch: Launch) -> None:
-        self._planner, self.launch = planner, launch
+        self._planner = planner
+        self.launch = launch
+        self._temporary = _temporary_paths(launch)
         if (fit := launch.fit) and fit.need and fit.gpus:
             log.info("Fitted to %s: %s; %s", fitting.present(fit.gpus), fit, fitting.summed(fit.need))
+
+    def renew(self) -> None:
+        """Plan again if the plan rests on temporary files that have been deleted since."""
+        try:
+            for path in self._temporary:
+                scratch.restore(path if path == self.launch.scratch else path.parent)
+                path.stat()
+        except OSError:
+            log.warning("The engine's temporary files are gone, so its start is planned again.")
+            planner = dataclasses.replace(self._planner, learnt={})
+            self._adopt(planner, self._plan(planner))
 
     def cure(self, error: StartupError) -> bool:
         """Change the plan so that it may not fail this way again. False if nothing can be changed."""
@@ -104,6 +118,14 @@ class Planning:
     @property
     def _shares_a_gpu(self) -> bool:
         return any(gpu.is_shared for gpu in (self.launch.fit.gpus if self.launch.fit else ()))
+
+
+def _temporary_paths(launch: Launch) -> list[Path]:
+    """The engine's scratch folder, and the files of a local copy of its weights."""
+    paths = [launch.scratch] if launch.scratch else []
+    if launch.weights and scratch.holds(launch.weights.path):
+        paths += [launch.weights.path, *launch.weights.path.parent.glob("*")]
+    return paths
 
 
 def _key(backend: Backend, planner: Planner) -> str:

@@ -21,12 +21,16 @@ log = logging.getLogger("stoker.engine")
 _STOP_GRACE_S = 5
 _MAX_LINE_BYTES = 2000
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-# The worker's own keys, and names that TGI would read as its flags.
-_WITHHELD = ("API_KEY", "HOST", "PORT", "RUNPOD_AI_API_KEY", "MASTER_TOKEN")
+# Keys that are for other services, RunPod's addresses, and names that TGI would read as its flags.
+_WITHHELD = re.compile(
+    r"((ENGINE|EMBEDDING|RERANK|RUNPOD|RUNPOD_AI|VAST|CONTAINER|OPENAI|ANTHROPIC)_)?API_KEY"
+    r"|(MASTER|JUPYTER|OPEN_BUTTON)_TOKEN|RUNPOD_WEBHOOK_\w+|HOST|PORT"
+)
 
 
 def _environment(launch: Launch) -> dict[str, str]:
-    return {name: value for name, value in launch.environment.items() if name not in _WITHHELD} | launch.env
+    inherited = {name: value for name, value in launch.environment.items() if not _WITHHELD.fullmatch(name)}
+    return inherited | launch.env
 
 
 def _spawn(launch: Launch, stdin: int) -> "subprocess.Popen[bytes]":

@@ -18,7 +18,7 @@ from engine.runtime.announce import announce
 from engine.runtime.culprit import CulpritSearch
 from engine.runtime.health import HealthMonitor
 from engine.runtime.machine import Machine
-from engine.runtime.planning import OWN_KEY, Planning, SuspectedOutOfMemory
+from engine.runtime.planning import Planning, SuspectedOutOfMemory
 from engine.runtime.process import Process
 from engine.runtime.restarts import RestartBudget
 from utils import aio, reaper
@@ -89,16 +89,15 @@ class Supervisor:
         """The variables that attach one of several workers to this engine, with its share of the slots."""
         profile = self.link.profile
         assert profile, "the engine is not ready"
-        if self.role.task:
-            key = {"ENGINE_API_KEY": OWN_KEY} if self.link.client.api_key == OWN_KEY else {}
-            return {f"{self.role.task.name}_URL": self.link.client.url, **key}
-        values = {
-            "ENGINE_URL": self.link.client.url,
-            "ENGINE": self.settings.engine if self._launch else None,
-            "ENGINE_API_KEY": self.link.client.api_key,
-            "SERVED_MODEL_NAME": profile.served,
-            "MAX_CONCURRENCY": math.ceil(profile.slots / workers),
+        prefix = self.role.task.name if self.role.task else "ENGINE"
+        values: dict[str, object] = {
+            f"{prefix}_URL": self.link.client.url,
+            f"{prefix}_API_KEY": self.link.client.api_key,
         }
+        if not self.role.task:
+            values["ENGINE"] = self.settings.engine if self._launch else None
+            values["SERVED_MODEL_NAME"] = profile.served
+            values["MAX_CONCURRENCY"] = math.ceil(profile.slots / workers)
         return {name: str(value) for name, value in values.items() if value}
 
     async def _run(self) -> None:
@@ -133,7 +132,7 @@ class Supervisor:
             self._planning = await aio.in_thread(lambda: plan(port))
         launch = self._launch
         assert launch
-        self.link.client.url = f"http://{LOOPBACK}:{port}"
+        self.link.client.url = launch.url or f"http://{LOOPBACK}:{port}"
         self.link.client.api_key = launch.api_key or self.link.client.api_key
         source = f" (weights: {launch.weights.source})" if launch.weights else ""
         log.info("Start-up: program and model found in %.2f s%s", time.monotonic() - began, source)
@@ -242,6 +241,8 @@ class Supervisor:
                     await budget.spend(first, on_credit=bool(search.suspects))
                 self.restarts += 1
                 try:
+                    if self._planning:
+                        await aio.in_thread(self._planning.renew)
                     await self._start()
                     break
                 except StartupError as failure:  # the GPU's memory may not have been given back yet

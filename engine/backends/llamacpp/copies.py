@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import os
 import shutil
 import statistics
 import uuid
@@ -12,6 +13,7 @@ from pathlib import Path
 from engine.backends.llamacpp.seats import common_length
 from engine.models.survey import Survey
 from engine.runtime.machine import ram_bytes
+from utils import scratch
 
 LEAST_SHARED_BYTES = 512  # of text: about 128 tokens
 MOST_BYTES = 8 << 30
@@ -45,7 +47,7 @@ class Rate:
 class Copies:
     def __init__(self, folder: Path, model: Survey) -> None:
         self.computing, self.copying = Rate(), Rate()
-        self.budget = min(MOST_BYTES, ram_bytes() // 8, shutil.disk_usage(folder).free // 4)
+        self.budget = min(MOST_BYTES, ram_bytes() // 8, _free_bytes(folder) // 4)
         self._folder = folder
         self._all: list[Copy] = []  # the most recently used comes last
         # Keys and values in f16, until a save has shown the true size.
@@ -78,8 +80,11 @@ class Copies:
         if (size := round(copy.tokens * self._token_bytes)) > self.budget:
             return False
         # Left by an engine that was restarted since, or written for a caller who had gone.
-        for stray in {*self._folder.iterdir()} - {self._folder / kept.name for kept in self._all}:
-            stray.unlink(missing_ok=True)
+        try:
+            for stray in self._names_on_disk() - {kept.name for kept in self._all}:
+                (self._folder / stray).unlink(missing_ok=True)
+        except OSError:
+            return False
         for old in [old for old in self._all if old.is_settled.is_set() and not old.readers]:
             if self._size + size > self.budget or len(self._all) > _MOST_COPIES:
                 self.drop(old)
@@ -96,8 +101,27 @@ class Copies:
         with contextlib.suppress(ValueError):
             self._all.remove(copy)
         copy.is_settled.set()
-        (self._folder / copy.name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            (self._folder / copy.name).unlink()
+
+    def is_on_disk(self, copy: Copy) -> bool:
+        try:
+            return copy.name in self._names_on_disk()
+        except OSError:
+            return False
+
+    def _names_on_disk(self) -> set[str]:
+        scratch.restore(self._folder)
+        return set(os.listdir(self._folder))
 
     @property
     def _size(self) -> int:
         return sum(copy.size for copy in self._all)
+
+
+def _free_bytes(folder: Path) -> int:
+    try:
+        scratch.restore(folder)
+        return shutil.disk_usage(folder).free
+    except OSError:
+        return 0

@@ -110,7 +110,8 @@ class Sharing:
             copy.readers += 1
             try:
                 await copy.is_settled.wait()
-                if copy not in self._copies:
+                if copy not in self._copies or not self._copies.is_on_disk(copy):
+                    self._copies.drop(copy)
                     continue
                 self._copies.use(copy)
                 if not await self._act("restore", seat, copy):

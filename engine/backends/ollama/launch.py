@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine.backends.ollama import sizing, store
+from engine.backends.ollama import address, sizing, store
 from engine.backends.ollama.template import ChatTemplate
 from engine.launch import LOOPBACK, Flags, Launch, Planner
 from engine.models import Weights, gguf_metadata
@@ -50,8 +50,12 @@ def plan(planner: Planner) -> tuple[Launch, Origin]:
             f"{_TEMPLATE_FLAG} in ENGINE_ARGS needs a GGUF: {origin.name} brings its own template."
         )
 
+    host = f"{LOOPBACK}:{planner.port}"
+    if not planner.dry_run:
+        host = planner.once("address", lambda: address.choose(planner.port))
     env = {
-        "OLLAMA_HOST": f"{LOOPBACK}:{planner.port}",
+        "OLLAMA_HOST": host,
+        "OLLAMA_ORIGINS": "",  # the user's are meant for an Ollama of their own
         "OLLAMA_MODELS": str(origin.store),
         "OLLAMA_NUM_PARALLEL": str(fit.slots),
         "OLLAMA_CONTEXT_LENGTH": str(fit.context),  # Ollama lowers it to what the model was trained for
@@ -69,9 +73,9 @@ def plan(planner: Planner) -> tuple[Launch, Origin]:
     if not os.access(os.environ.get("HOME", ""), os.W_OK):
         env["HOME"] = str(settings.cache_dir / "ollama")  # Ollama writes a key there, or exits
     serve = [] if "serve" in program[1:] else ["serve"]
-    return Launch(
-        [*program, *serve, *flags.words], env, weights=origin.weights, slots=fit.slots, fit=fit
-    ), origin
+    command = [*program, *serve, *flags.words]
+    launch = Launch(command, env, weights=origin.weights, slots=fit.slots, fit=fit, url=f"http://{host}")
+    return launch, origin
 
 
 def load_options(settings: Settings) -> dict[str, Any]:

@@ -155,7 +155,7 @@ async def _alone(folder: Path | None) -> AsyncIterator[None]:
 
 
 async def pull_alone(launch: Launch, origin: Origin, settings: Settings) -> None:
-    """Pull with a server that lives only for that, and never loads the model. `launch` names port 0."""
+    """Pull with a server that lives only for that, and never loads the model."""
     process = Process(launch)
 
     async def pulls() -> None:

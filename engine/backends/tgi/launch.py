@@ -29,6 +29,7 @@ def plan(planner: Planner, default_slots: int) -> Launch:
         own += flags.unless_given("--lora-adapters", ",".join(f"{n}={p}" for n, p in adapters.items()))
 
     variables = {
+        "CORS_ALLOW_ORIGIN": "http://nowhere.invalid",  # or any page could read the routes that take no key
         "USAGE_STATS": env.get("USAGE_STATS", "off"),
         "PAYLOAD_LIMIT": env.get("PAYLOAD_LIMIT", "200000000"),  # its own 2 MB is less than a photograph
         "TRUST_REMOTE_CODE": str(settings.trust_remote_code).lower(),  # TGI takes no 1 or 0

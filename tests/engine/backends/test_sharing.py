@@ -58,7 +58,9 @@ async def running(**env):
 
 
 async def engines_own_count(pool):
-    async with pool.link().client._session.get(f"{pool.link().client.url}/metrics") as page:
+    client = pool.link().client
+    headers = {"Authorization": f"Bearer {client.api_key}"}
+    async with client._session.get(f"{client.url}/metrics", headers=headers) as page:
         return int(float((await page.text()).split("\nllamacpp:prompt_tokens_total ")[1].split()[0]))
 
 

@@ -5,7 +5,6 @@ import contextlib
 import os
 import resource
 
-import aiohttp
 import psutil
 import pytest
 
@@ -177,17 +176,6 @@ async def test_a_shortage_of_descriptors_is_not_blamed_on_the_engine():
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         assert replies[1]["status"] == 429 and "Too many open files" in replies[1]["error"]
         assert "choices" in await last(SHORT) and pool.main.restarts == 0
-
-
-async def test_with_an_api_key_the_engines_own_port_asks_for_one_too(monkeypatch):
-    monkeypatch.setenv("API_KEY", "the workers key")
-    async with running(REAL_ENGINE) as pool, aiohttp.ClientSession() as session:
-        for headers in ({}, {"Authorization": "Bearer the workers key"}):
-            async with session.post(
-                f"{pool.link().client.url}/v1/completions", json=SHORT, headers=headers
-            ) as reply:
-                assert reply.status == 401
-        assert "choices" in await last(SHORT)
 
 
 async def test_stoker_dev_restarts_an_engine_that_has_let_a_job_time_out(tmp_path):
