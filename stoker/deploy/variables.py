@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from engine import backends
 from engine.backends.ollama import store as ollama_store
+from engine.backends.vllm import variables as vllm_variables
 from engine.launch import adapter_sources
 from engine.models import names
 from engine.roles import roles
@@ -22,7 +23,7 @@ from utils.settings import Settings, environ, shell
 
 KEY, INIT_TIMEOUT = "RUNPOD_API_KEY", "RUNPOD_INIT_TIMEOUT"
 # These describe this machine. So do the other groups of settings, which are for servers that listen.
-_LOCAL = {"stoker_cache", "gpu_memory_gb", "engine_command", "engine_url", "hf_token"}
+_LOCAL = {"stoker_cache", "gpu_memory_gb", "engine_command", "engine_url", "hf_token", "private_media_hosts"}
 _HUB_TOKEN = re.compile(r"""(--hf[-_]token|-hft|HF_TOKEN|HUB_TOKEN)[\s=]+["']?[^\s$"']""")
 
 
@@ -36,6 +37,8 @@ def to_send(env: Mapping[str, str], options: Options) -> dict[str, str]:
     urls_kept_here = {name for name in settings.model_fields_set - fields if name.endswith("_url")}
     fields -= {name.replace("_url", "_api_key") for name in urls_kept_here}  # each is for that server alone
     wanted = {borrowed[name][0] if name in borrowed else name.upper() for name in fields}
+    if "LLAMA_CACHED_MODEL" in wanted:  # the two together name the model
+        wanted.add("LLAMA_CACHED_GGUF_PATH")
     if unset := [name for name in options.extra_variables if name not in env]:
         raise ConfigError(
             f"--env takes the name of a variable that is set, and {unset[0].partition('=')[0]} is not."
@@ -81,7 +84,10 @@ def _held_back(env: Mapping[str, str], sent: Mapping[str, str]) -> list[str]:
     meant = {name.upper() for group in GROUPS for name in group.model_fields} | environ.dotenv().keys()
     meant.add("HF_ENDPOINT")  # the plan reads headers there
     meant.update(re.findall(r"\$\{?(\w+)", " ".join(sent.values())))
-    prefixes = backends.configured(Settings.load(sent)).variable_prefixes
+    settings = Settings.load(sent)
+    if settings.engine == "vllm":
+        meant |= vllm_variables.known_names()
+    prefixes = backends.configured(settings).variable_prefixes
     others = env.keys() - {KEY, *sent, *shell.variables(sent.get("ENGINE_ARGS", ""))}
     return sorted(name for name in others if name in meant or name.startswith(prefixes))
 

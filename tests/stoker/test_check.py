@@ -15,7 +15,7 @@ from stoker.all_settings import GROUPS
 from stoker.cli import main
 from tests.engine.models.helpers import tiny_llama
 from tests.support import models, sparse
-from tests.support.gpus import driver
+from tests.support.gpus import driver, sliced_driver
 from tests.support.worker import ROOT, STOKER, run
 from utils.settings.environ import SettingsGroup
 
@@ -170,6 +170,26 @@ def test_a_model_that_does_not_fit_exits_1(check, large):
     assert (report["fits"], report["command"], report["memory_mib"]["weights"]) == (False, [], 17578)
     result = check(**large, MAX_CONCURRENCY=64, MAX_MODEL_LEN=32768)
     assert result.exit_code == 1 and result.stdout.startswith("It fits none of the common cards.")
+
+
+def test_a_gpu_is_never_taken_for_a_cpu(check, large):
+    result = check(**large, ENGINE="ollama", **sliced_driver(("1g.24gb", 24100)))
+    assert result.stdout.startswith("It fits in 23.5 GB") and "MIG 1g.24gb" in row(result, "GPUs here")
+    unknown = driver(("[Insufficient Permissions]", "[Insufficient Permissions]"))
+    refused = check(**large, ENGINE="ollama", **unknown)
+    assert refused.exit_code == 1 and "Set GPU_MEMORY_GB" in refused.stdout
+    unlisted = check(**large, ENGINE_COMMAND="true", **unknown)
+    assert "GPU_MEMORY_GB" in unlisted.stdout.partition("\n")[0]
+    assert "CPU" not in refused.stdout + unlisted.stdout
+
+
+def test_the_settings_that_it_prints_can_be_pasted_back(check):
+    given = {"MODEL_NAME": models.demo_gguf(), "MAX_MODEL_LEN": "1K", "GPU_MEMORY_GB": "2x12"}
+    given |= {"EXTRA_ROUTES": "/a;/b", "ENGINE_ARGS": "--alias 'a b'", "LOG_CONTENT": "Yes"}
+    first = check("--all", **given)
+    printed = dict(re.findall(r"^  ([A-Z_]+) {2,}(.*)", first.stdout, re.MULTILINE))
+    assert printed["API_KEY"] == "(not set)"
+    assert check("--all", **printed).stdout == first.stdout
 
 
 def test_what_cannot_be_told_fails_only_when_a_card_was_asked_about(check):

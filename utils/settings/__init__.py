@@ -13,11 +13,12 @@ from pydantic import BeforeValidator, Field, PositiveInt, ValidationInfo, field_
 from utils import volumes
 from utils.routes import ROUTES
 from utils.settings import other_workers, shell
-from utils.settings.environ import Borrowed, Flag, Items, Lower, SettingsGroup, Words, clean
+from utils.settings.environ import Borrowed, Flag, Items, Lower, SettingsGroup, Words, check_items, clean
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOLUME = Path("/runpod-volume")
 _MAX_GPU_GB = 1000  # a larger figure is megabytes, given by mistake
+_PATH = re.compile(r"(/[\w-][\w.-]*)+", re.ASCII)
 
 
 def setting(default: Any, description: str, shown: str | None = None, **rules: Any) -> Any:
@@ -42,6 +43,8 @@ def token_count(value: Any) -> Any:
         return value
     if short := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", value):
         return int(float(short[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[short[2]])
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", value):  # as Stoker prints it
+        return value.replace(",", "")
     return None if value.lower() in ("auto", "0", "-1") else value
 
 
@@ -50,10 +53,14 @@ def gigabytes(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     sizes: list[float] = []
-    for part in re.split(r"[,;+]", value):
+    parts = re.split(r"[,;+]", value)
+    for position, part in enumerate(parts, 1):
         found = re.fullmatch(r"\s*(?:([1-9]\d?)\s*[x×*]\s*)?(\d+\.?\d*)\s*(g|gi?b)?\s*", part, re.I | re.A)
         if not found or not 0 < float(found[2]) <= _MAX_GPU_GB:
-            raise ValueError(f"it must be gigabytes, up to {_MAX_GPU_GB}, such as 24, or 2x24 for two GPUs")
+            what = f"item {position}, {part.strip()!r}," if len(parts) > 1 else "it"
+            raise ValueError(
+                f"{what} must be gigabytes, up to {_MAX_GPU_GB}, such as 24, or 2x24 for two GPUs"
+            )
         sizes += [float(found[2])] * int(found[1] or 1)
     return sizes
 
@@ -62,7 +69,15 @@ def _level_name(value: str) -> str:
     return "warning" if value.lower() == "warn" else value.lower()
 
 
+def _side_arguments(value: Any) -> Any:
+    if isinstance(value, str) and (assigned := shell.variables(value)):
+        names = ", ".join(assigned)
+        raise ValueError(f"it cannot set a variable ({names}) for one engine alone. Use the engine's flag")
+    return shell.arguments(value)
+
+
 Arguments = Annotated[tuple[str, ...], BeforeValidator(shell.arguments)]
+SideArguments = Annotated[tuple[str, ...], BeforeValidator(_side_arguments)]
 
 
 class Settings(SettingsGroup):
@@ -92,7 +107,7 @@ class Settings(SettingsGroup):
     )
     gpu_memory_gb: Annotated[tuple[float, ...], BeforeValidator(gigabytes)] = setting(
         (),
-        "The GPU memory to fit the model to, such as `24`; for several GPUs, `24,48` or `2x24`.",
+        "The GPU memory that the worker may use, such as `24`; for several GPUs, `24,48` or `2x24`.",
         "what is free on the GPUs that the engine can use",
     )
     allow_cpu: Flag = setting(False, "On a platform, run on the CPU if the engine cannot use the GPU.")
@@ -102,7 +117,7 @@ class Settings(SettingsGroup):
     )
     engine_command: Words = setting(
         (),
-        "The program to start, shell-split.",
+        "The program to start, shell-split. Flags after an engine's own program count as `ENGINE_ARGS`.",
         "found on `PATH`; llama.cpp and Ollama are otherwise installed into the cache",
         repr=False,
     )
@@ -115,10 +130,10 @@ class Settings(SettingsGroup):
     engine_url: str | None = setting(
         None, "Use a server that already runs, with or without `/v1`, and start none.", repr=False
     )
-    embedding_args: Arguments = setting((), "`ENGINE_ARGS` for the embedding model's engine.", repr=False)
+    embedding_args: SideArguments = setting((), "`ENGINE_ARGS` for the embedding model's engine.", repr=False)
     embedding_url: str | None = setting(None, "`ENGINE_URL` for embeddings.", repr=False)
     embedding_api_key: str | None = setting(None, "`ENGINE_API_KEY` for embeddings.", repr=False)
-    rerank_args: Arguments = setting((), "`ENGINE_ARGS` for the reranker's engine.", repr=False)
+    rerank_args: SideArguments = setting((), "`ENGINE_ARGS` for the reranker's engine.", repr=False)
     rerank_url: str | None = setting(None, "`ENGINE_URL` for reranking.", repr=False)
     rerank_api_key: str | None = setting(None, "`ENGINE_API_KEY` for reranking.", repr=False)
     engine_api_key: str | None = setting(None, "Bearer key sent to the main model's engine.", repr=False)
@@ -217,6 +232,16 @@ class Settings(SettingsGroup):
         engine = clean(env.get("ENGINE")) or cls.model_fields["engine"].default
         return other_workers.borrowed(env, _engine_name(engine))
 
+    @classmethod
+    def load(cls, env: Mapping[str, str] | None = None) -> "Settings":
+        """An engine's flags in ENGINE_COMMAND count as ENGINE_ARGS, or Stoker's own would beat them."""
+        settings = super().load(env)
+        program, flags = shell.split_program(settings.engine_command)
+        if not flags:
+            return settings
+        moved = {"engine_command": program, "engine_args": (*flags, *settings.engine_args)}
+        return settings.model_copy(update=moved)
+
     @field_validator("engine_url", "embedding_url", "rerank_url")
     @classmethod
     def _base_url(cls, url: str, info: ValidationInfo) -> str:
@@ -226,23 +251,26 @@ class Settings(SettingsGroup):
         if parts.username:
             key_name = str(info.field_name).upper().replace("_URL", "_API_KEY")
             raise ValueError(f"put the credential in {key_name} instead")
-        return parts.geturl().rstrip("/").removesuffix("/v1")
+        return re.sub(r"(?<!/)/[vV]1$", "", parts.geturl().rstrip("/"))
 
     @field_validator("extra_routes")
     @classmethod
     def _paths(cls, routes: tuple[str, ...]) -> tuple[str, ...]:
-        if not all(re.fullmatch(r"(/[\w-][\w.-]*)+", route, re.ASCII) for route in routes):
-            raise ValueError("it must list exact paths such as /detokenize, separated by commas")
-        return routes
+        """An engine's own routes are in lower case, but the name of a model in one may not be."""
+        check_items(routes, _PATH.fullmatch, "an exact path such as /detokenize")
+        spellings = (spelling for route in routes for spelling in (route, route.lower()))
+        return tuple(dict.fromkeys(spellings))
 
     @field_validator("allowed_routes")
     @classmethod
     def _known(cls, routes: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
         known = (*ROUTES, *info.data.get("extra_routes", ()))
-        routes = tuple(route if route in known else f"/{route.lower().strip('/')}" for route in routes)
-        if not set(routes) <= set(known):
-            raise ValueError(f"it must list some of {', '.join(known)}")
-        return routes
+
+        def spellings(typed: str) -> list[str]:
+            return [route for route in known if route.lower().strip("/") == typed.lower().strip("/")]
+
+        check_items(routes, spellings, f"one of {', '.join(known)}")
+        return tuple(dict.fromkeys(route for typed in routes for route in spellings(typed)))
 
     @property
     def cache_dir(self) -> Path:

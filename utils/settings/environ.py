@@ -1,29 +1,39 @@
 """Where settings come from, and how what people typed becomes a validated group of them."""
 
 import contextlib
-import io
 import os
+import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
-from utils import text
+from utils import logs, text
 from utils.errors import ConfigError, InvalidRequest, first_mistake
-from utils.settings import shell
+from utils.settings import env_file, shell
 
 G = TypeVar("G", bound="SettingsGroup")
 Borrowed = dict[str, tuple[str, Any]]  # field -> the variable that stands in for it, and the value
 
+_SHOWN_AS_UNSET = re.compile(r"\(not set\)|\(default: .*\)")  # by `stoker check --all`
+_ENGINE_KEYS = ("LLAMA_API_KEY", "VLLM_API_KEY")
+
 
 def clean(value: str | None) -> str | None:
-    """Undo what web forms add: spaces, one pair of quotes, and three spellings of "unset"."""
+    """Undo what web forms add: spaces, one pair of quotes, and the spellings of "unset"."""
     value = (value or "").strip()
     if len(value) >= 2 and value[0] == value[-1] and value[0] in "'\"" and value[0] not in value[1:-1]:
         value = value[1:-1].strip()
-    return None if value.lower() in ("", "none", "null") else value
+    if value.lower() in ("", "none", "null") or _SHOWN_AS_UNSET.fullmatch(value):
+        return None
+    return value
+
+
+def _clean_variable(name: str, value: str | None) -> str | None:
+    """To llama.cpp, `none` is a choice: no device, no split, no pooling."""
+    return value if name.startswith("LLAMA_ARG_") and value == "none" else clean(value)
 
 
 def dotenv() -> dict[str, str]:
@@ -31,27 +41,22 @@ def dotenv() -> dict[str, str]:
     path = Path(".env")
     if not path.is_file():
         return {}
-    from dotenv.parser import parse_stream
-
     try:
         content = text.decode(path.read_bytes(), ".env")
     except (OSError, InvalidRequest) as error:
         raise ConfigError(f"Cannot read .env: {error}") from None
-    values = {}
-    for entry in parse_stream(io.StringIO(content)):
-        if entry.error or (entry.key and entry.value is None):
-            source = entry.original.string
-            line = entry.original.line + source[: len(source) - len(source.lstrip())].count("\n")
-            raise ConfigError(f".env, line {line}, is not NAME=value: mend it or start it with #.")
-        if entry.key and entry.value is not None:
-            values[entry.key.upper()] = entry.value
-    return values
+    return env_file.parse(content)
 
 
 def environment() -> dict[str, str]:
-    """Every variable that is set, cleaned. The process's own win over those in .env."""
-    pairs = (*dotenv().items(), *os.environ.items())
-    return {name: value for name, raw in pairs if (value := clean(raw)) is not None}
+    """Every variable that is set, cleaned. The process's own win over those in .env.
+
+    A name such as `max_model_len` also stands for its upper case, where that is not set. A single word
+    does not: `host` or `port` may be any script's.
+    """
+    in_other_case = [(name.upper(), value) for name, value in os.environ.items() if "_" in name]
+    pairs = (*in_other_case, *dotenv().items(), *os.environ.items())
+    return {name: value for name, raw in pairs if (value := _clean_variable(name, raw)) is not None}
 
 
 def lenient_environment() -> dict[str, str]:
@@ -68,7 +73,8 @@ def export_dotenv() -> None:
     Libraries and engines read them there themselves.
     """
     for name, raw in dotenv().items():
-        if (value := clean(raw)) is not None and clean(os.environ.get(name)) is None:
+        value = _clean_variable(name, raw)
+        if value is not None and _clean_variable(name, os.environ.get(name)) is None:
             try:
                 os.environ[name] = value
             except UnicodeEncodeError:
@@ -80,7 +86,7 @@ def export_dotenv() -> None:
                     f".env cannot set {name!r}: it holds a character that no variable may."
                 ) from None
     with contextlib.suppress(ValueError):  # reading the setting reports it
-        os.environ.update(shell.variables(clean(os.environ.get("ENGINE_ARGS")) or ""))
+        os.environ.update(shell.variables(environment().get("ENGINE_ARGS", "")))
 
 
 def boolean(value: Any) -> Any:
@@ -103,6 +109,20 @@ def _items(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     return [item.strip() for item in value.replace(";", ",").replace("\n", ",").split(",") if item.strip()]
+
+
+def check_items(items: Sequence[str], is_valid: Callable[[str], object], rule: str) -> None:
+    """Raise ValueError for a list's first item that is not valid. `rule` says what an item must be."""
+    for position, item in enumerate(items, 1):
+        if not is_valid(item):
+            raise ValueError(f"item {position}, {item!r}, is not {rule}")
+
+
+def _refuse_masked(variable: str, value: Any) -> None:
+    """Stoker prints a mask in place of each secret. Pasted back, it would be a key that anyone knows."""
+    is_masked_flag = isinstance(value, tuple) and logs.MASK in logs.secrets_in(value, {})
+    if value == logs.MASK or is_masked_flag:
+        raise ConfigError(f"{variable} holds {logs.MASK}, which only hides a secret: put the real one there.")
 
 
 Flag = Annotated[bool, BeforeValidator(boolean)]
@@ -132,13 +152,22 @@ class SettingsGroup(BaseModel):
         given = {name: value for name in cls.model_fields if (value := clean(env.get(name.upper())))}
         borrowed = cls.borrowed(env)
         given |= {name: value for name, (_, value) in borrowed.items()}
+        variables = {
+            name: borrowed[name][0] if name in borrowed else name.upper() for name in cls.model_fields
+        }
+        for name, value in given.items():
+            _refuse_masked(variables[name], value)
+        for name in _ENGINE_KEYS:
+            _refuse_masked(name, env.get(name))
         try:
-            return cls.model_validate(given)
+            group = cls.model_validate(given)
         except ValidationError as failure:
             place, reason = first_mistake(failure)
             if not place:
                 raise ConfigError(reason) from None
             name = place[0]
             shown = f"={given[name]!r}" if cls.model_fields[name].repr and name in given else ""
-            variable = borrowed[name][0] if name in borrowed else name.upper()
-            raise ConfigError(f"{variable}{shown} is not accepted: {reason}.") from None
+            raise ConfigError(f"{variables[name]}{shown} is not accepted: {reason}.") from None
+        for name in given:  # a command line shows its secrets only once it is split into words
+            _refuse_masked(variables[name], getattr(group, name))
+        return group

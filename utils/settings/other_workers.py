@@ -70,13 +70,17 @@ def _llama_flags(line: str, _: Mapping[str, str]) -> list[str]:
 def _lora_modules(text: str, _: Mapping[str, str]) -> list[str]:
     if not text.startswith(("[", "{")):
         return text.replace(",", " ").split()
+    form = 'name=path, or JSON like [{"name": "a", "path": "b"}]'
     try:
-        modules = json.loads(text)
-        return [f"{one['name']}={one['path']}" for one in ([modules] if text[0] == "{" else modules)]
-    except (ValueError, KeyError, TypeError):
-        raise ConfigError(
-            'LORA_MODULES is not accepted: it must be name=path, or JSON like [{"name": "a", "path": "b"}].'
-        ) from None
+        modules = json.loads(text if text.startswith("[") else f"[{text}]")
+    except ValueError:
+        raise ConfigError(f"LORA_MODULES is not accepted: it must be {form}.") from None
+    for position, module in enumerate(modules, 1):
+        if not (isinstance(module, dict) and module.get("name") and module.get("path")):
+            raise ConfigError(
+                f"LORA_MODULES is not accepted: item {position} lacks a name or a path. Use {form}."
+            )
+    return [f"{module['name']}={module['path']}" for module in modules]
 
 
 _Reader = Callable[[str, Mapping[str, str]], Any]

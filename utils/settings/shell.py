@@ -26,6 +26,20 @@ def variables(text: str) -> dict[str, str]:
     return _command(text)[0]
 
 
+def split_program(command: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The words that start an engine, and the flags after them. Any other program keeps all its words."""
+    if not command or not _PROGRAM.fullmatch(command[0]):
+        return command, ()
+    if os.path.basename(command[0]).startswith("python"):
+        runs_vllm = len(command) > 2 and command[1] == "-m" and command[2].startswith("vllm.entrypoints.")
+        length = 3 if runs_vllm else len(command)
+    else:
+        length = 1
+    if command[length : length + 1] in (("serve",), ("server",)):
+        length += 1
+    return command[:length], command[length:]
+
+
 def _command(text: str) -> tuple[dict[str, str], list[str]]:
     """The first command that runs an engine, else the first of all."""
     commands = _commands(text)

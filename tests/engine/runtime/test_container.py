@@ -106,3 +106,10 @@ async def test_ollama_loads_the_model_with_the_containers_share(container, tmp_p
     async with running(env) as supervisor:
         await supervisor.link.ready()
         assert "NumThreads:3 " in "\n".join(supervisor._process.output)
+
+
+@pytest.mark.parametrize(("env", "threads"), [({}, "7"), ({"VLLM_CPU_OMP_THREADS_BIND": "0-3"}, None)])
+def test_a_cpu_build_of_vllm_gets_the_containers_share_unless_the_user_chose(container, env, threads):
+    container({"cpu.max": "765000 100000"})
+    launch = planned("s3://bucket/model", ENGINE="vllm", ENGINE_COMMAND="true", OMP_NUM_THREADS="", **env)
+    assert launch.env.get("OMP_NUM_THREADS") == threads

@@ -58,6 +58,23 @@ def test_a_pool_needs_room_on_every_card_stock_a_price_and_cuda(planned, plane):
     assert planned(MEDIUM)["gpu"]["pools"] == ["CHEAP", "NEAR"]
 
 
+def test_20_gb_of_weights_on_vllm_get_a_card_of_24(deploy, planned, shared_hub, tmp_path):
+    with (tmp_path / "sparse").open("wb") as weights:
+        weights.truncate(20 << 30)
+    shared_hub.add("org/20gb", {"config.json": b"{}", "model.safetensors": tmp_path / "sparse"})
+    Path(".env").write_text("ENGINE=vllm\nGPU_MEMORY_UTILIZATION=0.8\n")
+    held_back = deploy("org/20gb", "--dry-run")
+    assert json.loads(held_back.stdout)["gpu"]["pools"] == ["AMPERE_24"]
+    assert "using 0.95 of the GPU's memory" in held_back.stderr
+    assert planned("org/20gb", "--env", "GPU_MEMORY_UTILIZATION")["gpu"]["pools"] == ["AMPERE_48"]
+
+
+def test_a_model_named_by_two_variables_is_sent_whole_and_this_networks_hosts_are_not(deploy):
+    named = {"LLAMA_CACHED_MODEL": SMALL, "LLAMA_CACHED_GGUF_PATH": "model-Q4_0.gguf"}
+    sent = json.loads(deploy("--dry-run", **named, PRIVATE_MEDIA_HOSTS="127.0.0.1").stdout)["env"]
+    assert named.keys() <= sent.keys() and "PRIVATE_MEDIA_HOSTS" not in sent
+
+
 def test_several_gpus_serve_when_no_card_does_and_each_header_is_read_once(deploy, plane, surveyed):
     plane.cards = [card("L4", "AMPERE_24", 24, 0.7), card("lone", "SINGLE", 32, 0.1, most=1)]
     result = deploy(LARGE, "--dry-run", EMBEDDING_MODEL=models.EMBEDDING_MODEL)
