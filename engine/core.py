@@ -5,12 +5,12 @@ import copy
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any, NamedTuple, overload
 
-from engine import pool
+from engine import pictures, pool
 from engine.calls import exchange, request
 from engine.calls.call import Call
 from engine.calls.link import Link
 from engine.rewriting.requests import note_request
-from engine.scripted import canned
+from engine.scripted import Scripted, canned
 from utils import deltas, scope
 from utils.errors import InvalidRequest, StokerError
 from utils.job import JobInput
@@ -53,6 +53,8 @@ class _Engine:
             else:
                 link = link if own_answer is None else canned(own_answer, link, checked)
                 outputs = exchange.outputs(link, checked)
+                if not isinstance(link.backend, Scripted):  # which has no model, so nothing is fetched
+                    outputs = pictures.prepared(link, checked, outputs)
             call = Call(outputs, checked.scope, link.calls)
             try:
                 async for output in call:

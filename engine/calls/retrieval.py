@@ -142,7 +142,7 @@ def _read_documents(body: dict[str, Any], field: str) -> list[Any]:
 def _text_of(item: Any) -> Any:
     """The text of an object such as a reply's `document`. One with a picture is left to the engine."""
     has_text = isinstance(item, dict) and isinstance(item.get("text"), str)
-    return item["text"] if has_text else item
+    return item["text"] if has_text and not item.get("image") else item
 
 
 def _can_be_ranked(item: Any) -> bool:

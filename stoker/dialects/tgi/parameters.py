@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from engine.backends.base import Backend
+from engine.pictures import MARKDOWN_PICTURES
 from stoker.dialects.completions import MAX_STOP_CHARS, MAX_STOPS
 from utils import jsonio
 from utils.errors import InvalidRequest, Unsupported, first_mistake
@@ -85,6 +86,7 @@ def translated(inputs: str, params: Parameters, backend: Backend) -> dict[str, A
     scored = params.best_of > 1 or (params.details and "logprobs" in backend.extra_fields)
     body = {
         "prompt": inputs,
+        MARKDOWN_PICTURES: True if "![](" in inputs else None,
         "model": params.adapter_id,
         "max_tokens": params.max_new_tokens,
         "temperature": params.temperature if params.samples else 0,

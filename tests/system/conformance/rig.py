@@ -10,7 +10,7 @@ import pytest
 from engine.pool import Pool
 from handler import handler
 from stoker.dialects import errors
-from tests.support import models, strict
+from tests.support import models, pictures, strict
 from utils import deltas, sse
 from utils.errors import StokerError
 from utils.job import Shape
@@ -87,7 +87,7 @@ async def failure(job):
 
 
 def environment(kind, setup, folder):
-    """The variables for the plain demo model, a template of that name, an `adapter` or `embeddings`."""
+    """The variables for a setup: `plain`, `adapter`, `vision`, `embeddings`, or the name of a template."""
     env = {"ENGINE": kind, "MODEL_NAME": DEMO_MODEL, "ENGINE_ARGS": ""}
     if kind == "vllm":
         from tests.support.vllm import vllm_env
@@ -111,6 +111,8 @@ def environment(kind, setup, folder):
     elif setup == "adapter":
         write = models.lora_folder if kind == "vllm" else models.lora_gguf
         env["LORA_ADAPTERS"] = f"{ADAPTER}={write(folder)}"
+    elif setup == "vision" and kind != "vllm":  # vLLM takes no projector, so its model reads only text
+        env["MODEL_NAME"] = pictures.vision_folder(folder)
     elif setup == "embeddings":
         env["MODEL_NAME"] = models.EMBEDDING_MODEL
     if template.exists():

@@ -10,6 +10,7 @@ from tests.system.conformance import (
     agents,  # noqa: F401 - they fill FEATURES
     choices,  # noqa: F401 - they fill FEATURES
     constraints,  # noqa: F401 - they fill FEATURES
+    pictures,  # noqa: F401 - they fill FEATURES
     routes,  # noqa: F401 - they fill FEATURES
 )
 from tests.system.conformance.rig import JobError, environment, running
@@ -22,6 +23,7 @@ CASES = [
     pytest.param(kind, row, marks=marks, id=f"{kind}-{feature.check.__name__}")
     for kind, marks in ENGINES.items()
     for row, feature in sorted(FEATURES.items(), key=lambda item: item[1].setup)
+    if TABLE.get(row, {}).get(kind) != "untried"
 ]
 
 
@@ -46,7 +48,7 @@ def test_each_row_has_a_check_and_each_engine_a_column():
     assert set(TABLE) == set(FEATURES)
     for cells in TABLE.values():
         assert set(cells) == set(KINDS)
-        assert {cells[kind] for kind in ENGINES} <= {"yes", "refused", "uncounted"}
+        assert {cells[kind] for kind in ENGINES} <= {"yes", "refused", "uncounted", "untried"}
 
 
 @pytest.mark.asyncio(loop_scope="module")
