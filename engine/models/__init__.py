@@ -5,8 +5,9 @@ Every function raises ConfigError if each worker would fail alike, and HostError
 at fault.
 """
 
-from engine.models.find import Weights, find_folder, find_gguf, locate
+from engine.models.find import find_folder, find_gguf, locate
 from engine.models.header import context_length, gguf_metadata
 from engine.models.names import public_name
+from engine.models.search import Weights
 
 __all__ = ["Weights", "context_length", "find_folder", "find_gguf", "gguf_metadata", "locate", "public_name"]

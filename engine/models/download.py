@@ -22,7 +22,7 @@ from urllib.parse import urlsplit
 
 from huggingface_hub import get_session
 
-from engine.models.header import MAGIC
+from engine.models.integrity import Verdict, Verifier
 from engine.models.progress import size
 from engine.models.retries import is_ranged, retrying, status_of
 from engine.models.task import Meter, require_space
@@ -46,11 +46,14 @@ class Download:
     target: Path
     size: int
     sha256: str | None  # the Hub states it for large files
+    git_id: str = ""  # and this for small ones
 
 
-def download(wanted: list[Download], scratch: Path, headers: dict[str, str], label: str) -> None:
+def download(
+    wanted: list[Download], scratch: Path, headers: dict[str, str], label: str, verifier: Verifier
+) -> None:
     """Fetch the files that are not there yet. A target appears only whole and checked. Call under a lock."""
-    if not (wanted := [item for item in wanted if not _is_there(item)]):
+    if not (wanted := [item for item in wanted if not _is_there(item, verifier)]):
         return
     scratch.mkdir(parents=True, exist_ok=True)
     files = [_Partial(item, scratch, headers) for item in wanted]
@@ -61,7 +64,7 @@ def download(wanted: list[Download], scratch: Path, headers: dict[str, str], lab
 
     # A failure ends the process, so nothing then waits for the other threads.
     pieces, whole = _Connections(done), ThreadPoolExecutor(CONNECTIONS)
-    running = {whole.submit(file.complete, pieces, meter) for file in files}
+    running = {whole.submit(file.complete, pieces, meter, verifier) for file in files}
     while running:
         finished, running = wait(running, _SAVE_EVERY_S, FIRST_EXCEPTION)
         pieces.adapt(sum(file.bytes_done for file in files))
@@ -75,15 +78,16 @@ def download(wanted: list[Download], scratch: Path, headers: dict[str, str], lab
         scratch.rmdir()
 
 
-def _is_there(item: Download) -> bool:
+def _is_there(item: Download, verifier: Verifier) -> bool:
+    """A damaged file is removed, to make room for the new one."""
     if not item.target.is_file():
         return False
-    with item.target.open("rb") as file:
-        is_sound = item.target.suffix != ".gguf" or file.read(len(MAGIC)) == MAGIC
-    if not (is_sound := is_sound and item.target.stat().st_size == item.size):
-        log.warning("%s is damaged, and is fetched again", item.target)
+    verdict = verifier.check(item.target)
+    if verdict in (Verdict.UNRECORDED, Verdict.UNCONFIRMED):
+        verdict = verifier.compare(item.target, item.sha256 or item.git_id)
+    if verdict is not Verdict.INTACT:
         item.target.unlink(missing_ok=True)
-    return is_sound
+    return verdict is Verdict.INTACT
 
 
 class _Connections(ThreadPoolExecutor):
@@ -158,20 +162,21 @@ class _Partial:
                     journal.write("".join(f" {start}-{at};" for start, at in moved.items()))
                 self._saved.update(moved)
 
-    def complete(self, pool: _Connections, meter: Meter) -> None:
+    def complete(self, pool: _Connections, meter: Meter, verifier: Verifier) -> None:
         name, resumed = self.item.target.name, self.bytes_done > 0
         # The file stays open after a failure: threads may still write, so its number must not be reused.
         fd = os.open(self._data, os.O_RDWR | os.O_CREAT, 0o666)
-        intact = self._fill(fd, pool, meter)
-        if not intact and resumed:  # a power cut can lose data that the journal counts
-            log.warning("The partial download of %s was damaged; starting it again", name)
+        digest = self._fill(fd, pool, meter)
+        if resumed and digest != self.item.sha256:  # a power cut can lose data that the journal counts
+            log.warning("The partial download of %s may be damaged; starting it again", name)
             meter.add(-self.item.size)
             self._forget()
-            intact = self._fill(fd, pool, meter)
+            digest = self._fill(fd, pool, meter)
+        os.ftruncate(fd, self.item.size)  # bytes that something appended were not hashed
         os.fsync(fd)
         os.close(fd)
         self._forget()
-        if not intact:
+        if self.item.sha256 not in (None, digest):
             self._data.unlink(missing_ok=True)
             raise HostError(f"{name} arrived damaged: its SHA-256 is not what the Hub lists.")
         self.item.target.parent.mkdir(parents=True, exist_ok=True)
@@ -180,6 +185,8 @@ class _Partial:
         except FileNotFoundError:  # a worker that the lock did not stop has moved it
             if not self.item.target.is_file():
                 raise
+        else:
+            verifier.vouch(self.item.target, digest)
 
     def _forget(self) -> None:
         with self._journal_lock:
@@ -187,8 +194,8 @@ class _Partial:
             self._saved = dict(self._reached)
             self._journal.unlink(missing_ok=True)
 
-    def _fill(self, fd: int, pool: _Connections, meter: Meter) -> bool:
-        """Fetch what is missing, hashing behind it. True if the digest is right."""
+    def _fill(self, fd: int, pool: _Connections, meter: Meter) -> str:
+        """Fetch what is missing, hashing behind it. Returns the file's SHA-256."""
         missing = [start for start, end in self._ends.items() if self._reached[start] < end]
         pending: dict[int, Future[None]] = {}
 
@@ -212,7 +219,7 @@ class _Partial:
                 pending[start].result()
             for offset in range(start, end, _BLOCK_BYTES):
                 digest.update(os.pread(fd, min(_BLOCK_BYTES, end - offset), offset))
-        return self.item.sha256 in (None, digest.hexdigest())
+        return digest.hexdigest()
 
     def _fetch(self, fd: int, start: int, meter: Meter, on_range: Callable[[], None]) -> None:
         end = self._ends[start]

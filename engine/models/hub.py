@@ -1,6 +1,7 @@
 """Asks the Hub what a repository holds, and fetches the part that a name needs. Runs in the child."""
 
 import contextlib
+import dataclasses
 import json
 import posixpath
 import time
@@ -14,6 +15,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from engine.models import store
 from engine.models.download import Download, download
+from engine.models.integrity import Verifier
 from engine.models.names import FORMS, Reference, is_inside
 from engine.models.plan import make_plan, weights_in
 from engine.models.retries import is_from_cdn, retrying, status_of
@@ -21,6 +23,8 @@ from engine.models.store import atomic
 from engine.models.task import locked
 from engine.models.task_runner import log
 from utils.errors import ConfigError, HostError, StartupError
+
+DIGESTS_TIMEOUT_S = 5
 
 
 class Listing:
@@ -39,7 +43,7 @@ class Listing:
 def explained(ref: Reference, token: str | None) -> Iterator[None]:
     """Around calls to the Hub: their failures become start-up errors that name the cause."""
     if constants.HF_HUB_OFFLINE:
-        raise ref.refuse("it is not on disk, and HF_HUB_OFFLINE forbids downloading it.")
+        raise ref.refuse("no usable copy is on disk, and HF_HUB_OFFLINE forbids downloading it.")
     if token and not (token.isascii() and token.isprintable() and " " not in token):
         raise ConfigError("HF_TOKEN is not accepted: it holds a space or a character that no token has.")
     get_session().timeout = max(30, constants.HF_HUB_DOWNLOAD_TIMEOUT)
@@ -53,14 +57,33 @@ def explained(ref: Reference, token: str | None) -> Iterator[None]:
         raise _explain(ref, error, token) from None
 
 
-def fetch(reference: dict[str, Any], cache: str, gguf: bool, token: str | None) -> str:
-    """Download what `reference` needs into the cache, and return the snapshot's folder."""
+def digests(reference: dict[str, Any], commit: str, token: str | None) -> dict[str, str]:
+    """Each file's digest at a commit. It asks once and briefly, since the start can go on without them."""
     ref = Reference(**reference)
     with explained(ref, token):
-        return str(_fetch(ref, store.repo_folder(Path(cache), ref.repo), gguf, Listing(ref, token)))
+        get_session().timeout = DIGESTS_TIMEOUT_S
+        return {name: _digest(file) for name, file in _tree(ref, commit, token).items()}
 
 
-def _fetch(ref: Reference, repo: Path, gguf: bool, remote: Listing) -> Path:
+def fetch(reference: dict[str, Any], cache: str, gguf: bool, token: str | None, commit: str) -> str:
+    """Download what `reference` needs into the cache, and return the snapshot's folder.
+
+    `commit` is set to mend a copy, so that damage does not also move a branch on to other weights.
+    """
+    ref = Reference(**reference)
+    with explained(ref, token):
+        try:
+            listing = Listing(dataclasses.replace(ref, revision=commit or ref.revision), token)
+        except errors.RevisionNotFoundError:
+            if not commit:
+                raise
+            log.warning("The Hub no longer has commit %.7s of %s.", commit, ref.repo)
+            listing = Listing(ref, token)
+        return str(_fetch(ref, Path(cache), gguf, listing, is_mending=listing.commit == commit))
+
+
+def _fetch(ref: Reference, cache: Path, gguf: bool, remote: Listing, *, is_mending: bool) -> Path:
+    repo = store.repo_folder(cache, ref.repo)
     commit, listing = remote.commit, remote.files
     plan = make_plan(ref, listing, gguf=gguf)
     snapshot = repo / "snapshots" / commit
@@ -70,8 +93,8 @@ def _fetch(ref: Reference, repo: Path, gguf: bool, remote: Listing) -> Path:
         for name in names:
             file, url = listing[name], remote.url(name)
             digest = file.lfs.sha256 if file.lfs else None
-            wanted.append(Download(url, snapshot / name, file.size, digest))
-        download(wanted, repo / "partial" / commit, remote.headers, ref.repo)
+            wanted.append(Download(url, snapshot / name, file.size, digest, file.blob_id))
+        download(wanted, repo / "partial" / commit, remote.headers, ref.repo, Verifier(cache))
 
     with locked(repo / "download.lock", f"download {ref.repo}"):
         started = time.monotonic()
@@ -86,10 +109,10 @@ def _fetch(ref: Reference, repo: Path, gguf: bool, remote: Listing) -> Path:
             get([name for name in plan.files if posixpath.basename(name) not in heavy])
             examine(ref, snapshot / ref.inner, heavy)
         get(plan.files)
-        if ref.revision != commit:
-            known = [commit, *store.commits(repo, ref.revision)]
+        known = store.commits(repo, ref.revision)
+        if ref.revision != commit and not (is_mending and commit in known):
             with atomic(store.ref_path(repo, ref.revision)) as draft:
-                draft.write_text("\n".join(dict.fromkeys(known)))
+                draft.write_text("\n".join(dict.fromkeys([commit, *known])))
         log.info("Fetched %s at commit %.7s in %.1f s", ref.repo, commit, time.monotonic() - started)
     return snapshot
 
@@ -99,8 +122,16 @@ def _list(ref: Reference, token: str | None) -> tuple[str, dict[str, RepoFile]]:
     commit = api.model_info(ref.repo, revision=ref.revision or None, timeout=30).sha or ""
     if not store.COMMIT.fullmatch(commit):
         raise ValueError("its answer names no commit")
-    tree = api.list_repo_tree(ref.repo, revision=commit, recursive=True)
-    return commit, {file.path: file for file in tree if isinstance(file, RepoFile) and is_inside(file.path)}
+    return commit, _tree(ref, commit, token)
+
+
+def _tree(ref: Reference, commit: str, token: str | None) -> dict[str, RepoFile]:
+    tree = HfApi(token=token, library_name="stoker").list_repo_tree(ref.repo, revision=commit, recursive=True)
+    return {file.path: file for file in tree if isinstance(file, RepoFile) and is_inside(file.path)}
+
+
+def _digest(file: RepoFile) -> str:
+    return file.lfs.sha256 if file.lfs else file.blob_id
 
 
 def _explain(ref: Reference, error: Exception, token: str | None) -> StartupError:

@@ -58,7 +58,7 @@ def parse(name: str, revision: str | None = None, setting: str = "MODEL_NAME") -
         text, linked_revision = _read_link(name[link.end() :])
         revision = revision or linked_revision
     text, own_revision = _without_revision(text)
-    revision = _agreed(blank, own_revision, revision or "")
+    revision = _agreed(blank, _in_usual_case(own_revision), _in_usual_case(revision or ""))
     text, _, quant = text.partition(":")
     parts = text.removesuffix("/").split("/")
     if quant.lower().endswith(".gguf") and "/" in text:
@@ -100,6 +100,13 @@ def _without_revision(text: str) -> tuple[str, str]:
     if found := _COLON_REVISION.search(text):
         return text[: found.start()] + text[found.end() :], found[1] if "/" in found[1] else found[1].lower()
     return text, ""
+
+
+def _in_usual_case(revision: str) -> str:
+    """Other branches and tags keep their case, which Git tells apart."""
+    return (
+        revision.lower() if re.fullmatch(r"main|master|[0-9a-f]{7,40}", revision, re.IGNORECASE) else revision
+    )
 
 
 def _agreed(ref: Reference, own: str, configured: str) -> str:

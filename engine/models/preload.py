@@ -20,8 +20,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from engine.models import quants, store
-from engine.models.find import Weights
+from engine.models.integrity import Stamp
 from engine.models.plan import weights_in
+from engine.models.search import Weights
 from engine.runtime.machine import ram_bytes
 from utils import scratch
 
@@ -41,7 +42,11 @@ class Preload:
     """The reading begins at once. `mode` is that of PRELOAD_WEIGHTS."""
 
     def __init__(self, weights: Weights, mode: str, may_copy: bool) -> None:
-        self._weights, self._mode, self._may_copy = weights, mode, may_copy
+        self._weights = weights
+        self._mode = mode
+        self._may_copy = may_copy
+        self._copied: Weights | None = None
+        self._stamps: dict[Path, Stamp] = {}  # of the originals before the copy, and of the copies after it
         self._is_settled = threading.Event()  # where the engine will find the weights
         if mode == "off" or (mode == "auto" and not is_remote(weights.path)):
             self._is_settled.set()
@@ -49,9 +54,12 @@ class Preload:
             threading.Thread(target=self._run, daemon=True).start()
 
     def weights(self) -> Weights:
-        """Blocks only while a copy is being made."""
+        """Blocks only while a copy is being made. A copy is dropped once it or its original has changed."""
         if self._may_copy:
             self._is_settled.wait()
+        with contextlib.suppress(OSError):
+            if self._copied and all(Stamp.of(path) == stamp for path, stamp in self._stamps.items()):
+                return self._copied
         return self._weights
 
     def _run(self) -> None:
@@ -88,14 +96,17 @@ class Preload:
                 disk = shutil.disk_usage(folder := scratch.new_folder())
                 if disk.free - total < _SHARE_OF_DISK_KEPT * disk.total or is_remote(folder):
                     return False
-                _in_parallel(_pieces(sizes, total), copies := {path: folder / path.name for path in sizes})
+                copies = {path: folder / path.name for path in sizes}
+                self._stamps = {path: Stamp.of(path) for path in sizes}
+                _in_parallel(_pieces(sizes, total), copies)
+                self._stamps |= {copy: Stamp.of(copy) for copy in copies.values()}
         except OSError as error:
             log.warning("The weights could not be copied to the local disk (%s).", error)
             if folder:
                 shutil.rmtree(folder, ignore_errors=True)
             return False
         projector = self._weights.projector
-        self._weights = replace(
+        self._copied = replace(
             self._weights, path=copies[self._weights.path], projector=projector and copies[projector]
         )
         return True

@@ -40,10 +40,18 @@ class Snapshot:
         files = (read_json(own) or read_json(own.parent.with_name("trees") / own.name)).get("files")
         return list(files) if isinstance(files, dict | list) else None
 
-    def has_whole(self, file: str) -> bool:
-        """Whether it is there, with the size that Stoker recorded as it fetched it."""
-        path, size = self.folder / file, self._sizes.get(file)
-        return os.path.isfile(path) and size in (None, path.stat().st_size)
+    @property
+    def commit(self) -> str:
+        return self.folder.name if COMMIT.fullmatch(self.folder.name) else ""
+
+    @property
+    def is_stokers(self) -> bool:
+        """Whether Stoker downloaded it."""
+        return self.partial and os.path.exists(listing_path(self.folder))
+
+    def has_wrong_size(self, file: str) -> bool:
+        """Whether its size is not the one that Stoker recorded as it fetched it."""
+        return file in self._sizes and (self.folder / file).stat().st_size != self._sizes[file]
 
     @functools.cached_property
     def _sizes(self) -> dict[str, int]:
@@ -71,17 +79,21 @@ def commits(repo: Path, revision: str) -> list[str]:
         return []
 
 
-def snapshots(ref: Reference, cache: Path) -> Iterator[Snapshot]:
+def caches(cache: Path, volume: Path | None) -> dict[Path, str]:
+    """The folders in Stoker's own layout, best first, each with its name for the log."""
+    read_only = {volume: "the volume"} if volume else {}
+    return {BAKED: "the baked weights", **read_only, cache: "Stoker's cache"}
+
+
+def snapshots(ref: Reference, cache: Path, volume: Path | None) -> Iterator[Snapshot]:
     """Every place that may hold `ref`, best first."""
     if ref.folder:
         yield Snapshot(Path(ref.folder), "the local disk")
         return
-    for hub, source, partial in (
-        (BAKED / "hub", "the baked weights", True),
-        (RUNPOD_CACHE, "RunPod's model cache", False),
-        (cache / "hub", "Stoker's cache", True),
-        (_user_cache(), "the Hugging Face cache", True),
-    ):
+    baked, *others = [(root / "hub", source, True) for root, source in caches(cache, volume).items()]
+    runpods = (RUNPOD_CACHE, "RunPod's model cache", False)
+    users = (_user_cache(), "the Hugging Face cache", True)
+    for hub, source, partial in (baked, runpods, *others, users):
         for repo in _children(hub):
             if repo.name.lower() == _folder_name(ref.repo):
                 for folder in _revisions(repo, ref.revision, guess=not partial):
@@ -110,6 +122,11 @@ def atomic(target: Path, *, locked: bool = True) -> Iterator[Path]:
             raise
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with atomic(path, locked=False) as draft:
+        draft.write_text(json.dumps(content))
 
 
 def read_json(path: Path) -> dict[str, Any]:

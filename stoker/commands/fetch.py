@@ -4,7 +4,9 @@ from pathlib import Path
 import click
 
 from engine import backends
-from engine.roles import roles
+from engine.models import integrity
+from engine.models.publish import publish
+from engine.roles import Role, roles
 from engine.runtime.machine import Machine
 from stoker import lifecycle
 from stoker.commands._common import reports_errors
@@ -45,15 +47,24 @@ def command(model: str | None, token_file: Path | None) -> None:
     started = [role for role in roles(settings) if not role.settings.engine_url]
     if not started:
         raise ConfigError("ENGINE_URL is set, so the weights are that server's. Unset it to fetch a model.")
-    for role in sorted(started, key=lambda role: role.task is not None):
-        backend = backends.configured(role.settings)
-        try:
-            with role.planning(backend):
-                launch = backend.fetch(role.planner(Machine.detect()))
-        except StokerError as error:
-            raise role.reworded(error) from None
-        if launch.weights:
-            click.echo(launch.weights.path)
+    with integrity.audit() as verified:
+        paths = [_fetch(role) for role in sorted(started, key=lambda role: role.task is not None)]
+    cache = settings.cache_dir
+    volume = settings.read_only_cache
+    if volume:
+        publish(verified, cache, volume)
+    for path in filter(None, paths):
+        click.echo(volume / path.relative_to(cache) if volume and path.is_relative_to(cache) else path)
+
+
+def _fetch(role: Role) -> Path | None:
+    backend = backends.configured(role.settings)
+    try:
+        with role.planning(backend):
+            launch = backend.fetch(role.planner(Machine.detect()))
+    except StokerError as error:
+        raise role.reworded(error) from None
+    return launch.weights.path if launch.weights else None
 
 
 def _read_token(path: Path) -> str | None:

@@ -193,4 +193,6 @@ def _entry(path, content):
     entry = {"type": "file", "path": path, "size": len(content), "oid": digest[:40]}
     if path.endswith((".gguf", ".safetensors", ".bin")):
         entry["lfs"] = {"oid": digest, "size": len(content), "pointerSize": 133}
+    else:
+        entry["oid"] = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
     return entry

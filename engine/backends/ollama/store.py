@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -9,10 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from engine.models import Weights, gguf_metadata, public_name
+from engine.models.integrity import Verdict, Verifier, digest_of
 from engine.models.names import FORMS as FILE_FORMS
 from engine.models.names import GGUF_ENDING
-from engine.models.store import BAKED, atomic
+from engine.models.store import BAKED, atomic, read_json
 from utils.errors import ConfigError, HostError
+
+log = logging.getLogger("stoker.models")
 
 FORMS = (
     "an Ollama name (llama3.2, llama3.2:1b, user/model:tag, host/user/model:tag), "
@@ -56,11 +60,58 @@ def imported_name(name: str) -> str:
     return f"{IMPORTED}/{_slug(public_name(name))}:latest"
 
 
-def holding(name: str, cache: Path) -> Path | None:
-    """A store that has this model already."""
-    own, usual = _own(name), Path(os.path.expanduser("~/.ollama/models"))
-    stores = (_users_store(), BAKED / own, cache / own, usual)
-    return next((store for store in stores if store and has(store, name)), None)
+def holding(name: str, cache: Path, volume: Path | None = None, *, mend: bool = False) -> Path | None:
+    """A store that has this model intact. With `mend`, damaged files make way for a new pull."""
+    own = _own(name)
+    usual = Path(os.path.expanduser("~/.ollama/models"))
+    verifier = Verifier(cache, volume, may_write=mend)
+    for store in (_users_store(), BAKED / own, volume and volume / own, cache / own, usual):
+        if not store or not os.path.isfile(manifest := manifest_path(store, name)):
+            continue
+        try:
+            damaged = _damaged_files(store, manifest, verifier)
+            if not damaged:
+                return store
+            log.warning("%s is damaged, and is not used.", damaged[0])
+            if mend and store == for_pull(name, cache):
+                for path in (manifest, *damaged):  # Ollama would keep a blob that has the right name
+                    path.unlink(missing_ok=True)
+        except OSError as error:
+            log.warning("The copy of %s in %s is not used: %s.", name, store, error)
+    return None
+
+
+def _damaged_files(store: Path, manifest: Path, verifier: Verifier) -> list[Path]:
+    blobs = _blobs(store, manifest)
+    if not blobs:
+        return [manifest]
+    damaged = []
+    for blob, digest in blobs.items():
+        if not blob.is_file():
+            damaged.append(blob)
+            continue
+        # Ollama checks the blobs before it writes the manifest, so only a later write makes one newer.
+        if verifier.read_only_home(blob):
+            untouched = blob.stat().st_mtime_ns <= manifest.stat().st_mtime_ns
+        else:
+            untouched = blob.stat().st_ctime_ns <= manifest.stat().st_ctime_ns
+        if verifier.check(blob, digest, untouched=untouched) is Verdict.DAMAGED:
+            damaged.append(blob)
+    return damaged
+
+
+def _blobs(store: Path, manifest: Path) -> dict[Path, str]:
+    """The files that a manifest names, with their digests. Empty if it is damaged."""
+    content = read_json(manifest)
+    try:
+        digests = [
+            layer["digest"].removeprefix("sha256:") for layer in (*content["layers"], content["config"])
+        ]
+    except (KeyError, TypeError, AttributeError):
+        return {}
+    if not all(re.fullmatch(r"[0-9a-f]{64}", digest) for digest in digests):
+        return {}
+    return {store / "blobs" / f"sha256-{digest}": digest for digest in digests}
 
 
 def for_pull(name: str, cache: Path) -> Path:
@@ -72,7 +123,20 @@ def for_import(name: str, weights: Weights, template: str | None, cache: Path) -
     parts = [_identity(path) for path in (weights.path, weights.projector) if path]
     key = _sha256(json.dumps([_IMPORT_VERSION, name, parts, template]).encode())[:16]
     own = Path("ollama", f"{_slug(name.partition('/')[2].partition(':')[0])}-{key}")
-    return BAKED / own if has(BAKED / own, name) else cache / own
+    return BAKED / own if has_import(BAKED / own, name) else cache / own
+
+
+def has_import(store: Path, name: str) -> bool:
+    """Whether an import is whole: its links lead to the files that it was made of, and the rest is intact."""
+    blobs = _blobs(store, manifest_path(store, name))
+    try:
+        return bool(blobs) and all(_imported_digest(blob) == digest for blob, digest in blobs.items())
+    except OSError:
+        return False
+
+
+def _imported_digest(blob: Path) -> str:
+    return _sha256(os.fsencode(_identity(blob.readlink()))) if blob.is_symlink() else digest_of(blob)
 
 
 def has(store: Path, name: str) -> bool:

@@ -81,7 +81,8 @@ def tiny_llama(config=None, tokenizer=None):
 def start(expression, cache, log, **pipes):
     """Print an expression in another process, as a starting worker would compute it."""
     code = f"{_START}\nprint({expression})\nassert not {HEAVY} & set(sys.modules)"
-    env = {**os.environ, "PYTHONPATH": str(ROOT)}
+    paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
     with open(log, "w") as stderr:
         options = {"stdout": subprocess.PIPE, "stderr": stderr, "text": True, "env": env, **pipes}
         with subprocess.Popen([sys.executable, "-c", code, cache], **options) as process:
@@ -133,3 +134,13 @@ async def llama(model, *flags):
             yield post
         finally:
             process.kill()
+
+
+def zero(path, count=8, *, keep_time=False):
+    """Write zeros over the end of a file, which keeps its size."""
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.seek(-count, os.SEEK_END)
+        file.write(bytes(count))
+    if keep_time:
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -20,6 +20,8 @@ def test_places_are_searched_in_order_without_the_network(hub, settings, tmp_pat
         "the Hugging Face cache": tmp_path / "home" / "hub",
     }
     snapshots = {source: hub_cache(root, "o/r", {"m-Q8_0.gguf": GGUF}) for source, root in places.items()}
+    for snapshot in snapshots.values():
+        write(snapshot.parent.parent, {f"trees/{COMMIT}.json": b'{"files": {"m-Q8_0.gguf": {}}}'})
     for source, snapshot in snapshots.items():
         assert find_gguf("o/r:Q8_0", settings) == Weights(snapshot / "m-Q8_0.gguf", None, source)
         shutil.rmtree(places[source])
