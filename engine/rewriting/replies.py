@@ -9,7 +9,7 @@ from engine.rewriting.requests import Requests
 from engine.rewriting.text import Substitution
 from utils import jsontext
 from utils.errors import ContextOverflow, InvalidRoute, StokerError
-from utils.routes import TOKENIZE
+from utils.routes import RERANK, TOKENIZE
 
 _WORD = re.compile(r"[a-z][a-z0-9_.]*")
 _ID = re.compile(r"[A-Za-z][\w.:/-]*|[0-9a-f-]{32,}")
@@ -58,6 +58,10 @@ class Replies:
         has_only_tokens = isinstance(reply, dict) and reply.keys() <= _TOKENIZE_FIELDS
         if has_only_tokens and self._requests.last_route in (TOKENIZE, None):
             return reply
+        if isinstance(reply, list) and self._requests.last_route in RERANK:  # TEI's form of ranked texts
+            return [
+                item if isinstance(item, dict) and "score" in item else self.value(item) for item in reply
+            ]
         return self.value(reply)
 
     def value(self, value: Any) -> Any:

@@ -9,6 +9,7 @@ from stoker.dialects import completions
 from stoker.dialects.merging import Tokens
 from stoker.jobs import Call, Job
 from utils import deltas
+from utils.errors import Unsupported
 
 
 async def translate(job: Job, call: Call) -> AsyncGenerator[Any, None]:
@@ -21,6 +22,7 @@ async def translate(job: Job, call: Call) -> AsyncGenerator[Any, None]:
             if (chunks := completions.chunks_in(output)) is None:
                 yield output  # something of the handler's own
             for chunk in chunks or ():
+                _refuse_tool_calls(chunk)
                 pieces = {c.get("index") or 0: deltas.choice_text(c) for c in chunk["choices"]}
                 width = max(width, max(pieces, default=0) + 1)
                 counts, made = chunk.get("usage"), sum(map(bool, pieces.values()))
@@ -33,6 +35,17 @@ async def translate(job: Job, call: Call) -> AsyncGenerator[Any, None]:
                     # Readers take `tokens[0]`, so a choice with nothing new holds an empty token.
                     choices = [{"tokens": [pieces.get(index, "")]} for index in range(width)]
                     yield (Tokens if stream else dict)(choices=choices, usage=usage)
+
+
+def _refuse_tool_calls(chunk: dict[str, Any]) -> None:
+    """The caller would get an empty answer."""
+    for choice in chunk["choices"]:
+        if (choice.get("delta") or choice.get("message") or {}).get("tool_calls"):
+            raise Unsupported(
+                "The model called a tool, and OUTPUT_FORMAT=tokens has no place for a call. "
+                'Send the job with "openai_route": "/v1/chat/completions".',
+                param="tools",
+            )
 
 
 def _choices_asked(fields: dict[str, Any]) -> int:

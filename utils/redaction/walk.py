@@ -104,7 +104,7 @@ class Walk:
             return self._change.data(part)
         if not isinstance(part, dict):
             return self._value(part, path)
-        if part.get("type") in fields.FILE_PARTS and not _is_readable_file(part):
+        if str(part.get("type")).lower() in fields.FILE_PARTS and not _is_readable_file(part):
             return self._unreadable_file(path)
         return self._each(part, path, lambda name, inner: self._part_field(part, name, inner))
 

@@ -1,14 +1,16 @@
 """A TGI request, checked by TGI's rules and worded as a completions body."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from engine.backends.base import Backend
+from engine.calls.profile import Profile
 from engine.pictures import MARKDOWN_PICTURES
 from stoker.dialects.completions import MAX_STOP_CHARS, MAX_STOPS
 from utils import jsonio
-from utils.errors import InvalidRequest, Unsupported, first_mistake
+from utils.errors import InvalidRequest, ModelNotFound, Unsupported, first_mistake
 
 MAX_BEST_OF = 2
 MAX_TOP_N = 5
@@ -17,8 +19,12 @@ _SAME_NAME = {"top_k", "top_p", "typical_p", "repetition_penalty", "frequency_pe
 _SEEDS = 2**31 - 1  # TGI's seeds have 64 bits, and every engine takes one below this
 
 
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
 class Grammar(BaseModel):
-    type: Literal["json", "json_object", "json_schema", "regex"]
+    type: Annotated[Literal["json", "json_object", "json_schema", "regex"], BeforeValidator(_lower)]
     value: Any
 
 
@@ -54,6 +60,7 @@ class Parameters(BaseModel):
 
 def read(body: dict[str, Any], stream: bool) -> tuple[str, Parameters]:
     """The prompt and the parameters, or InvalidRequest."""
+    _check_spelling(body, ("inputs", "parameters", "stream"))
     inputs, given = body.get("inputs"), body.get("parameters")
     if not isinstance(inputs, str) or not inputs:
         hint = "" if "inputs" in body else " Legacy vLLM's dialect takes `prompt`, on /generate."
@@ -61,6 +68,7 @@ def read(body: dict[str, Any], stream: bool) -> tuple[str, Parameters]:
     if not isinstance(given, dict | None):
         raise InvalidRequest("`parameters` must be an object.", param="parameters")
     given = {"do_sample": True} if given is None else given
+    _check_spelling(given, Parameters.model_fields)
     try:
         params = Parameters.model_validate({name: v for name, v in given.items() if v is not None})
     except ValidationError as failure:
@@ -70,6 +78,23 @@ def read(body: dict[str, Any], stream: bool) -> tuple[str, Parameters]:
     if params.best_of > 1 and (stream or params.seed is not None or not params.samples):
         raise InvalidRequest("`best_of` above 1 needs sampling, no `seed` and no stream.", param="best_of")
     return inputs, params
+
+
+def _check_spelling(given: dict[str, Any], known: Collection[str]) -> None:
+    """`maxNewTokens` or `Temperature` would be ignored, as an unknown key is."""
+    by_letters = {name.replace("_", ""): name for name in known}
+    for name in given:
+        meant = by_letters.get(name.lower().replace("_", ""), name)
+        if meant != name:
+            raise InvalidRequest(f"`{name}` is not accepted: write it as `{meant}`.", param=name)
+
+
+def check_adapter(name: str, profile: Profile) -> None:
+    """A completion would pass over an unknown name: with one model, any name means that one."""
+    try:
+        profile.named(name)
+    except ModelNotFound as error:
+        raise ModelNotFound(error.message, param="adapter_id") from None
 
 
 def translated(inputs: str, params: Parameters, backend: Backend) -> dict[str, Any]:

@@ -64,8 +64,13 @@ async def _passed_through(job: Job, call: Call) -> AsyncGenerator[Any, None]:
 async def _generate(job: Job, call: Call, backend: Backend) -> AsyncGenerator[Any, None]:
     stream, at_root = job.shape.stream, job.shape.route == ROOT
     inputs, params = parameters.read(completions.body_of(job), stream)
+    if params.adapter_id and backend.normalised:
+        parameters.check_adapter(params.adapter_id, await job.pool.link(COMPLETIONS).ready())
     body = parameters.translated(inputs, params, backend)
     job_input = completions.job_input(job, body, backend, stream or params.details or bool(params.stop))
+    if stream and params.details and params.stop and backend.normalised:
+        # A stop string ends the stream before its last chunk, which has the counts.
+        job_input["openai_input"]["stream_options"]["continuous_usage_stats"] = True
     full = at_root if params.return_full_text is None else params.return_full_text
     opening = inputs if full else ""
     if not stream:
