@@ -1,6 +1,5 @@
 """Everything about the local inference server. It knows no platform."""
 
-from engine import moved as moved
 from engine.core import Engine, LlamaCPPEngine, LlamaCPPOpenAIEngine
 from engine.rewriting import rewrite
 

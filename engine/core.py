@@ -5,10 +5,11 @@ import copy
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any, NamedTuple, overload
 
-from engine import pictures, pool
-from engine.calls import exchange, request
+from engine import pool
+from engine.calls import request
 from engine.calls.call import Call
-from engine.calls.link import Link
+from engine.link import Link
+from engine.pipeline import exchange, pictures
 from engine.rewriting.requests import note_request
 from engine.scripted import Scripted, canned
 from utils import deltas, scope

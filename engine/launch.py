@@ -7,27 +7,23 @@ import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from engine import models
-from engine.fitting import FIRST_CONTEXT, GB, Fit, cards
-from engine.models import Weights, public_name
+from engine.fitting import GB, Fit, cards
+from engine.models import Weights, install, public_name
 from engine.models.find import survey_of
 from engine.models.preload import Preload
 from engine.models.survey import Survey
-from engine.runtime import install
 from engine.runtime.budget import Claim
 from engine.runtime.machine import Gpu, Machine
+from engine.runtime.process import EarlyProcess, Process, inheritable
 from utils.errors import ConfigError, StartupError
 from utils.routes import Task
 from utils.settings import DEMO_MODEL, Settings
 
-if TYPE_CHECKING:
-    from engine.runtime.process import EarlyProcess
-
 log = logging.getLogger("stoker.engine")
 LOOPBACK = "127.0.0.1"
-MAX_DEFAULT_CONTEXT = FIRST_CONTEXT
 _UNSIZED_CLAIM = 2 * GB  # for a side model whose header cannot be read
 
 T = TypeVar("T")
@@ -43,12 +39,17 @@ class Launch:
     fit: Fit | None = None  # how the engine was sized to its memory
     withheld: tuple[str, ...] = ()  # variables of the worker's that are meant for another of its engines
     scratch: Path | None = None  # a private folder that the engine was given
-    early: "EarlyProcess | None" = None  # the program, if it has been started ahead of its weights
+    early: EarlyProcess | None = None  # the program, if it has been started ahead of its weights
     url: str | None = None  # where the engine listens, if not on the planner's port
 
     @property
     def environment(self) -> dict[str, str]:
-        return {name: value for name, value in os.environ.items() if name not in self.withheld} | self.env
+        """All the variables that the engine gets."""
+        inherited = inheritable(os.environ)
+        return {name: value for name, value in inherited.items() if name not in self.withheld} | self.env
+
+    def start(self, label: str = "engine") -> Process:
+        return Process(self.command, self.environment, label, self.early)
 
 
 def whole_number(text: str | None) -> int | None:

@@ -5,9 +5,9 @@ import contextlib
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
-from engine.calls.link import Link
+from engine.link import Link
 from engine.roles import roles
-from engine.runtime.supervisor import Supervisor
+from engine.supervisor.supervisor import Supervisor
 from utils import aio
 from utils.errors import EngineUnavailable, StokerError
 from utils.routes import ENGINE_ROUTES, OTHER

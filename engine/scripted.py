@@ -3,16 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from engine import apis
 from engine.backends.base import Backend
 from engine.calls.client import Client
-from engine.calls.link import Link
 from engine.calls.profile import Profile
 from engine.calls.request import MAX_CHOICES, Request
+from engine.link import Link
 from engine.models import public_name
 from utils import deltas
 from utils.errors import InvalidRequest
-from utils.routes import CHAT, COUNT_TOKENS, ENGINE_ROUTES, OTHER, ROOT, TGI_ROUTES, Task
+from utils.routes import AS_CHAT, CHAT, COUNT_TOKENS, ENGINE_ROUTES, OTHER, ROOT, TGI_ROUTES, Task
 from utils.settings import Settings
 from utils.sse import Event, Events
 
@@ -31,7 +30,7 @@ class Scripted(Backend):
         return deltas.usage(0, 0)
 
     def runs_as_chat(self, request: Request, profile: Profile) -> bool:
-        return request.path in apis.ROUTES
+        return request.path in AS_CHAT
 
     def prefers_stream(self, request: Request) -> bool:
         return request.generates

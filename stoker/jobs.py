@@ -20,7 +20,6 @@ from utils.scope import HUNG_UP, Scope
 log = logging.getLogger("stoker.jobs")
 
 Handler = Callable[[dict[str, Any]], Any]
-Call = Callable[[dict[str, Any]], AsyncGenerator[Any, None]]  # runs the handler on a job's input
 
 _TRANSLATORS = {Dialect.TGI: "tgi.routes", Dialect.VLLM: "vllm", Dialect.TOKENS: "tokens"}
 

@@ -5,21 +5,17 @@ import collections
 import contextlib
 import functools
 import gc
-import importlib
-import importlib.util
 import logging
 import signal
 import sys
 from collections.abc import AsyncIterator, Coroutine
-from pathlib import Path
 from typing import Any, TypeVar
 
-from engine.calls.link import Link
+from engine.link import Link
 from engine.pool import Pool
 from stoker import deadline, hooks
-from stoker.jobs import Handler
 from utils import JobInput, aio, logs, outlet
-from utils.errors import ConfigError, EngineUnavailable
+from utils.errors import EngineUnavailable
 from utils.scope import Scope
 from utils.settings import Settings, environ, other_workers
 
@@ -112,9 +108,9 @@ class Lifecycle:
 @contextlib.asynccontextmanager
 async def _hooks(settings: Settings, on_queue: bool) -> AsyncIterator[None]:
     if "runpod" in sys.modules and not on_queue:  # the handler may use what the SDK offers on the queue
-        from stoker.platforms.runpod import sdk
+        from stoker import runpod_sdk
 
-        await sdk.stand_in_for_the_queue()
+        await runpod_sdk.stand_in_for_the_queue()
     async with hooks.running(settings.startup_timeout):
         yield
 
@@ -134,27 +130,6 @@ def prepare(*, prints_answers: bool = False) -> Settings:
     for notice in other_workers.notices(environ.environment(), settings.engine):
         logging.getLogger("stoker.settings").warning("%s", notice)
     return settings
-
-
-def load_handler(path: Path | None) -> Handler:
-    """`handler` from the named file, else from ./handler.py, else Stoker's own."""
-    if path is None and not Path("handler.py").is_file():
-        own: Handler = importlib.import_module("handler").handler
-        return own
-    path = (path or Path("handler.py")).absolute()
-    spec = importlib.util.spec_from_file_location("handler", path)
-    if spec is None or spec.loader is None:
-        raise ConfigError(f"{path} is not a Python file.")
-    module = sys.modules["handler"] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # last, so that its neighbours import but cannot hide Stoker's `utils`
-    try:
-        spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        raise ConfigError(f"{path} failed to load: {type(error).__name__}: {error}") from error
-    found: Handler | None = getattr(module, "handler", None)
-    if found is None or not callable(found):
-        raise ConfigError(f"{path} defines no `handler(job)`.")
-    return found
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:

@@ -6,6 +6,7 @@ import functools
 import logging
 import os
 import stat
+from collections.abc import Callable
 from pathlib import Path
 
 log = logging.getLogger("stoker.models")
@@ -42,7 +43,7 @@ def is_safe_to_write(folder: Path) -> bool:
 def _first_lacking(probe: Path, other: Path) -> str | None:
     # A mount of object storage may grant locks within one machine, and hide that it renames by copying.
     # It cannot make a hard link, though.
-    features = {
+    features: dict[str, Callable[[], bool]] = {
         "file locks": lambda: _locks(probe),
         "hard links": lambda: _links(probe, other),
         "symbolic links": lambda: _symlinks(probe, other),

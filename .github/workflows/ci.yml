@@ -33,5 +33,5 @@ jobs:
         uses: actions/cache@v4
         with:
           path: ~/.cache/stoker
-          key: stoker-${{ hashFiles('engine/runtime/install.py', 'engine/runtime/conda.py', 'engine/models/**/*.py', 'tests/support/models.py') }}
+          key: stoker-${{ hashFiles('engine/models/**/*.py', 'tests/support/models.py') }}
       - run: .ci/run

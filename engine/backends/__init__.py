@@ -39,19 +39,25 @@ def kind(name: str) -> type[Backend]:
 
 
 def configured(settings: Settings) -> Backend:
-    return kind(settings.engine)(settings)
+    return _build(kind(settings.engine), settings)
 
 
 def identify(listing: list[dict[str, Any]], settings: Settings) -> Backend:
     """A running server's backend: the user's own, else by its model list, by ENGINE, or plain OpenAI."""
     for name in KINDS if settings.engine in KINDS else ():
         if listing and kind(name).recognises(listing[0]):
-            return kind(name)(settings)
-    return configured(settings) if settings.is_set("engine") else Backend(settings)
+            return _build(kind(name), settings)
+    return configured(settings) if settings.is_set("engine") else _build(Backend, settings)
 
 
-def every_pattern(settings: Settings) -> Patterns:
+def _build(backend_class: type[Backend], settings: Settings) -> Backend:
+    backend = backend_class(settings)
+    if backend.patterns is Backend.patterns:
+        backend.patterns = every_pattern()
+    return backend
+
+
+def every_pattern() -> Patterns:
     """For a server whose kind is not known: behind a proxy, it may be any of them."""
-    each = [kind(name)(settings) for name in KINDS]
-    own = [backend.patterns for backend in each if type(backend).patterns is not Backend.patterns]
-    return Patterns(*(sum(field, ()) for field in zip(*own, strict=True)))
+    each = [kind(name).patterns for name in KINDS]
+    return Patterns(*(sum(field, ()) for field in zip(*each, strict=True)))

@@ -18,14 +18,6 @@ from utils.routes import COMPLETIONS, EMBEDDINGS, ENGINE_ROUTES, RERANK, Task
 from utils.settings import Settings
 from utils.sse import Events
 
-# Members that released backends know by another name. Whichever a subclass defines counts as both.
-_RELEASED_NAMES = {
-    "normalised": "known",
-    "why_on_cpu": "cpu_share",
-    "prefers_stream": "assembles",
-    "exited_silently": "lost_its_last_words",
-}
-
 
 class Benchmark(NamedTuple):
     """The load that measures an engine, where a platform wants a score."""
@@ -54,22 +46,13 @@ class Backend:
     key_flags: tuple[str, ...] = ()  # make it ask on the routes that `key_variable` leaves open
     speculates = False  # `plan` honours NGRAM_SPECULATION
     side_tasks: frozenset[Task] = frozenset()  # what `plan` can start it for, as `planner.task`
+    patterns = Patterns()  # what its errors and log lines mean. With none, those of every known engine apply
     log_filter: type | None = None  # built from LOG_CONTENT, then called as `log_line`
-
-    def __init_subclass__(cls) -> None:
-        _share_released_names(cls)
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._log_filter = self.log_filter and self.log_filter(settings.log_content)
         self._scale = scores.Scale()
-
-    @property
-    def patterns(self) -> Patterns:
-        """What the engine's errors and log lines mean. By default, what they would on any of Stoker's."""
-        from engine.backends import every_pattern
-
-        return every_pattern(self.settings)
 
     # Starting the engine
 
@@ -177,14 +160,3 @@ class Backend:
         """Whether this failure hits all that the engine holds, so that a request may not be to blame."""
         signs = ("out of memory|CUDA error", *self.patterns.shared_failures, *self.patterns.deaths)
         return isinstance(error, EngineDied) or bool(first_match(signs, [error.message]))
-
-
-def _share_released_names(backend: type[Backend]) -> None:
-    for pair in _RELEASED_NAMES.items():
-        nearest = next(vars(base)[name] for base in backend.__mro__ for name in pair if name in vars(base))
-        for name in pair:
-            if name not in vars(backend):
-                setattr(backend, name, nearest)
-
-
-_share_released_names(Backend)

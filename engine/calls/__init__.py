@@ -1,1 +1,1 @@
-"""The way from a job to a running engine, and back."""
+"""The types of a request and its answer, and HTTP to an engine."""

@@ -15,7 +15,6 @@ class Profile:
     slots: int
     context: int | None = None  # tokens per request
     listing: list[dict[str, Any]] = field(default_factory=list)  # the engine's own /v1/models entries
-    details: dict[str, Any] = field(default_factory=dict)  # for released backends; Stoker never reads it
     digest: str | None = None  # of the default model, where the engine gives one
     lacks: frozenset[Task] = frozenset()  # what the model is known not to be for
     reads: frozenset[str] | None = None  # the types of chat parts that it takes beside text, if known

@@ -6,8 +6,8 @@ at fault.
 """
 
 from engine.models.find import find_folder, find_gguf, locate
-from engine.models.header import context_length, gguf_metadata
+from engine.models.header import gguf_metadata
 from engine.models.names import public_name
 from engine.models.search import Weights
 
-__all__ = ["Weights", "context_length", "find_folder", "find_gguf", "gguf_metadata", "locate", "public_name"]
+__all__ = ["Weights", "find_folder", "find_gguf", "gguf_metadata", "locate", "public_name"]

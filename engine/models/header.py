@@ -84,16 +84,6 @@ def gguf_metadata(path: Path) -> dict[str, Any]:
     return {key: value for key, value in entries(path, past_tokenizer=False) if not isinstance(value, list)}
 
 
-def context_length(path: Path) -> int | None:
-    """The context that the model was trained for, if its header says."""
-    seen: dict[str, Any] = {}
-    for key, value in entries(path):
-        seen[key] = value
-        if isinstance(length := seen.get(f"{seen.get('general.architecture')}.context_length"), int):
-            return length or None
-    return None
-
-
 def entries(path: Path, *, past_tokenizer: bool = True) -> Iterator[tuple[str, Any]]:
     """Each key and value. A damaged file gives what could be read: the engine judges what loads."""
     with contextlib.suppress(*_DAMAGED), _mapped(path) as content:

@@ -1,1 +1,1 @@
-"""An engine as a program: installing it, starting it, watching it, and saying why it failed."""
+"""The machine, and a child process on it."""

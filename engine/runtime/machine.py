@@ -65,7 +65,7 @@ class Machine:
             share = int(min(ram_bytes(), _available_ram_bytes()) * _GPUS_SHARE_OF_MAIN_MEMORY)
             return [Gpu(share, share, capacity=_installed_ram_bytes())]
         readings = zip(self.devices, nvidia.memory(self.devices), strict=False)
-        return [Gpu(memory.free, memory.total, device.index) for device, memory in readings]
+        return [Gpu(memory.free, memory.total, device.card_index) for device, memory in readings]
 
     def unknown_memory(self) -> UnknownGpuMemory:
         """The refusal for an engine that cannot be sized, because `memory` gave nothing."""

@@ -26,7 +26,7 @@ class Device(NamedTuple):
     """A card, or a MIG slice of one."""
 
     name: str
-    index: str  # the card's
+    card_index: str
     uuid: str = ""  # the card's
     slice_index: str = ""  # among its card's slices; empty for a whole card
     slice_uuid: str = ""
@@ -73,7 +73,7 @@ def _listed(output: str) -> list[Device]:
             if card in devices:
                 devices.remove(card)
             name = f"{card.name} MIG {found['profile']}"
-            devices.append(Device(name, card.index, card.uuid, found["index"], found["uuid"]))
+            devices.append(Device(name, card.card_index, card.uuid, found["index"], found["uuid"]))
     return devices
 
 
@@ -96,7 +96,7 @@ def _named(name: str, devices: Sequence[Device]) -> Device | None:
     is_uuid = name.startswith(("GPU-", "MIG-"))
     for device in devices:
         has_uuid = device.uuid.startswith(name) or device.slice_uuid.startswith(name)
-        if name == device.index or (is_uuid and has_uuid):
+        if name == device.card_index or (is_uuid and has_uuid):
             return device
     if name.startswith("MIG-"):  # it may exist under another of its names
         return Device("NVIDIA MIG slice", name, slice_uuid=name)
@@ -114,7 +114,7 @@ def memory(devices: Sequence[Device]) -> list[Memory]:
             found = _slice_memory(devices[0]) or _profile_memory(devices[0])
             return [found] if found else []
         cards = _card_memory() if devices else {}
-        return [cards[device.index] for device in devices]
+        return [cards[device.card_index] for device in devices]
     except (HostError, KeyError):
         return []
 
@@ -131,7 +131,7 @@ def _slice_memory(device: Device) -> Memory | None:
     from xml.etree import ElementTree
 
     try:
-        report = ElementTree.fromstring(_nvidia_smi("-q", "-x", "-i", device.index))
+        report = ElementTree.fromstring(_nvidia_smi("-q", "-x", "-i", device.card_index))
     except (HostError, ElementTree.ParseError):
         return None
     for entry in report.iter("mig_device"):

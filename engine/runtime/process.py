@@ -8,10 +8,9 @@ import re
 import signal
 import subprocess
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
-from engine.launch import Launch
 from engine.runtime.diagnosis import Patterns, diagnose
 from utils import aio, logs, reaper
 from utils.errors import ConfigError
@@ -28,44 +27,45 @@ _WITHHELD = re.compile(
 )
 
 
-def _environment(launch: Launch) -> dict[str, str]:
-    inherited = {name: value for name, value in launch.environment.items() if not _WITHHELD.fullmatch(name)}
-    return inherited | launch.env
+def inheritable(environment: Mapping[str, str]) -> dict[str, str]:
+    """The worker's variables that an engine may see."""
+    return {name: value for name, value in environment.items() if not _WITHHELD.fullmatch(name)}
 
 
-def _spawn(launch: Launch, stdin: int) -> "subprocess.Popen[bytes]":
+def _spawn(command: Sequence[str], env: dict[str, str], stdin: int) -> "subprocess.Popen[bytes]":
     try:
         return subprocess.Popen(
-            launch.command,
-            env=_environment(launch),
+            command,
+            env=env,
             stdin=stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
     except OSError as error:
-        raise ConfigError(
-            f"Cannot run {launch.command[0]}: {error.strerror}. Check ENGINE_COMMAND."
-        ) from None
+        raise ConfigError(f"Cannot run {command[0]}: {error.strerror}. Check ENGINE_COMMAND.") from None
 
 
 class EarlyProcess:
     """An engine's program, started early. It reads its arguments and variables from stdin, as JSON."""
 
-    def __init__(self, launch: Launch, program_words: int) -> None:
+    def __init__(self, command: Sequence[str], env: dict[str, str], program_words: int) -> None:
         """`program_words` is how much of the later command this process stands for."""
-        self._child, self._program_words = _spawn(launch, subprocess.PIPE), program_words
+        self._child = _spawn(command, env, subprocess.PIPE)
+        self._program_words = program_words
         self._release = reaper.watch(self._child.pid)
         self._is_used = False
 
-    def begin(self, launch: Launch) -> "tuple[subprocess.Popen[bytes], Callable[[], None]] | None":
+    def begin(
+        self, command: Sequence[str], env: dict[str, str]
+    ) -> "tuple[subprocess.Popen[bytes], Callable[[], None]] | None":
         """The process, and what calls off its guard. None after the first time, or if it has died."""
         was_used, self._is_used = self._is_used, True
         if was_used or not self._child.stdin:
             return None
         try:
             with self._child.stdin as pipe:
-                pipe.write(json.dumps([launch.command[self._program_words :], launch.env]).encode() + b"\n")
+                pipe.write(json.dumps([command[self._program_words :], env]).encode() + b"\n")
         except OSError:
             self.dismiss()
             return None
@@ -80,17 +80,19 @@ class EarlyProcess:
 
 
 class Process:
-    def __init__(self, launch: Launch, label: str = "engine") -> None:
-        env = _environment(launch)
+    def __init__(
+        self, command: Sequence[str], env: dict[str, str], label: str, early: EarlyProcess | None = None
+    ) -> None:
+        """`env` is the program's whole environment. `early` stands in for a new process, if it can."""
         self._label = label
         self.output: collections.deque[str] = collections.deque(maxlen=2000)
         self.log_line: Callable[[str], tuple[int, str]] = lambda line: (logging.INFO, line)
-        self._secrets = logs.secrets_in(launch.command, env)
-        log.info("Starting the %s: %s", label, logs.masked_command(launch.command, env))
-        if begun := launch.early and launch.early.begin(launch):
+        self._secrets = logs.secrets_in(command, env)
+        log.info("Starting the %s: %s", label, logs.masked_command(command, env))
+        if begun := early and early.begin(command, env):
             self._child, self._release = begun
         else:
-            self._child = _spawn(launch, subprocess.DEVNULL)
+            self._child = _spawn(command, env, subprocess.DEVNULL)
             self._release = reaper.watch(self._child.pid)
         self.pid = self._child.pid
         # A thread, so that a busy event loop never leaves the engine blocked on a full pipe.

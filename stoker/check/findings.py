@@ -7,8 +7,7 @@ import logging
 import logging.handlers
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -18,7 +17,6 @@ from engine.launch import Launch, Planner
 from engine.roles import roles
 from engine.runtime.budget import Claim
 from engine.runtime.machine import Machine, UnknownGpuMemory
-from stoker import lifecycle
 from stoker.all_settings import GROUPS
 from stoker.platforms.http.settings import EndpointSettings
 from utils import logs
@@ -82,7 +80,7 @@ class Findings:
         return logs.masked(text, logs.secrets_in(words, self.env))
 
 
-def examine(gpu_gb: Sequence[float] = (), handler_file: Path | None = None) -> Findings:
+def examine(gpu_gb: Sequence[float], load_handler: Callable[[], object]) -> Findings:
     """`gpu_gb` stands in for this machine's GPUs. A setting that no start would take raises ConfigError."""
     environ.export_dotenv()
     env = environ.environment()
@@ -91,7 +89,7 @@ def examine(gpu_gb: Sequence[float] = (), handler_file: Path | None = None) -> F
     found.problems += misspelt(env)
     try:
         with _printing_to_stderr():
-            lifecycle.load_handler(handler_file)
+            load_handler()
     except ConfigError as error:
         found.problems.append(error.message)
     backends.configured(found.settings)  # refuses an engine that does not exist

@@ -1,7 +1,8 @@
 """The options that `bench` and `batch` share, checked once for the commands and the Python APIs alike."""
 
 import codecs
-from typing import Annotated, Any, Literal, TypeVar
+from contextlib import AbstractContextManager
+from typing import Annotated, Any, TypeVar
 
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
@@ -10,12 +11,13 @@ from stoker.clients.client import DEFAULT_RETRIES, DEFAULT_TIMEOUT_S, Client
 from stoker.clients.dialects.generate import NO_CHAT
 from stoker.clients.errors import ClientError
 from stoker.clients.inputs.rows import Reading
+from stoker.clients.inputs.source import Input, Source, open_source
+from stoker.clients.inputs.text_file import Format
 from stoker.clients.target import Dialect
 
 MAX_CONCURRENCY = 4096
 
 Concurrency = Annotated[int, Field(ge=1, le=MAX_CONCURRENCY)]
-Format = Literal["json", "csv", "text"]
 
 T = TypeVar("T", bound="Options")
 
@@ -73,6 +75,9 @@ class Options(BaseModel):
 
     def reading(self) -> Reading:
         return Reading(self.column, embeds=self.embed)
+
+    def open(self, given: Input, *, as_released: bool = False) -> AbstractContextManager[Source]:
+        return open_source(given, self.reading(), self.format, self.encoding, as_released=as_released)
 
     def client(self, url: str, *, keep_jobs: bool = False) -> Client:
         """A client for these options. A URL that ends in the route of `chat` or `embed` turns that on."""

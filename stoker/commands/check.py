@@ -5,6 +5,7 @@ import click
 
 from stoker.check import findings, report
 from stoker.commands._common import handler_option, reports_errors
+from stoker.commands._handler import load_handler
 from utils.errors import StokerError
 from utils.settings import gigabytes
 
@@ -31,7 +32,7 @@ def command(gpu: str | None, as_json: bool, every_setting: bool, handler_file: P
     except ValueError as error:
         raise click.BadParameter(f"{error}.", param_hint="--gpu") from None
     try:
-        found = findings.examine(gpu_gb, handler_file)
+        found = findings.examine(gpu_gb, lambda: load_handler(handler_file))
     except StokerError as error:
         if as_json:
             click.echo(report.refusal_as_json(error.message))

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import click
 
-from stoker import lifecycle
 from stoker.commands._common import handler_option, reports_errors
+from stoker.commands._handler import load_handler
 from stoker.platforms import local
 
 
@@ -33,4 +33,4 @@ def command(file: Path | None, chat: str | None, stream: bool, handler_file: Pat
     else:
         messages = [{"role": "user", "content": chat}]
         job = {"id": "local_test", "input": {"messages": messages, "stream": stream}}
-    sys.exit(local.run(lifecycle.load_handler(handler_file), job))
+    sys.exit(local.run(load_handler(handler_file), job))

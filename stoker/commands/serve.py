@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from stoker import lifecycle
 from stoker.commands._common import handler_option, reports_errors
+from stoker.commands._handler import load_handler
 
 
 @click.command("serve")
@@ -22,4 +22,4 @@ def command(host: str | None, port: int | None, handler_file: Path | None) -> No
     """
     from stoker.platforms.http import server
 
-    server.run(lifecycle.load_handler(handler_file), host=host, port=port)
+    server.run(load_handler(handler_file), host=host, port=port)

@@ -3,6 +3,7 @@ from pathlib import Path
 import click
 
 from stoker.commands._common import handler_option, reports_errors
+from stoker.commands._handler import load_handler
 from stoker.platforms.vast import worker
 
 START_SCRIPT = object()  # the context's object when worker.py runs the command
@@ -17,4 +18,4 @@ def command(started_by: object, handler_file: Path | None) -> None:
 
     It needs the `vast` extra, and the variables that Vast and its start script set.
     """
-    worker.run(handler_file, under_start_script=started_by is START_SCRIPT)
+    worker.run(lambda: load_handler(handler_file), under_start_script=started_by is START_SCRIPT)

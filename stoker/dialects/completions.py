@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from engine.backends.base import Backend
-from stoker.jobs import Job
+from stoker.dialects import Job
 from utils import sse
 from utils.deltas import Stops
 from utils.errors import HandlerError, InvalidRequest, StokerError

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from engine.apis.responses_reply import blank
+from engine.pipeline.apis.responses_reply import blank
 from utils import errors, jsonio, sse
 from utils.errors import StokerError
 from utils.job import Shape

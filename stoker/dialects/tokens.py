@@ -5,9 +5,8 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from engine.calls.request import MAX_CHOICES
-from stoker.dialects import completions
+from stoker.dialects import Call, Job, completions
 from stoker.dialects.merging import Tokens
-from stoker.jobs import Call, Job
 from utils import deltas
 from utils.errors import Unsupported
 

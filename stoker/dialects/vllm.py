@@ -5,9 +5,8 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from engine.calls.request import MAX_CHOICES
-from stoker.dialects import completions
+from stoker.dialects import Call, Job, completions
 from stoker.dialects.merging import Snapshot
-from stoker.jobs import Call, Job
 from utils import deltas, jsonio
 from utils.deltas import Stops
 from utils.errors import InvalidRequest, Unsupported

@@ -9,7 +9,7 @@ from typing import Any
 
 from aiohttp import web
 
-from engine.apis.responses_reply import blank
+from engine.pipeline.apis.responses_reply import blank
 from utils import sse
 from utils.job import Shape
 from utils.routes import MESSAGES, RESPONSES, Dialect

@@ -144,7 +144,7 @@ async def test_slots_stay_as_known_through_bad_replies_and_then_follow_the_serve
         while await generate(SHORT) and link.slots != count:
             await asyncio.sleep(0.01)
 
-    monkeypatch.setattr("engine.calls.link._FRESH_S", 0)
+    monkeypatch.setattr("engine.link._FRESH_S", 0)
     async with serve([web.get("/props", report), web.get("/v1/models", report), *fake.routes()]) as url:
         monkeypatch.setenv("ENGINE_URL", url)
         async with Pool(Settings.load()) if supervised else contextlib.nullcontext() as pool:

@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 from engine.models import find_folder, find_gguf
-from engine.runtime.install import ensure_program
+from engine.models.install import ensure_program
 from utils.settings import DEMO_MODEL, Settings
 
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"

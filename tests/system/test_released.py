@@ -8,17 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from engine.backends import KINDS, kind
+from engine.backends import kind
 from engine.backends.base import Backend
-from engine.backends.ollama import Ollama
 from stoker import cli, entry
 from stoker.all_settings import GROUPS
-from stoker.dialects import tgi
-from tests.stoker.dialects.rig import Scripted
 from tests.support.serving import served
 from tests.support.worker import ROOT
 from utils import JobInput
-from utils.settings import Settings
 
 NAMES = [
     line for line in Path(__file__).with_name("released_names.txt").read_text().splitlines() if line[0] != "#"
@@ -110,25 +106,3 @@ async def test_routes_and_metrics(fake):
             assert (await server.call(route)).status == 200, route
         metrics = {name.split()[0] for name in await server.metrics()}
     assert {f"stoker_{name}" for name in METRICS.split()} <= metrics
-
-
-async def test_tgis_dialect_answers_outside_a_worker():
-    fields = {"route": "/generate", "body": {"inputs": "Hi"}}
-    handler = Scripted([" there"])
-    outputs = tgi.answer(lambda job_input: handler({"input": job_input}), fields)
-    assert [output async for output in outputs] == [{"generated_text": " there"}]
-
-
-def test_a_backend_is_heard_under_its_members_released_names(monkeypatch):
-    class Mine(Ollama):
-        known = False
-
-        def cpu_share(self, launch, output, profile):
-            return f"mine, and {super().cpu_share(launch, output, profile)}"
-
-    mine = Mine(Settings())
-    mine._loaded = {"size": 2, "size_vram": 1}
-    assert (mine.normalised, Ollama.known) == (False, True)
-    assert mine.why_on_cpu(None, [], None).startswith("mine, and only 50%")
-    monkeypatch.setitem(KINDS, "mine", "ollama.Ollama")
-    assert kind("mine") is Ollama

@@ -13,7 +13,7 @@ import pytest
 import pytest_asyncio
 
 from engine.fitting import GB
-from engine.runtime.install import ensure_program
+from engine.models.install import ensure_program
 from tests.support import doors, forms, models, sparse
 from tests.support.net import until
 from tests.support.serving import program

@@ -9,7 +9,7 @@ from pathlib import Path
 import gguf
 import pytest
 
-from engine.runtime.install import ensure_program
+from engine.models.install import ensure_program
 from engine.runtime.machine import has_avx2
 from tests.support import models, sparse
 from tests.support.gpus import driver, script

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from engine import apis
 from engine.backends.base import Backend
 from engine.backends.common import conformance, reasoning, stops, tools
 from engine.backends.common.ggml_log import Redactor
@@ -25,7 +24,7 @@ from engine.launch import Launch, Planner, adapter_sources
 from engine.models import gguf_metadata
 from engine.models.survey import Survey
 from engine.runtime.machine import has_avx2
-from utils.routes import COMPLETIONS, EMBEDDINGS, RERANK, TOKENIZE, Task
+from utils.routes import AS_CHAT, COMPLETIONS, EMBEDDINGS, RERANK, TOKENIZE, Task
 from utils.sse import Events
 
 _PARTS = {"vision": "image_url", "audio": "input_audio", "video": "input_video"}
@@ -152,7 +151,7 @@ class LlamaCpp(Backend):
         return frozenset(Task) - {task} if task and (launch or task is Task.RERANK) else frozenset()
 
     def runs_as_chat(self, request: Request, profile: Profile) -> bool:
-        return request.path in apis.ROUTES  # the server's own drop formats, adapters and parts of a history
+        return request.path in AS_CHAT  # the server's own drop formats, adapters and parts of a history
 
     def translate(self, request: Request, profile: Profile) -> None:
         requests.translate(request, self._model, profile.reads)

@@ -7,7 +7,6 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from engine import apis
 from engine.backends.base import Backend
 from engine.backends.common import conformance, stops
 from engine.backends.common.repairs import Choice
@@ -22,7 +21,7 @@ from engine.models import public_name
 from engine.runtime.diagnosis import NoGpu
 from utils import deltas
 from utils.errors import ConfigError, StokerError
-from utils.routes import EMBEDDINGS, Task
+from utils.routes import AS_CHAT, EMBEDDINGS, Task
 from utils.sse import Event, Events
 
 
@@ -123,7 +122,7 @@ class Ollama(Backend):
         requests.translate(request, profile.reads)
 
     def runs_as_chat(self, request: Request, profile: Profile) -> bool:
-        return request.path in apis.ROUTES  # Ollama's own cannot be kept from cutting a prompt
+        return request.path in AS_CHAT  # Ollama's own cannot be kept from cutting a prompt
 
     def picture_prompt(self, texts: Sequence[str], pictures: Sequence[str]) -> dict[str, Any]:
         tagged = [f"{text}[img-{number}]" for number, text in enumerate(texts[:-1])]

@@ -17,7 +17,6 @@ from engine.calls.errors import error_from
 from engine.launch import Launch
 from engine.models.progress import Display
 from engine.runtime.diagnosis import Cause
-from engine.runtime.process import Process
 from utils import aio, jsonio
 from utils.errors import (
     BadProjector,
@@ -156,7 +155,7 @@ async def _alone(folder: Path | None) -> AsyncIterator[None]:
 
 async def pull_alone(launch: Launch, origin: Origin, settings: Settings) -> None:
     """Pull with a server that lives only for that, and never loads the model."""
-    process = Process(launch)
+    process = launch.start()
 
     async def pulls() -> None:
         found = await aio.until(lambda: re.search(r"Listening on ([\d.:]+)", "\n".join(list(process.output))))

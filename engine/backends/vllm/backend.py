@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from engine import apis
 from engine.backends.base import Backend
 from engine.backends.common.repairs import prompt_count
 from engine.backends.vllm import replies, requests
@@ -18,7 +17,7 @@ from engine.calls.request import Request
 from engine.launch import Launch, Planner
 from engine.runtime.diagnosis import NoGpu
 from utils.errors import StokerError
-from utils.routes import CHAT, RERANK, RESPONSES, TOKENIZE, Task
+from utils.routes import AS_CHAT, CHAT, RERANK, RESPONSES, TOKENIZE, Task
 from utils.settings.environ import environment
 from utils.sse import Events
 
@@ -108,7 +107,7 @@ class Vllm(Backend):
         """But for a Responses that may use what vLLM keeps between requests, or its own tools."""
         is_own = _KEEPS_RESPONSES in os.environ or "--tool-server" in " ".join(self.settings.engine_args)
         is_own = is_own or any(map(request.fields.get, ("previous_response_id", "background", "store")))
-        return request.path in apis.ROUTES and not (request.path == RESPONSES and is_own)
+        return request.path in AS_CHAT and not (request.path == RESPONSES and is_own)
 
     def translate(self, request: Request, profile: Profile) -> None:
         requests.translate(request, self._reads_guided, profile.reads)

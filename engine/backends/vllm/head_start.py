@@ -25,7 +25,9 @@ def during_download(
             entry = {"module": program[2]} if is_module else {"script": shutil.which(program[0])}
             source = Path(probe.__file__).read_text()
             command = [flags.interpreter(program), "-c", source, "serve", json.dumps(entry)]
-            early = EarlyProcess(Launch(command, env), program_words=3 if is_module else 1)
+            early = EarlyProcess(
+                command, Launch(command, env).environment, program_words=3 if is_module else 1
+            )
     try:
         yield early
     except BaseException:

@@ -16,7 +16,7 @@ from stoker.clients.batch.summary import BatchSummary
 from stoker.clients.batch.survey import Survey, survey
 from stoker.clients.errors import ClientError
 from stoker.clients.inputs.frames import is_frame
-from stoker.clients.inputs.source import Input, Source, open_source
+from stoker.clients.inputs.source import Input, Source
 from stoker.clients.running import block_on
 
 StrPath = str | os.PathLike[str]
@@ -70,9 +70,7 @@ async def _run(
         with contextlib.ExitStack() as stack:
             _check_apart(input, target)
             output = stack.enter_context(open_output(target, options.openai_batch))
-            source = stack.enter_context(
-                open_source(input, options, as_released=is_of_first_release(output.results))
-            )
+            source = stack.enter_context(options.open(input, as_released=is_of_first_release(output.results)))
             found = _survey_for_xlsx(source, options) if output.is_xlsx else survey(source, options)
             run = stack.enter_context(contextlib.closing(Run(source, found, output.results, client, options)))
             if options.dry_run:

@@ -11,7 +11,6 @@ from stoker.clients.bench.options import BenchOptions
 from stoker.clients.client import log
 from stoker.clients.errors import ClientError
 from stoker.clients.inputs.rows import Row
-from stoker.clients.inputs.source import open_source
 from stoker.clients.transport import Body
 
 # Short, common words, which tokenizers keep as one token. None is the start of another.
@@ -75,7 +74,7 @@ def _has_own_limit(options: BenchOptions) -> bool:
 def _from_file(path: Path, options: BenchOptions, needed: int) -> list[Row]:
     usable: list[Row] = []
     skipped = 0
-    with open_source(path, options) as source:
+    with options.open(path) as source:
         for row in source.rows():
             if not row.problem:
                 usable.append(dataclasses.replace(row, record={}))

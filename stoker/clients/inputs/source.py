@@ -22,8 +22,7 @@ from stoker.clients.inputs import encoding, frames
 from stoker.clients.inputs.cells import MISSING, Cells, ColumnLayout, look_up, root_of
 from stoker.clients.inputs.lines import Unreadable, Values
 from stoker.clients.inputs.rows import Reading, Row, make_row
-from stoker.clients.inputs.text_file import TextFile
-from stoker.clients.options import Options
+from stoker.clients.inputs.text_file import Format, TextFile
 
 Input = str | os.PathLike[str] | Iterable[Any]
 
@@ -86,15 +85,22 @@ class Source:
 
 
 @contextlib.contextmanager
-def open_source(given: Input, options: Options, *, as_released: bool = False) -> Iterator[Source]:
+def open_source(
+    given: Input,
+    reading: Reading,
+    form: Format | None,
+    named_encoding: str | None,
+    *,
+    as_released: bool = False,
+) -> Iterator[Source]:
     """`as_released` finds the same rows as the first release did, whose results count them."""
     with contextlib.ExitStack() as stack:
         copy: IO[bytes] = stack.enter_context(tempfile.TemporaryFile())
         if not isinstance(given, str | os.PathLike):
-            yield _of_memory(given, copy, options.reading())
+            yield _of_memory(given, copy, reading)
             return
         path = Path(given)
-        source = Source("Standard input" if str(given) == "-" else str(path), options.reading())
+        source = Source("Standard input" if str(given) == "-" else str(path), reading)
         try:
             with contextlib.nullcontext(sys.stdin.buffer) if str(given) == "-" else path.open("rb") as file:
                 shutil.copyfileobj(file, copy)
@@ -109,13 +115,13 @@ def open_source(given: Input, options: Options, *, as_released: bool = False) ->
         elif _starts_with(copy, b"PAR1\x15") or (_starts_with(copy, b"PAR1") and suffix == ".parquet"):
             _open_parquet(source, copy)
         else:
-            name = options.encoding or encoding.detect(copy, source.name)
-            if name == encoding.WESTERN and not options.encoding:
+            name = named_encoding or encoding.detect(copy, source.name)
+            if name == encoding.WESTERN and not named_encoding:
                 log.warning("%s is not UTF-8, and is read as Windows-1252; --encoding names another.", path)
             copy.seek(0)
             text = stack.enter_context(io.TextIOWrapper(copy, name, errors="surrogateescape"))
             file_of_text = TextFile(text, source.name, suffix, source.reading, source.notice, as_released)
-            form = options.format or file_of_text.form()
+            form = form or file_of_text.form()
             source.values = lambda: file_of_text.values(form)
             source.each_row = lambda: file_of_text.each_row(form)
         yield source

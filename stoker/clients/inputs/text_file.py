@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Literal
 
 from stoker.clients.errors import ClientError
 from stoker.clients.inputs.cells import plain_name
@@ -18,7 +18,8 @@ from stoker.clients.inputs.json_rows import count_json, parse, read_json
 from stoker.clients.inputs.lines import Values, read_text
 from stoker.clients.inputs.rows import Reading
 from stoker.clients.inputs.tables import Notice, count_rows, read_table
-from stoker.clients.options import Format
+
+Format = Literal["json", "csv", "text"]
 
 _SUFFIXES: dict[str, Format] = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),

@@ -6,11 +6,10 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from engine.backends.base import Backend
-from stoker.dialects import completions
+from stoker.dialects import Call, Job, completions
 from stoker.dialects.tgi import parameters
 from stoker.dialects.tgi.parameters import Parameters
 from stoker.dialects.tgi.sequence import Sequence
-from stoker.jobs import Call, Job
 from utils import aio, sse
 from utils.errors import IncompleteStream, InvalidRequest, StokerError, Unsupported
 from utils.routes import COMPLETIONS, INFO, MODELS, ROOT

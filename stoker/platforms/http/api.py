@@ -5,7 +5,7 @@ from typing import Any
 
 from aiohttp import web
 
-from engine.calls.link import Link
+from engine.link import Link
 from stoker.jobs import Handler
 from stoker.lifecycle import Lifecycle
 from stoker.platforms.http import metrics

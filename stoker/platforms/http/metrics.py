@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from engine.runtime.supervisor import Supervisor
+from engine.supervisor.supervisor import Supervisor
 from stoker.lifecycle import Lifecycle
 from utils.scope import Scope
 

@@ -3,7 +3,7 @@
 import collections
 import time
 
-from engine.calls.link import Link
+from engine.link import Link
 from engine.pool import Pool
 from stoker.platforms.runpod.prefetch import Prefetch
 

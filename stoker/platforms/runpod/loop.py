@@ -6,14 +6,14 @@ import functools
 import logging
 import time
 
-from engine.calls.link import Link
+from engine.link import Link
 from stoker.jobs import Handler, Job
 from stoker.lifecycle import Lifecycle
 from stoker.platforms.runpod.delivery import Delivery
 from stoker.platforms.runpod.intake import Intake
 from stoker.platforms.runpod.outbox import Outbox
 from stoker.platforms.runpod.queue import PollFailed, QueueClient
-from stoker.platforms.runpod.sdk import Pinged
+from stoker.runpod_sdk import Pinged
 from utils import aio
 from utils.errors import StokerError
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import aiohttp
 
-from stoker.platforms.runpod import sdk
+from stoker import runpod_sdk
 from stoker.platforms.runpod.posting import NotSent, Poster, Reply, Unanswered
 from utils import aio, jsonio
 from utils.errors import ConfigError, DeliveryError, TooLarge
@@ -40,7 +40,7 @@ class PostRefused(DeliveryError):
 
 class QueueClient:
     def __init__(self, post_timeout_s: float = 15) -> None:
-        worker_id, self._headers = sdk.credentials()
+        worker_id, self._headers = runpod_sdk.credentials()
         self._post_timeout_s = post_timeout_s
         self._take_url = _url("RUNPOD_WEBHOOK_GET_JOB").replace("$ID", worker_id)
         self._stream_url = _url("RUNPOD_WEBHOOK_POST_STREAM").replace("$RUNPOD_POD_ID", worker_id)

@@ -8,9 +8,9 @@ import sys
 from collections.abc import AsyncGenerator
 from typing import Any
 
+from stoker import runpod_sdk
 from stoker.jobs import Handler, Job, error_text
 from stoker.lifecycle import Lifecycle
-from stoker.platforms.runpod import sdk
 from stoker.platforms.runpod.outbox import Outbox
 from utils import aio, reaper
 from utils.settings import Settings
@@ -47,9 +47,9 @@ def run(handler: Handler, settings: Settings) -> None:
         stack.callback(lambda: loop.run_until_complete(pool.__aexit__()))
         stack.callback(lambda: loop.run_until_complete(aio.cancel(*asyncio.all_tasks(loop))))
         loop.run_until_complete(pool.main.launched.wait())
-        runpod = sdk.load()
+        runpod = runpod_sdk.load()
         loop.run_until_complete(pool.ready())
-        sdk.schedule_on(loop)  # so that jobs and the supervisor share one link to the engine
+        runpod_sdk.schedule_on(loop)  # so that jobs and the supervisor share one link to the engine
         stack.callback(loop.create_task(stop_when_lost()).cancel)
         del sys.argv[1:]
         config = {"handler": merged, "concurrency_modifier": concurrency, "return_aggregate_stream": True}

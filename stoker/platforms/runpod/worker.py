@@ -6,10 +6,9 @@ import logging
 import time
 
 from engine.pool import Pool
-from stoker import lifecycle
+from stoker import lifecycle, runpod_sdk
 from stoker.jobs import Handler
 from stoker.lifecycle import Lifecycle
-from stoker.platforms.runpod import sdk
 from utils import aio
 from utils.errors import StartupError
 from utils.settings import Settings
@@ -38,7 +37,7 @@ async def _work(handler: Handler, settings: Settings) -> None:
         from stoker.platforms.runpod.loop import Loop
         from stoker.platforms.runpod.queue import QueueClient
 
-        with sdk.heartbeat() as pinged:
+        with runpod_sdk.heartbeat() as pinged:
             async with contextlib.aclosing(QueueClient(settings.post_timeout)) as queue:
                 log.info("Start-up: taking jobs after %.2f s", time.monotonic() - began)
                 await Loop(handler, queue, life, pinged).run()
@@ -54,9 +53,9 @@ async def _get_ready(pool: Pool) -> None:
         began = time.monotonic()
         from stoker.platforms.runpod import loop  # noqa: F401
 
-        sdk.load()
+        runpod_sdk.load()
         imported = time.monotonic()
-        sdk.check_fitness()
+        runpod_sdk.check_fitness()
         checks_s = time.monotonic() - imported
         log.info("Start-up: SDK imported in %.2f s, fitness checks in %.2f s", imported - began, checks_s)
         lifecycle.warm_up()

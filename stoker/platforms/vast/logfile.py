@@ -36,7 +36,7 @@ class LogFile:
         self._path, self._required = path.expanduser(), bool(vast.vast_log_load)
         self._timeout_s = settings.startup_timeout
         named = settings.is_set("engine")
-        usual = backends.configured(settings).patterns if named else backends.every_pattern(settings)
+        usual = backends.configured(settings).patterns if named else backends.every_pattern()
         self._load = _any_of(vast.vast_log_load, usual.load)
         self._error = _any_of(vast.vast_log_error, usual.error)
         self._info = _any_of(vast.vast_log_info, usual.info)

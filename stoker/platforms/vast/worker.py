@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 import time
-from pathlib import Path
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from engine.runtime.machine import Machine
@@ -34,7 +34,7 @@ _HEALTH_WAIT_S = 10
 _TEMPLATE_PORTS = {"LLAMA_MODEL": 18000, "VLLM_MODEL": 18000, "OLLAMA_MODEL": 11434}
 
 
-def run(handler_file: Path | None, *, under_start_script: bool = False) -> None:
+def run(load_handler: Callable[[], Handler], *, under_start_script: bool = False) -> None:
     """Return after SIGTERM or SIGINT. A worker that cannot start or go on tells Vast why, and raises it.
 
     Vast's start script answers a failing exit with a report of its own, which would replace the cause. So
@@ -45,7 +45,7 @@ def run(handler_file: Path | None, *, under_start_script: bool = False) -> None:
         sdk.check()
         settings = lifecycle.prepare()
         _warn_of_a_second_engine(settings)
-        lifecycle.run(_Worker(lifecycle.load_handler(handler_file), settings).run())
+        lifecycle.run(_Worker(load_handler(), settings).run())
     except StokerError as error:
         with contextlib.suppress(ConfigError):  # with no SDK, or away from Vast, there is no one to tell
             sdk.check()

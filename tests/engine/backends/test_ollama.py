@@ -14,7 +14,7 @@ from aiohttp import web
 
 from engine.backends.ollama import Ollama, store
 from engine.launch import Planner
-from engine.runtime.install import ensure_program
+from engine.models.install import ensure_program
 from engine.runtime.machine import Machine
 from tests.support import models
 from tests.support.net import free_port, serve

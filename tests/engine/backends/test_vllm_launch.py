@@ -16,8 +16,7 @@ from engine.launch import Flags, Planner
 from engine.models import store
 from engine.roles import roles
 from engine.runtime.machine import Machine
-from engine.runtime.planning import Planning
-from engine.runtime.process import Process
+from engine.supervisor.planning import Planning
 from tests.support import models, sparse
 from tests.support.net import until
 from utils.errors import ConfigError
@@ -403,7 +402,7 @@ async def test_vllm_imports_while_its_weights_download(hub, package, tmp_path, c
     launch = await planning
     launch.env["LATE"] = "a key"
     for is_first in (True, False):  # a restart is an ordinary start
-        process = Process(launch)
+        process = launch.start()
         assert await process.exited() == 0
         await process.stop()
         words = launch.command[3 if command else 1 :]

@@ -21,7 +21,7 @@ HEAVY = {"huggingface_hub", "numpy", "gguf", "rattler", "filelock"}
 _START = """
 import logging, sys
 from pathlib import Path
-from engine.runtime.install import ensure_program
+from engine.models.install import ensure_program
 from engine.models import find_gguf
 from utils.settings import Settings
 logging.basicConfig(level="INFO")

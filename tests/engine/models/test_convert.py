@@ -8,7 +8,7 @@ import gguf
 import pytest
 from filelock import FileLock
 
-from engine.models import context_length, find_gguf, locate
+from engine.models import find_gguf, gguf_metadata, locate
 from engine.models.convert import convert
 from engine.models.names import parse
 from tests.engine.models.helpers import llama, result, start, tiny_llama, write
@@ -25,7 +25,7 @@ def test_the_demo_models_weights_are_those_of_llama_cpps_own_converter():
         file.seek(-143_025_408, os.SEEK_END)
         digest = hashlib.sha256(file.read())
     assert digest.hexdigest() == "88c3d57ec9ff7ec4988855cd247e95a7e8786815f29307a5bf968f2506d4a9bc"
-    assert context_length(demo_gguf()) == 8192
+    assert gguf_metadata(demo_gguf())["llama.context_length"] == 8192
 
 
 async def test_a_split_model_from_the_hub_answers_and_an_adapter_changes_it(hub, settings, tmp_path):

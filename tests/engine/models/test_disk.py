@@ -6,7 +6,8 @@ import shutil
 import gguf
 import pytest
 
-from engine.models import Weights, context_length, find_folder, find_gguf, gguf_metadata, locate, store
+from engine.models import Weights, find_folder, find_gguf, gguf_metadata, locate, store
+from engine.models.header import entries
 from tests.engine.models.helpers import COMMIT, GGUF, TRANSFORMERS, hub_cache, write
 from tests.support.models import finish_gguf
 from utils.errors import ConfigError
@@ -126,9 +127,9 @@ def test_the_header_is_read_past_arrays_and_survives_any_cut(tmp_path):
     writer.add_context_length(4321)
     finish_gguf(writer)
     assert gguf_metadata(path) == {"general.architecture": "xverse", "xverse.pooling_type": 1}
-    assert context_length(path) == 4321
+    assert dict(entries(path))["xverse.context_length"] == 4321
 
     whole = path.read_bytes()
     for size in range(whole.index(b"context_length")):
         path.write_bytes(whole[:size])
-        assert context_length(path) is None
+        assert "xverse.context_length" not in dict(entries(path))

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
+from engine.models.install import ensure_program
 from engine.runtime import cgroups, machine
-from engine.runtime.install import ensure_program
 from tests.support import models
 from tests.support.gpus import planned
 from tests.system.conformance.rig import running

@@ -6,9 +6,9 @@ import pytest
 
 from engine.fitting import GB
 from engine.runtime import machine, nvidia
-from engine.runtime.announce import why_hidden
 from engine.runtime.diagnosis import NoGpu
 from engine.runtime.machine import Machine
+from engine.supervisor.announce import why_hidden
 from tests.support import sparse
 from tests.support.gpus import driver, planned, script, sliced_driver
 from utils.errors import ConfigError, FaultyHost

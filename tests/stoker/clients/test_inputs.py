@@ -12,7 +12,6 @@ from stoker.clients.batch.options import BatchOptions
 from stoker.clients.inputs import json_rows
 from stoker.clients.inputs.headers import best_header, top_lines
 from stoker.clients.inputs.rows import MAX_ROW_CHARS
-from stoker.clients.inputs.source import open_source
 from stoker.clients.inputs.tables import read_table
 from stoker.clients.options import Options
 
@@ -22,7 +21,7 @@ USER = [{"role": "user", "content": "Hi"}]
 
 def read(name, content, **options):
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    with open_source(Path(name), BatchOptions.read(options)) as source:
+    with BatchOptions.read(options).open(Path(name)) as source:
         return list(source.rows())
 
 
@@ -205,5 +204,5 @@ def test_what_the_csv_module_writes_is_read_back(prompts, separator):
 def test_first_release_results_find_the_rows_that_they_counted(name, text, column, released):
     """They know a row only by its number, so another header would hand answers to the wrong rows."""
     Path(name).write_text(text)
-    with open_source(Path(name), Options(column=column), as_released=True) as source:
+    with Options(column=column).open(Path(name), as_released=True) as source:
         assert outline(source.rows()) == released

@@ -10,8 +10,8 @@ from anthropic.types import ContentBlockParam, Message, RawMessageStreamEvent, T
 from openai.types.responses import Response, ResponseInputItemParam, ResponseStreamEvent, ToolParam
 from pydantic import TypeAdapter
 
-from engine.apis import Bridge
 from engine.calls.request import Request
+from engine.pipeline.apis import Bridge
 from tests.support import strict
 from utils.errors import IncompleteStream, InvalidRequest
 from utils.routes import MESSAGES, RESPONSES

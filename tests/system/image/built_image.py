@@ -20,7 +20,7 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from engine.runtime.install import ensure_program
+from engine.models.install import ensure_program
 from tests.support import models
 from tests.support.fake_queue import FakeQueue
 from tests.support.hub import Hub

@@ -5,8 +5,8 @@ import re
 import yaml
 
 from engine.backends import KINDS
+from engine.models.install import TESTED
 from engine.models.store import BAKED
-from engine.runtime.install import TESTED
 from tests.support import vllm
 from tests.support.worker import ROOT
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import pytest_asyncio
 
-from engine.runtime.install import ensure_program
+from engine.models.install import ensure_program
 from tests.support import models
 from tests.support.net import free_port
 from tests.support.serving import program, served

@@ -8,7 +8,7 @@ import sys
 
 from filelock import FileLock
 
-from engine.runtime.install import ensure_program
+from engine.models.install import ensure_program
 from stoker.platforms.vast.sdk import TESTED
 from tests.support.models import CACHE
 from tests.support.worker import ROOT

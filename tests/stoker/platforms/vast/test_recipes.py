@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from engine.backends.vllm.log import PATTERNS
-from engine.runtime.install import ensure_program
+from engine.models.install import ensure_program
 from tests.support import models
 from tests.support.net import free_port, serve, until
 from tests.support.tgi import ANSWER, StandIn

@@ -1,0 +1,1 @@
+"""Starting an engine, watching it, and starting it again."""

@@ -1,0 +1,273 @@
+"""Owns the engine's life: start, ready, restart, stop. One task changes the state; callers wait on it."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import math
+import signal
+import socket
+import time
+from collections.abc import Awaitable
+
+from engine.launch import LOOPBACK, Launch
+from engine.link import Link
+from engine.roles import Role
+from engine.runtime import diagnosis
+from engine.runtime.machine import Machine
+from engine.runtime.process import Process
+from engine.supervisor.announce import announce
+from engine.supervisor.culprit import CulpritSearch
+from engine.supervisor.health import HealthMonitor
+from engine.supervisor.planning import Planning, SuspectedOutOfMemory
+from engine.supervisor.restarts import RestartBudget
+from utils import aio, reaper
+from utils.errors import (
+    EngineUnavailable,
+    HostError,
+    OutOfMemory,
+    Overloaded,
+    StartupError,
+    StokerError,
+)
+
+log = logging.getLogger("stoker.engine")
+
+_CRASH_CODES = (-signal.SIGSEGV, 128 + signal.SIGSEGV)  # the second from behind a shell
+_MOST_REPEATS = 3  # on a busy machine, llama-server loses its last lines in one failure of four
+_READY_POLL_S = 0.02
+_READY_TIMEOUT_S = 5
+_LAST_LINES = 100  # of a dead engine's output, in which the cause stands before a backtrace
+
+
+class Supervisor:
+    """Runs one engine in the background, from `start` to `stop`, as often as asked.
+
+    With ENGINE_URL it starts nothing, and only follows that server's health. `on_platform` makes it an
+    error to name no model.
+    """
+
+    def __init__(self, role: Role, *, on_platform: bool = False) -> None:
+        self.role, self.settings, self._on_platform = role, role.settings, on_platform
+        self._label = f"{role.label} engine" if role.task else "engine"
+        self.link = Link(role.settings, supervised=True, task=role.task)
+        self._health = HealthMonitor(self.link)
+        self.machine = Machine()
+        self.restarts = 0
+        self.launched = asyncio.Event()  # the program runs, or never will
+        self.gave_up = asyncio.Event()  # `link.failure` says why
+        self._task: asyncio.Task[None] | None = None
+        self._planning: Planning | None = None
+        self._process: Process | None = None
+
+    @property
+    def _launch(self) -> Launch | None:
+        return self._planning.launch if self._planning else None
+
+    def start(self) -> None:
+        """Plan and start the engine, unless it runs. An earlier failure is forgotten."""
+        if self._task is None or self._task.done():
+            self.link.failure = None
+            self.link.pause()
+            self.launched.clear()
+            self.gave_up.clear()
+            self._task = asyncio.create_task(self._run())
+
+    async def stop(self) -> None:
+        """End the engine. Requests in flight fail, and others wait for the next `start`."""
+        await aio.cancel(*filter(None, [self._task]))
+        self.link.pause()
+        self.link.recovery.is_on = False
+        self.link.recovery.settle()
+        self.link.client.abort(EngineUnavailable("The engine was stopped."))
+        await self.link.client.close()  # first: llama.cpp and vLLM do not exit while requests are open
+        process, self._process = self._process, None
+        if process:
+            await process.stop()
+
+    def worker_env(self, workers: int) -> dict[str, str]:
+        """The variables that attach one of several workers to this engine, with its share of the slots."""
+        profile = self.link.profile
+        assert profile, "the engine is not ready"
+        prefix = self.role.task.name if self.role.task else "ENGINE"
+        values: dict[str, object] = {
+            f"{prefix}_URL": self.link.client.url,
+            f"{prefix}_API_KEY": self.link.client.api_key,
+        }
+        if not self.role.task:
+            values["ENGINE"] = self.settings.engine if self._launch else None
+            values["SERVED_MODEL_NAME"] = profile.served
+            values["MAX_CONCURRENCY"] = math.ceil(profile.slots / workers)
+        return {name: str(value) for name, value in values.items() if value}
+
+    async def _run(self) -> None:
+        try:
+            await self._plan()
+            await self._first_start()
+            await self._keep_alive()
+        except StokerError as error:
+            self.link.fail(self.role.reworded(error))
+        except Exception as error:
+            log.exception("The supervisor failed.")
+            self.link.fail(HostError(f"The engine could not be started: {type(error).__name__}: {error}"))
+        self.launched.set()
+        self.gave_up.set()
+
+    # Starting
+
+    async def _plan(self) -> None:
+        if self.settings.engine_url:
+            return
+
+        def plan(port: int) -> Planning:
+            with self.role.planning(self.link.backend):
+                self.machine = Machine.detect()
+                planner = self.role.planner(self.machine, port, on_platform=self._on_platform)
+                return Planning(self.link.backend, planner)
+
+        began = time.monotonic()
+        with socket.socket() as reserved:  # through a download of minutes, no other program can take it
+            reserved.bind((LOOPBACK, 0))
+            port = reserved.getsockname()[1]
+            self._planning = await aio.in_thread(lambda: plan(port))
+        launch = self._launch
+        assert launch
+        self.link.client.url = launch.url or f"http://{LOOPBACK}:{port}"
+        self.link.client.api_key = launch.api_key or self.link.client.api_key
+        source = f" (weights: {launch.weights.source})" if launch.weights else ""
+        log.info("Start-up: program and model found in %.2f s%s", time.monotonic() - began, source)
+
+    async def _first_start(self) -> None:
+        repeats = 0
+        while True:
+            try:
+                return await self._start()
+            except StartupError as error:
+                code = await self._unexplained_exit(error)
+                # A crash while loading is how a failed allocation ends, whether or not its line was printed.
+                if code in _CRASH_CODES and await self._cured(SuspectedOutOfMemory(error.message)):
+                    continue
+                if code is not None and repeats < _MOST_REPEATS:
+                    log.warning("The engine exited without saying why, and is started once more.")
+                    repeats += 1
+                elif not await self._cured(error):
+                    raise self._planning.verdict(error) if self._planning else error from None
+
+    async def _unexplained_exit(self, error: StartupError) -> int | None:
+        """The exit code of an engine that has dropped the lines that say why it failed; else None."""
+        if self._process is None or type(error) is not HostError:
+            return None
+        code = await self._process.exited()
+        is_silent = code in (1, *_CRASH_CODES) and self.link.backend.exited_silently(
+            list(self._process.output)
+        )
+        return code if is_silent else None
+
+    async def _cured(self, error: StartupError) -> bool:
+        planning = self._planning
+        return planning is not None and await aio.in_thread(lambda: planning.cure(error))
+
+    async def _start(self) -> None:
+        began, limit_s, name = time.monotonic(), self.settings.startup_timeout, self.link.backend.name
+        process = self._process = self._launch.start(self._label) if self._launch else None
+        self.launched.set()
+
+        def too_slow() -> StartupError:
+            late = f"was not ready in {limit_s:g} s (STARTUP_TIMEOUT)"
+            if process is None:
+                return HostError(f"The engine at {self.link.client.url} {late}.")
+            return HostError(f"{name} {late} and was stopped. {diagnosis.last_output(process.output)}")
+
+        try:
+            waits = [process.fails(name, self.link.backend.patterns)] if process else []
+            await aio.within(limit_s, aio.first_of(*waits, self._come_up()), too_slow)
+            output = list(process.output) if process else []
+            needs_gpu = self._on_platform and not self.settings.allow_cpu
+            announce(self.link, self._launch, output, self.machine, time.monotonic() - began, needs_gpu)
+        except StokerError:
+            if process:
+                await process.stop(force=True)
+            raise
+        if process and self._planning:
+            self._planning.remember()
+            process.log_line = self.link.backend.log_line
+
+    async def _come_up(self) -> None:
+        for attempts in itertools.count(1):
+            if await self.answers(_READY_TIMEOUT_S):
+                with contextlib.suppress(EngineUnavailable, Overloaded):
+                    await self.link.look_up(launch=self._launch)
+                    return
+            if self._launch is None and attempts == 50:
+                log.warning("Waiting for the engine at %s (ENGINE_URL) to answer.", self.link.client.url)
+            await asyncio.sleep(_READY_POLL_S if attempts < 1000 else 5 * _READY_POLL_S)
+
+    async def answers(self, timeout_s: float) -> bool:
+        return await self._health.answers(timeout_s)
+
+    # Staying up
+
+    async def _keep_alive(self) -> None:
+        self.link.recovery.is_on = self._process is not None  # others may call a server at ENGINE_URL
+        budget, suspected = RestartBudget(self.settings.max_restarts), set[bytes]()
+        while True:
+            self.link.open()
+            loss = await self._until_lost(self._health.follow())
+            assert loss
+            self.link.pause()
+            search = CulpritSearch(self.link, loss, suspected, self._health.patience_s)
+            if not self.link.recovery.is_on:
+                search.suspects.clear()
+            await self._recover(loss, search, budget)
+            suspected = search.fingerprints
+
+    async def _recover(self, first: EngineUnavailable, search: CulpritSearch, budget: RestartBudget) -> None:
+        """Return once the engine runs and its suspects have been tried. Jobs wait all the while."""
+        loss: EngineUnavailable | None = first
+        budget.begin()
+        while loss:
+            self.link.client.abort(loss)
+            cause, was_shrunk = await self._end_lost_engine(loss)
+            if was_shrunk:  # that is cause enough
+                search.suspects.clear()
+            is_excused = False
+            if search.suspects and (culprit := search.culprit(loss)):
+                self.link.recovery.refuse(culprit, loss.message)
+                log.error("A request to %s brings the %s down, and is refused.", culprit.path, self._label)
+                is_excused = budget.excuse(self.link.recovery.answered)
+            while True:  # failures in a row all count, however long each takes
+                log.error("%s", self.role.reworded(StokerError(cause)).message)
+                if not is_excused:
+                    await budget.spend(first, on_credit=bool(search.suspects))
+                self.restarts += 1
+                try:
+                    if self._planning:
+                        await aio.in_thread(self._planning.renew)
+                    await self._start()
+                    break
+                except StartupError as failure:  # the GPU's memory may not have been given back yet
+                    cause, is_excused = failure.message, False
+            loss = await self._until_lost(search.hold_trials())
+        budget.settle(first)
+
+    async def _end_lost_engine(self, loss: StokerError) -> tuple[str, bool]:
+        """End what is left of the engine. Returns the cause, and whether the next start is smaller."""
+        if not self._process:
+            return loss.message, False
+        await self._process.stop(force=True)
+        cause = f"{loss.message} {diagnosis.last_output(self._process.output)}"
+        found = diagnosis.find_cause(list(self._process.output)[-_LAST_LINES:], self.link.backend.patterns)
+        lacked_memory = found is not None and found[0] is diagnosis.Cause.MEMORY
+        return cause, lacked_memory and await self._cured(OutOfMemory(cause))
+
+    async def _until_lost(self, work: Awaitable[None]) -> EngineUnavailable | None:
+        """None if `work` ends first."""
+
+        async def ends(process: Process) -> None:
+            raise EngineUnavailable(f"The engine {reaper.ending(await process.exited())}.")
+
+        try:
+            await aio.first_of(*([ends(self._process)] if self._process else []), work)
+        except EngineUnavailable as error:
+            return error
+        return None
