@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator
@@ -12,12 +13,14 @@ from engine.calls.call import Call
 from engine.calls.client import NOT_IMPLEMENTED, Client
 from engine.calls.profile import Profile
 from engine.calls.recovery import Recovery
+from engine.calls.request import Request
 from engine.launch import Launch
 from engine.runtime.diagnosis import first_match
 from utils.errors import ConfigError, EngineDied, EngineError, EngineUnavailable, StokerError
 from utils.routes import ENGINE_ROUTES, OTHER, Task
 from utils.scope import Scope
 from utils.settings import Settings
+from utils.sse import Events
 
 DEFAULT_URL = "http://localhost:3098"
 _IDLE_CALL_S = 0.05
@@ -85,6 +88,15 @@ class Link:
             return None
         self.client.on_trouble(loss := EngineDied("The process that runs the engine's model has died."))
         return loss
+
+    async def answer(self, request: Request, profile: Profile) -> Events:
+        def ask(body: dict[str, Any]) -> Events:
+            return self.backend.stream(self.client, dataclasses.replace(request, body=body), profile)
+
+        await self.backend.prepare(self.client, request, profile)
+        async with contextlib.aclosing(self.backend.finish(ask, request, profile)) as events:
+            async for event in events:
+                yield event
 
     async def opened(self) -> None:
         while not self._open.is_set():

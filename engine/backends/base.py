@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from engine.calls import retrieval, scores
@@ -17,6 +17,8 @@ from utils.errors import EngineDied, EngineError, InvalidRequest, StokerError
 from utils.routes import COMPLETIONS, EMBEDDINGS, ENGINE_ROUTES, RERANK, Task
 from utils.settings import Settings
 from utils.sse import Events
+
+Ask = Callable[[dict[str, Any]], Events]  # one streamed call to the engine, with this body
 
 
 class Benchmark(NamedTuple):
@@ -134,7 +136,15 @@ class Backend:
             retrieval.check_token_ids(request.fields)
         return await client.json(request.path, request.body)
 
+    async def prepare(self, client: Client, request: Request, profile: Profile) -> None:
+        """Complete a streamed request with what only the engine can tell. Called before each `finish`."""
+
+    def finish(self, ask: Ask, request: Request, profile: Profile) -> Events:
+        """The whole answer, from one or more calls: stop strings, schema checks, forced calls and echo."""
+        return ask(request.fields)
+
     def stream(self, client: Client, request: Request, profile: Profile) -> Events:
+        """One call, as OpenAI's chunks. What spans the answer belongs in `finish`."""
         return client.events(request.path, self.streamed(request))
 
     def streamed(self, request: Request) -> dict[str, Any]:

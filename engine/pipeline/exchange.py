@@ -184,7 +184,7 @@ async def _events(link: Link, request: Request, profile: Profile, *, gathered: b
     try:
         async with (
             _in_slot(link, request, streamed=True) as run,
-            contextlib.aclosing(link.backend.stream(link.client, request, profile)) as events,
+            contextlib.aclosing(link.answer(request, profile)) as events,
         ):
             async for event in events:
                 if event is END:

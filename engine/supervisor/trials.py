@@ -49,7 +49,7 @@ async def send(link: Link, request: Request, streamed: bool, reached: int | None
         if not streamed:
             await link.backend.send(link.client, request, link.profile)
             return
-        async with contextlib.aclosing(link.backend.stream(link.client, request, link.profile)) as events:
+        async with contextlib.aclosing(link.answer(request, link.profile)) as events:
             count = 0
             async for _ in events:
                 count += 1
