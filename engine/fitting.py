@@ -5,8 +5,8 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from engine.models.model_info import ModelInfo
 from engine.models.needs import Layout, Model, Need, Size
-from engine.models.survey import Survey
 from engine.runtime.machine import Gpu
 from utils.errors import FaultyHost, OutOfMemory, StartupError
 
@@ -21,10 +21,10 @@ _SHRINK_BY = (2, 4)  # after running out of memory once, and again
 _CARDS = (8, 12, 16, 20, 24, 32, 48, 80, 96, 141, 180)
 _SEVERAL = ((2, 141), (4, 80), (4, 141), (8, 80), (8, 141), (8, 180))
 
-Fits = Callable[[Survey, Sequence[Gpu]], bool]
+Fits = Callable[[ModelInfo, Sequence[Gpu]], bool]
 
 
-class Wishes(NamedTuple):
+class Constraints(NamedTuple):
     """What fitting may not change. None leaves a figure free."""
 
     slots: int | None = None
@@ -63,15 +63,20 @@ class DoesNotFit(OutOfMemory):
 
 
 def fit(
-    survey: Survey, layout: Layout, wishes: Wishes, gpus: Sequence[Gpu], usual_slots: int, shrinks: int
+    info: ModelInfo,
+    layout: Layout,
+    constraints: Constraints,
+    gpus: Sequence[Gpu],
+    usual_slots: int,
+    shrinks: int,
 ) -> Fit:
     """The largest size that fits, less a step for each of `shrinks`. With no GPU, sizes end at the usual."""
-    model = _model(survey, layout, warn=bool(gpus))
+    model = _model(info, layout, warn=bool(gpus))
     if model and not model.takes_small_cache:
-        wishes = wishes._replace(own_cache_type=True)
-    sizes = _sizes(wishes, None if model and gpus else usual_slots)
-    if wishes.beside:
-        sizes = _side_sizes(wishes, usual_slots)
+        constraints = constraints._replace(own_cache_type=True)
+    sizes = _sizes(constraints, None if model and gpus else usual_slots)
+    if constraints.beside:
+        sizes = _side_sizes(constraints, usual_slots)
 
     def holds(model: Model, size: Size, gpus: Sequence[Gpu]) -> bool:
         needs = model.needs(size, [gpu.free for gpu in gpus])
@@ -85,15 +90,15 @@ def fit(
             *size, need if gpus else need._replace(margin=0), tuple(gpus), model.checkpoint_bytes(size)
         )
 
-    def fits(survey: Survey, gpus: Sequence[Gpu]) -> bool:
-        other = Model(survey, layout)
+    def fits(info: ModelInfo, gpus: Sequence[Gpu]) -> bool:
+        other = Model(info, layout)
         return any(holds(other, size, gpus) for size in sizes[:2])
 
     roomy = [size for size in sizes if holds(model, size, gpus)] if model and gpus else sizes
-    if not roomy and not wishes.may_spill:
-        raise refusal(survey, described(sizes[0]), fits, wishes.named)
-    usual = sizes[0] if wishes.beside else _sizes(wishes, 1)[-1]
-    if wishes.beside and model and gpus:
+    if not roomy and not constraints.may_spill:
+        raise refusal(info, described(sizes[0]), fits, constraints.named)
+    usual = sizes[0] if constraints.beside else _sizes(constraints, 1)[-1]
+    if constraints.beside and model and gpus:
         share = [gpu._replace(free=int(gpu.free * _SIDE_SHARE)) for gpu in gpus]
         roomy = [size for size in roomy if holds(model, size, share)]
     chosen = roomy[-1] if roomy else usual
@@ -118,7 +123,7 @@ def cards(gigabytes: Sequence[float]) -> list[Gpu]:
     return [Gpu(round(size * GB), round(size * GB), str(index)) for index, size in enumerate(gigabytes)]
 
 
-def refusal(survey: Survey, smallest: Fit, fits: Fits, named: Sequence[str]) -> StartupError:
+def refusal(info: ModelInfo, smallest: Fit, fits: Fits, named: Sequence[str]) -> StartupError:
     """Say what is missing, and what would do. `fits` judges other weights on other GPUs."""
     assert smallest.need
     gpus = smallest.gpus
@@ -126,7 +131,7 @@ def refusal(survey: Survey, smallest: Fit, fits: Fits, named: Sequence[str]) -> 
     if claimed := sum(gpu.claimed for gpu in gpus):
         message = f"{message[:-1]} after {claimed / GB:.1f} GB for the worker's other models."
     unshared = [gpu._replace(free=gpu.total - gpu.claimed) for gpu in gpus]
-    if any(gpu.is_shared for gpu in gpus) and fits(survey, unshared):
+    if any(gpu.is_shared for gpu in gpus) and fits(info, unshared):
         held = sum(gpu.total - gpu.free - gpu.claimed for gpu in gpus)
         return FaultyHost(f"{message} It would fit, but another program holds {held / GB:.1f} GB.")
     message += f" That is for {smallest}: {summed(smallest.need)}"
@@ -134,14 +139,14 @@ def refusal(survey: Survey, smallest: Fit, fits: Fits, named: Sequence[str]) -> 
         message += " Its layers cannot be shared out so that each GPU holds its part."
     for count, size in (*((1, size) for size in _CARDS), *_SEVERAL):
         first, *rest = cards([size] * count)
-        if fits(survey, [first._replace(free=max(first.free - claimed, 0), claimed=claimed), *rest]):
+        if fits(info, [first._replace(free=max(first.free - claimed, 0), claimed=claimed), *rest]):
             card = f"{count} x {size}" if count > 1 else size
             message += f" The smallest card that would do is {card} GB."
             break
-    smaller = {ending: count for ending, count in survey.others.items() if count < survey.weights_bytes}
+    smaller = {ending: count for ending, count in info.others.items() if count < info.weights_bytes}
     if smaller:
         largest_first = sorted(smaller, key=lambda ending: -smaller[ending])
-        endings = [ending for ending in largest_first if fits(_resized(survey, smaller[ending]), gpus)]
+        endings = [ending for ending in largest_first if fits(_resized(info, smaller[ending]), gpus)]
         listed = f"End MODEL_NAME with one that fits: {', '.join(endings[:20])}." if endings else "None fits."
         message += f" The repository has other quantisations. {listed}"
     if named:
@@ -151,12 +156,12 @@ def refusal(survey: Survey, smallest: Fit, fits: Fits, named: Sequence[str]) -> 
     return error
 
 
-def _model(survey: Survey, layout: Layout, warn: bool) -> Model | None:
+def _model(info: ModelInfo, layout: Layout, warn: bool) -> Model | None:
     try:
-        model = Model(survey, layout)
+        model = Model(info, layout)
     except ValueError as error:
         if warn:
-            cause = survey.unread or f"The model cannot be sized: {error}."
+            cause = info.unread or f"The model cannot be sized: {error}."
             log.warning("%s So it is not fitted to the GPU's memory.", cause)
         return None
     if warn and not model.is_known:
@@ -168,38 +173,38 @@ def _model(survey: Survey, layout: Layout, warn: bool) -> Model | None:
     return model
 
 
-def _sizes(wishes: Wishes, most_slots: int | None) -> list[Size]:
-    """Every size that keeps the wishes, in the order of growth. With `most_slots`, only slots grow."""
-    first = wishes.context or min(wishes.longest or FIRST_CONTEXT, FIRST_CONTEXT)
-    slots = wishes.slots or 1
-    if total := wishes.total_context:
-        slots = wishes.slots or most_slots or min(max(total // first, 1), MOST_SLOTS)
+def _sizes(constraints: Constraints, most_slots: int | None) -> list[Size]:
+    """Every size that keeps the constraints, in the order of growth. With `most_slots`, only slots grow."""
+    first = constraints.context or min(constraints.longest or FIRST_CONTEXT, FIRST_CONTEXT)
+    slots = constraints.slots or 1
+    if total := constraints.total_context:
+        slots = constraints.slots or most_slots or min(max(total // first, 1), MOST_SLOTS)
         first = max(total // slots, 1)
-    fixed_context, fixed_slots = bool(total or wishes.context), bool(total or wishes.slots)
+    fixed_context, fixed_slots = bool(total or constraints.context), bool(total or constraints.slots)
     least = first if fixed_context else min(first, LEAST_CONTEXT)
-    sizes = [Size(slots, least, not wishes.own_cache_type), Size(slots, least), Size(slots, first)]
+    sizes = [Size(slots, least, not constraints.own_cache_type), Size(slots, least), Size(slots, first)]
     if not fixed_slots:
         sizes += [Size(count, first) for count in range(2, (most_slots or FIRST_SLOTS) + 1)]
     if not (fixed_context or most_slots):
-        longest = min(wishes.longest or FIRST_CONTEXT, LONG_CONTEXT)
+        longest = min(constraints.longest or FIRST_CONTEXT, LONG_CONTEXT)
         sizes += [Size(sizes[-1].slots, n) for n in (*range(first, longest, _CONTEXT_STEP), longest)]
     if not (fixed_slots or most_slots):
         sizes += [Size(count, sizes[-1].context) for count in range(FIRST_SLOTS, MOST_SLOTS + 1)]
     return list(dict.fromkeys(sizes))
 
 
-def _side_sizes(wishes: Wishes, usual_slots: int) -> list[Size]:
-    slots = wishes.slots or min(usual_slots, _SIDE_SLOTS)
-    if context := wishes.context or (wishes.total_context or 0) // slots:
+def _side_sizes(constraints: Constraints, usual_slots: int) -> list[Size]:
+    slots = constraints.slots or min(usual_slots, _SIDE_SLOTS)
+    if context := constraints.context or (constraints.total_context or 0) // slots:
         return [Size(slots, context)]
-    return list(dict.fromkeys(Size(slots, min(size, wishes.longest or size)) for size in _SIDE_CONTEXTS))
+    return list(dict.fromkeys(Size(slots, min(size, constraints.longest or size)) for size in _SIDE_CONTEXTS))
 
 
 def _volume(size: Size) -> float:
     return size.slots * size.context / (2 if size.small_cache else 1)
 
 
-def _resized(survey: Survey, weights_bytes: int) -> Survey:
+def _resized(info: ModelInfo, weights_bytes: int) -> ModelInfo:
     """The same model in another quantisation."""
-    share = weights_bytes / (survey.weights_bytes or 1)
-    return dataclasses.replace(survey, tensors={name: int(n * share) for name, n in survey.tensors.items()})
+    share = weights_bytes / (info.weights_bytes or 1)
+    return dataclasses.replace(info, tensors={name: int(n * share) for name, n in info.tensors.items()})

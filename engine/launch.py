@@ -12,9 +12,9 @@ from typing import Any, TypeVar, cast
 from engine import models
 from engine.fitting import GB, Fit, cards
 from engine.models import Weights, install, public_name
-from engine.models.find import survey_of
+from engine.models.find import read_model_info
+from engine.models.model_info import ModelInfo
 from engine.models.preload import Preload
-from engine.models.survey import Survey
 from engine.runtime.budget import Claim
 from engine.runtime.machine import Gpu, Machine
 from engine.runtime.process import EarlyProcess, Process, inheritable
@@ -112,16 +112,16 @@ class Planner:
     fetching: bool = False  # the weights are for another machine, so this one's memory does not count
     shrinks: int = 0  # how often the engine has run out of memory
     text_only: bool = False  # the engine has refused the model's projector
-    learnt: dict[Any, Any] = field(default_factory=dict)  # see `once`
+    cache: dict[Any, Any] = field(default_factory=dict)  # see `once`
     task: Task | None = None  # set for an embedding or reranking model that stands beside the main one
     claim: Claim = field(default_factory=Claim)
     variables: Mapping[str, str] | None = None  # of the machine that the plan is for, if it is another
 
     def once(self, key: object, find_out: Callable[[], T]) -> T:
         """For what is slow to find out, and holds when the same start is planned again."""
-        if key not in self.learnt:
-            self.learnt[key] = find_out()
-        return cast(T, self.learnt[key])
+        if key not in self.cache:
+            self.cache[key] = find_out()
+        return cast(T, self.cache[key])
 
     def gpus(self, listed: Sequence[Gpu] | None = None) -> list[Gpu]:
         """The GPUs to fit the model to: as GPU_MEMORY_GB states, else `listed`, else the driver's."""
@@ -152,9 +152,11 @@ class Planner:
         if self.task and fit.gpus:
             self.claim.make(fit.gpus[0], sum(fit.need) if fit.need else _UNSIZED_CLAIM)
 
-    def survey(self, name: str, *, gguf: bool, adapter: bool = False, stub: Path | None = None) -> Survey:
+    def model_info(
+        self, name: str, *, gguf: bool, adapter: bool = False, stub: Path | None = None
+    ) -> ModelInfo:
         settings = self._for_adapters() if adapter else self.settings
-        return self.once(("survey", name), lambda: survey_of(name, settings, gguf=gguf, stub=stub))
+        return self.once(("model_info", name), lambda: read_model_info(name, settings, gguf=gguf, stub=stub))
 
     def _for_adapters(self) -> Settings:
         return self.settings.model_copy(update={"model_revision": None})

@@ -5,11 +5,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from engine.models import integrity, quants, store, survey
+from engine.models import integrity, model_info, quants, store
 from engine.models.inspection import Inspection
+from engine.models.model_info import ModelInfo
 from engine.models.names import Reference, parse
 from engine.models.search import Conversion, Search, Weights
-from engine.models.survey import Survey
 from utils.errors import HostError, StartupError
 from utils.settings import Settings
 
@@ -32,7 +32,7 @@ def locate(name: str, settings: Settings, *, gguf: bool) -> Weights | None:
     return found if isinstance(found, Weights) else None
 
 
-def survey_of(name: str, settings: Settings, *, gguf: bool, stub: Path | None = None) -> Survey:
+def read_model_info(name: str, settings: Settings, *, gguf: bool, stub: Path | None = None) -> ModelInfo:
     """What the name's weights are made of. Those that are not on disk cost a few megabytes of download.
 
     The header of such a GGUF is saved as `stub`, for an engine to try.
@@ -40,14 +40,14 @@ def survey_of(name: str, settings: Settings, *, gguf: bool, stub: Path | None = 
     ref = _reference(name, settings)
     found = Search(ref, settings, gguf=gguf, may_write=False).best()
     if isinstance(found, Weights):
-        return replace(survey.of_disk(found.path, found.projector), others=_others(ref, found.path))
+        return replace(model_info.of_disk(found.path, found.projector), others=_others(ref, found.path))
     from engine.models import task_runner
 
     request: dict[str, Any] = {"gguf": gguf, "token": settings.hf_token, "stub": stub and str(stub)}
     if found:
-        request = {"folder": str(found.folder), "weights": survey.of_disk(found.folder).tensors}
+        request = {"folder": str(found.folder), "weights": model_info.of_disk(found.folder).tensors}
     function = f"engine.models.remote:{'of_conversion' if found else 'of_hub'}"
-    return Survey(**task_runner.run(function, f"read {ref.name}", reference=asdict(ref), **request))
+    return ModelInfo(**task_runner.run(function, f"read {ref.name}", reference=asdict(ref), **request))
 
 
 def _others(ref: Reference, path: Path) -> dict[str, int]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from engine.models.survey import Survey
+from engine.models.model_info import ModelInfo
 
 MARGIN = 1 << 30  # on each GPU, for the driver's context, kernels and scratch space
 ELEMENT_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32}
@@ -49,7 +49,7 @@ class Layout:
     cache_on_gpu: bool = True
     shares: tuple[float, ...] = ()  # of the layers, for each GPU; by default as its free memory
     extra_bytes: int = 0  # adapters, and a projector that the user has named
-    draft: Survey | None = None  # a second model, which gets a context as large as the first one's
+    draft: ModelInfo | None = None  # a second model, which gets a context as large as the first one's
     rollbacks: int = 0  # for the model's own draft layers: further copies of each recurrent state
 
 
@@ -70,9 +70,9 @@ class _Layer(NamedTuple):
 class Model:
     """Raises ValueError for a header that lacks the model's dimensions."""
 
-    def __init__(self, survey: Survey, layout: Layout) -> None:
-        self._survey, self._layout = survey, layout
-        self.architecture = name = str(survey.keys.get("general.architecture"))
+    def __init__(self, info: ModelInfo, layout: Layout) -> None:
+        self._info, self._layout = info, layout
+        self.architecture = name = str(info.keys.get("general.architecture"))
         tables = (*_FULL_EVERY, *_ATTEND_EVERY_FOURTH, *_RECURRENT_WITHOUT_HEADS, *_ALL_RECURRENT, *_LATENT)
         self.is_known = bool(name in tables or _GROUPED.fullmatch(name) or _NO_CACHE.fullmatch(name))
         self._count, self._width = self._most("block_count"), self._most("embedding_length")
@@ -95,7 +95,7 @@ class Model:
         shares = [*layout.shares, *[0] * len(free)][: len(free)] if any(layout.shares) else free
         bounds = [part / (sum(shares) or 1) for part in itertools.accumulate(shares)]
         weights, cache = [0] * len(free), [0] * len(free)
-        weights[0] = layout.extra_bytes + self._survey.projector_bytes
+        weights[0] = layout.extra_bytes + self._info.projector_bytes
         for turn, index in enumerate(range(places - on_gpu, places)):
             gpu = min(bisect.bisect(bounds, turn / on_gpu), len(free) - 1)
             weights[gpu] += self._weights[index]
@@ -134,7 +134,7 @@ class Model:
 
     def _buffers(self, size: Size, has_output: bool, has_projector: bool, pipelined: bool) -> int:
         """An upper bound: llama.cpp lets some of these share their memory."""
-        batch, keys, context = self._batch(size), self._survey.keys, _padded(size.context)
+        batch, keys, context = self._batch(size), self._info.keys, _padded(size.context)
         experts = self._most("expert_used_count") * (self._most("expert_feed_forward_length") + self._width)
         inner = max(self._most("feed_forward_length"), experts, 4 * self._most("ssm.inner_size"))
         floats = 4 * inner + 8 * self._width
@@ -150,13 +150,13 @@ class Model:
         if size.small_cache or ELEMENT_BYTES.get(self._layout.key_type, 2) < 2:  # a layer is unpacked to f16
             total += 2 * size.slots * context * max(layer.keys + layer.values for layer in self._layers)
         if has_projector:  # an image's activations, which llama.cpp sizes only as it loads
-            total += self._survey.projector_bytes // 2
+            total += self._info.projector_bytes // 2
         return total
 
     def _weights_by_layer(self) -> list[int]:
         """The input's embeddings go with the output: they may be one tensor, which the GPU then holds."""
         weights = [0] * (self._count + 1)
-        for name, count in self._survey.tensors.items():
+        for name, count in self._info.tensors.items():
             if not any(re.search(pattern, name) for pattern in self._layout.on_cpu):
                 found = re.match(r"blk\.(\d+)\.", name)
                 weights[min(int(found[1]), self._count) if found else self._count] += count
@@ -224,7 +224,7 @@ class Model:
         return 4 * (convolved + inner * state)
 
     def _key(self, name: str) -> Any:
-        value = self._survey.keys.get(f"{self.architecture}.{name}")
+        value = self._info.keys.get(f"{self.architecture}.{name}")
         items = value if isinstance(value, list) else [value]
         return value if items and all(isinstance(item, int) and item >= 0 for item in items) else None
 

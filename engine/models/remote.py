@@ -1,4 +1,4 @@
-"""Surveys a model that is not on disk, from the start of its files. Runs in the child."""
+"""Describes a model that is not on disk, from the start of its files. Runs in the child."""
 
 import dataclasses
 import tempfile
@@ -9,12 +9,12 @@ from typing import Any
 
 from huggingface_hub import get_session
 
-from engine.models import header, hub, quants, survey
+from engine.models import header, hub, model_info, quants
 from engine.models.download import CONNECTIONS
+from engine.models.model_info import ModelInfo
 from engine.models.names import Reference
 from engine.models.plan import make_plan, weights_in
 from engine.models.retries import is_ranged, retrying
-from engine.models.survey import Survey
 from utils.errors import StartupError
 
 MAX_HEADER_BYTES = 48_000_000
@@ -23,13 +23,13 @@ _READ_BYTES = 1 << 22
 
 
 def of_hub(reference: dict[str, Any], gguf: bool, token: str | None, stub: str | None) -> dict[str, Any]:
-    """`stub` is where to save a GGUF's header. A Hub that tells nothing gives a survey that says so."""
+    """`stub` is where to save a GGUF's header. A Hub that tells nothing gives a ModelInfo that says so."""
     ref = Reference(**reference)
     try:
         with hub.explained(ref, token):
             listing = hub.Listing(ref, token)
     except StartupError as error:
-        return dataclasses.asdict(Survey(unread=error.message))
+        return dataclasses.asdict(ModelInfo(unread=error.message))
     sizes = {name: file.size for name, file in listing.files.items()}
     plan = make_plan(ref, sizes, gguf=gguf)
     try:
@@ -50,14 +50,14 @@ def of_hub(reference: dict[str, Any], gguf: bool, token: str | None, stub: str |
                 for name in wanted
             }
     except StartupError as error:
-        return dataclasses.asdict(Survey(unread=error.message))
+        return dataclasses.asdict(ModelInfo(unread=error.message))
     with tempfile.TemporaryDirectory() as folder:
         for name, content in small.items():
             Path(folder, name).parent.mkdir(exist_ok=True)
             Path(folder, name).write_bytes(content)
         if plan.kind == "convert":
             return of_conversion(reference, folder, weights)
-        return dataclasses.asdict(dataclasses.replace(survey.of_disk(Path(folder)), tensors=weights))
+        return dataclasses.asdict(dataclasses.replace(model_info.of_disk(Path(folder)), tensors=weights))
 
 
 def of_conversion(reference: dict[str, Any], folder: str, weights: dict[str, int]) -> dict[str, Any]:
@@ -69,18 +69,18 @@ def of_conversion(reference: dict[str, Any], folder: str, weights: dict[str, int
 
 def of_urls(
     shards: Mapping[str, int], headers: dict[str, str], projector_bytes: int, stub: str | None
-) -> Survey:
+) -> ModelInfo:
     """`shards` gives the size of each file of one GGUF model, in order."""
     try:
         with ThreadPoolExecutor(CONNECTIONS) as pool:
             read = list(pool.map(lambda url: _header(url, shards[url], headers), shards))
     except ValueError as error:
-        return Survey(unread=f"The model's header cannot be read ({str(error) or 'it is cut short'}).")
+        return ModelInfo(unread=f"The model's header cannot be read ({str(error) or 'it is cut short'}).")
     if stub:
         start, first = read[0]
         first.types = {kind for _, shard in read for kind in shard.types}
         Path(stub).write_bytes(header.without_tensors(start, first))
-    return survey.of_headers((shard for _, shard in read), projector_bytes)
+    return model_info.of_headers((shard for _, shard in read), projector_bytes)
 
 
 def _header(url: str, size: int, headers: dict[str, str]) -> tuple[bytes, header.Header]:

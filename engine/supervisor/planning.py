@@ -76,10 +76,10 @@ class Planning:
                 path.stat()
         except OSError:
             log.warning("The engine's temporary files are gone, so its start is planned again.")
-            planner = dataclasses.replace(self._planner, learnt={})
+            planner = dataclasses.replace(self._planner, cache={})
             self._adopt(planner, self._plan(planner))
 
-    def cure(self, error: StartupError) -> bool:
+    def replan(self, error: StartupError) -> bool:
         """Change the plan so that it may not fail this way again. False if nothing can be changed."""
         planner = self._planner
         if isinstance(error, BadProjector):

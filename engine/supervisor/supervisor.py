@@ -145,12 +145,12 @@ class Supervisor:
             except StartupError as error:
                 code = await self._unexplained_exit(error)
                 # A crash while loading is how a failed allocation ends, whether or not its line was printed.
-                if code in _CRASH_CODES and await self._cured(SuspectedOutOfMemory(error.message)):
+                if code in _CRASH_CODES and await self._replanned(SuspectedOutOfMemory(error.message)):
                     continue
                 if code is not None and repeats < _MOST_REPEATS:
                     log.warning("The engine exited without saying why, and is started once more.")
                     repeats += 1
-                elif not await self._cured(error):
+                elif not await self._replanned(error):
                     raise self._planning.verdict(error) if self._planning else error from None
 
     async def _unexplained_exit(self, error: StartupError) -> int | None:
@@ -163,9 +163,9 @@ class Supervisor:
         )
         return code if is_silent else None
 
-    async def _cured(self, error: StartupError) -> bool:
+    async def _replanned(self, error: StartupError) -> bool:
         planning = self._planning
-        return planning is not None and await aio.in_thread(lambda: planning.cure(error))
+        return planning is not None and await aio.in_thread(lambda: planning.replan(error))
 
     async def _start(self) -> None:
         began, limit_s, name = time.monotonic(), self.settings.startup_timeout, self.link.backend.name
@@ -258,7 +258,7 @@ class Supervisor:
         cause = f"{loss.message} {diagnosis.last_output(self._process.output)}"
         found = diagnosis.find_cause(list(self._process.output)[-_LAST_LINES:], self.link.backend.patterns)
         lacked_memory = found is not None and found[0] is diagnosis.Cause.MEMORY
-        return cause, lacked_memory and await self._cured(OutOfMemory(cause))
+        return cause, lacked_memory and await self._replanned(OutOfMemory(cause))
 
     async def _until_lost(self, work: Awaitable[None]) -> EngineUnavailable | None:
         """None if `work` ends first."""

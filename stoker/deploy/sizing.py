@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from engine import backends
 from engine.backends.llamacpp.options import Options as LlamaOptions
 from engine.launch import Planner, adapter_sources
-from engine.models.survey import Survey
+from engine.models.model_info import ModelInfo
 from engine.roles import roles
 from engine.runtime.machine import Machine
 from stoker.check.findings import Plan, plan_on_cards
@@ -37,14 +37,14 @@ class Sizer:
         self._plans: dict[tuple[int, int], Plan] = {}
 
         # Asking first with no token shows which models a worker cannot fetch without one.
-        self.surveys = self._survey(gpu_count)
-        self.locked = [name for name, survey in self.surveys.items() if "HF_TOKEN" in survey.unread]
+        self.infos = self._read_info(gpu_count)
+        self.locked = [name for name, info in self.infos.items() if "HF_TOKEN" in info.unread]
         if self.locked:
             del os.environ["HF_HUB_DISABLE_IMPLICIT_TOKEN"]
             self._planner.settings = self.settings.model_copy(update={"hf_token": hub_token})
-            learnt = self._planner.learnt
-            self._planner.learnt = {key: one for key, one in learnt.items() if not getattr(one, "unread", "")}
-            self.surveys = self._survey(gpu_count)
+            cache = self._planner.cache
+            self._planner.cache = {key: one for key, one in cache.items() if not getattr(one, "unread", "")}
+            self.infos = self._read_info(gpu_count)
 
     def on(self, card_gb: int, count: int) -> Plan:
         if (card_gb, count) not in self._plans:
@@ -56,35 +56,33 @@ class Sizer:
         """Why the size of some weights is not known, if so."""
         reworders = {role.settings.model_name: role.named for role in roles(self.settings)}
         return " ".join(
-            reworders.get(name, str)(one.unread) for name, one in self.surveys.items() if one.unread
+            reworders.get(name, str)(one.unread) for name, one in self.infos.items() if one.unread
         )
 
     @property
     def disk_bytes(self) -> int:
-        return sum(
-            one.weights_bytes + one.projector_bytes + one.source_bytes for one in self.surveys.values()
-        )
+        return sum(one.weights_bytes + one.projector_bytes + one.source_bytes for one in self.infos.values())
 
     def tasks(self) -> list[Task]:
         """What the worker's first model may be for, likeliest first. Only a GGUF's header settles it."""
         settings = self.settings
         if not settings.model_name:
             return [Task.EMBEDDING if settings.embedding_model or settings.embedding_url else Task.RERANK]
-        survey = self.surveys[settings.model_name]
-        if survey.is_gguf and survey.keys:
-            return [LlamaOptions(settings.engine_args).task(survey) or Task.GENERATION]
+        info = self.infos[settings.model_name]
+        if info.is_gguf and info.keys:
+            return [LlamaOptions(settings.engine_args).task(info) or Task.GENERATION]
         beside = {Task.EMBEDDING: settings.embedding_model, Task.RERANK: settings.rerank_model}
-        ranks = "ForSequenceClassification" in str(survey.keys.get("architectures"))
+        ranks = "ForSequenceClassification" in str(info.keys.get("architectures"))
         return [Task.RERANK] if ranks else [task for task in Task if not beside.get(task)]
 
-    def _survey(self, gpu_count: int) -> dict[str, Survey]:
+    def _read_info(self, gpu_count: int) -> dict[str, ModelInfo]:
         plan_on_cards(self._planner, [_AMPLE_GB] * gpu_count)
-        found = {key[1]: one for key, one in self._planner.learnt.items() if isinstance(one, Survey)}
+        found = {key[1]: one for key, one in self._planner.cache.items() if isinstance(one, ModelInfo)}
         adapters = adapter_sources(self.settings).values()
         # What a backend does not size still takes room on the disk.
         for name in [name for name in model_names(self.settings) if name not in found]:
             try:
-                found[name] = self._planner.survey(name, gguf=False, adapter=name in adapters)
+                found[name] = self._planner.model_info(name, gguf=False, adapter=name in adapters)
             except ConfigError as error:
-                found[name] = Survey(unread=error.message)
+                found[name] = ModelInfo(unread=error.message)
         return found

@@ -173,8 +173,10 @@ def test_memory_that_another_program_holds_counts_against_the_host(model):
 def test_each_step_down_takes_less_memory_until_there_is_none_to_save(model):
     steps = [planned(model(), 24, shrinks=count).fit for count in range(3)]
     assert [step[:3] for step in steps] == [(8, 18432, False), (8, 9216, False), (2, 8192, False)]
-    wishes = {"MAX_CONCURRENCY": 2, "MAX_MODEL_LEN": 1024, "ENGINE_ARGS": "-ctk f16"}
-    assert planned(model(), 24, shrinks=2, **wishes).command == planned(model(), 24, **wishes).command
+    constraints = {"MAX_CONCURRENCY": 2, "MAX_MODEL_LEN": 1024, "ENGINE_ARGS": "-ctk f16"}
+    assert (
+        planned(model(), 24, shrinks=2, **constraints).command == planned(model(), 24, **constraints).command
+    )
 
 
 @pytest.mark.parametrize(("limit", "cache_mib"), [("4294967296", "1024"), ("max", None)])
@@ -198,9 +200,9 @@ def test_a_missing_file_is_named_before_any_download(flag, hub):
 
 
 def test_a_draft_model_adds_its_weights_and_a_cache_of_the_same_length(model):
-    wishes = {"MAX_CONCURRENCY": 2, "MAX_MODEL_LEN": 8192}
-    main, draft = (planned(model(name), 48, **wishes).fit.need for name in ("qwen3-32b", "qwen2-7b"))
-    both = planned(model("qwen3-32b"), 48, ENGINE_ARGS=f"-md {model('qwen2-7b')}", **wishes).fit.need
+    constraints = {"MAX_CONCURRENCY": 2, "MAX_MODEL_LEN": 8192}
+    main, draft = (planned(model(name), 48, **constraints).fit.need for name in ("qwen3-32b", "qwen2-7b"))
+    both = planned(model("qwen3-32b"), 48, ENGINE_ARGS=f"-md {model('qwen2-7b')}", **constraints).fit.need
     assert both == (*(a + b for a, b in zip(main[:3], draft[:3], strict=True)), main.margin)
 
 

@@ -22,7 +22,7 @@ from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.launch import Launch, Planner, adapter_sources
 from engine.models import gguf_metadata
-from engine.models.survey import Survey
+from engine.models.model_info import ModelInfo
 from engine.runtime.machine import has_avx2
 from utils.routes import AS_CHAT, COMPLETIONS, EMBEDDINGS, RERANK, TOKENIZE, Task
 from utils.sse import Events
@@ -48,7 +48,7 @@ class LlamaCpp(Backend):
     _media_marker = "<__media__>"  # newer builds choose one at random
     _sharing: Sharing | None = None
     _retriever = Retriever("", {}, is_attached=False)
-    _header: tuple[str, Survey] = ("", Survey())  # of the file that the server last named
+    _header: tuple[str, ModelInfo] = ("", ModelInfo())  # of the file that the server last named
 
     def plan(self, planner: Planner) -> Launch:
         launch, self._sees_no_gpu = plan(planner)
@@ -143,10 +143,10 @@ class LlamaCpp(Backend):
     def _lacking(self, path: str, launch: Launch | None) -> frozenset[Task]:
         """The server would embed with a reranker, and fail a chat with an embedder as its own fault."""
         if path != self._header[0]:
-            self._header = path, Survey(gguf_metadata(Path(path)) if os.path.isfile(path) else {})
+            self._header = path, ModelInfo(gguf_metadata(Path(path)) if os.path.isfile(path) else {})
         options = Options(launch.command, launch.environment) if launch else Options((), {})
-        survey = self._header[1]
-        task = options.task(survey) if survey.keys else None
+        info = self._header[1]
+        task = options.task(info) if info.keys else None
         # The flags of a server that Stoker did not start may have made it more than its header says.
         return frozenset(Task) - {task} if task and (launch or task is Task.RERANK) else frozenset()
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from engine.backends.llamacpp.seats import common_length
-from engine.models.survey import Survey
+from engine.models.model_info import ModelInfo
 from engine.runtime.machine import ram_bytes
 from utils import scratch
 
@@ -45,7 +45,7 @@ class Rate:
 
 
 class Copies:
-    def __init__(self, folder: Path, model: Survey) -> None:
+    def __init__(self, folder: Path, model: ModelInfo) -> None:
         self.computing, self.copying = Rate(), Rate()
         self.budget = min(MOST_BYTES, ram_bytes() // 8, _free_bytes(folder) // 4)
         self._folder = folder

@@ -14,9 +14,8 @@ from engine.backends.llamacpp import probe, suitability
 from engine.backends.llamacpp.options import OLD_LOAD_FLAGS, Options
 from engine.fitting import Fit
 from engine.launch import LOOPBACK, Launch, Planner, adapter_sources
-from engine.models import Weights, doubled
-from engine.models import survey as surveys
-from engine.models.survey import Survey
+from engine.models import Weights, doubled, model_info
+from engine.models.model_info import ModelInfo
 from engine.runtime.diagnosis import Cause, NoGpu
 from engine.runtime.machine import Gpu, ram_bytes, thread_limit
 from utils import scratch
@@ -49,36 +48,36 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
     if not named or options.value("MODEL"):
         planner.preload(name, gguf=True, may_copy=not named)
     gpus, sees_none = _gpus(program, options, planner)
-    survey = (
-        _named_survey(options, planner, bool(gpus))
+    info = (
+        _named_info(options, planner, bool(gpus))
         if named
-        else _survey(name, program, options, planner, bool(gpus))
+        else _read_info(name, program, options, planner, bool(gpus))
     )
     if planner.text_only or options.has("MMPROJ") or options.flags.has("--no-mmproj", "--no-mmproj-offload"):
-        survey = dataclasses.replace(survey, projector_bytes=0)
-    suitability.check(name, survey, options, planner.task)
-    fit = _fit(survey, options, gpus, sees_none, planner)
+        info = dataclasses.replace(info, projector_bytes=0)
+    suitability.check(name, info, options, planner.task)
+    fit = _fit(info, options, gpus, sees_none, planner)
     planner.keep(fit)
 
     weights = None if named else planner.weights(name, gguf=True, may_copy=True)
-    if weights and not survey.keys:  # it was not looked at before its download, or could not be
+    if weights and not info.keys:  # it was not looked at before its download, or could not be
         is_sized = (gpus or planner.task) and weights.path.is_file()
-        survey = (
-            surveys.of_disk(weights.path, weights.projector) if is_sized else _brief(weights.path, options)
+        info = (
+            model_info.of_disk(weights.path, weights.projector) if is_sized else _brief(weights.path, options)
         )
-        suitability.check(name, survey, options, planner.task)
-        fit = _fit(survey, options, gpus, sees_none, planner) if survey.keys else fit
-    own = _model_flags(name, weights, survey, options, planner)
+        suitability.check(name, info, options, planner.task)
+        fit = _fit(info, options, gpus, sees_none, planner) if info.keys else fit
+    own = _model_flags(name, weights, info, options, planner)
     if weights and weights.projector and not options.flags.has("--no-mmproj"):
         own += options.default("MMPROJ", weights.projector)
     own += options.default("ALIAS", planner.served_name(settings.model_name or name))
-    own += _sizing_flags(survey, options, fit, planner)
+    own += _sizing_flags(info, options, fit, planner)
     own += options.default("JINJA")
     for path in planner.adapters(gguf=True).values():
         own += ["--lora", str(path)]
-    if settings.ngram_speculation and not (options.embeds(survey) or options.has("SPEC_DRAFT_MODEL")):
+    if settings.ngram_speculation and not (options.embeds(info) or options.has("SPEC_DRAFT_MODEL")):
         own += options.default("SPEC_TYPE", "ngram-simple")
-    if copies := _folder_for_copies(survey, options, fit, planner):
+    if copies := _folder_for_copies(info, options, fit, planner):
         own += ["--slot-save-path", str(copies)]
 
     key = options.flags.value("--api-key") or os.environ.get("LLAMA_API_KEY")
@@ -93,10 +92,10 @@ def _has_adapters(options: Options, planner: Planner) -> bool:
 
 
 def _model_flags(
-    name: str, weights: Weights | None, survey: Survey, options: Options, planner: Planner
+    name: str, weights: Weights | None, info: ModelInfo, options: Options, planner: Planner
 ) -> list[str]:
     """A BERT reranker runs from a copy that has segment ids, also if the user's flags name its file."""
-    if options.task(survey) is Task.RERANK and bert.has_wordpiece(survey.keys) and not planner.dry_run:
+    if options.task(info) is Task.RERANK and bert.has_wordpiece(info.keys) and not planner.dry_run:
         # The copy is found by its source's path, which a preloaded file does not keep.
         stored = weights and (models.locate(name, planner.settings, gguf=True) or weights)
         source = stored.path if stored else options.value("MODEL")
@@ -106,7 +105,7 @@ def _model_flags(
     return ["-m", str(weights.path)] if weights else []
 
 
-def _sizing_flags(survey: Survey, options: Options, fit: Fit, planner: Planner) -> list[str]:
+def _sizing_flags(info: ModelInfo, options: Options, fit: Fit, planner: Planner) -> list[str]:
     # Without -np the slots share one context, and when that fills every running request fails.
     own = options.default("N_PARALLEL", fit.slots)
     own += options.default("CTX_SIZE", fit.slots * (fit.context or 0))
@@ -115,18 +114,18 @@ def _sizing_flags(survey: Survey, options: Options, fit: Fit, planner: Planner) 
         own += [*options.default("CACHE_TYPE_K", "q8_0"), *options.default("CACHE_TYPE_V", "q8_0")]
     if planner.task and planner.machine.usable_gpus > 1:  # each further GPU would cost another margin
         own += options.default("SPLIT_MODE", "none")
-    if options.embeds(survey):
-        own += options.default("RERANKING" if options.task(survey) is Task.RERANK else "EMBEDDINGS")
+    if options.embeds(info):
+        own += options.default("RERANKING" if options.task(info) is Task.RERANK else "EMBEDDINGS")
         own += [*options.default("BATCH", fit.context), *options.default("UBATCH", fit.context)]
     return own
 
 
-def _folder_for_copies(survey: Survey, options: Options, fit: Fit, planner: Planner) -> Path | None:
+def _folder_for_copies(info: ModelInfo, options: Options, fit: Fit, planner: Planner) -> Path | None:
     """None if no prefix is to be shared. A saved slot does not say which adapter computed it."""
     settings = planner.settings
     is_wanted = settings.share_prefixes and fit.slots > 1 and not (planner.dry_run or planner.fetching)
     has_adapters = _has_adapters(options, planner)
-    if not is_wanted or has_adapters or options.embeds(survey) or options.has("SLOT_SAVE_PATH"):
+    if not is_wanted or has_adapters or options.embeds(info) or options.has("SLOT_SAVE_PATH"):
         return None
     try:
         return planner.once("copies", scratch.new_folder)
@@ -163,69 +162,73 @@ def _gpus(program: list[str], options: Options, planner: Planner) -> tuple[list[
     return gpus[main : main + 1] if on_one else gpus, sees_none
 
 
-def _survey(name: str, program: list[str], options: Options, planner: Planner, has_gpu: bool) -> Survey:
+def _read_info(name: str, program: list[str], options: Options, planner: Planner, has_gpu: bool) -> ModelInfo:
     """Before a download, the engine is shown the header: it may be too old for the model."""
     on_disk = models.locate(name, planner.settings, gguf=True)
     if planner.fetching or (on_disk and not (has_gpu or planner.dry_run or planner.task)):
-        return _brief(on_disk.path, options) if on_disk else Survey()
+        return _brief(on_disk.path, options) if on_disk else ModelInfo()
     with tempfile.TemporaryDirectory() as folder:
         stub = Path(folder, "header.gguf")
-        survey = planner.survey(name, gguf=True, stub=stub)
+        info = planner.model_info(name, gguf=True, stub=stub)
         if stub.exists() and (complaint := probe.too_old_for(program, stub)):
             message = f"Cannot use {name!r}: {Cause.TOO_OLD.value}. It said: {complaint.strip()}"
             if not planner.dry_run:
                 raise ConfigError(message)
             log.warning("On this machine: %s", message)
-    return survey
+    return info
 
 
-def _named_survey(options: Options, planner: Planner, has_gpu: bool) -> Survey:
+def _named_info(options: Options, planner: Planner, has_gpu: bool) -> ModelInfo:
     """For a model that the engine's own options name, and that the engine may fetch itself."""
     if path := options.value("MODEL"):
         if planner.dry_run and not (planner.settings.engine_command or os.path.isfile(path)):
             raise ConfigError(f"There is no file {path!r} (--model in ENGINE_ARGS, or LLAMA_ARG_MODEL).")
-        return surveys.of_disk(Path(path)) if has_gpu or planner.dry_run else _brief(Path(path), options)
+        return model_info.of_disk(Path(path)) if has_gpu or planner.dry_run else _brief(Path(path), options)
     if has_gpu and (repository := options.value("HF_REPO")):
         file = options.flags.value("-hff", "--hf-file") or options.env.get("LLAMA_ARG_HF_FILE")
         try:
-            return planner.survey(f"{repository.partition(':')[0]}/{file}" if file else repository, gguf=True)
+            return planner.model_info(
+                f"{repository.partition(':')[0]}/{file}" if file else repository, gguf=True
+            )
         except ConfigError as error:
-            return Survey(unread=error.message)
-    return Survey(unread="The engine fetches the model itself.")
+            return ModelInfo(unread=error.message)
+    return ModelInfo(unread="The engine fetches the model itself.")
 
 
-def _brief(path: Path, options: Options) -> Survey:
+def _brief(path: Path, options: Options) -> ModelInfo:
     """With no GPU to fit, the keys before the vocabulary are enough, and take no time to read.
 
     A model that may be a reranker is judged by its tensors, so its whole header is read.
     """
-    survey = Survey(models.gguf_metadata(path) if path.is_file() else {})
-    is_encoder = survey.keys.get(f"{survey.keys.get('general.architecture')}.attention.causal") is False
-    may_rerank = options.task(survey) is Task.RERANK or is_encoder
-    return surveys.of_disk(path) if survey.keys and may_rerank else survey
+    info = ModelInfo(models.gguf_metadata(path) if path.is_file() else {})
+    is_encoder = info.keys.get(f"{info.keys.get('general.architecture')}.attention.causal") is False
+    may_rerank = options.task(info) is Task.RERANK or is_encoder
+    return model_info.of_disk(path) if info.keys and may_rerank else info
 
 
-def _fit(survey: Survey, options: Options, gpus: list[Gpu], sees_none: bool, planner: Planner) -> Fit:
+def _fit(info: ModelInfo, options: Options, gpus: list[Gpu], sees_none: bool, planner: Planner) -> Fit:
     sources = adapter_sources(planner.settings).values() if gpus else ()
-    adapter_bytes = sum(planner.survey(source, gguf=True, adapter=True).weights_bytes for source in sources)
-    wishes = options.wishes(planner.settings, survey)
-    layout = options.layout(survey, adapter_bytes, _draft(options, planner) if gpus else None)
+    adapter_bytes = sum(
+        planner.model_info(source, gguf=True, adapter=True).weights_bytes for source in sources
+    )
+    constraints = options.constraints(planner.settings, info)
+    layout = options.layout(info, adapter_bytes, _draft(options, planner) if gpus else None)
     usual = planner.slots(on_gpu=2) if sees_none else planner.slots()
     fit = fitting.fit(
-        survey, layout, wishes._replace(beside=bool(planner.task)), gpus, usual, planner.shrinks
+        info, layout, constraints._replace(beside=bool(planner.task)), gpus, usual, planner.shrinks
     )
-    if wishes.total_context and fit.slots > 1 and not options.has("N_PARALLEL"):
+    if constraints.total_context and fit.slots > 1 and not options.has("N_PARALLEL"):
         warning = "--ctx-size is divided among %d slots. MAX_MODEL_LEN sets it per request."
         planner.once(warning, lambda: log.warning(warning, fit.slots))
     return fit
 
 
-def _draft(options: Options, planner: Planner) -> Survey | None:
+def _draft(options: Options, planner: Planner) -> ModelInfo | None:
     if path := options.value("SPEC_DRAFT_MODEL"):
-        return surveys.of_disk(Path(path))
+        return model_info.of_disk(Path(path))
     with contextlib.suppress(ConfigError):  # the engine fetches it, by rules of its own
         if repository := options.value("SPEC_DRAFT_HF_REPO"):
-            return planner.survey(repository, gguf=True, adapter=True)
+            return planner.model_info(repository, gguf=True, adapter=True)
     return None
 
 

@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from engine.fitting import FIRST_CONTEXT, Wishes
+from engine.fitting import FIRST_CONTEXT, Constraints
 from engine.launch import Flags, whole_number
+from engine.models.model_info import ModelInfo
 from engine.models.needs import Layout
-from engine.models.survey import Survey
 from utils.errors import ConfigError
 from utils.routes import Task
 from utils.settings import Settings
@@ -102,8 +102,8 @@ class Options:
     def lets_engine_place_layers(self) -> bool:
         return self.value("N_GPU_LAYERS") == "auto" or self.value("FIT") not in (None, *_NO)
 
-    def wishes(self, settings: Settings, survey: Survey) -> Wishes:
-        longest, total = survey.number("context_length"), self.number("CTX_SIZE")
+    def constraints(self, settings: Settings, info: ModelInfo) -> Constraints:
+        longest, total = info.number("context_length"), self.number("CTX_SIZE")
         slots = (
             _AUTO_SLOTS
             if self.value("N_PARALLEL") == "-1"
@@ -115,12 +115,12 @@ class Options:
             "--ctx-size": total is not None,
             "--parallel": self.has("N_PARALLEL"),
         }
-        if self.embeds(survey):  # its buffers grow with the context, which is read in one batch
+        if self.embeds(info):  # its buffers grow with the context, which is read in one batch
             longest = min(longest or FIRST_CONTEXT, FIRST_CONTEXT)
-        return Wishes(
+        return Constraints(
             slots,
             settings.max_model_len,
-            survey.number("context_length") if total == 0 else total,
+            info.number("context_length") if total == 0 else total,
             longest,
             self.has("CACHE_TYPE_K") or self.has("CACHE_TYPE_V") or self.value("FLASH_ATTN") in _NO,
             self.lets_engine_place_layers()
@@ -129,27 +129,27 @@ class Options:
             tuple(name for name, given in named.items() if given),
         )
 
-    def task(self, survey: Survey) -> Task | None:
+    def task(self, info: ModelInfo) -> Task | None:
         """What the model will serve; None for a model that generates and is made to embed as well."""
-        pooling = survey.number("pooling_type")
+        pooling = info.number("pooling_type")
         if pooling == _RANK_POOLING or self.is_on("RERANKING") or self.value("POOLING") == "rank":
             return Task.RERANK
         if pooling:
             return Task.EMBEDDING
         return None if self.is_on("EMBEDDINGS") else Task.GENERATION
 
-    def embeds(self, survey: Survey) -> bool:
+    def embeds(self, info: ModelInfo) -> bool:
         """Whether each input is read in one batch, as an embedding model or a reranker needs."""
-        return self.task(survey) in (Task.EMBEDDING, Task.RERANK) or self.has("POOLING")
+        return self.task(info) in (Task.EMBEDDING, Task.RERANK) or self.has("POOLING")
 
-    def layout(self, survey: Survey, adapter_bytes: int, draft: Survey | None) -> Layout:
+    def layout(self, info: ModelInfo, adapter_bytes: int, draft: ModelInfo | None) -> Layout:
         files = (self.value("MMPROJ"), *self.adapters())
         drafts_itself = "mtp" in (self.value("SPEC_TYPE") or "")
         shares = re.findall(r"\d+\.?\d*", self.value("TENSOR_SPLIT") or "")
         return Layout(
             self.value("CACHE_TYPE_K") or "f16",
             self.value("CACHE_TYPE_V") or "f16",
-            self.number("UBATCH") or (None if self.embeds(survey) else Layout.batch),
+            self.number("UBATCH") or (None if self.embeds(info) else Layout.batch),
             self.value("FLASH_ATTN") not in _NO,
             self.is_on("SWA_FULL"),
             self.number("N_GPU_LAYERS"),

@@ -15,7 +15,7 @@ from engine.calls.errors import overflow_in
 from engine.calls.request import Request
 from engine.calls.retrieval import PER_DOCUMENT, TRUNCATE, items_of
 from engine.models import doubled
-from engine.models.survey import Survey, of_disk
+from engine.models.model_info import ModelInfo, of_disk
 from engine.models.wordpiece import WORD_START, WordPiece
 from utils import aio
 from utils.errors import StokerError, Unsupported
@@ -46,7 +46,7 @@ class Retriever:
         self._has_wordpiece = meta.get("vocab_type") == _WORDPIECE
         # The flags of a server that Stoker did not start are unknown, so each task is tried before its use.
         self._untried = {Task.EMBEDDING, Task.RERANK} if is_attached and meta else set()
-        self._survey: Survey | None = None
+        self._info: ModelInfo | None = None
         self._words: WordPiece | None = None
         self._reading = asyncio.Lock()
         self._scale = scores.Scale()
@@ -73,23 +73,23 @@ class Retriever:
             return await _within(context, request, functools.partial(self._rerank_ids, client))
         # This comes first, because a server that does not rerank says so itself.
         reply = await truncation.send(client, request, context, functools.partial(self._scale.rerank, client))
-        survey = await self._header()
-        if fault := suitability.rerank_fault(survey):
+        info = await self._header()
+        if fault := suitability.rerank_fault(info):
             raise Unsupported(f"The server's model cannot be used: {fault}", param="model")
         if self._has_wordpiece:
             raise Unsupported(_NO_SEGMENTS, param="model")
-        if Task.RERANK in self._untried and not survey.keys:
+        if Task.RERANK in self._untried and not info.keys:
             if not await scores.finds_answers(client, request.path, request.fields):
                 raise Unsupported(_NO_CLASSIFIER, param="model")
             self._untried.discard(Task.RERANK)
         return reply
 
-    async def _header(self) -> Survey:
-        if self._survey is None:
-            self._survey = await aio.in_thread(
-                lambda: of_disk(self._path) if self._path.is_file() else Survey()
+    async def _header(self) -> ModelInfo:
+        if self._info is None:
+            self._info = await aio.in_thread(
+                lambda: of_disk(self._path) if self._path.is_file() else ModelInfo()
             )
-        return self._survey
+        return self._info
 
     async def _tokenize(self, client: Client, body: dict[str, Any]) -> Any:
         if self._has_wordpiece and isinstance(body.get("content"), str):

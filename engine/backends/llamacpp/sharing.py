@@ -19,7 +19,7 @@ from typing import Any
 from engine.backends.llamacpp.copies import LEAST_SHARED_BYTES, Copies, Copy
 from engine.backends.llamacpp.seats import Seat, Seats, common_length
 from engine.calls.client import END, Client
-from engine.models.survey import Survey
+from engine.models.model_info import ModelInfo
 from utils import jsonio
 from utils.errors import EngineTimeout, EngineUnavailable, StokerError
 from utils.sse import Events
@@ -60,7 +60,7 @@ def prompt_of(body: dict[str, Any]) -> bytes:
 class Sharing:
     """For one run of a server that has no other client."""
 
-    def __init__(self, client: Client, slots: int, folder: Path, model: Survey) -> None:
+    def __init__(self, client: Client, slots: int, folder: Path, model: ModelInfo) -> None:
         self._client, self._seats, self._copies = client, Seats(client, slots), Copies(folder, model)
         # With recurrent layers, older servers abort on a prompt that is exactly what its slot holds.
         # A slot holds all of an answer but its last token.

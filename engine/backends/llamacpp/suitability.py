@@ -3,54 +3,54 @@
 from engine.backends.common.bert import has_wordpiece
 from engine.backends.llamacpp.options import Options
 from engine.models.doubled import MARK
-from engine.models.survey import Survey
+from engine.models.model_info import ModelInfo
 from utils.errors import ConfigError
 from utils.routes import Task
 
 
-def check(name: str, survey: Survey, options: Options, task: Task | None) -> None:
+def check(name: str, info: ModelInfo, options: Options, task: Task | None) -> None:
     """`task` is that of a side model. A reranker whose header does not say what it is gets --reranking."""
-    if not survey.keys:
+    if not info.keys:
         return
-    if _has_classifier(survey) and (task is Task.RERANK or not options.embeds(survey)):
+    if _has_classifier(info) and (task is Task.RERANK or not options.embeds(info)):
         options.flags.words += options.default("RERANKING")
-    found = options.task(survey)
+    found = options.task(info)
     if task and found is not task and not (found is not Task.RERANK and _is_made_to_embed(task, options)):
         fault: str | None = f"it is no {task.label} model. {_advice(task, found)}"
     elif found is Task.RERANK:
-        fault = rerank_fault(survey) or _pooling_fault(options)
+        fault = rerank_fault(info) or _pooling_fault(options)
     else:
         fault = None
     if fault:
         raise ConfigError(f"Cannot use {name!r} (MODEL_NAME): {fault}".strip())
 
 
-def rerank_fault(survey: Survey) -> str | None:
+def rerank_fault(info: ModelInfo) -> str | None:
     """Why this model would score wrongly, if it would."""
-    if not survey.tensors or MARK in survey.keys:
+    if not info.tensors or MARK in info.keys:
         return None
-    if not _has_classifier(survey):
+    if not _has_classifier(info):
         return "it is no rerank model: it has no classifier, so its scores would mean nothing."
-    if survey.source_bytes:  # the converter has judged it
+    if info.source_bytes:  # the converter has judged it
         return None
-    is_bert = survey.keys.get("general.architecture") == "bert"
-    if is_bert and not {"cls.weight", "cls.output.weight"} <= survey.tensors.keys():
+    is_bert = info.keys.get("general.architecture") == "bert"
+    if is_bert and not {"cls.weight", "cls.output.weight"} <= info.tensors.keys():
         return (
             "this GGUF lacks the reranker's pooler or classifier, so its scores would be wrong. "
             "Name the model's original repository, which Stoker converts, or set ENGINE=vllm."
         )
-    labels = survey.keys.get("bert.classifier.output_labels", [])
+    labels = info.keys.get("bert.classifier.output_labels", [])
     if not isinstance(labels, list) or len(labels) > 1:
         return "it is no rerank model: its classifier has several labels."
-    if has_wordpiece(survey.keys) and not (is_bert and "token_types.weight" in survey.tensors):
+    if has_wordpiece(info.keys) and not (is_bert and "token_types.weight" in info.tensors):
         return "llama.cpp would not give this kind of BERT's own scores. Set ENGINE=vllm."
     return None
 
 
-def _has_classifier(survey: Survey) -> bool:
-    if survey.source_bytes:  # the tensors of a conversion that is still to come are not named
-        return Options((), {}).task(survey) is Task.RERANK
-    return any(tensor.startswith("cls.") for tensor in survey.tensors)
+def _has_classifier(info: ModelInfo) -> bool:
+    if info.source_bytes:  # the tensors of a conversion that is still to come are not named
+        return Options((), {}).task(info) is Task.RERANK
+    return any(tensor.startswith("cls.") for tensor in info.tensors)
 
 
 def _is_made_to_embed(task: Task, options: Options) -> bool:

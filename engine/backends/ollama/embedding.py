@@ -12,8 +12,8 @@ from engine.calls.client import Client
 from engine.calls.retrieval import TRUNCATE, items_of
 from engine.launch import Planner
 from engine.models import Weights, doubled, gguf_metadata
+from engine.models.model_info import ModelInfo
 from engine.models.store import read_json
-from engine.models.survey import Survey
 from engine.models.wordpiece import WORD_START, WordPiece
 from utils import aio
 from utils.errors import ConfigError, Unsupported
@@ -26,7 +26,7 @@ _LET_STOKER_START_IT = "Let Stoker start the model: name it in EMBEDDING_MODEL, 
 
 
 def _is_reranker(keys: dict[str, Any]) -> bool:
-    return Survey(keys).number("pooling_type") == _RANK_POOLING
+    return ModelInfo(keys).number("pooling_type") == _RANK_POOLING
 
 
 def prepared(origin: Origin, planner: Planner) -> Origin:
@@ -34,7 +34,7 @@ def prepared(origin: Origin, planner: Planner) -> Origin:
     source = _model_file(origin)
     keys = gguf_metadata(source) if source else {}
     if planner.dry_run and origin.weights and not keys:
-        keys = planner.survey(origin.name, gguf=True).keys
+        keys = planner.model_info(origin.name, gguf=True).keys
     if _is_reranker(keys):
         raise ConfigError(f"Cannot use {origin.name!r} (MODEL_NAME): {_RERANKS}")
     if planner.dry_run or not (source and bert.has_wordpiece(keys)) or doubled.MARK in keys:
@@ -81,7 +81,7 @@ class Embedder:
             return await client.json(_EMBED, {**body, "truncate": bool(most)})
 
         words = await self._tokenizer(client, body["model"])
-        trained_for = Survey(self._keys).number("context_length")
+        trained_for = ModelInfo(self._keys).number("context_length")
         limit = min(count for count in (most, context, trained_for) if count and count > 0)
         items = items_of(body["input"])
         inputs = await aio.in_thread(lambda: bert.inputs(words, items, limit, truncates=bool(most)))

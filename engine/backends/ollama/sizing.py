@@ -8,11 +8,10 @@ from typing import Any
 from engine import fitting
 from engine.backends.ollama import store
 from engine.launch import Planner, whole_number
-from engine.models import Weights
-from engine.models import survey as surveys
+from engine.models import Weights, model_info
+from engine.models.model_info import ModelInfo
 from engine.models.needs import Layout
 from engine.models.store import read_json
-from engine.models.survey import Survey
 from engine.runtime.machine import thread_limit
 from utils.errors import ConfigError
 
@@ -23,34 +22,34 @@ def fit(name: str, options: dict[str, Any], planner: Planner, weights: Weights |
     """`options` are those of the load. `weights` are read if nothing was learnt before their download."""
     settings, env = planner.settings, {} if planner.task else dict(os.environ)
     gpus = [] if options.get("num_gpu") == 0 else planner.driver_gpus()[: 1 if planner.task else None]
-    survey = planner.once(("ollama", name), lambda: _survey(name, planner)) if gpus else Survey()
-    if weights and not survey.keys and gpus:
-        survey = surveys.of_disk(weights.path, weights.projector)
-    if (survey.keys.get("split.count") or 1) > 1:
+    info = planner.once(("ollama", name), lambda: _read_info(name, planner)) if gpus else ModelInfo()
+    if weights and not info.keys and gpus:
+        info = model_info.of_disk(weights.path, weights.projector)
+    if (info.keys.get("split.count") or 1) > 1:
         raise store.split_refusal(name)
     if planner.text_only:
-        survey = dataclasses.replace(survey, projector_bytes=0)
+        info = dataclasses.replace(info, projector_bytes=0)
     slots = settings.max_concurrency or whole_number(env.get("OLLAMA_NUM_PARALLEL"))
     context = options.get("num_ctx") or whole_number(env.get("OLLAMA_CONTEXT_LENGTH"))
     named = tuple(name for name, given in (("MAX_CONCURRENCY", slots), ("MAX_MODEL_LEN", context)) if given)
     if (
         planner.task
-        or survey.number("pooling_type")
-        or store.ONE_AT_A_TIME.match(str(survey.keys.get("general.architecture")))
+        or info.number("pooling_type")
+        or store.ONE_AT_A_TIME.match(str(info.keys.get("general.architecture")))
     ):
         slots = 1
-    longest = survey.number("context_length")
+    longest = info.number("context_length")
     context = min(context, longest) if context and longest else context  # as Ollama lowers it
     flash = env.get("OLLAMA_FLASH_ATTENTION", "1").lower() not in ("0", "false")
     kind = env.get("OLLAMA_KV_CACHE_TYPE", "").lower()
     layers = options.get("num_gpu")
-    wishes = fitting.Wishes(
+    constraints = fitting.Constraints(
         slots, context, None, longest, bool(kind) or not flash, layers == -1, named, bool(planner.task)
     )
     gpu_layers = layers if layers and layers > 0 else None
-    batch = None if survey.number("pooling_type") else max(options.get("num_batch") or 512, 1)
+    batch = None if info.number("pooling_type") else max(options.get("num_batch") or 512, 1)
     layout = Layout(kind or "f16", kind or "f16", batch, flash, gpu_layers=gpu_layers)
-    return fitting.fit(survey, layout, wishes, gpus, planner.slots(), planner.shrinks)
+    return fitting.fit(info, layout, constraints, gpus, planner.slots(), planner.shrinks)
 
 
 def default_options(fit: fitting.Fit | None) -> dict[str, int]:
@@ -64,24 +63,24 @@ def default_options(fit: fitting.Fit | None) -> dict[str, int]:
     return options
 
 
-def _survey(name: str, planner: Planner) -> Survey:
+def _read_info(name: str, planner: Planner) -> ModelInfo:
     full = None if os.path.exists(name) else store.full_name(name)
     if full and (holder := store.holding(name, planner.settings.cache_dir)):
         layers = _layers(read_json(store.manifest_path(holder, name)))
         blobs = {kind: holder / "blobs" / layer["digest"].replace(":", "-") for kind, layer in layers.items()}
-        return surveys.of_disk(blobs.get("model", Path(name)), blobs.get("projector"))
-    on_hub = Survey()
+        return model_info.of_disk(blobs.get("model", Path(name)), blobs.get("projector"))
+    on_hub = ModelInfo()
     if not full or store.may_be_on_hub(name):
         try:
-            on_hub = planner.survey(name, gguf=True)
+            on_hub = planner.model_info(name, gguf=True)
         except ConfigError as error:  # finding the weights reports it, unless Ollama's registry has the name
-            on_hub = Survey(unread=error.message)
+            on_hub = ModelInfo(unread=error.message)
         if not (on_hub.unread and full and name.count("/") == 1):
             return on_hub
     from engine.models import task_runner
 
     address = f"{'http' if name.startswith('http://') else 'https'}://{full}"
-    found = Survey(**task_runner.run(f"{__name__}:of_registry", f"read {name}", address=address))
+    found = ModelInfo(**task_runner.run(f"{__name__}:of_registry", f"read {name}", address=address))
     return dataclasses.replace(found, unread=found.unread and f"{on_hub.unread} {found.unread}".strip())
 
 
@@ -98,12 +97,12 @@ def of_registry(address: str) -> dict[str, Any]:
         reply = get_session().get(f"{base}/manifests/{tag}", headers={"Accept": accept}, timeout=10)
         layers = _layers(reply.raise_for_status().json())
         weights, projector_bytes = layers["model"], layers.get("projector", {}).get("size", 0)
-        survey = remote.of_urls(
+        info = remote.of_urls(
             {f"{base}/blobs/{weights['digest']}": weights["size"]}, {}, projector_bytes, None
         )
     except Exception as error:  # the pull that follows gives the cause
-        survey = Survey(unread=f"Ollama's registry did not describe the model ({type(error).__name__}).")
-    return dataclasses.asdict(survey)
+        info = ModelInfo(unread=f"Ollama's registry did not describe the model ({type(error).__name__}).")
+    return dataclasses.asdict(info)
 
 
 def _layers(manifest: dict[str, Any]) -> dict[str, dict[str, Any]]:

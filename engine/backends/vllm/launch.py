@@ -14,8 +14,8 @@ from engine.backends.vllm import flags, head_start, sizing, variables
 from engine.backends.vllm.options import Options
 from engine.fitting import FIRST_CONTEXT, Fit
 from engine.launch import LOOPBACK, Launch, Planner
+from engine.models.model_info import ModelInfo
 from engine.models.store import read_json
-from engine.models.survey import Survey
 from engine.runtime import cgroups
 from engine.runtime.machine import Gpu, thread_limit
 from utils.errors import ConfigError, HostError
@@ -46,18 +46,18 @@ def plan(planner: Planner, default_slots: int) -> Launch:
     settings, name = planner.settings, planner.model_name()
     fetched_by_vllm = _fetches_itself(name, options, env)
     on_disk = fetched_by_vllm or planner.preload(name, gguf=False)
-    survey = Survey() if fetched_by_vllm else planner.survey(name, gguf=False)
-    sizing.check_format(name, survey, options, program, planner)
+    info = ModelInfo() if fetched_by_vllm else planner.model_info(name, gguf=False)
+    sizing.check_format(name, info, options, program, planner)
     # Each step down takes memory from what vLLM sets aside for the requests that run at once.
     sequences = (
         options.number("max-num-seqs") or settings.max_concurrency or default_slots >> 2 * planner.shrinks
     )
     slots = min(settings.max_concurrency or sequences, sequences)
     gpus = planner.driver_gpus()
-    gpus = gpus[:1] if planner.task else _used(gpus, options, survey.keys)
+    gpus = gpus[:1] if planner.task else _used(gpus, options, info.keys)
     fit = Fit(slots, options.context(settings.max_model_len))
     if gpus:
-        fit = sizing.fit(survey, options, fit._replace(gpus=tuple(gpus)), program, planner)
+        fit = sizing.fit(info, options, fit._replace(gpus=tuple(gpus)), program, planner)
     planner.keep(fit)
     is_downloading = not (on_disk or planner.dry_run or planner.fetching or planner.task)
     with head_start.during_download(program, _environment(planner, env), is_downloading) as early:
@@ -71,7 +71,7 @@ def plan(planner: Planner, default_slots: int) -> Launch:
         own += [] if weights else ["--revision", settings.model_revision]
     own += sizing.share_flag(fit, options)
     own += options.default("runner", "pooling") if planner.task else []
-    own += _context(options, survey, program, env, planner, has_gpu=bool(gpus))
+    own += _context(options, info, program, env, planner, has_gpu=bool(gpus))
     if settings.trust_remote_code:
         own += options.insist("trust-remote-code")
     if options.value("tool-call-parser"):
@@ -81,7 +81,7 @@ def plan(planner: Planner, default_slots: int) -> Launch:
     own += options.default("max-num-seqs", sequences)
     if settings.ngram_speculation and not planner.task:
         own += options.default("speculative-config", json.dumps(_NGRAMS))
-    config = survey.keys or (read_json(weights.path / "config.json") if weights else {})
+    config = info.keys or (read_json(weights.path / "config.json") if weights else {})
     own += _parallelism(options, 1 if planner.task else planner.machine.usable_gpus, config)
     own += _adapters(options, adapters)
 
@@ -97,14 +97,14 @@ def plan(planner: Planner, default_slots: int) -> Launch:
 
 def _context(
     options: Options,
-    survey: Survey,
+    info: ModelInfo,
     program: list[str],
     env: Mapping[str, str],
     planner: Planner,
     has_gpu: bool,
 ) -> list[str]:
     if planner.task:
-        is_long = (survey.keys.get("max_position_embeddings") or 0) > FIRST_CONTEXT
+        is_long = (info.keys.get("max_position_embeddings") or 0) > FIRST_CONTEXT
         return options.default("max-model-len", FIRST_CONTEXT) if is_long else []
     if planner.settings.max_model_len:
         return options.insist("max-model-len", planner.settings.max_model_len)

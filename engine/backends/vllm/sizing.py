@@ -10,8 +10,8 @@ from engine.backends.vllm import flags
 from engine.backends.vllm.options import Options
 from engine.fitting import Fit
 from engine.launch import Planner
+from engine.models.model_info import ModelInfo
 from engine.models.needs import MARGIN, Need
-from engine.models.survey import Survey
 from engine.runtime.machine import Gpu
 from utils.errors import ConfigError, HostError
 
@@ -36,14 +36,14 @@ def version(program: Sequence[str], planner: Planner) -> tuple[int, ...]:
 
 
 def check_format(
-    name: str, survey: Survey, options: Options, program: Sequence[str], planner: Planner
+    name: str, info: ModelInfo, options: Options, program: Sequence[str], planner: Planner
 ) -> None:
-    config = survey.keys.get("quantization_config") or survey.keys.get("quantization")
+    config = info.keys.get("quantization_config") or info.keys.get("quantization")
     config = config if isinstance(config, dict) else {}
     method = config.get("quant_method") or (
-        "mlx" if "quantization" in survey.keys and "bits" in config else None
+        "mlx" if "quantization" in info.keys and "bits" in config else None
     )
-    forms = ("gguf" if survey.is_gguf and survey.keys else None, method, options.value("quantization"))
+    forms = ("gguf" if info.is_gguf and info.keys else None, method, options.value("quantization"))
     for form in filter(_PLUGINS_ONLY.__contains__, (str(form).lower() for form in forms)):
         if version(program, planner) >= _PLUGINS_ONLY[form]:
             plugins = str(planner.once("plugins", lambda: _ask(program, "plugins"))).lower()
@@ -57,7 +57,7 @@ def check_format(
                 )
 
 
-def fit(survey: Survey, options: Options, wanted: Fit, program: Sequence[str], planner: Planner) -> Fit:
+def fit(info: ModelInfo, options: Options, wanted: Fit, program: Sequence[str], planner: Planner) -> Fit:
     """`wanted`, which has the slots, the context and the GPUs, with its share of them and its sum.
 
     vLLM gives its cache whatever the weights leave, so only weights that leave nothing are refused.
@@ -66,14 +66,14 @@ def fit(survey: Survey, options: Options, wanted: Fit, program: Sequence[str], p
     most_share = _most_share(options, program, planner)
     own_share = _own_share(options, gpus)
     takes_little = bool(planner.task) and not own_share
-    if not survey.tensors or _changes_weights(survey, options):
+    if not info.tensors or _changes_weights(info, options):
         share = _as_share(_BUFFERS + _SIDE_CACHE, gpus[0]) if takes_little else _share(gpus, most_share)
         return wanted._replace(share=own_share or share)
-    token_bytes = _token_bytes(survey.keys, options)
+    token_bytes = _token_bytes(info.keys, options)
     least_cache = max((wanted.context or 0) * token_bytes, 1)
 
-    def need(survey: Survey, gpus: Sequence[Gpu]) -> Need:
-        weights = _loaded_bytes(survey, options)
+    def need(info: ModelInfo, gpus: Sequence[Gpu]) -> Need:
+        weights = _loaded_bytes(info, options)
         if takes_little:
             return Need(weights, _SIDE_CACHE, _BUFFERS, MARGIN)
         given = len(gpus) * min(_given_bytes(gpu, own_share, most_share) for gpu in gpus)  # in equal parts
@@ -81,14 +81,14 @@ def fit(survey: Survey, options: Options, wanted: Fit, program: Sequence[str], p
         margin = MARGIN if planner.task else sum(gpu.free for gpu in gpus) - given
         return Need(weights, max(given - weights - buffers, least_cache), buffers, margin)
 
-    def fits(survey: Survey, gpus: Sequence[Gpu]) -> bool:
-        return sum(need(survey, gpus)) <= sum(gpu.free for gpu in gpus)
+    def fits(info: ModelInfo, gpus: Sequence[Gpu]) -> bool:
+        return sum(need(info, gpus)) <= sum(gpu.free for gpu in gpus)
 
-    needed = need(survey, gpus)
+    needed = need(info, gpus)
     share = _as_share(sum(needed) - MARGIN, gpus[0]) if takes_little else _share(gpus, most_share)
     result = wanted._replace(need=needed, share=own_share or share)
-    if not fits(survey, gpus):
-        raise fitting.refusal(survey, result, fits, ["MAX_MODEL_LEN"] if least_cache > 1 else [])
+    if not fits(info, gpus):
+        raise fitting.refusal(info, result, fits, ["MAX_MODEL_LEN"] if least_cache > 1 else [])
     if needed.cache < fitting.LEAST_CONTEXT * token_bytes and not (wanted.context or planner.task):
         tokens = needed.cache // token_bytes
         log.warning("The weights leave room for only about %d tokens. A larger GPU would give more.", tokens)
@@ -153,17 +153,17 @@ def _capacity(gpu: Gpu) -> int:
     return gpu.capacity or gpu.total
 
 
-def _changes_weights(survey: Survey, options: Options) -> bool:
+def _changes_weights(info: ModelInfo, options: Options) -> bool:
     """Whether vLLM quantises the weights as it loads, keeps some elsewhere, or is told its cache's size."""
     named = ["cpu-offload-gb", "offload-group-size", "kv-cache-memory-bytes"]
-    if not survey.keys.get("quantization_config"):
+    if not info.keys.get("quantization_config"):
         named.append("quantization")
     return any(options.value(flag) not in (None, "0") for flag in named)
 
 
-def _loaded_bytes(survey: Survey, options: Options) -> int:
-    loaded = survey.weights_bytes * (options.number("data-parallel-size") or 1)
-    stored_as = (survey.keys.get("torch_dtype"), survey.keys.get("dtype"))
+def _loaded_bytes(info: ModelInfo, options: Options) -> int:
+    loaded = info.weights_bytes * (options.number("data-parallel-size") or 1)
+    stored_as = (info.keys.get("torch_dtype"), info.keys.get("dtype"))
     is_halved = "float32" in stored_as and options.value("dtype") not in ("float", "float32")
     return loaded // 2 if is_halved else loaded
 

@@ -15,10 +15,10 @@ from engine.models import header, store
 from engine.models.convert.bert import BertEmbedder, BertReranker
 from engine.models.convert.llama import Llama
 from engine.models.convert.source import Checkpoint, Recipe, Tensor, Untested
+from engine.models.model_info import ModelInfo
 from engine.models.names import Reference
 from engine.models.plan import weights_in
 from engine.models.store import atomic
-from engine.models.survey import Survey
 from engine.models.task import Meter, locked, require_space
 from engine.models.task_runner import log
 from utils.errors import ConfigError
@@ -58,7 +58,7 @@ def examine(ref: Reference, folder: Path, weights: list[str]) -> Recipe:
         raise _refusal(ref, error) from None
 
 
-def foresee(ref: Reference, folder: Path, weights: dict[str, int]) -> Survey:
+def foresee(ref: Reference, folder: Path, weights: dict[str, int]) -> ModelInfo:
     """The GGUF that these weights, given by size, would become; or a refusal."""
     recipe = examine(ref, folder, list(weights))
     writer = gguf.GGUFWriter(None, recipe.architecture)
@@ -75,7 +75,7 @@ def foresee(ref: Reference, folder: Path, weights: dict[str, int]) -> Survey:
     layers = max(int(keys.get(f"{recipe.architecture}.block_count", 1)), 1)
     layer_bytes = sum(weights.values()) // stored_bytes * block_bytes // block // layers
     tensors = {f"blk.{index}.all": layer_bytes for index in range(layers)}
-    return Survey(keys, tensors, source_bytes=sum(weights.values()))
+    return ModelInfo(keys, tensors, source_bytes=sum(weights.values()))
 
 
 def convert(reference: dict[str, Any], folder: str, target: str) -> None:

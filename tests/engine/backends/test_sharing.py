@@ -16,7 +16,7 @@ from engine import Engine
 from engine.backends.llamacpp import copies, seats, sharing
 from engine.backends.llamacpp.backend import LlamaCpp
 from engine.launch import Flags, Planner
-from engine.models.survey import Survey
+from engine.models.model_info import ModelInfo
 from engine.pool import Pool
 from engine.runtime.machine import Machine
 from tests.support import models, sparse
@@ -172,7 +172,7 @@ def test_a_request_with_a_picture_or_a_sound_shares_nothing():
 
 def test_copies_keep_to_their_budget_and_the_least_recently_used_goes_first(tmp_path):
     keys = {"general.architecture": "a", "a.block_count": 1, "a.embedding_length": 25}
-    held = copies.Copies(tmp_path, Survey(keys))
+    held = copies.Copies(tmp_path, ModelInfo(keys))
     held.budget = 2500
     Path(tmp_path, "stray.kv").touch()
 
@@ -194,7 +194,7 @@ def test_copies_keep_to_their_budget_and_the_least_recently_used_goes_first(tmp_
 
 
 def test_a_copy_must_be_quicker_than_computing(tmp_path):
-    held = copies.Copies(tmp_path, Survey())
+    held = copies.Copies(tmp_path, ModelInfo())
     assert held.pays(600, 60_000) and not held.pays(100, 100)
     for _ in range(3):
         held.computing.add(100, 1000)

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.models import header
-from engine.models.find import survey_of
+from engine.models.find import read_model_info
+from engine.models.model_info import of_headers
 from engine.models.needs import Layout, Model, Size
-from engine.models.survey import of_headers
 from tests.engine.models.helpers import tiny_llama
 from tests.support import models, sparse
 from utils.settings import DEMO_MODEL
@@ -32,10 +32,12 @@ def test_a_damaged_header_is_read_or_refused_with_a_value_error(start, changes, 
 
 
 @pytest.mark.parametrize("ranges", [True, False])
-def test_the_hub_gives_the_same_survey_as_the_disk(hub, settings, ranges):
+def test_the_hub_gives_the_same_info_as_the_disk(hub, settings, ranges):
     hub.ranges = ranges
     hub.add("org/smol", {"smol-Q8_0.gguf": models.demo_gguf()})
-    remote, local = (survey_of(name, settings, gguf=True) for name in ("org/smol", str(models.demo_gguf())))
+    remote, local = (
+        read_model_info(name, settings, gguf=True) for name in ("org/smol", str(models.demo_gguf()))
+    )
     assert (remote.keys, remote.tensors) == (local.keys, local.tensors)
     assert remote.keys["tokenizer.ggml.tokens"] == 49152 and not settings.cache_dir.exists()
     assert not ranges or hub.bytes_served < 8_000_000
@@ -44,17 +46,17 @@ def test_the_hub_gives_the_same_survey_as_the_disk(hub, settings, ranges):
 def test_shards_and_the_projector_count_on_the_hub(hub, settings, tmp_path):
     first = sparse.model(tmp_path / "m", "llama-8b", "m-Q4_0.gguf", shards=3)
     hub.add("org/m", {path.name: path for path in first.parent.iterdir()} | {"mmproj-F16.gguf": bytes(5000)})
-    found = survey_of("org/m", settings, gguf=True)
+    found = read_model_info("org/m", settings, gguf=True)
     assert (found.tensors, found.projector_bytes) == (
-        survey_of(str(first), settings, gguf=True).tensors,
+        read_model_info(str(first), settings, gguf=True).tensors,
         5000,
     )
 
 
 def test_a_conversion_is_foreseen_without_its_weights(hub, settings):
     hub.add(DEMO_MODEL, {path.name: path for path in models.demo_folder().iterdir() if path.is_file()})
-    foreseen = survey_of(DEMO_MODEL, settings, gguf=True)
-    made = survey_of(str(models.demo_gguf()), settings, gguf=True)
+    foreseen = read_model_info(DEMO_MODEL, settings, gguf=True)
+    made = read_model_info(str(models.demo_gguf()), settings, gguf=True)
     assert "model.safetensors" not in hub.downloaded
     assert foreseen.weights_bytes == pytest.approx(made.weights_bytes, rel=0.02)
     ours, theirs = (Model(one, Layout()).needs(Size(2, 4096), [1])[0] for one in (foreseen, made))
@@ -64,5 +66,5 @@ def test_a_conversion_is_foreseen_without_its_weights(hub, settings):
 @pytest.mark.parametrize("files", [{"m.gguf": b"GGUF\3\0\0\0"}, {"m.gguf": b"<html>" * 9}, None])
 def test_a_header_that_cannot_be_read_gives_its_reason(hub, settings, files):
     hub.add("org/m" if files else "org/other", files or tiny_llama())
-    found = survey_of("org/m", settings, gguf=True)
+    found = read_model_info("org/m", settings, gguf=True)
     assert not found.keys and ("header cannot be read" if files else "no repository") in found.unread

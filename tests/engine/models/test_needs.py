@@ -6,7 +6,7 @@ import pytest
 
 from engine.fitting import GB, DoesNotFit
 from engine.launch import Flags
-from engine.models import survey
+from engine.models import model_info
 from engine.models.needs import MARGIN, Layout, Model, Size
 from tests.support import models, sparse
 from tests.support.gpus import planned
@@ -82,11 +82,13 @@ def test_the_last_resort_is_counted(tmp_path):
 def test_shards_weigh_as_much_as_the_whole(tmp_path):
     whole, split = sparse.model(tmp_path, "llama-8b"), sparse.model(tmp_path / "split", "llama-8b", shards=3)
     assert "-00001-of-00003" in split.name
-    assert survey.of_disk(split).weights_bytes == pytest.approx(survey.of_disk(whole).weights_bytes, abs=1000)
+    assert model_info.of_disk(split).weights_bytes == pytest.approx(
+        model_info.of_disk(whole).weights_bytes, abs=1000
+    )
 
 
 def test_layers_are_shared_out_by_free_memory_and_each_gpu_has_its_margin(tmp_path):
-    model = Model(survey.of_disk(sparse.model(tmp_path, "llama-70b")), Layout())
+    model = Model(model_info.of_disk(sparse.model(tmp_path, "llama-70b")), Layout())
     (alone,), (small, large) = (model.needs(Size(8, 8192), free) for free in ([80], [20, 60]))
     assert (small.weights + large.weights, small.cache + large.cache) == alone[:2]
     assert small.cache / alone.cache == pytest.approx(0.25, abs=0.02)
@@ -96,9 +98,9 @@ def test_layers_are_shared_out_by_free_memory_and_each_gpu_has_its_margin(tmp_pa
 @pytest.mark.parametrize("name", ["llama-8b", "gemma3-27b", "deepseek-v2-lite", "qwen3.5-27b", "lfm2"])
 def test_an_unknown_architecture_is_counted_on_the_safe_side(name, tmp_path, caplog):
     _, *rest = sparse.MODELS[name]
-    wishes = {"MAX_CONCURRENCY": 4, "MAX_MODEL_LEN": 8192}
-    unknown = planned(sparse.write(tmp_path / "new.gguf", "novel", *rest), 141, **wishes)
-    assert unknown.fit.need.cache >= planned(sparse.model(tmp_path, name), 141, **wishes).fit.need.cache
+    constraints = {"MAX_CONCURRENCY": 4, "MAX_MODEL_LEN": 8192}
+    unknown = planned(sparse.write(tmp_path / "new.gguf", "novel", *rest), 141, **constraints)
+    assert unknown.fit.need.cache >= planned(sparse.model(tmp_path, name), 141, **constraints).fit.need.cache
     assert "does not know the architecture novel" in caplog.text
 
 
@@ -107,7 +109,7 @@ def test_layers_that_run_twice_and_a_small_exaone_have_a_full_cache(tmp_path):
 
     def cache(architecture, **more):
         path = sparse.write(tmp_path / "m.gguf", architecture, keys | more, *rest)
-        return Model(survey.of_disk(path), Layout()).needs(Size(1, 8192), [1])[0].cache
+        return Model(model_info.of_disk(path), Layout()).needs(Size(1, 8192), [1])[0].cache
 
     assert cache("novel", num_loops=2) == 2 * cache("llama")
     assert cache("exaone4", **{"attention.sliding_window": 512}) == cache("llama")

@@ -38,21 +38,21 @@ def shared_hub(tmp_path_factory):
         hub.add(DEMO_MODEL, {"model.gguf": models.demo_gguf()})
         hub.add(models.EMBEDDING_MODEL, {"model.gguf": models.embedding_gguf()})
         hub.add(models.RERANK_MODEL, {"model.gguf": models.rerank_gguf()})
-        hub.surveys = {}
+        hub.infos = {}
         yield hub
 
 
 @pytest.fixture
-def surveyed(shared_hub, monkeypatch):
+def headers_read(shared_hub, monkeypatch):
     """The models whose headers were asked for. Each answer costs a process, so tests share them."""
     run, names = task_runner.run, []
 
     def remembered(function, purpose, **arguments):
         names.append(arguments["reference"]["name"])
         key = json.dumps([function, {**arguments, "stub": None}, os.getenv("HF_HUB_DISABLE_IMPLICIT_TOKEN")])
-        if key not in shared_hub.surveys:
-            shared_hub.surveys[key] = run(function, purpose, **arguments)
-        return copy.deepcopy(shared_hub.surveys[key])
+        if key not in shared_hub.infos:
+            shared_hub.infos[key] = run(function, purpose, **arguments)
+        return copy.deepcopy(shared_hub.infos[key])
 
     monkeypatch.setattr(task_runner, "run", remembered)
     return names
@@ -72,7 +72,7 @@ def user_env(shared_hub, tmp_path):
 
 
 @pytest.fixture
-def deploy(plane, user_env, surveyed, monkeypatch):
+def deploy(plane, user_env, headers_read, monkeypatch):
     """Runs the command with these variables. `typed` gives it a terminal."""
     monkeypatch.setattr(retries, "FIRST_DELAY_S", 0.001)
 

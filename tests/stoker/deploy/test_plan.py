@@ -75,13 +75,13 @@ def test_a_model_named_by_two_variables_is_sent_whole_and_this_networks_hosts_ar
     assert named.keys() <= sent.keys() and "PRIVATE_MEDIA_HOSTS" not in sent
 
 
-def test_several_gpus_serve_when_no_card_does_and_each_header_is_read_once(deploy, plane, surveyed):
+def test_several_gpus_serve_when_no_card_does_and_each_header_is_read_once(deploy, plane, headers_read):
     plane.cards = [card("L4", "AMPERE_24", 24, 0.7), card("lone", "SINGLE", 32, 0.1, most=1)]
     result = deploy(LARGE, "--dry-run", EMBEDDING_MODEL=models.EMBEDDING_MODEL)
     body = json.loads(result.stdout)
     assert (body["gpu"]["pools"], body["gpu"]["count"]) == (["AMPERE_24"], 2)
     assert "at $1.40 an hour" in result.stderr
-    assert sorted(surveyed) == [LARGE, models.EMBEDDING_MODEL]
+    assert sorted(headers_read) == [LARGE, models.EMBEDDING_MODEL]
     assert 0.9 * body["disk"] > 40 and int(body["env"]["RUNPOD_INIT_TIMEOUT"]) > 1200 + 40_000 / 50
 
 

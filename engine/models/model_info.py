@@ -11,7 +11,7 @@ from engine.models.plan import weights_in
 
 
 @dataclass
-class Survey:
+class ModelInfo:
     """It travels from the child process as JSON."""
 
     keys: dict[str, Any] = field(default_factory=dict)  # a GGUF's header, or a folder's config.json
@@ -32,22 +32,24 @@ class Survey:
         return sum(self.tensors.values())
 
 
-def of_headers(headers: Iterable[header.Header], projector_bytes: int = 0) -> Survey:
+def of_headers(headers: Iterable[header.Header], projector_bytes: int = 0) -> ModelInfo:
     """`headers` are those of a model's shards, in order."""
-    survey = Survey(projector_bytes=projector_bytes)
+    info = ModelInfo(projector_bytes=projector_bytes)
     for shard in headers:
-        survey.keys = survey.keys or shard.keys
-        survey.tensors |= shard.tensors
-    return survey
+        info.keys = info.keys or shard.keys
+        info.tensors |= shard.tensors
+    return info
 
 
-def of_disk(path: Path, projector: Path | None = None) -> Survey:
+def of_disk(path: Path, projector: Path | None = None) -> ModelInfo:
     """`path` is a folder, a GGUF file, or the first of its shards."""
     try:
         if path.is_dir():
             files = {name: (path / name).stat().st_size for name in weights_in(store.files_in(path, depth=1))}
-            return Survey(store.read_json(path / "config.json"), files, is_gguf=False)
+            return ModelInfo(store.read_json(path / "config.json"), files, is_gguf=False)
         shards = [header.read(path.with_name(name)) for name in quants.all_shards(path.name)]
         return of_headers(shards, os.path.getsize(projector) if projector else 0)
     except (OSError, ValueError) as error:
-        return Survey(unread=f"The header of {path.name} cannot be read ({str(error) or 'it is cut short'}).")
+        return ModelInfo(
+            unread=f"The header of {path.name} cannot be read ({str(error) or 'it is cut short'})."
+        )
