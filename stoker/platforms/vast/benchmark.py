@@ -25,6 +25,7 @@ log = logging.getLogger("stoker")
 _TEMPLATE_TOKENS = 64  # room for a chat template
 _MAX_DEFAULT_CONCURRENCY = 256  # more would lengthen the start, and no longer raise the score
 _TOKENS_PER_WORD = 1.25
+_SCORE_VERSION = 2  # raise it when the score is computed differently, so that saved ones are not used
 _WORDS = """
     air animal answer apple autumn bank bird black blue boat book box bread bridge bright build carry chair
     child city clear clock cloud cold corn dance dark deep door dream drive early earth east engine farm fast
@@ -43,47 +44,65 @@ class Plan:
     tokens: int
     concurrency: int
     runs: int
-    ignore_eos: bool  # an answer that ends early would count in full, and inflate the score
+    ignore_eos: bool  # whether the engine can be made to write all of `tokens`
+    asks_for_details: bool = False  # TGI counts its tokens only there
 
     def payload(self) -> dict[str, Any]:
         """A new prompt each time, so that no prefix cache helps."""
         text = " ".join(random.choices(_WORDS, k=self.words))
         if self.route == GENERATE:
-            return {"inputs": text, "parameters": {"max_new_tokens": self.tokens}}
+            details = {"details": True} if self.asks_for_details else {}
+            return {"inputs": text, "parameters": {"max_new_tokens": self.tokens, **details}}
         if self.route == EMBEDDINGS:
             return {"input": text}
         if self.route in RERANK:
             return {"query": random.choice(_WORDS), "documents": [text]}
         prompt = {"messages": [{"role": "user", "content": text}]} if self.route == CHAT else {"prompt": text}
-        return {**prompt, "max_tokens": self.tokens, **({"ignore_eos": True} if self.ignore_eos else {})}
+        to_the_limit = {"ignore_eos": True} if self.ignore_eos else {}
+        return {**prompt, "max_tokens": self.tokens, **to_the_limit}
 
 
 def route(settings: VastSettings, pool: Pool) -> str:
     """The one that is set, else the first that is open to callers and has a model."""
-    usual, allowed = pool.link().backend.benchmark.route, pool.settings.allowed_routes
-    candidates = (usual, COMPLETIONS, CHAT, EMBEDDINGS, *RERANK)
-    served = (
-        one for one in candidates if (not allowed or one in allowed) and pool.link(one).has_model_for(one)
-    )
-    return settings.vast_benchmark_route or next(served, usual)
+    if settings.vast_benchmark_route:
+        return settings.vast_benchmark_route
+    usual = pool.link().backend.benchmark.route
+    allowed = pool.settings.allowed_routes
+    for candidate in (usual, COMPLETIONS, CHAT, EMBEDDINGS, *RERANK):
+        is_open = not allowed or candidate in allowed
+        if is_open and pool.link(candidate).has_model_for(candidate):
+            return candidate
+    return usual
 
 
 def plan(settings: VastSettings, backend: Backend, context: int | None, slots: int) -> Plan:
     """A plan that the context cannot hold is scaled down to fit."""
     usual = backend.benchmark
     route = settings.vast_benchmark_route or usual.route
-    words, tokens = settings.vast_benchmark_words, settings.vast_benchmark_tokens or usual.tokens
+    words = settings.vast_benchmark_words
+    tokens = settings.vast_benchmark_tokens or usual.tokens
     needed = words * _TOKENS_PER_WORD + (0 if route in (EMBEDDINGS, *RERANK) else tokens)
-    if context and (share := max(context - _TEMPLATE_TOKENS, context / 2) / needed) < 1:
-        words, tokens = max(1, int(words * share)), max(1, int(tokens * share))
+    room = max(context - _TEMPLATE_TOKENS, context / 2) if context else math.inf
+    if room < needed:
+        share = room / needed
+        words = max(1, int(words * share))
+        tokens = max(1, int(tokens * share))
     # With fewer requests than slots the engine idles, and with more, the last ones run nearly alone.
-    most = _MAX_DEFAULT_CONCURRENCY if usual.concurrency == Benchmark().concurrency else usual.concurrency
-    concurrency, runs = settings.vast_benchmark_concurrency or min(slots, most), settings.vast_benchmark_runs
-    return Plan(route, words, tokens, concurrency, runs, "ignore_eos" in backend.extra_fields)
+    has_own_limit = usual.concurrency != Benchmark().concurrency
+    most = usual.concurrency if has_own_limit else _MAX_DEFAULT_CONCURRENCY
+    return Plan(
+        route,
+        words,
+        tokens,
+        concurrency=settings.vast_benchmark_concurrency or min(slots, most),
+        runs=settings.vast_benchmark_runs,
+        ignore_eos="ignore_eos" in backend.extra_fields,
+        asks_for_details=route in backend.native_routes,
+    )
 
 
 def score_file(plan: Plan, settings: Settings, engine: str, profile: Profile, machine: Machine) -> Path:
-    """Where the score of this very model, engine, GPU and plan is, or is to be, saved."""
+    """The file for the score of this model, engine, GPU and plan. It exists only if it holds a valid one."""
     own_name = next(iter(profile.models.values()), None)
     entry = next((entry for entry in profile.listing if entry["id"] == own_name), {})
     facts = [
@@ -93,11 +112,12 @@ def score_file(plan: Plan, settings: Settings, engine: str, profile: Profile, ma
         [engine, settings.engine_command, settings.engine_args, profile.slots, profile.context],
         [machine.gpus, machine.usable_gpus or thread_limit() or os.cpu_count()],
         dataclasses.astuple(plan),
+        _SCORE_VERSION,
     ]
     folder = Path.cwd() if os.access(".", os.W_OK) else Path(tempfile.mkdtemp())
     path = folder / f".has_benchmark.{hashlib.sha256(jsonio.dumps(facts)).hexdigest()[:16]}"
     with contextlib.suppress(OSError, ValueError):
         if 0 < float(path.read_text()) < math.inf:
             return path
-    path.unlink(missing_ok=True)  # cut short by a kill, it would fail every later start
+    path.unlink(missing_ok=True)  # the SDK would fail at every start on a file that a kill cut short
     return path

@@ -17,6 +17,7 @@ from stoker.web.listening import LOOPBACK, listening
 from stoker.web.respond import job_for, respond
 from utils import jsonio
 from utils.errors import Unauthorized
+from utils.routes import GENERATE
 from utils.settings import ServerSettings
 
 
@@ -24,25 +25,34 @@ from utils.settings import ServerSettings
 class ModelServer:
     session: aiohttp.ClientSession  # the only client that holds the server's key
     last_refusal: str = ""  # the SDK's benchmark does not say why it failed
+    answers: int = 0  # for which the engine wrote any tokens
+    tokens_written: int = 0
 
 
 @contextlib.asynccontextmanager
 async def serving(handler: Handler, life: Lifecycle, keep_alive_s: float = 0) -> AsyncIterator[ModelServer]:
-    key, failures = secrets.token_urlsafe(), Failures()
+    key = secrets.token_urlsafe()
+    failures = Failures()
 
     async def answer(request: web.Request) -> web.StreamResponse:
         try:
             check_key(request, key)
         except Unauthorized:
             raise web.HTTPUnauthorized() from None
-        began, body = time.monotonic(), await request.content.read()  # the gate has bounded it
+        began = time.monotonic()
+        body = await request.content.read()  # the gate has checked its size
         job = job_for(request.path, jsonio.loads(body), life.pool)
         life.hold(job.scope, request.path)
         try:
             response = await respond(request, handler, job, None, keep_alive_s)
         finally:
             life.release(job.scope)
-        if (error := job.scope.error) and isinstance(response, web.Response):
+        tokens = job.scope.completion_tokens or _tokens_in_details(request.path, response)
+        if tokens:
+            server.answers += 1
+            server.tokens_written += tokens
+        error = job.scope.error
+        if error and isinstance(response, web.Response):
             server.last_refusal = f"{response.status} {response.text}"
             sent = request.path.encode() + body
             shared = life.pool.link(request.path).backend.hits_every_request(error)
@@ -61,4 +71,15 @@ async def serving(handler: Handler, life: Lifecycle, keep_alive_s: float = 0) ->
             json_serialize=lambda value: jsonio.dumps(value).decode(),
         ) as session,
     ):
-        yield (server := ModelServer(session))
+        server = ModelServer(session)
+        yield server
+
+
+def _tokens_in_details(route: str, response: web.StreamResponse) -> int:
+    """The count in a reply of TGI's own, which has no `usage`."""
+    if route != GENERATE or not isinstance(response, web.Response):
+        return 0
+    match jsonio.loads(response.text or "null"):
+        case {"details": {"generated_tokens": int(count)}}:
+            return count
+    return 0

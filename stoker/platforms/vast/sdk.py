@@ -8,7 +8,7 @@ import logging
 import os
 import secrets
 import types
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -153,14 +153,26 @@ class Worker:
             await aio.cancel(task)
             await self._metrics.aclose()
 
-    async def score(self, plan: Plan, saved_in: Path) -> float:
-        """Have the SDK run the benchmark, unless `saved_in` exists. The score is 0 if it failed."""
+    async def score(self, plan: Plan, saved_in: Path, share_written: Callable[[], float]) -> float:
+        """Have the SDK run the benchmark, unless `saved_in` exists. The score is 0 if it failed.
+
+        The SDK counts the tokens that were asked for. `share_written` gives the share that the engine wrote.
+        """
         from vastai.serverless.server import worker
 
         runs = worker.BenchmarkConfig(generator=plan.payload, runs=plan.runs, concurrency=plan.concurrency)
         config = worker.WorkerConfig(handlers=[self._route(plan.route, benchmark_config=runs)])
         self._backend.benchmark_handler = worker.EndpointHandlerFactory(config).get_benchmark_handler()
         worker.backend.BENCHMARK_INDICATOR_FILE = str(saved_in)
+        run_benchmark = self._backend._Backend__run_benchmark
+
+        async def corrected_benchmark() -> float:
+            score = float(await run_benchmark()) * share_written()
+            if score:
+                saved_in.write_text(str(score))
+            return score
+
+        self._backend._Backend__run_benchmark = corrected_benchmark
         self._may_benchmark.set()
         await aio.until(lambda: self._metrics.system_metrics.model_is_loaded)
         return float(self._metrics.model_metrics.max_throughput)

@@ -115,7 +115,13 @@ class _Worker:
         else:
             shape = f"{plan.words} words, {plan.tokens} tokens, {plan.concurrency} at once, {plan.runs} runs"
             log.info("Start-up: benchmark on %s: %s", plan.route, shape)
-        if not (score := await worker.score(plan, saved_in)):
+
+        def share_written() -> float:
+            asked_for = server.answers * plan.tokens
+            return min(server.tokens_written / asked_for, 1) if asked_for else 1
+
+        score = await worker.score(plan, saved_in, share_written)
+        if not score:
             raise HostError(
                 f"The start-up benchmark failed on {plan.route}: {server.last_refusal or worker.error} "
                 "(see VAST_BENCHMARK_ROUTE and its neighbours)."

@@ -48,6 +48,30 @@ async def test_the_default_benchmark_runs_once_the_engine_and_the_key_are_there_
         assert len(fake.calls) == 1 + 3 * 12
 
 
+ENDS_EARLY = """
+import asyncio
+
+from engine import Engine
+from utils import JobInput
+
+async def handler(job):
+    job_input = JobInput(job["input"])
+    job_input.openai_input["max_tokens"] = 5
+    await asyncio.sleep(0.1)
+    async for output in Engine().generate(job_input):
+        yield output
+"""
+
+
+async def test_the_score_counts_only_tokens_that_were_written(fake):
+    Path("handler.py").write_text(ENDS_EARLY)
+    async with vast_worker({**QUICK, "ENGINE_URL": fake.url, "VAST_BENCHMARK_TOKENS": 5000}) as vast:
+        score = vast.scaler.latest("max_perf")
+    assert 0 < score <= 2 * 5 / 0.1
+    (saved,) = Path().glob(".has_benchmark.*")
+    assert float(saved.read_text()) == score
+
+
 async def test_a_failed_benchmark_names_the_cause(fake):
     Path("handler.py").write_text("def handler(job):\n    return {'error': 'a tenant is needed'}\n")
     async with vast_worker({**QUICK, "ENGINE_URL": fake.url}, wait=False) as vast:

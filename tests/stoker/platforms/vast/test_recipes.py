@@ -117,7 +117,7 @@ async def test_a_templates_own_tgi_that_starts_late_and_dies():
                 )
             await vast.ready()
             sent = [(path, len(body["inputs"].split()), body["parameters"]) for path, body in tgi.calls]
-            assert sent == [("/generate", 250, {"max_new_tokens": 128})] * (1 + 3 * 50)
+            assert sent == [("/generate", 250, {"max_new_tokens": 128, "details": True})] * (1 + 3 * 50)
 
             await answers_the_four_routes(vast)
             assert ("/generate", TGI_BODY) in tgi.calls
