@@ -1,11 +1,11 @@
-"""The one reader of a job's input: `Shape` for the doors, and `JobInput`, which validates, for handlers."""
+"""Reads a job's input: `Shape` for the entry points, and `JobInput`, which validates, for handlers."""
 
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from utils import jsonio, prompts, redaction
 from utils.errors import InvalidRequest, Unsupported, first_mistake
@@ -20,48 +20,57 @@ from utils.routes import (
     ROUTES,
     TGI_ROUTES,
     Dialect,
+    Route,
 )
 from utils.settings import Settings
 
 _YES = ("1", "on", "t", "true", "y", "yes")  # the texts that pydantic reads as true
+_INPUT_FIELDS = {CHAT: "messages", COMPLETIONS: "prompt"}
 
 
 class Shape:
     """A job's route, body, dialect and stream flag. Reading never fails, so that an error finds its form."""
 
     def __init__(self, job_input: Any, settings: Settings | None = None) -> None:
-        fields = self.fields = job_input if isinstance(job_input, dict) else {}
-        self.body = fields.get("body") if fields.get("openai_input") is None else fields["openai_input"]
-        named = fields.get("openai_route") or fields.get("route")
-        self.route = str(named or (CHAT if fields.get("openai_input") else ""))
+        self.fields = job_input if isinstance(job_input, dict) else {}
+        self.body = _first_given(self.fields, "openai_input", "body")
+        self.route = _route_of(self.fields)
 
-        holder = self.body if self.route else fields.get("sampling_params")
-        self.inner_stream = holder.get("stream") if isinstance(holder, dict) else None
-        flag = fields.get("stream") if self.inner_stream is None else self.inner_stream
+        inner = self.body if self.route else self.fields.get("sampling_params")
+        self.inner_stream = inner.get("stream") if isinstance(inner, dict) else None
+        flag = self.fields.get("stream") if self.inner_stream is None else self.inner_stream
         self.asks_for_stream = _is_yes(flag)
 
-        # A TGI route in EXTRA_ROUTES means the engine's own route of that name.
-        shadowed = settings and self.route in TGI_ROUTES and self.route in settings.extra_routes
-        self.traits = OTHER if shadowed else ROUTES.get(self.route, OTHER)
-        as_tokens = settings and settings.output_format == "tokens" and not (self.route or self.body)
-        self.dialect = Dialect.TOKENS if as_tokens else self.traits.dialect
-        self.stream = self.asks_for_stream and self.traits.streams  # whether the answer is a stream
-        if self.dialect is Dialect.TGI and self.route == GENERATE_STREAM:
-            self.stream = True
-        elif self.dialect is Dialect.TGI and self.route == GENERATE and _is_legacy_vllm(self.body):
-            self.dialect, self.stream = Dialect.VLLM, self.asks_for_stream
+        self.traits = _traits_of(self.route, settings)
+        self.dialect = self._dialect(settings)
+        self.stream = self._answer_is_a_stream()
 
         self.max_batch_size: int | None = None
         with contextlib.suppress(TypeError, ValueError, OverflowError):
-            self.max_batch_size = int(fields.get("max_batch_size") or 0) or None
+            self.max_batch_size = int(self.fields.get("max_batch_size") or 0) or None
+
+    def _dialect(self, settings: Settings | None) -> Dialect:
+        if settings and settings.output_format == "tokens" and not (self.route or self.body):
+            return Dialect.TOKENS
+        if self.traits.dialect is Dialect.TGI and self.route == GENERATE and _is_legacy_vllm(self.body):
+            return Dialect.VLLM
+        return self.traits.dialect
+
+    def _answer_is_a_stream(self) -> bool:
+        if self.dialect is Dialect.TGI and self.route == GENERATE_STREAM:
+            return True
+        return self.asks_for_stream and (self.traits.streams or self.dialect is Dialect.VLLM)
 
     @property
     def counts_as(self) -> str:
         """The route, or the one that a `prompt` or `messages` job goes to; empty for any other job."""
-        given = self.fields.get("prompt") if self.fields.get("messages") is None else self.fields["messages"]
+        if self.route.startswith(ONE_MODEL):
+            return MODELS
+        given = _first_given(self.fields, "messages", "prompt")
         if self.route or given is None:
-            return MODELS if self.route.startswith(ONE_MODEL) else self.route
-        return CHAT if _is_messages(given) or _is_yes(self.fields.get("apply_chat_template")) else COMPLETIONS
+            return self.route
+        is_chat = _is_messages(given) or _is_yes(self.fields.get("apply_chat_template"))
+        return CHAT if is_chat else COMPLETIONS
 
     @property
     def user(self) -> str | None:
@@ -75,6 +84,23 @@ class Shape:
             self.fields.get("user"),
         )
         return next((str(name) for name in named if isinstance(name, str | int)), None)
+
+
+def _first_given(fields: dict[str, Any], preferred: str, other: str) -> Any:
+    return fields.get(other) if fields.get(preferred) is None else fields[preferred]
+
+
+def _route_of(fields: dict[str, Any]) -> str:
+    named = fields.get("openai_route") or fields.get("route")
+    if named:
+        return str(named)
+    return CHAT if fields.get("openai_input") else ""
+
+
+def _traits_of(route: str, settings: Settings | None) -> Route:
+    if settings and route in TGI_ROUTES and route in settings.extra_routes:
+        return OTHER  # listed there, it means the engine's own route of that name
+    return ROUTES.get(route, OTHER)
 
 
 def _is_yes(flag: Any) -> bool:
@@ -110,15 +136,9 @@ class _Fields(BaseModel):
     batch_size_growth_factor: Any = None
     use_openai_format: Any = None
 
-    @field_validator("prompt", "messages")
-    @classmethod
-    def _text_or_messages(cls, value: Any, info: Any) -> Any:
-        # Completions also take several prompts at once, and token ids.
-        several = info.field_name == "prompt" and isinstance(value, list) and bool(value)
-        several = several and all(isinstance(part, str | int | list) for part in value)
-        if value is None or isinstance(value, str) or _is_messages(value) or several:
-            return value
-        raise ValueError("it must be a string or a list of messages")
+
+# By their letters alone. In another spelling these would go to the engine, which would ignore them.
+_KEYS_BY_LETTERS = {name.replace("_", ""): name for name in _Fields.model_fields if "_" in name}
 
 
 class JobInput:
@@ -129,7 +149,8 @@ class JobInput:
     """
 
     def __init__(self, job: dict[str, Any]) -> None:
-        fields, shape = _validated(job), Shape(job)
+        fields = _validated(job)
+        shape = Shape(job)
         self.llm_input: Any = fields.prompt if fields.messages is None else fields.messages
         self.params: dict[str, Any] = dict(fields.model_extra or {})
         for name, value in (fields.sampling_params or {}).items():
@@ -150,24 +171,28 @@ class JobInput:
             raise InvalidRequest("`stream` is not accepted: it must be true or false.", param="stream")
         self.stream = shape.asks_for_stream
 
-        if self.apply_chat_template and isinstance(self.llm_input, str):
+        if self.apply_chat_template:
+            self._make_prompt_a_turn()
+
+    def _make_prompt_a_turn(self) -> None:
+        if isinstance(self.llm_input, str):
             self.llm_input = [{"role": "user", "content": self.llm_input}]
-        elif self.apply_chat_template and self.llm_input and not _is_messages(self.llm_input):
+        elif self.llm_input and not _is_messages(self.llm_input):
             message = "`apply_chat_template` needs one prompt as text, or a list of messages."
             raise InvalidRequest(message, param="apply_chat_template")
 
     def _move_input_to_body(self) -> None:
         """`sampling_params` fills in what a body lacks, so it too may hold the turns or the prompt."""
-        name = {CHAT: "messages", COMPLETIONS: "prompt"}.get(self.openai_route or "")
+        name = _INPUT_FIELDS.get(self.openai_route or "")
         if name and name in self.params and self.openai_input and self.openai_input.get(name) is None:
             self.openai_input[name] = self.params.pop(name)
 
     @property
     def messages(self) -> list[dict[str, Any]] | None:
         """The turns of a chat, Messages or Responses job, to read or change in place; else None."""
-        found = (
-            prompts.turns(self.openai_route, self.openai_input or {}) if self.openai_route else self.llm_input
-        )
+        found = self.llm_input
+        if self.openai_route:
+            found = prompts.turns(self.openai_route, self.openai_input or {})
         return found if _is_messages(found) else None
 
     @property
@@ -193,11 +218,12 @@ class JobInput:
 
     @contextlib.contextmanager
     def _as_route(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """The route and body, which a job that names none gets for as long as the block lasts."""
+        """The route and body. A job with no route gets a temporary body, whose changes are copied back."""
         if self.openai_route:
             yield self.openai_route, self.openai_input or {}
             return
-        route, name = (CHAT, "messages") if self.messages else (COMPLETIONS, "prompt")
+        route = CHAT if self.messages else COMPLETIONS
+        name = _INPUT_FIELDS[route]
         body = {} if self.llm_input is None else {name: self.llm_input}
         yield route, body
         self.llm_input = body.get(name)
@@ -208,9 +234,33 @@ def _validated(job: Any) -> _Fields:
         raise InvalidRequest('`input` must be an object, such as {"prompt": "Hello"}.', param="input")
     if jsonio.too_deep(job):
         raise InvalidRequest(f"`input` is nested more than {jsonio.MAX_DEPTH} levels deep.", param="input")
+    _check_spelling(job)
+    _check_llm_input("prompt", job.get("prompt"))
+    _check_llm_input("messages", job.get("messages"))
     try:
         return _Fields.model_validate(job)
     except ValidationError as failure:
         place, reason = first_mistake(failure)
         name = place[0] if place else "input"
         raise InvalidRequest(f"`{name}` is not accepted: {reason}.", param=name) from None
+
+
+def _check_spelling(job: dict[str, Any]) -> None:
+    for name in job:
+        meant = _KEYS_BY_LETTERS.get(str(name).lower().replace("_", "").replace("-", ""), name)
+        if meant != name:
+            raise InvalidRequest(f"`{name}` is not accepted: write it as `{meant}`.", param=name)
+
+
+def _check_llm_input(name: str, value: Any) -> None:
+    """Text, or a list of messages. A `prompt` may also be several prompts, or token ids."""
+    if value is None or isinstance(value, str):
+        return
+    if not isinstance(value, list) or not value:
+        message = f"`{name}` is not accepted: it must be a string or a list of messages."
+        raise InvalidRequest(message, param=name)
+    holds_messages = name == "messages" or isinstance(value[0], dict)
+    for index, item in enumerate(value):
+        if not isinstance(item, dict if holds_messages else str | int | list):
+            rule = "an object with a `role`" if holds_messages else "a string or token ids"
+            raise InvalidRequest(f"`{name}[{index}]` is not accepted: it must be {rule}.", param=name)

@@ -69,8 +69,7 @@ def distinct(change: Change) -> Change:
         if key not in new_names:
             changed = change(key)
             uses[changed] = uses.get(changed, 0) + 1
-            is_taken = changed != key and uses[changed] > 1
-            new_names[key] = f"{changed} ({uses[changed]})" if is_taken else changed
+            new_names[key] = f"{changed} ({uses[changed]})" if uses[changed] > 1 else changed
         return new_names[key]
 
     return change_key

@@ -6,6 +6,7 @@ These functions replace values at the top of a body, and change nothing below it
 import base64
 import codecs
 import contextlib
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -23,7 +24,11 @@ from utils.routes import (
     TOKENIZE,
 )
 
-_NOT_THE_USER = ("system", "developer", "assistant", "tool", "function")
+# Content parts of Responses, which some clients put straight into `input`. They are the user's.
+BARE_PARTS = ("input_text", "input_image", "input_file", "input_audio")
+
+_SYSTEM = ("system", "developer")
+_NOT_THE_USER = (*_SYSTEM, "assistant", "tool", "function")
 _HOLDS_TEXT = ("text", "prompt_string", "title", "context", "source", "content", "file", "filename")
 _TEXT_FILE = re.compile(
     r"data:(?P<type>text/[\w.+-]+|application/(?:(?:[\w.-]+\+)?(?:json|xml)|x?-?yaml))"
@@ -46,7 +51,11 @@ class _Item(dict[str, Any]):
     """An item of Responses that is no message, such as a tool call. It reads as an empty turn."""
 
     def __missing__(self, key: str) -> str:
-        return {"role": "tool" if "output" in self else "assistant", "content": ""}[key]
+        if key == "content":
+            return ""
+        if key == "role":
+            return role_of(self) or ("tool" if "output" in self else "assistant")
+        raise KeyError(key)
 
 
 def turns(route: str, body: dict[str, Any]) -> Any:
@@ -65,44 +74,83 @@ def _lacks_role(item: Any) -> bool:
 
 def hoist_system(body: dict[str, Any]) -> None:
     """Messages has no system role, so leading system turns go in front of `system`."""
-    given, hoisted = body.get("messages"), []
-    while (
-        isinstance(given, list)
-        and given[1:]
-        and isinstance(given[0], dict)
-        and given[0].get("role") == "system"
-    ):
-        hoisted += _blocks(given[0].get("content"))
-        given = given[1:]
+    given = body.get("messages")
+    if not isinstance(given, list):
+        return
+    leading = list(itertools.takewhile(lambda turn: role_of(turn) == "system", given[:-1]))
+    hoisted = [block for turn in leading for block in _blocks(turn.get("content"))]
     if hoisted:
-        body.update(messages=given, system=hoisted + _blocks(body.get("system")))
+        body["messages"] = given[len(leading) :]
+        body["system"] = hoisted + _blocks(body.get("system"))
 
 
 def _blocks(content: Any) -> list[Any]:
-    return content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
+    if isinstance(content, list):
+        return content
+    return [{"type": "text", "text": content}] if content else []
 
 
 def role_of(turn: Any) -> str:
+    """In lower case; empty if it has none."""
+    if _is_bare_part(turn):
+        return "user"
     return str(turn.get("role") or "").lower() if isinstance(turn, dict) else ""
+
+
+def type_of(part: Any) -> str:
+    """In lower case; empty if it has none."""
+    return str(part.get("type") or "").lower() if isinstance(part, dict) else ""
+
+
+def _is_bare_part(item: Any) -> bool:
+    return type_of(item) in BARE_PARTS and "role" not in item
+
+
+def latest_user_turn(turns: list[Any]) -> range:
+    """The indexes of what the user has just said: one turn, or bare parts in a row.
+
+    It is empty if the conversation ends otherwise, as with a tool's result. All other turns are history.
+    """
+    spoken = [index for index, turn in enumerate(turns) if role_of(turn) not in _SYSTEM]
+    if spoken and role_of(turns[spoken[-1]]) == "assistant":
+        spoken.pop()  # the beginning of the answer, which the model is to continue
+    if not spoken or role_of(turns[spoken[-1]]) != "user":
+        return range(0)
+    first = last = spoken[-1]
+    while first > 0 and _is_bare_part(turns[first]) and _is_bare_part(turns[first - 1]):
+        first -= 1
+    return range(first, last + 1)
 
 
 def add_system(route: str, body: dict[str, Any], text: str) -> None:
     """In front of the caller's own, as one turn, since some templates take only one."""
-    if route in (MESSAGES, COUNT_TOKENS, RESPONSES):
-        name = "instructions" if route == RESPONSES else "system"
-        body[name] = _before_content(text, body.get(name))
-    elif route == CHAT and isinstance(given := body.get("messages"), list) and given:
-        if role_of(given[0]) not in ("system", "developer"):
-            given = [{"role": "system"}, *given]
-        content = _before_content(text, given[0].get("content"))
-        body["messages"] = [{**given[0], "role": role_of(given[0]), "content": content}, *given[1:]]
+    if route == RESPONSES:
+        body["instructions"] = _before_content(text, body.get("instructions"))
+    elif route in (MESSAGES, COUNT_TOKENS):
+        body["system"] = _before_content(text, body.get("system"))
+    elif route == CHAT:
+        _add_to_chat(body, text)
     elif route == COMPLETIONS or route in TGI_ROUTES:
-        name = _PROMPTS[route]
-        if body.get("prompt_embeds"):
-            message = "`prompt_embeds` is not accepted: this worker adds to prompts."
-            raise Unsupported(message, param="prompt_embeds")
-        if body.get(name) is not None:
-            body[name] = _before_prompt(text, body[name], name)
+        _add_to_prompt(body, _PROMPTS[route], text)
+
+
+def _add_to_chat(body: dict[str, Any], text: str) -> None:
+    given = body.get("messages")
+    if not isinstance(given, list) or not given:
+        return
+    if role_of(given[0]) not in _SYSTEM:
+        given = [{"role": "system"}, *given]
+    first, *rest = given
+    content = _before_content(text, first.get("content"))
+    body["messages"] = [{**first, "role": role_of(first), "content": content}, *rest]
+
+
+def _add_to_prompt(body: dict[str, Any], name: str, text: str) -> None:
+    if body.get("prompt_embeds"):
+        message = "`prompt_embeds` is not accepted: this worker adds to prompts."
+        raise Unsupported(message, param="prompt_embeds")
+    if body.get(name) is not None:
+        body[name] = _before_prompt(text, body[name], name)
 
 
 def _before_content(text: str, content: Any) -> Any:
@@ -151,8 +199,10 @@ def last_user_text(route: str, body: dict[str, Any]) -> str:
     if route not in _TURNS or not isinstance(given, list):
         return "\n".join(_texts_in(given))
     for turn in reversed(given):
-        is_users = role_of(turn) not in ("", *_NOT_THE_USER)
-        if is_users and (texts := list(_texts_in(turn.get("content")))):
+        if role_of(turn) in ("", *_NOT_THE_USER):
+            continue
+        texts = list(_texts_in(turn if _is_bare_part(turn) else turn.get("content")))
+        if texts:
             return "\n".join(texts)
     return ""
 
@@ -164,9 +214,9 @@ def _texts_in(value: Any) -> Iterator[str]:
     elif isinstance(value, list):
         for item in value:
             yield from _texts_in(item)
-    elif isinstance(value, dict) and value.get("type") != "tool_result":
+    elif isinstance(value, dict) and type_of(value) != "tool_result":
         yield from _texts_in([value[name] for name in value if name in _HOLDS_TEXT])
-        if value.get("type") == "text":
+        if type_of(value) == "text":
             yield from _texts_in(value.get("data"))
         else:
             yield from _texts_in(text_file(str(value.get("file_data") or source_url(value))))

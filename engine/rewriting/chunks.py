@@ -27,6 +27,10 @@ class Chunks:
         self._choices: dict[int, _Choice] = {}  # those that have not finished
         self._head: dict[str, Any] = {}
 
+    @property
+    def is_unfinished(self) -> bool:
+        return bool(self._choices)
+
     def rewrite(self, chunk: dict[str, Any]) -> dict[str, Any]:
         self._head = self._replies.value({**chunk, "choices": []})
         return {**self._head, "choices": list(map(self._choice, chunk["choices"] or ()))}

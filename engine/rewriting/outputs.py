@@ -21,36 +21,63 @@ class Outputs:
         self._events = events.Events(replies)
         self._tgi_text = Pieces(replies.substitution)
         self._plain_text: Pieces | None = None
+        self._is_parsed = False  # the events come as objects, not as text
 
     def rewrite(self, output: Any) -> Iterator[Any]:
         if output == sse.DONE:
             yield from self._done()
         elif sse.is_framed(output):
-            for event in sse.decoded(output):
-                yield from (
-                    self._done() if event.data == b"[DONE]" else map(sse.typed_frame, self._event(event))
-                )
+            yield from self._framed(output)
         elif isinstance(output, str):
-            self._plain_text = self._plain_text or Pieces(self._replies.substitution)
-            if piece := self._plain_text.feed(output):
-                yield piece
+            yield from self._plain(output)
         elif isinstance(output, dict) and output.get("error"):
             self._plain_text = None
             yield self._error(output)
-        elif _is_delta(output):
+        elif self._is_parsed_event(output):
+            self._is_parsed = True
             yield from (event.data for event in self._event(Event(None, output)))
         else:
             yield from self.rest()
             yield self._replies.reply(output)
 
-    def rest(self) -> Iterator[str]:
-        """What is still held of plain strings, which have no mark at their end."""
-        if self._plain_text and (piece := self._plain_text.feed("", last=True)):
+    def rest(self) -> Iterator[Any]:
+        """What is still held of plain strings and parsed chunks, whose streams have no end marker."""
+        if self._plain_text:
+            piece = self._plain_text.feed("", last=True)
+            self._plain_text = None
+            if piece:
+                yield piece
+        chunk = self._chunks.rest() if self._is_parsed else None
+        if chunk:
+            yield chunk
+
+    def _framed(self, text: str) -> Iterator[str]:
+        for event in sse.decoded(text):
+            if event.data == b"[DONE]":
+                yield from self._done()
+            else:
+                yield from map(sse.typed_frame, self._event(event))
+
+    def _plain(self, text: str) -> Iterator[str]:
+        self._plain_text = self._plain_text or Pieces(self._replies.substitution)
+        piece = self._plain_text.feed(text)
+        if piece:
             yield piece
-        self._plain_text = None
+
+    def _is_parsed_event(self, output: Any) -> bool:
+        """Whether this is part of a stream that the handler has parsed, and not a whole reply."""
+        match output:
+            case {"choices": [{"delta": _}, *_]} | {"choices": [{"text": _, "finish_reason": None}, *_]}:
+                return True
+            case {"choices": list()}:  # a completion's last chunk looks like a reply
+                return self._chunks.is_unfinished
+            case {"type": str(kind)}:
+                return events.is_known(kind)
+        return False
 
     def _done(self) -> Iterator[str]:
-        if chunk := self._chunks.rest():
+        chunk = self._chunks.rest()
+        if chunk:
             yield sse.typed_frame(Event(None, chunk))
         yield sse.DONE
 
@@ -81,13 +108,3 @@ class Outputs:
         token = {"id": 0, "text": text, "logprob": None, "special": not text}
         whole = self._replies.value(data.get("generated_text"))
         return {"index": data.get("index"), "token": token, "generated_text": whole, "details": None}
-
-
-def _is_delta(output: Any) -> bool:
-    """Whether this is a chunk of a stream that the handler has parsed."""
-    match output:
-        case {"choices": [{"delta": _}, *_]}:
-            return True
-        case {"type": str(kind)}:
-            return events.is_known(kind)
-    return False

@@ -208,6 +208,8 @@ async def test_keys_and_cut_arguments_are_rewritten_too(arguments):
 async def test_two_keys_that_become_one_keep_both_values():
     (changed,) = await rewritten({"input": {"secret": 1, "seecret": 2}}, replacement="x")
     assert changed == {"input": {"x": 1, "x (2)": 2}}
+    (changed,) = await rewritten({"input": {"secret": 1, "x": 2}}, replacement="x")
+    assert changed == {"input": {"x": 1, "x (2)": 2}}
 
 
 @pytest.mark.parametrize(("form", "stream"), FORMS)
@@ -269,6 +271,13 @@ async def test_no_field_of_an_event_goes_round(sent):
 async def test_a_complete_stream_with_no_finish_reason_loses_nothing():
     outputs = await rewritten(chunk(content="my se"), sse.DONE)
     assert "".join(map(deltas.text_of, events("".join(outputs[:-1])))) == "my se"
+
+
+@pytest.mark.parametrize("finish_reason", ["stop", None])
+async def test_a_completions_stream_that_the_handler_has_parsed_is_one_text(finish_reason):
+    pieces = [("my sec", None), ("ret is se", finish_reason)]
+    outputs = await rewritten(*({"choices": [{"text": text, "finish_reason": why}]} for text, why in pieces))
+    assert "".join(map(deltas.text_of, outputs)) == 'my a "x" is se'
 
 
 async def test_plain_strings_are_pieces_of_one_text():

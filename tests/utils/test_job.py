@@ -42,7 +42,8 @@ def test_parameters_count_at_both_levels_and_the_nested_ones_win():
         ({"prompt": {"a": 1}}, "prompt"),
         ({"prompt": 7}, "prompt"),
         ({"messages": []}, "messages"),
-        ({"messages": ["Hi"]}, "messages"),
+        ({"prompt": "Hi", "samplingParams": {"max_tokens": 1}}, "samplingParams"),
+        ({"prompt": "Hi", "Apply_Chat_Template": True}, "Apply_Chat_Template"),
         ({"prompt": "Hi", "stream": "maybe"}, "stream"),
         ({"openai_route": CHAT, "openai_input": {"stream": "yes"}}, "stream"),
         ({"prompt": "Hi", "sampling_params": []}, "sampling_params"),
@@ -59,6 +60,20 @@ def test_a_wrong_input_names_its_field(given_input, field):
     with pytest.raises(InvalidRequest, match=f"`{field}`") as raised:
         JobInput(given_input)
     assert raised.value.param == field
+
+
+@pytest.mark.parametrize(
+    ("name", "items"), [("messages", [*HI, "Hi"]), ("prompt", [*HI, "Hi"]), ("prompt", ["Hi", None])]
+)
+def test_a_wrong_item_is_named(name, items):
+    with pytest.raises(InvalidRequest, match=rf"`{name}\[1\]`") as raised:
+        JobInput({name: items})
+    assert raised.value.param == name
+
+
+def test_the_users_text_is_found_in_a_bare_part():
+    items = [*HI, {"type": "input_text", "text": "A refund"}]
+    assert JobInput({"route": "/v1/responses", "body": {"input": items}}).text == "A refund"
 
 
 def test_a_bottomless_job_is_refused_and_its_neighbours_survive():

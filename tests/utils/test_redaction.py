@@ -227,6 +227,8 @@ BASE64 = encoded("text/plain").partition(",")[2]
         calling('{"to": "ann\\u0040b.test", "to": 1}'),
         calling('{"to": "ann\\u0040b.test'),
         saying(CHAT, {"type": "text", "text": "ann@"}, "b.test"),
+        saying(MESSAGES, {"type": "Text", "text": "ann@"}, {"type": "TEXT", "text": "b.test"}),
+        saying(MESSAGES, {"type": "Document", "source": {"type": "Text", "data": ADDRESS}}),
         saying(RESPONSES, {"type": "input_file", "file_data": encoded("TEXT/CSV")}),
         saying(RESPONSES, {"type": "input_file", "file_data": encoded("text/plain", "utf-16")}),
         saying(RESPONSES, {"type": "input_file", "file_data": encoded("text/xml;charset=cp500", "cp500")}),
@@ -251,6 +253,10 @@ def test_the_recipe_covers_what_reaches_the_engine(job):
         ({"prompt": [["ann@", "b.test"]]}, "prompt[0]"),
         ({"prompt": "Hi", "sampling_params": {"prompt_embeds": "AAAA"}}, "prompt_embeds"),
         ({"messages": [HI], "prompt_token_ids": [1, 2]}, "prompt_token_ids"),
+        (
+            {"messages": [{**HI, "content": [{"type": "file"}]}, {"role": "assistant", "content": "It is"}]},
+            "messages[0].content[0]",
+        ),
         ({"messages": [HI], "chat_template": f"Write to {ADDRESS}"}, "chat_template"),
         (saying(CHAT, "Hi", {"type": "file", "file": {"file_id": "f"}}), "messages[0].content[1]"),
         (

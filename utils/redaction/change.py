@@ -18,6 +18,7 @@ _NAME = re.compile(r"[\w$][\w.:-]{0,127}", re.ASCII)
 _OPTION = re.compile(r"[a-z][a-z0-9_.]{0,63}|\d{1,3}[a-z]")
 _ADDRESS_OR_LONG_NUMBER = re.compile(r"\w@\w|(?<![A-Za-z\d])\d(?:[-._: ]?\d){6}")
 _ORDINARY_WORD = "the"
+_SHOWN_KEY_CHARS = 40
 # The escapes that `json.dumps` writes for characters outside ASCII, or an escaped backslash to pass over.
 _NON_ASCII_ESCAPES = re.compile(r"\\\\|(?P<escapes>(?:\\u(?!00[0-7])[0-9a-fA-F]{4})+)")
 
@@ -105,6 +106,12 @@ class Change:
 
 def is_name(text: str) -> bool:
     return bool(_NAME.fullmatch(text)) and not _ADDRESS_OR_LONG_NUMBER.search(text)
+
+
+def path_to(path: str, name: str) -> str:
+    """The path of a member. A long key is cut, or it would be copied for every value below it."""
+    shown = str(name)[:_SHOWN_KEY_CHARS]
+    return f"{path}.{shown}" if path else shown
 
 
 def refusal(path: str, reason: str) -> Unsupported:

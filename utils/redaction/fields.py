@@ -68,18 +68,18 @@ class Parts(NamedTuple):
     """The types that an API knows. It shows a part of any other type to the model as text, URLs and all."""
 
     media: tuple[str, ...]  # a picture or a recording
-    containers: tuple[str | None, ...]  # further parts
+    containers: tuple[str, ...]  # further parts. A turn of chat has no type
 
 
 CHAT_PARTS = Parts(
-    ("image_url", "image_embeds", "input_audio", "audio_url", "input_video", "video_url"), (None, "message")
+    ("image_url", "image_embeds", "input_audio", "audio_url", "input_video", "video_url"), ("", "message")
 )
 PARTS = {
     **dict.fromkeys(
-        (MESSAGES, COUNT_TOKENS), Parts(("image",), (None, "message", "tool_result", "search_result"))
+        (MESSAGES, COUNT_TOKENS), Parts(("image",), ("", "message", "tool_result", "search_result"))
     ),
     RESPONSES: Parts(
-        ("input_image", "input_audio"), (None, "message", "function_call_output", "custom_tool_call_output")
+        ("input_image", "input_audio"), ("", "message", "function_call_output", "custom_tool_call_output")
     ),
 }
 MEDIA_FIELDS = frozenset({*CHAT_PARTS.media, "source", "url", "data"})

@@ -3,7 +3,7 @@
 from typing import Any
 
 from utils import jsontext
-from utils.redaction.change import Change, is_name
+from utils.redaction.change import Change, is_name, path_to
 
 _NAMES = ("type", "format", "required", "dependentRequired", "contentEncoding", "propertyName", "$anchor")
 _LITERALS = ("enum", "const", "default", "$id", "$schema", "contentMediaType")
@@ -18,7 +18,9 @@ def rewritten(schema: Any, change: Change, path: str) -> Any:
     if not isinstance(schema, dict):
         return schema
     keyword = jsontext.distinct(change.name)
-    return {keyword(name): _keyword(name, value, change, f"{path}.{name}") for name, value in schema.items()}
+    return {
+        keyword(name): _keyword(name, value, change, path_to(path, name)) for name, value in schema.items()
+    }
 
 
 def _keyword(name: str, value: Any, change: Change, path: str) -> Any:
@@ -40,7 +42,7 @@ def _keyword(name: str, value: Any, change: Change, path: str) -> Any:
             return {change.code(key, path): rewritten(value[key], change, path) for key in value}
         case _, dict() if name in _SCHEMAS_BY_NAME:
             return {
-                _property(key, change, path): _member(value[key], change, f"{path}.{key}") for key in value
+                _property(key, change, path): _member(value[key], change, path_to(path, key)) for key in value
             }
     return rewritten(value, change, path)
 

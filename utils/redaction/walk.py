@@ -7,12 +7,12 @@ from typing import Any
 
 from utils import jsonio, jsontext, prompts
 from utils.redaction import fields, schemas
-from utils.redaction.change import Change, refusal
+from utils.redaction.change import Change, path_to, refusal
 from utils.routes import COMPLETIONS, EMBEDDINGS, RERANK, RESPONSES, TGI_ROUTES, TOKENIZE
 
 _PLAIN_ROUTES = (COMPLETIONS, EMBEDDINGS, TOKENIZE, *RERANK, *TGI_ROUTES)
 _FIELD_NAME = re.compile(r"[a-z_]+")
-_BASE64 = r"[A-Za-z0-9+/\r\n]+=*\s*"
+_BASE64 = r"[A-Za-z0-9+/\r\n]*[A-Za-z0-9+/][=\s]*"
 _MEDIA_DATA = re.compile(rf"data:(image|audio|video)/[\w.+-]+;base64,{_BASE64}", re.IGNORECASE)
 _MEDIA = re.compile(rf"(data:[\w./+;=-]*,)?{_BASE64}|(https?|file)://\S+", re.IGNORECASE)
 _CIPHERTEXT = re.compile(r"[\w+/=-]{20,}", re.ASCII)
@@ -78,8 +78,9 @@ class Walk:
 
     def _turns(self, turns: list[Any], path: str) -> list[Any]:
         changed = []
+        latest = prompts.latest_user_turn(turns)
         for index, turn in enumerate(turns):
-            self._is_in_history = index < len(turns) - 1 or prompts.role_of(turn) != "user"
+            self._is_in_history = index not in latest
             changed.append(self._part(turn, f"{path}[{index}]"))
         self._is_in_history = False
         return changed
@@ -104,12 +105,12 @@ class Walk:
             return self._change.data(part)
         if not isinstance(part, dict):
             return self._value(part, path)
-        if str(part.get("type")).lower() in fields.FILE_PARTS and not _is_readable_file(part):
+        if prompts.type_of(part) in fields.FILE_PARTS and not _is_readable_file(part):
             return self._unreadable_file(path)
         return self._each(part, path, lambda name, inner: self._part_field(part, name, inner))
 
     def _part_field(self, part: Object, name: str, path: str) -> Any:
-        kind = part.get("type")
+        kind = prompts.type_of(part)
         value = part[name]
         match name, value:
             case _ if name in fields.BARE_MEDIA and self._known is fields.CHAT_PARTS:
@@ -151,7 +152,7 @@ class Walk:
         return self._value(value, path)
 
     def _media_field(self, holder: Object, name: str, path: str) -> Any:
-        if name in fields.MEDIA_FIELDS and holder.get("type") != "text":
+        if name in fields.MEDIA_FIELDS and prompts.type_of(holder) != "text":
             return self._media(holder[name], path)
         return self._field(holder, name, path)
 
@@ -170,7 +171,7 @@ class Walk:
     def _each(self, given: Object, path: str, rewrite: Callable[[str, str], Any]) -> Object:
         """An object with its keys checked, and `rewrite(name, path)` for each value."""
         key = jsontext.distinct(lambda name: name if _FIELD_NAME.fullmatch(name) else self._change.key(name))
-        return {key(str(name)): rewrite(name, f"{path}.{name}" if path else name) for name in given}
+        return {key(str(name)): rewrite(name, path_to(path, name)) for name in given}
 
     def _field(self, holder: Object, name: str, path: str, owner: str = "") -> Any:
         value = holder[name]
@@ -181,7 +182,7 @@ class Walk:
         if name == "logit_bias":
             return value  # it names tokens that may be written, and adds none to the prompt
         is_tgi_grammar = name == "value" and owner in ("grammar", "response_format")
-        if is_tgi_grammar and holder.get("type") == "regex" and isinstance(value, str):
+        if is_tgi_grammar and prompts.type_of(holder) == "regex" and isinstance(value, str):
             return self._change.code(value, path)
         if name in fields.SCHEMAS or is_tgi_grammar:
             return self._schema(value, path)
@@ -223,22 +224,20 @@ class Walk:
 
 def _is_text(part: Any) -> bool:
     if isinstance(part, dict):
-        return part.get("type") in fields.TEXT_PARTS and isinstance(part.get("text"), str)
+        return prompts.type_of(part) in fields.TEXT_PARTS and isinstance(part.get("text"), str)
     return isinstance(part, str)
 
 
 def _is_text_file(source: Object) -> bool:
-    is_encoded = "data" in source and source.get("type") not in ("text", "content")
+    is_encoded = "data" in source and prompts.type_of(source) not in ("text", "content")
     return is_encoded and prompts.text_file(prompts.source_url(source)) is not None
 
 
 def _is_readable_file(part: Object) -> bool:
     """An engine that can read a PDF, or fetch a file, would read what the function has not."""
     match part:
-        case {"type": "document", "source": {"type": "text" | "content"}}:
-            return True
-        case {"type": "document", "source": dict() as source}:
-            return _is_text_file(source)
+        case {"source": dict() as source} if prompts.type_of(part) == "document":
+            return prompts.type_of(source) in ("text", "content") or _is_text_file(source)
         case {"file": {"file_data": str() as url}} | {"file_data": str() as url}:
             return prompts.text_file(url) is not None or bool(_MEDIA_DATA.fullmatch(url))
     return False
@@ -250,5 +249,5 @@ def _is_token_ids(name: str, value: Any) -> bool:
 
 
 def _is_about_a_tool(holder: Object, owner: str) -> bool:
-    is_call = str(holder.get("type")).endswith(("tool_use", "_call", "_call_output", "tool_reference"))
+    is_call = prompts.type_of(holder).endswith(("tool_use", "_call", "_call_output", "tool_reference"))
     return is_call or owner in fields.HOLDS_A_NAME or prompts.role_of(holder) in ("tool", "function")

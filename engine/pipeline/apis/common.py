@@ -1,17 +1,19 @@
 """What the two translations share."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from engine.backends.common import turns
 from engine.backends.common.fields import Mistake
 from utils import jsonio
 from utils.errors import Unsupported
 
 _ROLES = ("user", "assistant", "system", "developer")
-# Identifiers, and what only the API's maker can read or a model would choke on.
+# Left out when an item is shown to the model as text: identifiers, and data for the API's own servers.
 _UNREADABLE = ("type", "id", "call_id", "tool_use_id", "cache_control", "caller", "signature", "fingerprint")
-_LONGEST_WORD = 2000
+_LONGEST_WORD = 2000  # a longer one is taken for base64
 
+Turn = dict[str, Any]
 Written = Iterator[dict[str, Any]]  # the data of the events that a writer makes
 
 
@@ -25,7 +27,31 @@ def role_of(message: dict[str, Any]) -> str:
     role = str(message["role"]).lower()
     if role not in _ROLES:
         raise Mistake(f"its role must be one of {', '.join(_ROLES)}")
+    if message.get("tool_calls"):
+        raise Mistake("`tool_calls` belongs to chat, and this API has a form of its own for a call")
     return role
+
+
+def type_of(item: dict[str, Any]) -> str:
+    """In lower case, or `Function` would pass for a type that Stoker does not know."""
+    return str(item["type"]).lower()
+
+
+def conversation(field: str, turns_by_item: list[list[Turn]]) -> list[Turn]:
+    """All the turns that the items of this field became.
+
+    A file in the user's latest turn that is not text is refused here, where its item can still be named.
+    """
+    spoken = [
+        (index, turn)
+        for index, item in enumerate(turns_by_item)
+        for turn in item
+        if turn["role"] not in ("system", "developer")
+    ]
+    if spoken:
+        index, latest = spoken[-1]
+        turns.tidied([latest], None, translated_from=f"{field}[{index}]")
+    return [turn for item in turns_by_item for turn in item]
 
 
 def hosted_tool_refusal() -> Unsupported:
@@ -47,12 +73,16 @@ def _readable(value: Any) -> Any:
     return "(binary data)" if is_encoded else value
 
 
-def function(name: str, description: str | None, parameters: Any, **more: Any) -> dict[str, Any]:
-    given = {"name": name, "description": description, "parameters": parameters, **more}
-    return {
-        "type": "function",
-        "function": {key: value for key, value in given.items() if value or key == "name"},
-    }
+def function(name: str, description: str | None, parameters: Any, strict: Any = None) -> dict[str, Any]:
+    """A tool in chat's form."""
+    optional = {"description": description, "parameters": parameters, "strict": strict}
+    given = {key: value for key, value in optional.items() if value}
+    return {"type": "function", "function": {"name": name, **given}}
+
+
+def named_choice(name: str) -> dict[str, Any]:
+    """Chat's `tool_choice` that forces a call of this function."""
+    return {"type": "function", "function": {"name": name}}
 
 
 def object_of(*required: str, **kinds: Any) -> dict[str, Any]:
@@ -62,7 +92,7 @@ def object_of(*required: str, **kinds: Any) -> dict[str, Any]:
 
 
 class Piece(NamedTuple):
-    kind: str  # thought, text, call or arguments
+    kind: Literal["reasoning", "text", "call", "arguments"]
     text: str  # for a call, its name
     call_id: str = ""
 
@@ -70,10 +100,11 @@ class Piece(NamedTuple):
 def pieces(choice: dict[str, Any]) -> Iterator[Piece]:
     """What one chat chunk adds to the answer."""
     delta = choice["delta"]
-    if thought := delta.get("reasoning") or delta.get("reasoning_content"):
-        yield Piece("thought", thought)
-    if text := delta.get("content"):
-        yield Piece("text", text)
+    reasoning = delta.get("reasoning") or delta.get("reasoning_content")
+    if reasoning:
+        yield Piece("reasoning", reasoning)
+    if delta.get("content"):
+        yield Piece("text", delta["content"])
     for call in delta.get("tool_calls") or ():
         called = call.get("function") or {}
         if called.get("name"):

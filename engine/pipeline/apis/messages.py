@@ -7,7 +7,8 @@ from typing import Any
 from engine.backends.common import fields
 from engine.backends.common.turns import text_part
 from engine.calls.request import require
-from engine.pipeline.apis.common import described, function, hosted_tool_refusal, object_of, refuse, role_of
+from engine.pipeline.apis import common
+from engine.pipeline.apis.common import Turn, function, object_of, type_of
 from utils import jsonio
 
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
@@ -23,10 +24,15 @@ _SKIPPED = (
 )
 # Claude Code begins its system prompt with a line that differs each time, which would defeat the cache.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
-_FILE_FIELDS: dict[str, Any] = dict.fromkeys(
-    ("path", "file_text", "old_str", "new_str", "insert_text"), "string"
-)
-_FILE_FIELDS |= {"insert_line": "integer", "view_range": {"type": "array", "items": {"type": "integer"}}}
+_FILE_FIELDS: dict[str, Any] = {
+    "path": "string",
+    "file_text": "string",
+    "old_str": "string",
+    "new_str": "string",
+    "insert_text": "string",
+    "insert_line": "integer",
+    "view_range": {"type": "array", "items": {"type": "integer"}},
+}
 _FILE_COMMANDS = ["view", "create", "str_replace", "insert"]
 # Tools that the client runs, and whose schemas only Anthropic's models know, by the beginning of their type.
 _BUILT_IN = {
@@ -49,95 +55,137 @@ _BUILT_IN = {
 
 
 def as_chat(body: dict[str, Any]) -> dict[str, Any]:
-    refuse(body, "a worker runs no tools of its own", "mcp_servers", "container")
+    """Fields that chat shares, `thinking` among them, pass as they are."""
+    common.refuse(body, "a worker runs no tools of its own", "mcp_servers", "container")
     given = body.get("messages")
     require("messages", isinstance(given, list) and bool(given), "a list of one or more messages")
     chat = {name: value for name, value in body.items() if name not in _SKIPPED}
-    if stops := chat.pop("stop_sequences", None):
-        chat["stop"] = fields.each("stop_sequences", fields.listed(stops), lambda one: text_part(one)["text"])
+
+    stops = chat.pop("stop_sequences", None)
+    if stops:
+        chat["stop"] = fields.each("stop_sequences", fields.listed(stops), _string)
+
     with fields.reading("system"):
-        system = [_BILLING_LINE.sub("", block["text"]) for block in _blocks(chat.pop("system", ""))]
-        chat["messages"] = [{"role": "system", "content": "\n".join(filter(None, system))}]
-    for turns in fields.each("messages", given, lambda message: list(_turns(message))):
-        chat["messages"] += turns
-    chat["tools"] = list(filter(None, fields.each("tools", body.get("tools", ()), _tool)))
-    with fields.reading("tool_choice"):
-        if choice := chat.pop("tool_choice", None):
-            chat |= _choice(choice, body.get("tools", []), chat["tools"])
-    with fields.reading("output_config"):  # `thinking` is read as it is on chat
-        config = chat.pop("output_config", {})
-        if config.get("effort"):
-            chat["reasoning_effort"] = config["effort"]
-        if form := chat.pop("output_format", None) or config.get("format"):
-            chat["response_format"] = {
-                "type": "json_schema",
-                "json_schema": {"name": "answer", "schema": form["schema"]},
-            }
+        system = _system_turn(chat.pop("system", ""))
+    turns = [_turns(message, f"messages[{index}]") for index, message in enumerate(body["messages"])]
+    chat["messages"] = [system, *common.conversation("messages", turns)]
+
+    tools = body.get("tools", [])
+    chat["tools"] = [tool for tool in fields.each("tools", tools, _tool) if tool]
+    choice = chat.pop("tool_choice", None)
+    if choice:
+        with fields.reading("tool_choice"):
+            chat |= _tool_choice(choice, tools, chat["tools"])
+
+    with fields.reading("output_config"):
+        chat |= _output_fields(chat.pop("output_config", {}), chat.pop("output_format", None))
+    return chat
+
+
+def _string(value: Any) -> str:
+    if not isinstance(value, str):
+        raise fields.Mistake("it must be a string")
+    return value
+
+
+def _system_turn(system: Any) -> Turn:
+    texts = [_BILLING_LINE.sub("", block["text"]) for block in _blocks(system)]
+    return {"role": "system", "content": "\n".join(filter(None, texts))}
+
+
+def _output_fields(config: dict[str, Any], older_format: Any) -> dict[str, Any]:
+    chat = {}
+    if config.get("effort"):
+        chat["reasoning_effort"] = config["effort"]
+    form = older_format or config.get("format")
+    if form:
+        schema = {"name": "answer", "schema": form["schema"]}
+        chat["response_format"] = {"type": "json_schema", "json_schema": schema}
     return chat
 
 
 def _tool(tool: dict[str, Any]) -> dict[str, Any] | None:
     """None for a tool that runs on Anthropic's servers or drives a screen."""
-    kind = re.sub(r"_\d+$", "", tool.get("type") or "custom")
+    kind = re.sub(r"_\d+$", "", (tool.get("type") or "custom").lower())
     if kind in _BUILT_IN:
         return function(tool["name"], *_BUILT_IN[kind])
     if kind != "custom" and "input_schema" not in tool:
+        if kind == "function":
+            raise fields.Mistake("it has OpenAI's form, and Messages takes `name` and `input_schema`")
         return None
-    examples = (
-        tool.get("input_examples")
-        and f"Examples of its input: {jsonio.dumps(tool['input_examples']).decode()}"
-    )
-    description = "\n".join(filter(None, (tool.get("description"), examples)))
-    return function(tool["name"], description, tool["input_schema"], strict=tool.get("strict"))
+    about = [tool.get("description")]
+    if tool.get("input_examples"):
+        about.append(f"Examples of its input: {jsonio.dumps(tool['input_examples']).decode()}")
+    return function(tool["name"], "\n".join(filter(None, about)), tool["input_schema"], tool.get("strict"))
 
 
-def _choice(choice: dict[str, Any], given: list[Any], offered: list[Any]) -> dict[str, Any]:
-    kind, names = choice["type"], [tool["function"]["name"] for tool in offered]
-    is_skipped = (
-        kind == "tool"
-        and choice["name"] not in names
-        and choice["name"] in (one.get("name") for one in given)
-    )
-    if is_skipped or (kind == "any" and given and not offered):
-        raise hosted_tool_refusal()
-    word = (
-        {"type": "function", "function": {"name": choice["name"]}} if kind == "tool" else _TOOL_CHOICES[kind]
-    )
-    return {
-        "tool_choice": word,
-        **({"parallel_tool_calls": False} if choice.get("disable_parallel_tool_use") else {}),
-    }
+def _tool_choice(choice: dict[str, Any], given: list[Any], offered: list[Any]) -> dict[str, Any]:
+    """Chat's fields for it. `given` are the caller's tools, and `offered` those that were not skipped."""
+    kind = type_of(choice)
+    chat: dict[str, Any] = {}
+    if kind == "tool":
+        is_given = any(tool.get("name") == choice["name"] for tool in given)
+        is_offered = any(tool["function"]["name"] == choice["name"] for tool in offered)
+        if is_given and not is_offered:
+            raise common.hosted_tool_refusal()
+        chat["tool_choice"] = common.named_choice(choice["name"])
+    elif kind not in _TOOL_CHOICES:
+        raise fields.Mistake("its type must be auto, any, none or tool")
+    elif kind == "any" and given and not offered:
+        raise common.hosted_tool_refusal()
+    else:
+        chat["tool_choice"] = _TOOL_CHOICES[kind]
+    if choice.get("disable_parallel_tool_use"):
+        chat["parallel_tool_calls"] = False
+    return chat
 
 
-def _turns(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Each tool result is a turn of its own, ahead of the rest of its message."""
-    turn: dict[str, Any] = {"role": role_of(message), "content": []}
+def _turns(message: dict[str, Any], name: str) -> list[Turn]:
+    """Each tool result is a turn of its own, ahead of the rest of its message. `name` is for errors."""
+    with fields.reading(name):
+        role = common.role_of(message)
+        blocks = _blocks(message["content"] or "")
+    results = []
+    calls = []
     reasoning = []
-    for block in _blocks(message["content"] or ""):
-        if block["type"] == "tool_result":
-            parts = [text_part("The tool failed.")] * bool(block.get("is_error")) + _parts(
-                block.get("content") or ""
-            )
-            yield {"role": "tool", "tool_call_id": block["tool_use_id"], "content": parts}
-        elif block["type"] == "tool_use":
-            call = fields.tool_call(
-                block["id"], block["name"], jsonio.dumps(block.get("input") or {}).decode()
-            )
-            turn.setdefault("tool_calls", []).append(call)
-        elif block["type"] == "thinking":
-            reasoning.append(block["thinking"])
-        elif block["type"] != "redacted_thinking":  # which is encrypted
-            turn["content"] += _parts([block])
+    parts: list[dict[str, Any]] = []
+    for index, block in enumerate(blocks):
+        with fields.reading(f"{name}.content[{index}]"):
+            match type_of(block):
+                case "tool_result":
+                    results.append(_tool_result(block))
+                case "tool_use":
+                    arguments = jsonio.dumps(block.get("input") or {}).decode()
+                    calls.append(fields.tool_call(block["id"], _string(block["name"]), arguments))
+                case "thinking":
+                    reasoning.append(_string(block["thinking"]))
+                case "redacted_thinking":
+                    pass  # it is encrypted
+                case _:
+                    parts += _parts_of(block)
+    if not (parts or calls or reasoning):
+        return results
+    turn: Turn = {"role": role, "content": parts}
+    if calls:
+        turn["tool_calls"] = calls
     if reasoning:
         turn["reasoning_content"] = "".join(reasoning)
-    if turn["content"] or len(turn) > 2:
-        yield turn
+    return [*results, turn]
 
 
-def _blocks(content: Any) -> Any:
-    if not isinstance(content, str | list):
+def _tool_result(block: dict[str, Any]) -> Turn:
+    parts = _parts(block.get("content") or "")
+    if block.get("is_error"):
+        parts.insert(0, text_part("The tool failed."))
+    return {"role": "tool", "tool_call_id": block["tool_use_id"], "content": parts}
+
+
+def _blocks(content: Any) -> list[Any]:
+    if isinstance(content, str):
+        return [text_part(content)]
+    if not isinstance(content, list):
         raise TypeError
-    return [text_part(content)] if isinstance(content, str) else content
+    return content
 
 
 def _parts(content: Any) -> list[dict[str, Any]]:
@@ -145,20 +193,29 @@ def _parts(content: Any) -> list[dict[str, Any]]:
 
 
 def _parts_of(block: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    kind, source = block["type"], block.get("source")
+    kind = type_of(block)
+    source = block.get("source")
     if kind == "text":
         yield text_part(block["text"])
-    elif kind == "image" and source and source["type"] != "file":
+    elif kind == "image" and source and type_of(source) != "file":
         url = source.get("url") or f"data:{source['media_type']};base64,{source['data']}"
         yield {"type": "image_url", "image_url": {"url": url}}
     elif kind == "search_result":
-        yield from (text_part(f"{block['title']} ({source}):"), *_parts(block["content"]))
+        yield text_part(f"{block['title']} ({source}):")
+        yield from _parts(block["content"])
     elif kind in ("document", "image"):
-        yield from (text_part(block[name]) for name in ("title", "context") if block.get(name))
-        if block["source"]["type"] in ("text", "content"):
-            yield from _parts(block["source"].get("content") or block["source"].get("data", ""))
-        else:
-            kind, data = (block["source"].get(name, "") for name in ("media_type", "data"))
-            yield {"type": "file", "file": {"file_data": f"data:{kind};base64,{data}"}}
+        yield from _document_parts(block)
     else:
-        yield text_part(described(block))
+        yield text_part(common.described(block))
+
+
+def _document_parts(block: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for name in ("title", "context"):
+        if block.get(name):
+            yield text_part(block[name])
+    source = block["source"]
+    if type_of(source) in ("text", "content"):
+        yield from _parts(source.get("content") or source.get("data", ""))
+    else:
+        url = f"data:{source.get('media_type', '')};base64,{source.get('data', '')}"
+        yield {"type": "file", "file": {"file_data": url}}

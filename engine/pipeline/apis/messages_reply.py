@@ -30,33 +30,39 @@ class Writer:
         for kind, text, call_id in pieces(choice):
             yield from self._start(usage)
             if kind == "call":
-                yield from self._open(
-                    {"type": "tool_use", "id": call_id or tools.call_id(), "name": text, "input": {}}
-                )
+                block = {"type": "tool_use", "id": call_id or tools.call_id(), "name": text, "input": {}}
+                yield from self._open(block)
             elif kind == "arguments":
                 self._arguments += text
                 yield self._event("delta", delta={"type": "input_json_delta", "partial_json": text})
+            elif kind == "reasoning":
+                yield from self._write(text, {"type": "thinking", "thinking": "", "signature": ""})
             else:
-                name, extra = ("thinking", {"signature": ""}) if kind == "thought" else ("text", {})
-                if not self._blocks or self._blocks[-1]["type"] != name:
-                    yield from self._open({"type": name, name: "", **extra})
-                self._blocks[-1][name] += text
-                yield self._event("delta", delta={"type": f"{name}_delta", name: text})
+                yield from self._write(text, {"type": "text", "text": ""})
 
     def end(self, choice: dict[str, Any], usage: dict[str, Any]) -> Written:
         yield from self._start(usage)
         yield from self._close()
-        sequence = choice["stop_reason"] if isinstance(choice.get("stop_reason"), str) else None
-        if choice["finish_reason"] == "length":
-            reason = "max_tokens"
-        elif any(block["type"] == "tool_use" for block in self._blocks):
-            reason, sequence = "tool_use", None
-        else:
-            reason = "stop_sequence" if sequence else "end_turn"
-        ending = {"stop_reason": reason, "stop_sequence": sequence}
+        ending = self._ending(choice)
         self.reply |= {**ending, "usage": _usage(usage)}
         yield {"type": "message_delta", "delta": ending, "usage": _usage(usage)}
         yield {"type": "message_stop"}
+
+    def _ending(self, choice: dict[str, Any]) -> dict[str, Any]:
+        stop_string = choice["stop_reason"] if isinstance(choice.get("stop_reason"), str) else None
+        if choice["finish_reason"] == "length":
+            return {"stop_reason": "max_tokens", "stop_sequence": stop_string}
+        if any(block["type"] == "tool_use" for block in self._blocks):
+            return {"stop_reason": "tool_use", "stop_sequence": None}
+        return {"stop_reason": "stop_sequence" if stop_string else "end_turn", "stop_sequence": stop_string}
+
+    def _write(self, text: str, empty_block: dict[str, Any]) -> Written:
+        """Add text to the open block, or to `empty_block` if that is of another type."""
+        kind = empty_block["type"]  # also the name of the field that holds the text
+        if not self._blocks or self._blocks[-1]["type"] != kind:
+            yield from self._open(empty_block)
+        self._blocks[-1][kind] += text
+        yield self._event("delta", delta={"type": f"{kind}_delta", kind: text})
 
     def _start(self, usage: dict[str, Any]) -> Written:
         if not self._started:
@@ -71,7 +77,7 @@ class Writer:
 
     def _close(self) -> Written:
         if self._arguments:
-            with contextlib.suppress(ValueError, TypeError):  # cut short
+            with contextlib.suppress(ValueError, TypeError):  # the arguments were cut short
                 self._blocks[-1]["input"] = dict(jsonio.loads(self._arguments))
             self._arguments = ""
         if self._blocks:

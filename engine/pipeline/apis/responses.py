@@ -1,14 +1,14 @@
 """A request to OpenAI's Responses API as one to chat."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from engine.backends.common import fields
 from engine.backends.common.turns import text_part
 from engine.calls.request import require
-from engine.pipeline.apis.common import described, refuse, role_of
+from engine.pipeline.apis import common
+from engine.pipeline.apis.common import Turn, described, type_of
 from engine.pipeline.apis.responses_tools import Toolbox, flat_name
-from utils import jsonio
+from utils import jsonio, prompts
 from utils.errors import Unsupported
 
 # These concern OpenAI's storage, billing, caching and hosted tools, or have its servers edit the history.
@@ -27,6 +27,7 @@ _TRANSLATED = (
     "include",
     "top_logprobs",
 )
+_KEEPS_NOTHING = "a worker keeps nothing between jobs"
 _LOGPROBS = "message.output_text.logprobs"
 # A call that the client ran -> its field that holds the arguments. Its result's type ends in `_output`.
 _CALLS = {
@@ -42,108 +43,148 @@ _RESULTS = (*(f"{kind}_output" for kind in _CALLS), "tool_search_output")
 
 def as_chat(body: dict[str, Any], toolbox: Toolbox) -> dict[str, Any]:
     """Fills `toolbox` with the tools that the request and its history offer."""
-    refuse(
-        body,
-        "a worker keeps nothing between jobs",
-        "previous_response_id",
-        "conversation",
-        "background",
-        "prompt",
-    )
-    refuse(body, "a worker has no moderation model", "moderation")
-    given = body.get("input", "" if body.get("instructions") else None)
-    require(
-        "input",
-        isinstance(given, str) or (isinstance(given, list) and bool(given)),
-        "a text, or a list of items",
-    )
+    common.refuse(body, _KEEPS_NOTHING, "previous_response_id", "conversation", "background", "prompt")
+    common.refuse(body, "a worker has no moderation model", "moderation")
+    items = _items_of(body)
     chat = {name: value for name, value in body.items() if name not in (*_SKIPPED, *_TRANSLATED)}
     fields.rename(chat, "max_output_tokens", "max_tokens")
     fields.each("tools", body.get("tools", ()), toolbox.add)
     settings = {name: body.get(name) or {} for name in ("reasoning", "text")}
+
+    def read(item: dict[str, Any]) -> list[Turn]:
+        _configure(item, toolbox, settings)
+        return _turns(item)
+
     with fields.reading("instructions"):
-        chat["messages"] = [{"role": "system", "content": _content(body.get("instructions", ""))}]
-    items = [{"role": "user", "content": given}] if isinstance(given, str) else list(given or ())
-    for index, item in enumerate(items):
-        with fields.reading(f"input[{index}]"):
-            _configure(item, toolbox, settings)
-            chat["messages"] += _turns(item)
-    if _kind(items[-1]) in ("item_reference", "compaction_trigger"):
-        message = f"`input` ends in an {_kind(items[-1])} item, but a worker keeps nothing between jobs."
-        raise Unsupported(f'{message} Send "store": false, and whole items.', param="input")
+        system = {"role": "system", "content": _content(body.get("instructions", ""))}
+    chat["messages"] = [system, *common.conversation("input", fields.each("input", items, read))]
+    _check_last_item(items[-1])
+
     chat["tools"] = list(toolbox.functions.values())
-    with fields.reading("tool_choice"):
-        if "tool_choice" in body:
+    if "tool_choice" in body:
+        with fields.reading("tool_choice"):
             chat["tool_choice"] = toolbox.choice(body["tool_choice"])
-    with fields.reading("text", "reasoning", "include"):
-        if settings["reasoning"]:
+    if settings["reasoning"]:
+        with fields.reading("reasoning"):
             chat["reasoning"] = dict(settings["reasoning"])
-        if form := settings["text"].get("format"):
-            spec = {name: form[name] for name in ("name", "schema") if name in form}
-            is_schema = form["type"] == "json_schema"
-            chat["response_format"] = {"type": form["type"]} | (
-                {"json_schema": {"name": "answer", **spec}} if is_schema else {}
-            )
+    with fields.reading("text"):
+        if settings["text"].get("format"):
+            chat["response_format"] = _response_format(settings["text"]["format"])
+    with fields.reading("include"):
         if body.get("top_logprobs") or _LOGPROBS in body.get("include", ()):
             chat |= {"logprobs": True, "top_logprobs": body.get("top_logprobs", 0)}
     return chat
 
 
+def _items_of(body: dict[str, Any]) -> list[Any]:
+    given: Any = body.get("input", "" if body.get("instructions") else None)
+    if isinstance(given, str):
+        return [{"role": "user", "content": given}]
+    require("input", isinstance(given, list) and bool(given), "a text, or a list of items")
+    return list(given)
+
+
+def _check_last_item(item: dict[str, Any]) -> None:
+    kind = _kind(item)
+    if kind in ("item_reference", "compaction_trigger"):
+        advice = 'Send "store": false, and whole items.'
+        raise Unsupported(f"`input` ends in an {kind} item, but {_KEEPS_NOTHING}. {advice}", param="input")
+
+
+def _response_format(form: dict[str, Any]) -> dict[str, Any]:
+    kind = type_of(form)
+    if kind != "json_schema":
+        return {"type": kind}
+    named = {name: form[name] for name in ("name", "schema") if name in form}
+    return {"type": kind, "json_schema": {"name": "answer", **named}}
+
+
 def _kind(item: dict[str, Any]) -> str:
-    return str(
-        item.get("type") or ("item_reference" if item.keys() <= {"id", "type"} and item["id"] else "message")
-    )
+    """The item's type, which a message and a reference may leave out."""
+    if item.get("type"):
+        return type_of(item)
+    is_reference = item.keys() <= {"id", "type"} and item.get("id")
+    return "item_reference" if is_reference else "message"
 
 
 def _configure(item: dict[str, Any], toolbox: Toolbox, settings: dict[str, Any]) -> None:
-    """Some items change what the request offers and asks for."""
-    if _kind(item) in ("additional_tools", "tool_search_output"):
+    """Some items change the request's tools, or its `reasoning` and `text` settings."""
+    kind = _kind(item)
+    if kind in ("additional_tools", "tool_search_output"):
         for tool in item["tools"]:
             toolbox.add(tool)
-    elif _kind(item) == "configuration_update":
+    elif kind == "configuration_update":
         settings |= {name: item[name] for name in settings if item.get(name)}
-        update = item.get("tools") or {}
-        known = dict(toolbox.functions)
-        for reference in [None] if "replace" in update else update.get("remove") or ():
-            toolbox.remove(reference)
-        for entry in (*(update.get("replace") or ()), *(update.get("add") or ())):
-            if "definition" in entry:
-                toolbox.add(entry["definition"])
-                continue
-            name = flat_name(entry["reference"].get("name", ""), entry["reference"].get("namespace"))
-            if name in known:
-                toolbox.functions[name] = known[name]
+        _update_tools(item.get("tools") or {}, toolbox)
 
 
-def _turns(item: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    kind, call_id = _kind(item), item.get("call_id")
+def _update_tools(update: dict[str, Any], toolbox: Toolbox) -> None:
+    if "replace" in update:
+        toolbox.functions.clear()
+    for reference in update.get("remove") or ():
+        toolbox.remove(reference)
+    for entry in (*(update.get("replace") or ()), *(update.get("add") or ())):
+        if "definition" in entry:
+            toolbox.add(entry["definition"])
+        else:
+            toolbox.offer_again(entry["reference"])
+
+
+def _turns(item: dict[str, Any]) -> list[Turn]:
+    """No turn, or one."""
+    kind = _kind(item)
     if kind == "message":
-        yield {"role": role_of(item), "content": _content(item["content"])}
-    elif kind == "reasoning":
-        if thought := "\n".join(part["text"] for part in item.get("content") or item.get("summary") or ()):
-            yield {"role": "assistant", "content": "", "reasoning_content": thought}
-    elif kind in _CALLS and (call_id or kind == "function_call"):
-        name = flat_name(item.get("name") or kind.removesuffix("_call"), item.get("namespace"))
-        given = item[_CALLS[kind]]
-        if kind != "function_call":
-            given = jsonio.dumps({"input": given} if kind == "custom_tool_call" else given).decode()
-        yield {
-            "role": "assistant",
-            "content": "",
-            "tool_calls": [fields.tool_call(item["call_id"], name, given)],
-        }
-    elif kind in _RESULTS and (call_id or kind == "local_shell_call_output"):
-        is_said = kind in ("function_call_output", "custom_tool_call_output", "local_shell_call_output")
-        found = (
-            {"tools": [tool.get("name") for tool in item["tools"]]} if kind == "tool_search_output" else {}
-        )
-        content = _content(item["output"]) if is_said else described({**item, **found})
-        yield {"role": "tool", "tool_call_id": call_id or item["id"], "content": content}
-    elif kind in ("item_reference", "compaction"):  # only OpenAI can look it up, or decrypt it
-        yield {"role": "user", "content": "[An earlier part of the conversation is not available.]"}
-    elif kind not in ("additional_tools", "configuration_update", "compaction_trigger"):
-        is_models = kind.endswith("_call") or kind in ("program", "mcp_approval_request")
-        yield {"role": "assistant" if is_models else "user", "content": described({**item, "type": kind})}
+        return [{"role": common.role_of(item), "content": _content(item["content"])}]
+    if kind in prompts.BARE_PARTS:
+        return [{"role": "user", "content": [_part(item)]}]
+    if kind == "reasoning":
+        return _reasoning_turns(item)
+    # A call or a result with no `call_id` was run by OpenAI's servers, and is described like the rest.
+    if kind in _CALLS and (item.get("call_id") or kind == "function_call"):
+        return [_call_turn(item, kind)]
+    if kind in _RESULTS and (item.get("call_id") or kind == "local_shell_call_output"):
+        return [_result_turn(item, kind)]
+    if kind in ("additional_tools", "configuration_update", "compaction_trigger"):
+        return []
+    return [_other_turn(item, kind)]
+
+
+def _reasoning_turns(item: dict[str, Any]) -> list[Turn]:
+    parts = item.get("content") or item.get("summary") or ()
+    reasoning = "\n".join(part["text"] for part in parts)
+    return [{"role": "assistant", "content": "", "reasoning_content": reasoning}] if reasoning else []
+
+
+def _call_turn(item: dict[str, Any], kind: str) -> Turn:
+    name = flat_name(item.get("name") or kind.removesuffix("_call"), item.get("namespace"))
+    arguments = item[_CALLS[kind]]
+    if kind == "custom_tool_call":
+        arguments = {"input": arguments}
+    if kind != "function_call":
+        arguments = jsonio.dumps(arguments).decode()
+    call = fields.tool_call(item["call_id"], name, arguments)
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def _result_turn(item: dict[str, Any], kind: str) -> Turn:
+    if kind in ("function_call_output", "custom_tool_call_output", "local_shell_call_output"):
+        content = _content(item["output"])
+    elif kind == "tool_search_output":
+        content = described({**item, "tools": [tool.get("name") for tool in item["tools"]]})
+    else:
+        content = described(item)
+    return {"role": "tool", "tool_call_id": item.get("call_id") or item["id"], "content": content}
+
+
+def _other_turn(item: dict[str, Any], kind: str) -> Turn:
+    """For an item that chat has no form for."""
+    if kind in ("item_reference", "compaction"):  # only OpenAI can look it up, or decrypt it
+        return {"role": "user", "content": "[An earlier part of the conversation is not available.]"}
+    if kind == "computer_call_output" and prompts.type_of(item.get("output")):
+        label = text_part(described({**item, "output": None}))
+        return {"role": "user", "content": [label, _part(item["output"])]}
+    is_the_models = kind.endswith("_call") or kind in ("program", "mcp_approval_request")
+    return {"role": "assistant" if is_the_models else "user", "content": described(item)}
 
 
 def _content(content: Any) -> Any:
@@ -153,13 +194,15 @@ def _content(content: Any) -> Any:
 
 
 def _part(part: dict[str, Any]) -> dict[str, Any]:
-    kind = part["type"]
-    if kind in ("input_text", "output_text", "text", "refusal"):
-        return text_part(part["refusal" if kind == "refusal" else "text"])
-    if kind == "input_image" and part.get("image_url"):
+    kind = type_of(part)
+    if kind in ("input_text", "output_text", "text"):
+        return text_part(part["text"])
+    if kind == "refusal":
+        return text_part(part["refusal"])
+    if kind in ("input_image", "computer_screenshot") and part.get("image_url"):
         return {"type": "image_url", "image_url": part["image_url"]}
     if kind == "input_audio" and "input_audio" in part:
-        return part
+        return {**part, "type": kind}
     if kind in ("input_image", "input_file", "input_audio", "input_video", "input_video_reference"):
         return {"type": "file", "file": {name: part.get(name) for name in ("file_data", "filename")}}
     return text_part(described(part))

@@ -4,6 +4,7 @@ import copy
 import itertools
 import time
 import uuid
+from dataclasses import dataclass
 from typing import Any
 
 from engine.backends.common import tools
@@ -11,7 +12,12 @@ from engine.pipeline.apis.common import Written, cached_tokens, pieces
 from engine.pipeline.apis.responses_tools import Tool, Toolbox, call_item
 
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "custom_tool_call": "ctc"}
-# What a response repeats of its request, and says if the request had none.
+# For each kind of call whose input is streamed: the field that holds it, and the name of its events.
+_STREAMED_INPUTS = {
+    "function_call": ("arguments", "function_call_arguments"),
+    "custom_tool_call": ("input", "custom_tool_call_input"),
+}
+# The fields that a response repeats of its request, with their defaults.
 _REPEATED: dict[str, Any] = {
     **dict.fromkeys(
         ("instructions", "max_output_tokens", "max_tool_calls", "safety_identifier", "prompt_cache_key")
@@ -28,9 +34,10 @@ _REPEATED: dict[str, Any] = {
 
 def blank(body: dict[str, Any]) -> dict[str, Any]:
     """A response that has just begun."""
-    form, reasoning = (body.get("text") or {}).get("format") or {"type": "text"}, body.get("reasoning") or {}
+    form = (body.get("text") or {}).get("format") or {"type": "text"}
     if form["type"] == "json_schema":
         form = {"name": "answer", "description": None, "strict": False, **form}
+    reasoning = body.get("reasoning") or {}
     return {
         "id": f"resp_{uuid.uuid4().hex}",
         "object": "response",
@@ -49,131 +56,150 @@ def blank(body: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+@dataclass
+class _HeldCall:
+    """A call of a tool that is not a function. Its item can be written only once its arguments are whole."""
+
+    tool: Tool
+    call_id: str
+    arguments: str = ""
+
+
 class Writer:
     """After the last event, `reply` is the whole response."""
 
     def __init__(self, body: dict[str, Any], toolbox: Toolbox) -> None:
         self.reply = {**blank(body), "tools": toolbox.accepted}
         self._items: list[dict[str, Any]] = self.reply["output"]
-        self._toolbox, self._numbers = toolbox, itertools.count()
-        self._started = self._is_open = False
-        self._thoughts = 0
-        # A call that is not a function's has no form until its arguments are whole.
-        self._held: tuple[Tool, str] | None = None
-        self._arguments = ""
+        self._toolbox = toolbox
+        self._numbers = itertools.count()
+        self._started = False
+        self._is_open = False  # the last item is still being written
+        self._reasoning_chunks = 0
+        self._held: _HeldCall | None = None
 
     def add(self, choice: dict[str, Any], usage: dict[str, Any]) -> Written:
         if not self._started:
             self._started = True
-            yield from (
-                self._event(step, response=copy.deepcopy(self.reply)) for step in ("created", "in_progress")
-            )
+            yield self._event("created", response=copy.deepcopy(self.reply))
+            yield self._event("in_progress", response=copy.deepcopy(self.reply))
         for kind, text, call_id in pieces(choice):
             if kind == "call":
-                yield from self._close("completed")
-                tool, call_id = self._toolbox.tool(text), call_id or tools.call_id()
-                if tool.kind == "function":
-                    yield from self._open(call_id=call_id, **call_item(tool, ""))
-                else:
-                    self._held, self._arguments = (tool, call_id), ""
-            elif kind == "arguments" and self._held:
-                self._arguments += text
+                yield from self._begin_call(text, call_id or tools.call_id())
             elif kind == "arguments":
-                self._items[-1]["arguments"] += text
-                yield self._within("function_call_arguments.delta", delta=text)
+                yield from self._write_arguments(text)
+            elif kind == "reasoning":
+                yield from self._write_reasoning(text)
             else:
-                yield from self._write(text, None if kind == "thought" else _logprobs(choice))
+                yield from self._write_text(text, _logprobs(choice))
 
     def end(self, choice: dict[str, Any], usage: dict[str, Any]) -> Written:
         status = "incomplete" if choice["finish_reason"] == "length" else "completed"
         yield from self._close(status)
-        thoughts = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or self._thoughts
+        counted = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
         self.reply["usage"] = {
             "input_tokens": usage.get("prompt_tokens", 0),
             "output_tokens": usage.get("completion_tokens", 0),
             "total_tokens": usage.get("total_tokens", 0),
             "input_tokens_details": {"cached_tokens": cached_tokens(usage), "cache_write_tokens": 0},
-            "output_tokens_details": {"reasoning_tokens": thoughts},
+            "output_tokens_details": {"reasoning_tokens": counted or self._reasoning_chunks},
         }
-        cut = {"incomplete_details": {"reason": "max_output_tokens"}}
-        self.reply |= {
-            "status": status,
-            **(cut if status == "incomplete" else {"completed_at": int(time.time())}),
-        }
+        self.reply["status"] = status
+        if status == "incomplete":
+            self.reply["incomplete_details"] = {"reason": "max_output_tokens"}
+        else:
+            self.reply["completed_at"] = int(time.time())
         yield self._event(status, response=self.reply)
 
-    def _write(self, text: str, logprobs: list[Any] | None) -> Written:
-        """A thought has no `logprobs`."""
-        kind = "reasoning" if logprobs is None else "message"
-        if not self._is_open or self._items[-1]["type"] != kind:
-            yield from self._close("completed")
-            own: dict[str, Any] = {"summary": []} if logprobs is None else {"role": "assistant"}
-            yield from self._open(type=kind, content=[], **own)
-            part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
-            self._items[-1]["content"].append(
-                {"type": "reasoning_text", "text": ""} if logprobs is None else part
-            )
-            yield self._within(
-                "content_part.added", content_index=0, part=copy.deepcopy(self._items[-1]["content"][0])
-            )
+    def _begin_call(self, name: str, call_id: str) -> Written:
+        yield from self._close("completed")
+        tool = self._toolbox.tool(name)
+        if tool.kind == "function":
+            yield from self._open({"call_id": call_id, **call_item(tool, "")})
+        else:
+            self._held = _HeldCall(tool, call_id)
+
+    def _write_arguments(self, text: str) -> Written:
+        if self._held:
+            self._held.arguments += text
+        else:
+            self._items[-1]["arguments"] += text
+            yield self._within("function_call_arguments.delta", delta=text)
+
+    def _write_reasoning(self, text: str) -> Written:
+        if not self._is_writing("reasoning"):
+            item = {"type": "reasoning", "content": [], "summary": []}
+            yield from self._open_with_part(item, {"type": "reasoning_text", "text": ""})
+        self._items[-1]["content"][0]["text"] += text
+        self._reasoning_chunks += 1
+        yield self._within("reasoning_text.delta", content_index=0, delta=text)
+
+    def _write_text(self, text: str, logprobs: list[Any]) -> Written:
+        if not self._is_writing("message"):
+            item = {"type": "message", "content": [], "role": "assistant"}
+            empty_part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
+            yield from self._open_with_part(item, empty_part)
         (part,) = self._items[-1]["content"]
         part["text"] += text
-        if logprobs is None:
-            self._thoughts += 1
-            yield self._within("reasoning_text.delta", content_index=0, delta=text)
-        else:
-            part["logprobs"] += logprobs
-            yield self._within("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
+        part["logprobs"] += logprobs
+        yield self._within("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
 
-    def _open(self, **fields: Any) -> Written:
-        item_id = f"{_ID_PREFIXES.get(fields['type'], 'tc')}_{uuid.uuid4().hex}"
-        self._items.append({"id": item_id, **fields, "status": "in_progress"})
+    def _is_writing(self, kind: str) -> bool:
+        return self._is_open and self._items[-1]["type"] == kind
+
+    def _open_with_part(self, item: dict[str, Any], part: dict[str, Any]) -> Written:
+        yield from self._close("completed")
+        yield from self._open(item)
+        self._items[-1]["content"].append(part)
+        yield self._within("content_part.added", content_index=0, part=copy.deepcopy(part))
+
+    def _open(self, fields: dict[str, Any]) -> Written:
+        prefix = _ID_PREFIXES.get(fields["type"], "tc")
+        item = {"id": f"{prefix}_{uuid.uuid4().hex}", **fields, "status": "in_progress"}
+        self._items.append(item)
         self._is_open = True
-        yield self._event(
-            "output_item.added", output_index=len(self._items) - 1, item=copy.deepcopy(self._items[-1])
-        )
+        yield self._event("output_item.added", output_index=len(self._items) - 1, item=copy.deepcopy(item))
+
+    def _write_held_call(self, held: _HeldCall) -> Written:
+        item = {"call_id": held.call_id, **call_item(held.tool, held.arguments)}
+        if item["type"] not in _STREAMED_INPUTS:
+            yield from self._open(item)
+            return
+        field, event_name = _STREAMED_INPUTS[item["type"]]
+        yield from self._open({**item, field: ""})
+        self._items[-1][field] = item[field]
+        yield self._within(f"{event_name}.delta", delta=item[field])
 
     def _close(self, status: str) -> Written:
         if self._held:
-            (tool, call_id), self._held = self._held, None
-            whole = call_item(tool, self._arguments)
-            streamed = _streamed_field(whole)
-            yield from self._open(call_id=call_id, **(whole | ({streamed[0]: ""} if streamed else {})))
-            if streamed:
-                self._items[-1] |= whole
-                yield self._within(f"{streamed[1]}.delta", delta=whole[streamed[0]])
+            yield from self._write_held_call(self._held)
+            self._held = None
         if not self._is_open:
             return
-        item, self._is_open = self._items[-1], False
+        self._is_open = False
+        item = self._items[-1]
         for part in item.get("content", ()):
-            said = {name: part[name] for name in ("text", "logprobs") if name in part}
-            yield self._within(f"{part['type']}.done", content_index=0, **said)
+            whole = {name: part[name] for name in ("text", "logprobs") if name in part}
+            yield self._within(f"{part['type']}.done", content_index=0, **whole)
             yield self._within("content_part.done", content_index=0, part=part)
-        if streamed := _streamed_field(item):
-            yield self._within(f"{streamed[1]}.done", name=item["name"], **{streamed[0]: item[streamed[0]]})
+        if item["type"] in _STREAMED_INPUTS:
+            field, event_name = _STREAMED_INPUTS[item["type"]]
+            yield self._within(f"{event_name}.done", name=item["name"], **{field: item[field]})
         item["status"] = status
         yield self._event("output_item.done", output_index=len(self._items) - 1, item=item)
 
     def _within(self, step: str, **rest: Any) -> dict[str, Any]:
+        """An event about the open item."""
         return self._event(step, item_id=self._items[-1]["id"], output_index=len(self._items) - 1, **rest)
 
     def _event(self, step: str, **rest: Any) -> dict[str, Any]:
         return {"type": f"response.{step}", "sequence_number": next(self._numbers), **rest}
 
 
-def _streamed_field(item: dict[str, Any]) -> tuple[str, str] | None:
-    """Of a call: the field that comes in deltas, and the name of their events."""
-    kinds = {
-        "function_call": ("arguments", "function_call_arguments"),
-        "custom_tool_call": ("input", "custom_tool_call_input"),
-    }
-    return kinds.get(item["type"])
-
-
 def _logprobs(choice: dict[str, Any]) -> list[dict[str, Any]]:
     def entry(given: dict[str, Any]) -> dict[str, Any]:
-        spelt = given.get("bytes") or list(given["token"].encode(errors="replace"))
-        return {"token": given["token"], "logprob": given["logprob"], "bytes": spelt}
+        utf8 = given.get("bytes") or list(given["token"].encode(errors="replace"))
+        return {"token": given["token"], "logprob": given["logprob"], "bytes": utf8}
 
     entries = (choice.get("logprobs") or {}).get("content") or ()
     return [

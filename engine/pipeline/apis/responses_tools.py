@@ -1,9 +1,10 @@
 """The kinds of tool in OpenAI's Responses API as chat's functions, and their calls as the API's items."""
 
+import collections
 import contextlib
 from typing import Any, NamedTuple
 
-from engine.pipeline.apis.common import function, hosted_tool_refusal, object_of
+from engine.pipeline.apis.common import function, hosted_tool_refusal, named_choice, object_of, type_of
 from utils import jsonio
 from utils.errors import InvalidRequest
 
@@ -37,85 +38,122 @@ def flat_name(name: str, namespace: str | None) -> str:
 
 
 class Toolbox:
+    """A request's tools. In chat each is a function, whose flat name includes its namespace."""
+
     def __init__(self) -> None:
-        self.functions: dict[str, dict[str, Any]] = {}  # for chat, by their names there
-        self.accepted: list[dict[str, Any]] = []  # for the response, which so shows what was skipped
-        self._tools: dict[str, Tool] = {}
+        self.functions: dict[str, dict[str, Any]] = {}  # those on offer, in chat's form, by flat name
+        self.accepted: list[dict[str, Any]] = []  # the response lists these, and not those that were skipped
         self._has_skipped = False
+        # Of all that were ever added, by flat name.
+        self._tools: dict[str, Tool] = {}
+        self._definitions: dict[str, dict[str, Any]] = {}
+        # Flat names, in order.
+        self._by_name: dict[str, list[str]] = collections.defaultdict(list)
+        self._by_namespace: dict[str | None, list[str]] = collections.defaultdict(list)
 
     def add(self, tool: dict[str, Any]) -> None:
-        count = len(self.functions)
-        if tool["type"] == "namespace":
-            for place, inner in enumerate(tool["tools"]):
-                self._add(inner, tool["name"], "" if place else tool.get("description"))
+        count_before = len(self.functions)
+        kind = type_of(tool)
+        if kind == "namespace":
+            for index, member in enumerate(tool["tools"]):
+                about_namespace = tool.get("description") if index == 0 else None
+                self._add(member, tool["name"], about_namespace)
         else:
             self._add(tool, None, None)
-        if len(self.functions) > count:
-            blank = (
-                dict.fromkeys(("description", "parameters", "strict")) if tool["type"] == "function" else {}
-            )
-            self.accepted.append({**blank, **tool})
+        if len(self.functions) > count_before:
+            required = ("description", "parameters", "strict") if kind == "function" else ()
+            self.accepted.append({**dict.fromkeys(required), **tool, "type": kind})
 
-    def _add(self, tool: dict[str, Any], namespace: str | None, about_namespace: str | None) -> None:
-        kind, about, schema = tool["type"], [about_namespace, tool.get("description")], tool.get("parameters")
-        if kind == "custom":
-            form, schema = tool.get("format") or {}, object_of("input", input="string")
-            about.append(
-                form.get("definition")
-                and f"`input` must follow this {form['syntax']} grammar:\n{form['definition']}"
-            )
-        elif kind in _BUILT_IN and not _runs_in_a_container(tool):
-            about[1], schema = _BUILT_IN[kind]
-        elif kind != "function" and not (kind == "tool_search" and tool.get("execution") == "client"):
-            self._has_skipped = True  # it runs on OpenAI's servers, or drives a screen
+    def _add(self, given: dict[str, Any], namespace: str | None, about_namespace: str | None) -> None:
+        kind = type_of(given)
+        if not _runs_on_the_client(given, kind):
+            self._has_skipped = True
             return
-        own = Tool(kind, tool["name"] if kind in ("function", "custom") else kind, namespace)
-        name = flat_name(own.name, namespace)
-        self._tools[name] = own
-        self.functions[name] = function(
-            name, "\n".join(filter(None, about)), schema, strict=tool.get("strict")
-        )
+        tool = Tool(kind, given["name"] if kind in ("function", "custom") else kind, namespace)
+        flat = flat_name(tool.name, namespace)
+        if flat not in self._tools:
+            self._by_name[tool.name].append(flat)
+            self._by_namespace[namespace].append(flat)
+        about, schema = _description_and_schema(given, kind)
+        description = "\n".join(filter(None, [about_namespace, about]))
+        self._tools[flat] = tool
+        self._definitions[flat] = function(flat, description, schema, given.get("strict"))
+        self.functions[flat] = self._definitions[flat]
 
-    def remove(self, reference: dict[str, Any] | None = None) -> None:
-        """The tools that `reference` means, or all."""
-        for name in self._named(reference) if reference else list(self.functions):
-            del self.functions[name]
+    def remove(self, reference: dict[str, Any]) -> None:
+        for flat in self._named(reference):
+            del self.functions[flat]
+
+    def offer_again(self, reference: dict[str, Any]) -> None:
+        flat = flat_name(reference.get("name", ""), reference.get("namespace"))
+        if flat in self._definitions:
+            self.functions[flat] = self._definitions[flat]
 
     def _named(self, reference: dict[str, Any]) -> list[str]:
-        kind, name = reference["type"], reference.get("name") or reference["type"]
-        tools = {flat: self._tools[flat] for flat in self.functions}
+        """The flat names of the tools on offer that a reference means."""
+        kind = type_of(reference)
+        name = reference.get("name") or kind
         if kind == "namespace":
-            return [flat for flat, tool in tools.items() if tool.namespace == name]
+            return [flat for flat in self._by_namespace[name] if flat in self.functions]
         exact = flat_name(name, reference.get("namespace"))
-        return [exact] if exact in tools else [flat for flat, tool in tools.items() if tool.name == name][:1]
+        if exact in self.functions:
+            return [exact]
+        for flat in self._by_name[name]:
+            if flat in self.functions:
+                return [flat]
+        return []
 
     def choice(self, given: Any) -> Any:
         """`tool_choice` for chat."""
         if isinstance(given, str):
-            is_hosted = given == "required" and self._has_skipped and not self.functions
-            if not is_hosted:
-                return given
-        else:
-            is_list = given["type"] == "allowed_tools"
-            names = [name for one in (given["tools"] if is_list else [given]) for name in self._named(one)]
-            named = [{"type": "function", "function": {"name": name}} for name in names]
-            if is_list and (named or given.get("mode") != "required"):
-                return {
-                    "type": "allowed_tools",
-                    "allowed_tools": {"mode": given.get("mode", "auto"), "tools": named},
-                }
-            if named:
-                return named[0]
-            if given["type"] in ("function", "custom"):
-                raise InvalidRequest("`tool_choice` names no function in `tools`.", param="tool_choice")
+            word = given.lower()
+            if word == "required" and self._has_skipped and not self.functions:
+                raise hosted_tool_refusal()
+            return word
+        if type_of(given) == "allowed_tools":
+            return self._allowed_tools(given)
+        names = self._named(given)
+        if names:
+            return named_choice(names[0])
+        if type_of(given) in ("function", "custom"):
+            raise InvalidRequest("`tool_choice` names no function in `tools`.", param="tool_choice")
         raise hosted_tool_refusal()
+
+    def _allowed_tools(self, given: dict[str, Any]) -> dict[str, Any]:
+        mode = given.get("mode", "auto").lower()
+        names = dict.fromkeys(flat for reference in given["tools"] for flat in self._named(reference))
+        if mode == "required" and not names:
+            raise hosted_tool_refusal()
+        allowed = {"mode": mode, "tools": list(map(named_choice, names))}
+        return {"type": "allowed_tools", "allowed_tools": allowed}
 
     def tool(self, name: str) -> Tool:
         """The tool that the model has called. Models often leave out a namespace."""
-        flat = (
-            name if name in self._tools else next(iter(self._named({"type": "function", "name": name})), None)
-        )
-        return self._tools[flat] if flat else Tool("function", name)
+        if name in self._tools:
+            return self._tools[name]
+        names = self._named({"type": "function", "name": name})
+        return self._tools[names[0]] if names else Tool("function", name)
+
+
+def _runs_on_the_client(tool: dict[str, Any], kind: str) -> bool:
+    """The others run on OpenAI's servers, or drive a screen."""
+    if kind in _BUILT_IN:
+        return not _runs_in_a_container(tool)
+    if kind == "tool_search":
+        return tool.get("execution") == "client"
+    return kind in ("function", "custom")
+
+
+def _description_and_schema(tool: dict[str, Any], kind: str) -> tuple[str | None, Any]:
+    if kind in _BUILT_IN:
+        return _BUILT_IN[kind]
+    if kind != "custom":
+        return tool.get("description"), tool.get("parameters")
+    lines = [tool.get("description")]
+    form = tool.get("format") or {}
+    if form.get("definition"):
+        lines.append(f"`input` must follow this {form['syntax']} grammar:\n{form['definition']}")
+    return "\n".join(filter(None, lines)), object_of("input", input="string")
 
 
 def _runs_in_a_container(tool: dict[str, Any]) -> bool:
@@ -124,7 +162,9 @@ def _runs_in_a_container(tool: dict[str, Any]) -> bool:
 
 def call_item(tool: Tool, arguments: str) -> dict[str, Any]:
     """The fields of a finished call. One that does not fit its tool becomes a function's."""
-    named = {"name": tool.name, **({"namespace": tool.namespace} if tool.namespace else {})}
+    named = {"name": tool.name}
+    if tool.namespace:
+        named["namespace"] = tool.namespace
     with contextlib.suppress(ValueError, KeyError, TypeError):
         given = dict(jsonio.loads(arguments))
         match tool.kind:

@@ -3,22 +3,19 @@
 from typing import Any
 
 from engine.pipeline.pictures.places import Path
+from utils import prompts
 from utils.routes import EMBEDDINGS, RESPONSES
-
-_SYSTEM = ("system", "developer")
 
 
 class History:
     def __init__(self, route: str, body: dict[str, Any]) -> None:
         self._field = "input" if route == RESPONSES else "messages"
-        given = body.get(self._field) if route != EMBEDDINGS else None
-        turns = [turn if isinstance(turn, dict) else {} for turn in given] if isinstance(given, list) else []
-        spoken = [index for index, turn in enumerate(turns) if turn.get("role") not in _SYSTEM]
-        if spoken and turns[spoken[-1]].get("role") == "assistant":
-            spoken.pop()  # the beginning of the answer that is asked for
-        self._turns = turns
-        self._latest = spoken[-1] if spoken else -1
-        self._last_answer = max((index for index in spoken if _is_the_models(turns[index])), default=-1)
+        given = body.get(self._field)
+        self._turns = given if isinstance(given, list) and route != EMBEDDINGS else []
+        self._latest = prompts.latest_user_turn(self._turns)
+        before_latest = self._turns[: self._latest.start] if self._latest else self._turns
+        answers = [index for index, turn in enumerate(before_latest) if _is_the_models(turn)]
+        self._last_answer = answers[-1] if answers else -1
 
     def is_answered(self, part: Path) -> bool:
         """Whether the model has spoken since this part."""
@@ -31,18 +28,28 @@ class History:
         A client sends those again with every request, so it could never get past a refusal.
         """
         index = self._turn_of(part)
-        if index is None or len(part) < 4 or part[-2] not in ("content", "output", "images"):
+        if index is None or not self._can_be_text(part):
             return False
-        turn = self._turns[index]
-        if index != self._latest or turn.get("role") != "user":
+        if index not in self._latest:
             return True
-        block = turn["content"][part[3]] if part[2] == "content" and isinstance(part[3], int) else {}
-        return isinstance(block, dict) and block.get("type") == "tool_result"
+        match part:
+            case (_, _, "content", int(block), *_):
+                return prompts.type_of(self._turns[index]["content"][block]) == "tool_result"
+        return False
+
+    def _can_be_text(self, part: Path) -> bool:
+        """Whether a text part may stand in this place."""
+        match part:
+            case (_, _, *_, "content" | "output" | "images", _):
+                return True
+            case ("input", _) | ("input", _, "output"):  # of Responses: a bare part, or a screenshot
+                return True
+        return False
 
     def _turn_of(self, part: Path) -> int | None:
         is_in_a_turn = self._turns and part[0] == self._field and len(part) > 1
         return int(part[1]) if is_in_a_turn else None
 
 
-def _is_the_models(turn: dict[str, Any]) -> bool:
-    return turn.get("role") == "assistant" or str(turn.get("type")).endswith("_call")
+def _is_the_models(turn: Any) -> bool:
+    return prompts.role_of(turn) == "assistant" or prompts.type_of(turn).endswith("_call")

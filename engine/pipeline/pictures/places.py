@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from engine.pipeline.pictures import media
 from engine.pipeline.pictures.media import Kind, Media
+from utils import prompts
 from utils.routes import CHAT, COUNT_TOKENS, ENGINE_ROUTES, MESSAGES, RERANK, RESPONSES
 
 Path = tuple[str | int, ...]
@@ -74,7 +75,7 @@ def _is_plain_turn(item: Any) -> bool:
 
 def _in_object(route: str, path: Path, given: dict[str, Any]) -> Iterator[Place]:
     """A turn or a part. A call's arguments, and a result that is an object, are text to the model."""
-    part_type = str(given.get("type")).lower()
+    part_type = prompts.type_of(given)
     for key in ("content", "output"):
         if isinstance(given.get(key), list) or part_type == "computer_call_output":
             yield from _within(route, (*path, key), given.get(key))
@@ -153,7 +154,7 @@ def _in_source(route: str, part: Path, source: dict[str, Any], part_type: str) -
         yield Place(path, part, Kind.PICTURE, given, _as_source)
     elif source.get("url"):
         yield Place(path, part, Kind.FILE, given, _as_document_source)
-    elif source.get("type") == "base64" and media.holds_picture(given, str(source.get("media_type"))):
+    elif prompts.type_of(source) == "base64" and media.holds_picture(given, str(source.get("media_type"))):
         yield Place(path, part, Kind.PICTURE, given, _as_document_source)
 
 

@@ -1,5 +1,6 @@
 """A TGI request, checked by TGI's rules and worded as a completions body."""
 
+import contextlib
 from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
@@ -61,23 +62,32 @@ class Parameters(BaseModel):
 def read(body: dict[str, Any], stream: bool) -> tuple[str, Parameters]:
     """The prompt and the parameters, or InvalidRequest."""
     _check_spelling(body, ("inputs", "parameters", "stream"))
-    inputs, given = body.get("inputs"), body.get("parameters")
+    inputs = body.get("inputs")
     if not isinstance(inputs, str) or not inputs:
         hint = "" if "inputs" in body else " Legacy vLLM's dialect takes `prompt`, on /generate."
         raise InvalidRequest(f"`inputs` must be a string that is not empty.{hint}", param="inputs")
-    if not isinstance(given, dict | None):
-        raise InvalidRequest("`parameters` must be an object.", param="parameters")
-    given = {"do_sample": True} if given is None else given
-    _check_spelling(given, Parameters.model_fields)
-    try:
-        params = Parameters.model_validate({name: v for name, v in given.items() if v is not None})
-    except ValidationError as failure:
-        place, reason = first_mistake(failure)
-        name = ".".join(place)
-        raise InvalidRequest(f"`{name}` is not accepted: {reason}.", param=name) from None
+    params = _parameters_of(body)
     if params.best_of > 1 and (stream or params.seed is not None or not params.samples):
         raise InvalidRequest("`best_of` above 1 needs sampling, no `seed` and no stream.", param="best_of")
     return inputs, params
+
+
+def _parameters_of(body: dict[str, Any]) -> Parameters:
+    given = body.get("parameters")
+    if given is None:
+        given = {"do_sample": True}
+    if not isinstance(given, dict):
+        raise InvalidRequest("`parameters` must be an object.", param="parameters")
+    _check_spelling(given, Parameters.model_fields)
+    for name in Parameters.model_fields:
+        if body.get(name) is not None and name not in given:
+            raise InvalidRequest(f"`{name}` is not accepted here: put it in `parameters`.", param=name)
+    try:
+        return Parameters.model_validate({name: value for name, value in given.items() if value is not None})
+    except ValidationError as failure:
+        place, reason = first_mistake(failure)
+        name = "".join(f"[{step}]" if step.isdecimal() else f".{step}" for step in place).removeprefix(".")
+        raise InvalidRequest(f"`{name}` is not accepted: {reason}.", param=name.partition("[")[0]) from None
 
 
 def _check_spelling(given: dict[str, Any], known: Collection[str]) -> None:
@@ -90,7 +100,7 @@ def _check_spelling(given: dict[str, Any], known: Collection[str]) -> None:
 
 
 def check_adapter(name: str, profile: Profile) -> None:
-    """A completion would pass over an unknown name: with one model, any name means that one."""
+    """On completions a worker with one model answers to any name, so an unknown adapter is refused here."""
     try:
         profile.named(name)
     except ModelNotFound as error:
@@ -99,16 +109,9 @@ def check_adapter(name: str, profile: Profile) -> None:
 
 def translated(inputs: str, params: Parameters, backend: Backend) -> dict[str, Any]:
     """The completions body. It has no `stop`: engines remove a stop string, and TGI keeps it."""
-    cuts = bool(params.truncate and len(inputs.encode(errors="replace")) + _ADDED_TOKENS > params.truncate)
-    lacking = {
-        "watermark": params.watermark,
-        "decoder_input_details": params.decoder_input_details,
-        "typical_p": params.typical_p and "typical_p" not in backend.extra_fields,
-        "truncate": cuts and "truncate_prompt_tokens" not in backend.extra_fields,
-    }
-    if name := next(filter(lacking.get, lacking), None):
-        raise Unsupported(f"`{name}` is not supported with {backend.name} as the engine.", param=name)
-    scored = params.best_of > 1 or (params.details and "logprobs" in backend.extra_fields)
+    most_tokens = len(inputs.encode(errors="replace")) + _ADDED_TOKENS
+    may_truncate = params.truncate is not None and most_tokens > params.truncate
+    _check_support(params, backend, may_truncate)
     body = {
         "prompt": inputs,
         MARKDOWN_PICTURES: True if "![](" in inputs else None,
@@ -116,12 +119,32 @@ def translated(inputs: str, params: Parameters, backend: Backend) -> dict[str, A
         "max_tokens": params.max_new_tokens,
         "temperature": params.temperature if params.samples else 0,
         "seed": None if params.seed is None else params.seed % _SEEDS,
-        "logprobs": params.top_n_tokens or (1 if scored else None),
-        "truncate_prompt_tokens": params.truncate if cuts else None,
+        "logprobs": _logprobs(params, backend),
+        "truncate_prompt_tokens": params.truncate if may_truncate else None,
         **params.model_dump(include=_SAME_NAME),
-        **(_constraint(params.grammar) if params.grammar else {}),
     }
+    if params.grammar:
+        body |= _constraint(params.grammar)
     return {name: value for name, value in body.items() if value is not None}
+
+
+def _check_support(params: Parameters, backend: Backend, may_truncate: bool) -> None:
+    unsupported = {
+        "watermark": params.watermark,
+        "decoder_input_details": params.decoder_input_details,
+        "typical_p": params.typical_p and "typical_p" not in backend.extra_fields,
+        "truncate": may_truncate and "truncate_prompt_tokens" not in backend.extra_fields,
+    }
+    for name, is_asked_for in unsupported.items():
+        if is_asked_for:
+            raise Unsupported(f"`{name}` is not supported with {backend.name} as the engine.", param=name)
+
+
+def _logprobs(params: Parameters, backend: Backend) -> int | None:
+    if params.top_n_tokens:
+        return params.top_n_tokens
+    needs_them = params.best_of > 1 or (params.details and "logprobs" in backend.extra_fields)
+    return 1 if needs_them else None
 
 
 def _constraint(grammar: Grammar) -> dict[str, Any]:
@@ -130,10 +153,9 @@ def _constraint(grammar: Grammar) -> dict[str, Any]:
         if not isinstance(value, str):
             raise InvalidRequest("`grammar.value` must be a regular expression.", param="grammar")
         return {"guided_regex": value}
-    try:
-        value = jsonio.loads(value) if isinstance(value, str) and not jsonio.too_wide(value) else value
-    except ValueError:
-        value = None
+    if isinstance(value, str) and not jsonio.too_wide(value):
+        with contextlib.suppress(ValueError):  # it stays a string, which is refused below
+            value = jsonio.loads(value)
     if grammar.type == "json_schema" and isinstance(value, dict):
         value = value.get("schema", value)
     if not isinstance(value, dict):

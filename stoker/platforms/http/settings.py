@@ -22,7 +22,7 @@ class EndpointSettings(SettingsGroup):
     endpoint_type: Annotated[Literal["queue", "load-balancer"], BeforeValidator(_endpoint_type)] = setting(
         "queue",
         "`load-balancer` (or `lb`) makes the worker an HTTP server for RunPod's load balancer: "
-        "it listens on every interface, on port 80 unless `PORT` is set, and needs no `API_KEY`.",
+        "it listens on every interface, on port 80 unless `PORT` is set, and on RunPod needs no `API_KEY`.",
     )
 
     @property
@@ -51,7 +51,7 @@ class HttpSettings(EndpointSettings):
     )
     keep_alive: float = setting(
         30,
-        "Seconds of silence after which a stream gets its headers and a comment, also on Vast; 0 for never.",
+        "Seconds of silence after which a stream gets a keep-alive, also on Vast; 0 for never.",
         ge=0,
     )
     max_body_mb: float = setting(30, "The largest request body, in megabytes.", gt=0)

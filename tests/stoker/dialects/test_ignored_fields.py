@@ -14,6 +14,7 @@ from tests.support.serving import served
     [
         ({"parameters": {"adapter_id": "sql"}}, 404, "adapter_id"),
         ({"parameters": {"maxNewTokens": 2}}, 400, "maxNewTokens"),
+        ({"max_new_tokens": 2}, 400, "max_new_tokens"),
         ({"Parameters": {"max_new_tokens": 2}}, 400, "Parameters"),
     ],
 )
@@ -21,6 +22,12 @@ def test_a_field_that_would_have_no_effect_is_refused(body, status, param):
     engine = ScriptedEngine()
     error = engine.run(handler, {"route": "/generate", "body": {"inputs": "Hi", **body}}).error
     assert (error.status, error.param, engine.requests) == (status, param, [])
+
+
+def test_a_wrong_stop_string_is_named():
+    body = {"inputs": "Hi", "parameters": {"stop": ["a", 7]}}
+    error = ScriptedEngine().run(handler, {"route": "/generate", "body": body}).error
+    assert error.param == "stop" and "`stop[1]`" in error.message
 
 
 def test_a_grammars_type_may_have_any_letter_case():

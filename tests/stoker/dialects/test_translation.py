@@ -61,7 +61,7 @@ def test_tgi_parameters(parameters, engine, expected):
         (tgi({"max_new_tokens": True}), "max_new_tokens"),
         (tgi({"stop": "."}), "stop"),
         (tgi({"stop": ["."] * 17}), "stop"),
-        (tgi({"stop": ["." * 1001]}), "stop.0"),
+        (tgi({"stop": ["." * 1001]}), "stop"),
         (tgi({"best_of": 2}), "best_of"),
         (tgi({"best_of": 2, "do_sample": True}, "/generate_stream"), "best_of"),
         (tgi({"watermark": True}), "watermark"),

@@ -38,9 +38,10 @@ async def send(site, monkeypatch):
 
     async def send(route, body):
         given = copy.deepcopy(body)
+        bodies.clear()
         await outputs({"route": route, "body": body})
         assert body == given
-        return bodies.pop()
+        return bodies[0]  # after a first rerank, Stoker sends requests of its own
 
     site.pages["/a"] = BMP
     monkeypatch.setenv("PRIVATE_MEDIA_HOSTS", "127.0.0.1")
@@ -180,6 +181,25 @@ async def test_a_bad_picture_in_a_history_or_a_tools_result_becomes_a_note(send)
     assert sent["messages"][0]["content"][0]["content"] == [note]
     with pytest.raises(JobError, match=r"`documents\[1\]` is a damaged"):
         await send("/rerank", {"query": "a", "documents": ["a", {"image": b64(cut)}]})
+
+
+async def test_a_bad_picture_that_the_user_has_just_sent_is_refused_in_any_form(send):
+    cut = data_url(BMP[:99])
+    bare = [{"type": "input_image", "image_url": cut}, {"type": "input_text", "text": "What is it?"}]
+    for route, body, place in (
+        (MESSAGES, {"messages": [{**asking(part(cut)), "role": "User"}]}, "messages[0].content[0]"),
+        (RESPONSES, {"input": bare}, "input[0]"),
+    ):
+        with pytest.raises(JobError) as caught:
+            await send(route, body)
+        assert f"`{place}` is a damaged" in caught.value.message
+
+
+async def test_a_bad_screenshot_or_bare_part_in_a_history_becomes_a_note(send):
+    picture = {"type": "input_image", "image_url": data_url(BMP[:99])}
+    shot = {"type": "computer_call_output", "output": {**picture, "type": "computer_screenshot"}}
+    bare, result, _ = (await send(RESPONSES, {"input": [picture, shot, MORE]}))["input"]
+    assert bare == result["output"] and "A picture was here" in bare["text"]
 
 
 async def test_a_picture_that_is_sent_again_is_decoded_once(send, monkeypatch):
