@@ -26,9 +26,13 @@ they resolve to. Other workers' variables are in [moving in](moving-in.md).
 
 - Blank, `None` and `null` mean unset. Spaces and one pair of quotes around the whole value are dropped.
 - Booleans take `true`/`false`, `1`/`0`, `yes`/`no` and `on`/`off`, in any letter case.
-- A wrong value stops the start with one line that names the variable and what it accepts.
-- `.env` may be UTF-8 or UTF-16, with any line ending and names in any letter case. Values are literal:
-  `${NAME}` is not expanded."""
+- A name with an underscore may have any letter case. If it is also set in upper case, that one wins.
+- Lists are separated by commas, semicolons or line breaks.
+- A wrong value stops the start with one line that names the variable and what it accepts. So does `***`,
+  which Stoker prints in place of a secret.
+- `.env` may be UTF-8 or UTF-16, with any line ending and names in any letter case. Values are literal: a
+  backslash escapes nothing, and `${NAME}` is not expanded. Quotes around a value may span lines. Outside
+  quotes, a `#` after a space starts a comment."""
 
 
 def _default(field: FieldInfo) -> str:

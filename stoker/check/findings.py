@@ -159,6 +159,8 @@ def misspelt(env: Mapping[str, str]) -> Iterator[str]:
     known = {name.upper() for group in GROUPS for name in group.model_fields}
     compared = [name for name in known if len(name) >= _SHORTEST_COMPARED]
     for name in sorted(env.keys() - known - other_workers.ALIASES - other_workers.RETIRED.keys()):
+        if name != name.upper() and name.upper() in env:  # it is judged in upper case
+            continue
         for meant in difflib.get_close_matches(name.upper(), compared, 1, _SIMILAR):
             if meant not in env:
                 yield f"{name} is not a setting, and is ignored. Did you mean {meant}?"

@@ -115,7 +115,7 @@ def command(model: str | None, name: str | None, api_url: str, yes: bool, **give
         raise click.UsageError("MODEL is blank. Name a model, or leave it out to use MODEL_NAME.")
     environ.export_dotenv()
     env = environ.environment() | ({"MODEL_NAME": model} if (model := environ.clean(model)) else {})
-    first = env.get("MODEL_NAME") or env.get("EMBEDDING_MODEL") or env.get("RERANK_MODEL")
+    first = variables.first_model(env)
     if not (first or (name and (status or delete))):
         raise click.UsageError("Name a MODEL, such as a Hugging Face repository.")
     if variables.KEY not in env:

@@ -73,6 +73,15 @@ def to_send(env: Mapping[str, str], options: Options) -> dict[str, str]:
     return sent
 
 
+def first_model(env: Mapping[str, str]) -> str | None:
+    """The model that the endpoint is named after. Another worker's variables may name it."""
+    borrowed = Settings.borrowed(env)
+    if "model_name" in borrowed:
+        _, model = borrowed["model_name"]
+        return str(model)
+    return env.get("MODEL_NAME") or env.get("EMBEDDING_MODEL") or env.get("RERANK_MODEL")
+
+
 def model_names(settings: Settings) -> list[str]:
     """Those that the worker fetches, adapters included."""
     named = (role.settings.model_name for role in roles(settings) if not role.settings.engine_url)

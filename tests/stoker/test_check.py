@@ -210,7 +210,7 @@ def test_a_card_that_is_no_number_is_a_usage_error(check):
         ("MAX_CONCURENCY", "MAX_CONCURRENCY"),
         ("MODEL_NAEM", "MODEL_NAME"),
         ("MAX_MODEL_LENGTH", "MAX_MODEL_LEN"),
-        ("gpu_memory_gb", "GPU_MEMORY_GB"),
+        ("engine", "ENGINE"),
         ("ENGINE_ARG", "ENGINE_ARGS"),
     ],
 )

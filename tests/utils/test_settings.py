@@ -196,3 +196,8 @@ def test_an_engines_flags_in_its_command_are_the_users_flags(command, program, f
 def test_a_variable_before_a_side_models_flags_is_refused_and_not_dropped():
     with pytest.raises(ConfigError, match=r"EMBEDDING_ARGS.*CUDA_VISIBLE_DEVICES"):
         Settings.load({"EMBEDDING_ARGS": "CUDA_VISIBLE_DEVICES=1 llama-server --pooling mean"})
+
+
+@pytest.mark.parametrize(("typed", "sizes"), [("24", (24,)), ("2x24 GB", (24, 24)), ("7.5,48", (7.5, 48))])
+def test_gpu_memory_is_a_figure_for_each_gpu(typed, sizes):
+    assert Settings.load({"GPU_MEMORY_GB": typed}).gpu_memory_gb == sizes

@@ -120,8 +120,8 @@ def check_items(items: Sequence[str], is_valid: Callable[[str], object], rule: s
 
 def _refuse_masked(variable: str, value: Any) -> None:
     """Stoker prints a mask in place of each secret. Pasted back, it would be a key that anyone knows."""
-    is_masked_flag = isinstance(value, tuple) and logs.MASK in logs.secrets_in(value, {})
-    if value == logs.MASK or is_masked_flag:
+    words = [str(item) for item in value] if isinstance(value, tuple) else []
+    if value == logs.MASK or logs.MASK in logs.secrets_in(words, {}):
         raise ConfigError(f"{variable} holds {logs.MASK}, which only hides a secret: put the real one there.")
 
 
