@@ -10,11 +10,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from engine.models import header, store, task_runner
+from engine.models.integrity import Verdict, Verifier, digest_of
 from engine.models.wordpiece import WORD_START
 from utils import scratch
 from utils.errors import HostError
 
 MARK = "stoker.doubled"  # a key in the copy's header
+FOLDER = "doubled"  # within a cache
 
 
 def spelling(token: int) -> str:
@@ -27,20 +29,19 @@ def is_doubled(pieces: Sequence[str]) -> bool:
 
 
 def copy_of(source: Path, cache: Path) -> Path:
-    """Write the copy unless it is there. With a read-only cache, it lasts only as long as the worker."""
+    """Write the copy unless an intact one exists. With a read-only cache, it goes in a temporary folder."""
     if MARK in header.gguf_metadata(source):
         return source
-    status = source.stat()
-    key = hashlib.sha256(os.fsencode(f"{source.absolute()} {status.st_size}")).hexdigest()[:16]
-    relative = Path("doubled", "v1", key, source.name)
-    # The copy is dated a second before its source, so a later change to either file shows.
-    dated = int(status.st_mtime) - 1
+    key = hashlib.sha256(os.fsencode(store.identity(source))).hexdigest()[:16]
+    relative = Path(FOLDER, "v1", key, source.name)
+    verifier = Verifier(cache)
     for copy in (store.BAKED / relative, cache / relative):
-        if header.is_whole(copy) and int(copy.stat().st_mtime) == dated:
+        if os.path.isfile(copy) and verifier.check(copy) is Verdict.INTACT:
             return copy
     copy = _writable_folder(cache / relative.parent) / source.name
-    request = {"source": str(source), "target": str(copy), "dated": dated}
+    request = {"source": str(source), "target": str(copy)}
     task_runner.run("engine.models.convert.doubling:write", f"prepare {source.name}", **request)
+    verifier.vouch(copy, digest_of(copy))
     return copy
 
 

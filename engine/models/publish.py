@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from engine.models import store
+from engine.models import doubled, store
 from engine.models.integrity import Record, Stamp, has_digest, read_record, record_path
 from engine.models.progress import size
 from utils.errors import HostError
@@ -29,6 +29,8 @@ def publish(files: Iterable[Path], cache: Path, volume: Path) -> None:
         for path in sorted(files):
             record = read_record(cache, path)
             if not record or not record.intact:
+                continue
+            if path.is_relative_to(cache / doubled.FOLDER):  # no worker would find it under this path
                 continue
             if path.is_relative_to(volume):
                 _write_record(volume, path, record)

@@ -155,15 +155,23 @@ def files_in(folder: Path, depth: int = _MAX_DEPTH) -> list[str]:
 def converted_path(ref: Reference, snapshot: Path, files: list[str]) -> Path:
     """Where a conversion lies, relative to a cache. Other weights or another type give another path."""
     if ref.repo:
-        name, identity = ref.repo.rpartition("/")[2].lower(), [snapshot.name, ref.inner]
+        name = ref.repo.rpartition("/")[2].lower()
+        facts = [snapshot.name, ref.inner]
     else:
-        name, identity = public_name(ref.folder).rpartition("/")[2], [ref.folder]
+        name = public_name(ref.folder).rpartition("/")[2]
+        facts = [ref.folder]
         for file in files:
             status = (snapshot / file).stat()
-            identity.append(f"{file} {status.st_size} {int(status.st_mtime)}")  # image layers keep seconds
-    key = hashlib.sha256(os.fsencode("\n".join(identity))).hexdigest()[:16]
+            facts.append(f"{file} {status.st_size} {int(status.st_mtime)}")  # image layers keep seconds
+    key = hashlib.sha256(os.fsencode("\n".join(facts))).hexdigest()[:16]
     kind = f"-{ref.quant.upper()}" if ref.quant else ""
     return Path("converted", f"v{CONVERSION_VERSION}", key, f"{name}{kind}.gguf")
+
+
+def identity(path: Path) -> str:
+    """A text that changes when the file does. Its time is in whole seconds, which an image's layers keep."""
+    status = path.stat()
+    return f"{path.absolute()} {status.st_size} {int(status.st_mtime)}"
 
 
 def _folder_name(repo: str) -> str:

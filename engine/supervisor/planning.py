@@ -121,8 +121,11 @@ class Planning:
 
 
 def _temporary_paths(launch: Launch) -> list[Path]:
-    """The engine's scratch folder, and the files of a local copy of its weights."""
-    paths = [launch.scratch] if launch.scratch else []
+    """The engine's scratch folder, and any copy of its weights that lies in a temporary folder."""
+    named = [Path(word) for word in (*launch.command, *launch.env.values())]
+    paths = [path for path in named if scratch.holds(path)]
+    if launch.scratch:
+        paths.append(launch.scratch)
     if launch.weights and scratch.holds(launch.weights.path):
         paths += [launch.weights.path, *launch.weights.path.parent.glob("*")]
     return paths

@@ -41,7 +41,7 @@ def prepared(origin: Origin, planner: Planner) -> Origin:
         return origin
     copy = doubled.copy_of(source, planner.settings.cache_dir)
     folder = copy.with_name("ollama")
-    if not store.has(folder, origin.stored_as):
+    if not store.has_import(folder, origin.stored_as):
         store.write_import(folder, origin.stored_as, Weights(copy, None, ""), "{{ .Prompt }}", {})
     return dataclasses.replace(origin, store=folder)
 

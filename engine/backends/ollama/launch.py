@@ -100,7 +100,8 @@ def _take_options(flags: Flags) -> dict[str, int]:
 def _origin(planner: Planner, template: str | None) -> Origin:
     name, cache = planner.model_name(), planner.settings.cache_dir
     full = None if os.path.exists(name) else store.full_name(name)
-    if full and (holder := store.holding(name, cache)):
+    holder = store.holding(name, planner.settings, mend=not planner.dry_run) if full else None
+    if holder:
         return Origin(name, name, holder)
     if full and not store.may_be_on_hub(name):
         return Origin(name, name, store.for_pull(name, cache))
@@ -121,7 +122,7 @@ def _import(planner: Planner, name: str, weights: Weights, template: str | None)
     if planner.dry_run and not weights.path.exists():
         return Origin(name, stored_as, cache / "ollama", weights)
     folder = store.for_import(stored_as, weights, template, cache)
-    if not planner.dry_run and not store.has(folder, stored_as):
+    if not planner.dry_run and not store.has_import(folder, stored_as):
         chat_template = ChatTemplate.of_gguf(weights.path, template)
         parser = _PARSERS.get(gguf_metadata(weights.path).get("general.architecture", ""))
         if "<function=" in chat_template.source and "<parameter=" in chat_template.source:  # Qwen's XML

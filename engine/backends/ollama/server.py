@@ -170,3 +170,6 @@ async def pull_alone(launch: Launch, origin: Origin, settings: Settings) -> None
         await aio.first_of(process.fails("Ollama", PATTERNS), pulls())
     finally:
         await process.stop()
+    # Under `stoker fetch`, this also hashes the new files and records them.
+    if not store.holding(origin.name, settings, mend=True):
+        raise _pull_failure(origin, "its files arrived damaged")

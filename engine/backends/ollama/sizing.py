@@ -65,7 +65,8 @@ def default_options(fit: fitting.Fit | None) -> dict[str, int]:
 
 def _read_info(name: str, planner: Planner) -> ModelInfo:
     full = None if os.path.exists(name) else store.full_name(name)
-    if full and (holder := store.holding(name, planner.settings.cache_dir)):
+    holder = store.holding(name, planner.settings) if full else None
+    if holder:
         layers = _layers(read_json(store.manifest_path(holder, name)))
         blobs = {kind: holder / "blobs" / layer["digest"].replace(":", "-") for kind, layer in layers.items()}
         return model_info.of_disk(blobs.get("model", Path(name)), blobs.get("projector"))

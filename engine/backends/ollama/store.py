@@ -13,8 +13,9 @@ from engine.models import Weights, gguf_metadata, public_name
 from engine.models.integrity import Verdict, Verifier, digest_of
 from engine.models.names import FORMS as FILE_FORMS
 from engine.models.names import GGUF_ENDING
-from engine.models.store import BAKED, atomic, read_json
+from engine.models.store import BAKED, atomic, identity, read_json
 from utils.errors import ConfigError, HostError
+from utils.settings import Settings
 
 log = logging.getLogger("stoker.models")
 
@@ -60,25 +61,41 @@ def imported_name(name: str) -> str:
     return f"{IMPORTED}/{_slug(public_name(name))}:latest"
 
 
-def holding(name: str, cache: Path, volume: Path | None = None, *, mend: bool = False) -> Path | None:
-    """A store that has this model intact. With `mend`, damaged files make way for a new pull."""
-    own = _own(name)
-    usual = Path(os.path.expanduser("~/.ollama/models"))
-    verifier = Verifier(cache, volume, may_write=mend)
-    for store in (_users_store(), BAKED / own, volume and volume / own, cache / own, usual):
-        if not store or not os.path.isfile(manifest := manifest_path(store, name)):
+def holding(name: str, settings: Settings, *, mend: bool = False) -> Path | None:
+    """A store that has this model intact. With `mend`, damaged files are deleted for a new pull."""
+    cache = settings.cache_dir
+    verifier = Verifier(cache, settings.read_only_cache, may_write=mend)
+    for store in _stores(name, settings):
+        if not has(store, name):
             continue
+        manifest = manifest_path(store, name)
         try:
             damaged = _damaged_files(store, manifest, verifier)
-            if not damaged:
-                return store
-            log.warning("%s is damaged, and is not used.", damaged[0])
-            if mend and store == for_pull(name, cache):
-                for path in (manifest, *damaged):  # Ollama would keep a blob that has the right name
-                    path.unlink(missing_ok=True)
         except OSError as error:
             log.warning("The copy of %s in %s is not used: %s.", name, store, error)
+            continue
+        if not damaged:
+            return store
+        log.warning("%s is damaged, and is not used.", damaged[0])
+        if mend and store == for_pull(name, cache):
+            _delete([manifest, *damaged])  # Ollama would keep a blob that has the right name
     return None
+
+
+def _stores(name: str, settings: Settings) -> list[Path]:
+    """Every store that may have this model, best first."""
+    caches = (BAKED, settings.read_only_cache, settings.cache_dir)
+    own = [cache / _own(name) for cache in caches if cache]
+    usual = Path(os.path.expanduser("~/.ollama/models"))
+    return [store for store in (_users_store(), *own, usual) if store]
+
+
+def _delete(damaged: list[Path]) -> None:
+    try:
+        for path in damaged:
+            path.unlink(missing_ok=True)
+    except OSError as error:
+        raise HostError(f"{damaged[-1]} is damaged, and cannot be fetched again: {error}.") from None
 
 
 def _damaged_files(store: Path, manifest: Path, verifier: Verifier) -> list[Path]:
@@ -120,7 +137,7 @@ def for_pull(name: str, cache: Path) -> Path:
 
 def for_import(name: str, weights: Weights, template: str | None, cache: Path) -> Path:
     """The store for these very files: other weights or another template give another store."""
-    parts = [_identity(path) for path in (weights.path, weights.projector) if path]
+    parts = [identity(path) for path in (weights.path, weights.projector) if path]
     key = _sha256(json.dumps([_IMPORT_VERSION, name, parts, template]).encode())[:16]
     own = Path("ollama", f"{_slug(name.partition('/')[2].partition(':')[0])}-{key}")
     return BAKED / own if has_import(BAKED / own, name) else cache / own
@@ -136,7 +153,7 @@ def has_import(store: Path, name: str) -> bool:
 
 
 def _imported_digest(blob: Path) -> str:
-    return _sha256(os.fsencode(_identity(blob.readlink()))) if blob.is_symlink() else digest_of(blob)
+    return _sha256(os.fsencode(identity(blob.readlink()))) if blob.is_symlink() else digest_of(blob)
 
 
 def has(store: Path, name: str) -> bool:
@@ -177,7 +194,7 @@ def split_refusal(name: str) -> ConfigError:
 
 
 def _layer(store: Path, kind: str, content: Path | bytes) -> dict[str, Any]:
-    digest = _sha256(content if isinstance(content, bytes) else os.fsencode(_identity(content)))
+    digest = _sha256(content if isinstance(content, bytes) else os.fsencode(identity(content)))
     _put(store / "blobs" / f"sha256-{digest}", content)
     size = len(content) if isinstance(content, bytes) else content.stat().st_size
     return {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}", "size": size}
@@ -190,11 +207,6 @@ def _put(target: Path, content: Path | bytes) -> None:
             draft.write_bytes(content)
         else:
             draft.symlink_to(content.absolute())
-
-
-def _identity(path: Path) -> str:
-    status = path.stat()
-    return f"{path.absolute()} {status.st_size} {int(status.st_mtime)}"  # image layers keep whole seconds
 
 
 def manifest_path(store: Path, name: str) -> Path:

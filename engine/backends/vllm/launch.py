@@ -19,6 +19,7 @@ from engine.models.store import read_json
 from engine.runtime import cgroups
 from engine.runtime.machine import Gpu, thread_limit
 from utils.errors import ConfigError, HostError
+from utils.routes import Task
 from utils.settings import environ
 
 log = logging.getLogger("stoker.engine")
@@ -48,6 +49,8 @@ def plan(planner: Planner, default_slots: int) -> Launch:
     on_disk = fetched_by_vllm or planner.preload(name, gguf=False)
     info = ModelInfo() if fetched_by_vllm else planner.model_info(name, gguf=False)
     sizing.check_format(name, info, options, program, planner)
+    if planner.task is Task.RERANK:
+        _check_reranker(name, info, options)
     # Each step down takes memory from what vLLM sets aside for the requests that run at once.
     sequences = (
         options.number("max-num-seqs") or settings.max_concurrency or default_slots >> 2 * planner.shrinks
@@ -145,6 +148,17 @@ def _check_template(given: str | None, planner: Planner) -> None:
     is_path = given and "/" in given and not set(given) & set("{}\n")  # a bare name may be one of vLLM's own
     if given and is_path and not os.path.isfile(given) and not planner.fetching:
         raise ConfigError(f"There is no file {given!r} (CHAT_TEMPLATE, or --chat-template in ENGINE_ARGS).")
+
+
+def _check_reranker(name: str, info: ModelInfo, options: Options) -> None:
+    """vLLM would turn a chat model into an embedding model, and score by its untrained vectors."""
+    architectures = info.keys.get("architectures") or ()
+    generates = any(str(one).endswith(("ForCausalLM", "ForConditionalGeneration")) for one in architectures)
+    if generates and not (options.has("hf-overrides") or options.has("convert")):
+        raise ConfigError(
+            f"Cannot use {name!r} (MODEL_NAME): it is no rerank model: it has no classifier. "
+            "If its makers give --hf-overrides or --convert for vLLM, put that in ENGINE_ARGS."
+        )
 
 
 def _fetches_itself(name: str, options: Options, env: Mapping[str, str]) -> bool:

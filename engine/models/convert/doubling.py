@@ -20,7 +20,7 @@ _EMBEDDINGS = "token_embd.weight"
 _CLASSIFIER = ("cls.output.weight", "cls.output.bias")
 
 
-def write(source: str, target: str, dated: int) -> None:
+def write(source: str, target: str) -> None:
     path = Path(target)
     require_space(path.parent, 2 * os.path.getsize(source), f"prepare {path.name}")
     try:
@@ -28,8 +28,6 @@ def write(source: str, target: str, dated: int) -> None:
             _write(Path(source), draft)
     except (ValueError, LookupError) as error:
         raise ConfigError(f"Cannot use {source!r}: the file is damaged ({error}).") from None
-    with contextlib.suppress(OSError):  # on a volume that keeps no dates, each start writes the copy again
-        os.utime(path, (dated, dated))
 
 
 def _write(source: Path, target: Path) -> None:

@@ -11,16 +11,19 @@ import shutil
 import psutil
 import pytest
 from aiohttp import web
+from click.testing import CliRunner
 
 from engine.backends.ollama import Ollama, store
 from engine.launch import Planner
 from engine.models.install import ensure_program
 from engine.runtime.machine import Machine
+from stoker import cli
 from tests.support import models
 from tests.support.net import free_port, serve
 from tests.support.worker import Child
 from tests.system.conformance.constraints import TOOLS, overflows, user
 from tests.system.conformance.rig import call, chat, complete, failure, finish, joined, running, text
+from utils import volumes
 from utils.errors import ConfigError, HostError
 from utils.settings import Settings
 
@@ -111,6 +114,23 @@ async def test_a_fetched_store_serves_from_the_image_and_is_not_written_to(env, 
         assert text(await complete(max_tokens=2)) == " 5"
     assert {path: path.stat().st_mtime_ns for path in store.BAKED.rglob("*")} == before
     assert not list(env["STOKER_CACHE"].rglob("sha256*"))
+
+
+async def test_fetch_puts_a_pulled_model_on_object_storage(env, tmp_path, monkeypatch):
+    volume = env["STOKER_CACHE"]
+    monkeypatch.setattr(volumes, "is_safe_to_write", lambda folder: folder != volume)
+    monkeypatch.setattr("utils.logs.configure", lambda *_, **__: None)
+    async with registry(tmp_path) as team:
+        env |= {"MODEL_NAME": f"{team}/smol", "XDG_CACHE_HOME": tmp_path / "pod"}
+        for name, value in env.items():
+            monkeypatch.setenv(name, str(value))
+        fetched = await asyncio.to_thread(CliRunner().invoke, cli.main, ["fetch"])
+    assert fetched.exit_code == 0, fetched.output
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "worker"))
+    settings = Settings.load()
+    launch = Ollama(settings).plan(Planner(settings, Machine(), 0))
+    assert launch.env["OLLAMA_MODELS"].startswith(str(volume))
 
 
 async def test_a_name_that_does_not_exist_shows_the_accepted_forms(env, tmp_path):

@@ -10,10 +10,14 @@ import subprocess
 import pytest
 from click.testing import CliRunner
 
+from engine.backends.ollama import launch as ollama_launch
 from engine.backends.ollama import store as ollama
+from engine.launch import Planner
 from engine.models import Weights, find_folder, find_gguf, integrity, locate, names, preload, store
+from engine.runtime.machine import Machine
 from stoker import cli
 from tests.engine.models.helpers import GGUF, TRANSFORMERS, hub_cache, tiny_llama, write, zero
+from tests.support import models
 from utils.errors import ConfigError, HostError
 
 MB = 10**6
@@ -40,6 +44,13 @@ def fetch(settings, monkeypatch):
     os.environ["ENGINE_COMMAND"] = "true"
     monkeypatch.setattr("utils.logs.configure", lambda *_, **__: None)
     return lambda name: CliRunner().invoke(cli.main, ["fetch", name])
+
+
+def plan_ollama(settings, model, **options):
+    """Where a start on Ollama would take its model from."""
+    own = settings.model_copy(update={"model_name": model, "engine_command": ("true",)})
+    _, origin = ollama_launch.plan(Planner(own, Machine(), 0, **options))
+    return origin
 
 
 def contents(folder):
@@ -217,22 +228,22 @@ def test_a_local_copy_is_dropped_if_it_or_its_original_changes(tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("damage", ["link", "template", "manifest"])
-def test_a_damaged_import_into_ollama_does_not_count(tmp_path, damage):
-    write(tmp_path, {"m.gguf": GGUF, "other.gguf": GGUF})
-    folder = tmp_path / "store"
-    arguments = (folder, "stoker/m:latest", Weights(tmp_path / "m.gguf", None, ""), "a template", {})
-    ollama.write_import(*arguments)
+def test_a_damaged_import_into_ollama_is_made_again(settings, tmp_path, damage):
+    model = str(models.demo_gguf())
+    origin = plan_ollama(settings, model)
+    manifest = ollama.manifest_path(origin.store, origin.stored_as)
+    (link,) = (blob for blob in origin.store.glob("blobs/*") if blob.is_symlink())
+    others = {path: path.read_bytes() for path in (manifest, *origin.store.glob("blobs/*")) if path != link}
     if damage == "link":
-        (link,) = (blob for blob in folder.glob("blobs/*") if blob.is_symlink())
         link.unlink()
-        link.symlink_to(tmp_path / "other.gguf")
+        link.symlink_to(write(tmp_path, {"other.gguf": GGUF}) / "other.gguf")
     elif damage == "template":
-        zero(folder / "blobs" / f"sha256-{hashlib.sha256(b'a template').hexdigest()}")
+        zero(next(path for path, content in others.items() if b"{{" in content))
     else:
-        zero(ollama.manifest_path(folder, "stoker/m:latest"))
-    assert not ollama.has_import(folder, "stoker/m:latest")
-    ollama.write_import(*arguments)
-    assert ollama.has_import(folder, "stoker/m:latest")
+        zero(manifest)
+    assert plan_ollama(settings, model).store == origin.store
+    assert os.readlink(link) == model
+    assert {path: path.read_bytes() for path in others} == others
 
 
 def test_a_damaged_blob_that_ollama_pulled_makes_way_for_a_new_pull(
@@ -248,13 +259,14 @@ def test_a_damaged_blob_that_ollama_pulled_makes_way_for_a_new_pull(
     model, config = ({"digest": f"sha256:{digest}"} for digest in digests)
     manifest = ollama.manifest_path(folder, "smol")
     write(manifest.parent, {manifest.name: json.dumps({"layers": [model], "config": config}).encode()})
-    assert ordinary(ollama.holding, "smol", cache) == folder
+    assert ordinary(ollama.holding, "smol", settings) == folder
 
     blob = folder / "blobs" / model["digest"].replace(":", "-")
     while blob.stat().st_ctime_ns <= manifest.stat().st_ctime_ns:  # the clock of a disk is coarse
         zero(blob, keep_time=True)
-    assert ollama.holding("smol", cache) is None and blob.exists()
-    assert ollama.holding("smol", cache, mend=True) is None
+    plan_ollama(settings, "smol", dry_run=True)
+    assert blob.exists()
+    assert plan_ollama(settings, "smol").store == folder
     assert not blob.exists() and not manifest.exists()
 
 

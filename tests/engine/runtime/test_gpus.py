@@ -4,14 +4,18 @@ import os
 
 import pytest
 
+from engine.backends.llamacpp import LlamaCpp
 from engine.fitting import GB
+from engine.launch import Launch, Planner
 from engine.runtime import machine, nvidia
 from engine.runtime.diagnosis import NoGpu
 from engine.runtime.machine import Machine
+from engine.supervisor import planning
 from engine.supervisor.announce import why_hidden
 from tests.support import sparse
 from tests.support.gpus import driver, planned, script, sliced_driver
 from utils.errors import ConfigError, FaultyHost
+from utils.settings import Settings
 
 MIB = 1 << 20
 TWO_SLICES = (("2g.48gb", 48500), ("1g.24gb", 24100))
@@ -116,5 +120,15 @@ def test_a_gpu_that_shares_main_memory_leaves_a_quarter_of_it(tmp_path, monkeypa
     assert [gpu.free for gpu in launch.fit.gpus] == [75 * GB]
 
 
-def test_what_keys_a_remembered_start_is_as_it_was_released():
-    assert repr(detected(**driver((1, 1)))[0]) == "Machine(gpus=('NVIDIA L4',), usable_gpus=1)"
+def test_a_smaller_start_that_release_84051fc_remembered_still_counts(tmp_path, monkeypatch):
+    record = tmp_path / "fitted" / "f0ba3ce754ddca1f.json"  # as that release named it, for these facts
+    record.parent.mkdir()
+    record.write_text('{"shrinks": 1}')
+    monkeypatch.setattr(planning, "ram_bytes", lambda: 64 * GB)
+    monkeypatch.delenv("LLAMA_ARG_THREADS")
+    env = {"MODEL_NAME": "o/r", "MAX_MODEL_LEN": "4096", "ENGINE_ARGS": "-fa on"}
+    settings = Settings.load(env | {"STOKER_CACHE": str(tmp_path)})
+    backend = LlamaCpp(settings)
+    monkeypatch.setattr(backend, "plan", lambda planner: Launch([f"shrinks={planner.shrinks}"]))
+    planner = Planner(settings, detected(**driver((1, 1)))[0], 0)
+    assert planning.Planning(backend, planner).launch.command[0] == "shrinks=1"

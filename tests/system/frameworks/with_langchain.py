@@ -10,7 +10,7 @@ from langchain_openai import ChatOpenAI, OpenAIEmbeddings
 url, key, question, *notes = sys.argv[1:]
 embeddings = OpenAIEmbeddings(base_url=f"{url}/v1", api_key=key, check_embedding_ctx_length=False)
 reranker = CohereRerank(base_url=url, cohere_api_key=key, model="any", top_n=1)
-chat = ChatOpenAI(base_url=f"{url}/v1", api_key=key, model="any", temperature=0, max_tokens=16)
+chat = ChatOpenAI(base_url=f"{url}/v1", api_key=key, model="stoker", temperature=0, max_tokens=16)
 
 found = InMemoryVectorStore.from_texts(notes, embeddings).similarity_search(question, k=2)
 (best,) = reranker.compress_documents(found, question)

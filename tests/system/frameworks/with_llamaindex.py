@@ -12,7 +12,7 @@ url, key, question, *notes = sys.argv[1:]
 embeddings = OpenAILikeEmbedding(api_base=f"{url}/v1", api_key=key, model_name="any")
 reranker = CohereRerank(base_url=url, api_key=key, top_n=1)
 chat = OpenAILike(
-    api_base=f"{url}/v1", api_key=key, model="any", is_chat_model=True, temperature=0, max_tokens=16
+    api_base=f"{url}/v1", api_key=key, model="stoker", is_chat_model=True, temperature=0, max_tokens=16
 )
 
 index = VectorStoreIndex.from_documents([Document(text=note) for note in notes], embed_model=embeddings)

@@ -1,17 +1,41 @@
 """Comparing with the values that the real libraries gave, and making the GGUF files that others publish."""
 
 import base64
+import hashlib
 import json
 import math
+import shutil
+from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 
-from tests.support.models import finish_gguf
+from tests.support import models
 from tests.system.retrieval import reference
 
 VALUES = json.loads(reference.FILE.read_text())
+
+
+# The SHA-256 of the conversions that release 84051fc wrote.
+RELEASED = {
+    models.RERANK_MODEL: "3c6fa4232d24036ad042ef2782fa585c16f37ca8989181793ef50fb9a803ed0b",
+    models.EMBEDDING_MODEL: "a7fe7692e4c7945002da10d3bb08c09ac5abc76c312e6e89d41ceeb6efc4364e",
+}
+
+
+def write_released_cache(cache):
+    """Lay both models out as release 84051fc did. Their safetensors are left out, so none can be remade."""
+    conversions = {models.RERANK_MODEL: models.rerank_gguf(), models.EMBEDDING_MODEL: models.embedding_gguf()}
+    for name, conversion in conversions.items():
+        content = conversion.read_bytes()
+        assert hashlib.sha256(content).hexdigest() == RELEASED[name]
+        repo = Path("hub", "models--" + name.lower().replace("/", "--"))
+        shutil.copytree(models.CACHE / repo, cache / repo, ignore=shutil.ignore_patterns("*.safetensors"))
+        commit = (cache / repo / "refs/main").read_text().split()[0]
+        folder = cache / "converted/v1" / hashlib.sha256(f"{commit}\n".encode()).hexdigest()[:16]
+        folder.mkdir(parents=True)
+        (folder / f"{name.partition('/')[2].lower()}.gguf").write_bytes(content)
 
 
 def cosine(one, other):
@@ -63,5 +87,5 @@ def edited(source, target, keys=None, without=()):
     for tensor in reader.tensors:
         if tensor.name not in without:
             writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    finish_gguf(writer)
+    models.finish_gguf(writer)
     return target

@@ -1,20 +1,23 @@
 """Which models are refused, and where a reranker's doubled copy lies."""
 
 import json
-import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 
 from engine.backends.llamacpp import LlamaCpp
 from engine.backends.ollama import Ollama
+from engine.backends.vllm import Vllm
 from engine.launch import Planner
 from engine.models import doubled, find_folder, find_gguf, store
 from engine.models.convert import examine
 from engine.models.names import parse
 from engine.models.wordpiece import WordPiece
 from engine.runtime.machine import Machine
+from engine.supervisor.planning import Planning
+from tests.engine.models.helpers import zero
 from tests.support import models
 from tests.system.retrieval import rig
 from utils.errors import ConfigError
@@ -76,6 +79,13 @@ def test_a_reranker_is_refused_with_another_pooling_and_on_ollama():
         plan({"MODEL_NAME": models.rerank_gguf()}, backend=Ollama)
 
 
+def test_a_chat_model_is_no_reranker_on_vllm_unless_it_is_given_a_classifier():
+    env = {"MODEL_NAME": models.demo_folder(), "ENGINE_COMMAND": "true"}
+    with pytest.raises(ConfigError, match="no rerank model: it has no classifier"):
+        plan(env, Task.RERANK, Vllm)
+    assert "classify" in plan(env | {"ENGINE_ARGS": "--convert classify"}, Task.RERANK, Vllm).command
+
+
 def test_a_released_conversion_needs_neither_its_source_nor_a_cache_to_write(settings, monkeypatch):
     """The baked layout is the released one, without the safetensors, and the cache cannot be made."""
     converted = models.rerank_gguf()
@@ -88,10 +98,16 @@ def test_a_released_conversion_needs_neither_its_source_nor_a_cache_to_write(set
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     Path("file").touch()
 
-    launch = plan({"MODEL_NAME": models.RERANK_MODEL, "STOKER_CACHE": "file/cache"}, Task.RERANK)
-    assert launch.weights.path == find_gguf(models.RERANK_MODEL, settings).path
-    assert launch.weights.source == "the baked weights"
-    assert doubled.MARK in doubled.header.gguf_metadata(served_file(launch))
+    env = {"MODEL_NAME": models.RERANK_MODEL, "STOKER_CACHE": "file/cache"}
+    worker = Settings.load(env | {"ENGINE_COMMAND": str(models.llama_server())})
+    planning = Planning(LlamaCpp(worker), Planner(worker, Machine(), 0, task=Task.RERANK))
+    assert planning.launch.weights.path == find_gguf(models.RERANK_MODEL, settings).path
+    assert planning.launch.weights.source == "the baked weights"
+
+    # The copy then lies in the temporary folder, which anything may empty.
+    shutil.rmtree(served_file(planning.launch).parent)
+    planning.renew()
+    assert doubled.MARK in doubled.header.gguf_metadata(served_file(planning.launch))
 
 
 def test_the_copy_is_kept_until_it_is_damaged_and_may_itself_be_named():
@@ -102,9 +118,7 @@ def test_the_copy_is_kept_until_it_is_damaged_and_may_itself_be_named():
     assert "--model" not in plan(env).command and copy.stat().st_ino == first
     assert served_file(plan({"MODEL_NAME": copy})) == copy
 
-    with copy.open("r+b") as file:
-        file.seek(-1000, os.SEEK_END)
-        file.write(bytes(range(100)))
+    zero(copy, 10**7, keep_time=True)
     assert served_file(plan(env)).read_bytes() == whole
 
 

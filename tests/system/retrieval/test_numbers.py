@@ -21,9 +21,12 @@ PAIR = {"query": QUESTION, "documents": ["Bananas are yellow.", ANSWER]}
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def llama():
-    """The reranker is the main model, and is named as the file that a released cache holds."""
-    env = {"MODEL_NAME": models.rerank_gguf(), "EMBEDDING_MODEL": models.EMBEDDING_MODEL}
+async def llama(tmp_path_factory):
+    """It runs offline, from a cache of release 84051fc, whose own reranker gave wrong scores."""
+    cache = tmp_path_factory.mktemp("released")
+    rig.write_released_cache(cache)
+    env = {"MODEL_NAME": models.RERANK_MODEL, "EMBEDDING_MODEL": models.EMBEDDING_MODEL}
+    env |= {"STOKER_CACHE": cache, "HF_HUB_OFFLINE": 1, "ENGINE_COMMAND": models.llama_server()}
     async with program(env) as server:
         await server.child.until(lambda: "Ready at" in server.child.log(), 280)
         yield server
