@@ -1,20 +1,30 @@
-"""Text files as editors really save them."""
+"""Bytes as text: a file as its editor saved it, or JSON that a program sent."""
 
-import codecs
+import json
 
 from utils.errors import InvalidRequest
 
 
 def decode(raw: bytes, name: str) -> str:
-    """Read UTF-8 or UTF-16, with or without a byte-order mark. `name` is for the error."""
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
+    """The text of a file in any common encoding. `name` is for the error."""
+    import chardet  # with its models it takes 0.1 s and 25 MB, which a worker that reads no file is spared
+
+    encoding = chardet.detect(
+        raw, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(raw) + 1, compat_names=False
+    )["encoding"]
+    if encoding is None:
+        raise InvalidRequest(f"{name} does not look like text: save the file as UTF-8.")
+    return _decode_as(encoding, raw, name)
+
+
+def decode_json(raw: bytes, name: str) -> str:
+    """JSON between programs is UTF-8, UTF-16 or UTF-32, so no code page is guessed."""
+    return _decode_as(json.detect_encoding(raw), raw, name)
+
+
+def _decode_as(encoding: str, raw: bytes, name: str) -> str:
     try:
         return raw.decode(encoding)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise InvalidRequest(f"{name}, line {line}, is not UTF-8 text: save the file as UTF-8.") from None
+        raise InvalidRequest(f"{name}, line {line}, is not UTF-8 text: encode it as UTF-8.") from None

@@ -301,7 +301,7 @@ def _check_writable(value: Any) -> None:
         orjson.dumps(value, option=orjson.OPT_PASSTHROUGH_DATETIME)
     except TypeError as error:
         if re.search("surrogate|UTF-8", str(error)):
-            raise BadRow("it holds bytes that are not text in the file's encoding") from None
+            raise BadRow("it holds bytes that are not text in the file's encoding (see --encoding)") from None
         if "Recursion" in str(error):
             raise BadRow("it is nested more than 250 levels deep") from None
         if "serializable" in str(error):

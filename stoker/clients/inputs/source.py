@@ -115,9 +115,7 @@ def open_source(
         elif _starts_with(copy, b"PAR1\x15") or (_starts_with(copy, b"PAR1") and suffix == ".parquet"):
             _open_parquet(source, copy)
         else:
-            name = named_encoding or encoding.detect(copy, source.name)
-            if name == encoding.WESTERN and not named_encoding:
-                log.warning("%s is not UTF-8, and is read as Windows-1252; --encoding names another.", path)
+            name = named_encoding or encoding.detect(copy, source.name, "name its encoding with --encoding")
             copy.seek(0)
             text = stack.enter_context(io.TextIOWrapper(copy, name, errors="surrogateescape"))
             file_of_text = TextFile(text, source.name, suffix, source.reading, source.notice, as_released)

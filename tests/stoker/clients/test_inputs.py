@@ -137,11 +137,41 @@ def test_a_bad_line_is_named_and_the_rest_is_read(bad, reason):
         ("a.csv", 'id,prompt\n1,"two\nlines"\n2,"a" b\n3,b\n4,"c"\n', ["two\nlines", 4, "b", "c"]),
         ("a.csv", "id,prompt\n1,a, unquoted\n2,\n3\n4,b\n", [2, 3, 4, "b"]),
         ("a.tsv", 'id\tprompt\n1\t"Hi" she said\n', ['"Hi" she said']),
-        ("a.txt", "é é\n".encode() + b"\xff\n" + b"b\n", ["é é", 2, "b"]),
     ],
 )
 def test_damage_stays_within_its_row(name, content, expected):
     assert outline(read(name, content)) == expected
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "Proszę streścić ten artykuł o żółwiach."),
+        ("cp1251", "Переведи этот текст на английский язык."),
+        ("cp1252", "Résume ce texte sur l’été à Orléans."),
+        ("cp1253", "Μετάφρασε αυτό το κείμενο στα αγγλικά."),
+        ("cp932", "この文章を英語に翻訳してください。"),
+        ("gb18030", "请把这篇文章翻译成英文，并且写一个摘要。"),
+        ("cp949", "이 글을 영어로 번역해 주세요."),
+    ],
+)
+def test_a_code_page_is_detected_and_announced(encoding, text, caplog):
+    assert outline(read("a.csv", f"id,prompt\r\n1,{text}\r\n".encode(encoding))) == [text]
+    assert "a.csv is not UTF-8, and is read as" in caplog.text
+
+
+def test_utf8_with_a_stray_byte_is_announced_as_a_code_page_until_its_encoding_is_named(caplog):
+    content = "é é\n".encode() + b"\xff\nb\n"
+    read("a.txt", content)
+    assert "is not UTF-8" in caplog.text and "--encoding" in caplog.text
+    assert outline(read("a.txt", content, encoding="utf-8")) == ["é é", 2, "b"]
+
+
+def test_a_file_that_is_ascii_as_far_as_the_sample_goes_is_utf8(monkeypatch):
+    monkeypatch.setattr("stoker.clients.inputs.encoding.SAMPLE_BYTES", 6)
+    plain, accented, bad = read("a.txt", "plain\ncafé\n".encode() + "café".encode("cp1252"))
+    assert (plain.content, accented.content) == ("plain", "café")
+    assert "--encoding" in bad.problem
 
 
 def test_another_column_or_encoding_can_be_named():
@@ -159,7 +189,8 @@ def test_another_column_or_encoding_can_be_named():
         ("a.csv", "question,answer\na,b\n", "no `prompt` column.*--column.*question, answer"),
         ("a.csv", "prompt,Prompt\na,b\n", "two `prompt` columns"),
         ("a.xlsx", b"PK\x03\x04...", "save it as CSV"),
-        ("a.txt", "Привет, мир".encode("cp1251"), "--encoding"),
+        ("a.txt", b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "does not look like text"),
+        ("a.txt", rb"{\rtf1 Hi}", "rich text"),
         ("a.txt", "Hi there".encode("utf-16")[:-1], "damaged"),
     ],
 )
