@@ -15,17 +15,27 @@ class Unanswered(RequestFailed):
 
 def check_answered(reply: Reply, body: Body) -> None:
     """Raises Unanswered, unless each choice has an answer."""
-    if not all(reply.embeddings):
-        raise Unanswered("The embedding is empty.", EMPTY_ANSWER, reply)
+    for number, vector in enumerate(reply.embeddings, 1):
+        if not vector:
+            subject = which("embedding", number, len(reply.embeddings))
+            raise Unanswered(f"{subject} is empty.", EMPTY_ANSWER, reply)
     for number, index in enumerate(sorted(reply.choices), 1):
         choice = reply.choices[index]
+        subject = which("answer", number, len(reply.choices))
         if choice.finish_reason == "content_filter":
-            raise Unanswered("The server's content filter stopped the answer.", "content_filter", reply)
+            message = f"The server's content filter stopped {subject.lower()}."
+            raise Unanswered(message, "content_filter", reply)
         if choice.refusal:
-            raise Unanswered(f"The model refused: {choice.refusal}", "refusal", reply)
-        if cause := _why_empty(choice, body):
-            which = f"Answer {number} of {len(reply.choices)}" if len(reply.choices) > 1 else "The answer"
-            raise Unanswered(f"{which} is empty: {cause}.", EMPTY_ANSWER, reply)
+            place = f" in {subject.lower()}" if len(reply.choices) > 1 else ""
+            raise Unanswered(f"The model refused{place}: {choice.refusal}", "refusal", reply)
+        cause = _why_empty(choice, body)
+        if cause:
+            raise Unanswered(f"{subject} is empty: {cause}.", EMPTY_ANSWER, reply)
+
+
+def which(noun: str, number: int, count: int) -> str:
+    """The subject of a sentence: "The answer", or "Answer 2 of 3"."""
+    return f"{noun.capitalize()} {number} of {count}" if count > 1 else f"The {noun}"
 
 
 def _why_empty(choice: Choice, body: Body) -> str | None:

@@ -28,6 +28,10 @@ class ClientError(Exception):
     """The text is one sentence that names the cause."""
 
 
+class BadRow(ValueError):
+    """One row of an input cannot be used. The text finishes the sentence "Line 7 is skipped: ..."."""
+
+
 class RequestFailed(ClientError):
     """`type` is the server's name for the failure, or one of this module's; `status` is HTTP's, if any."""
 

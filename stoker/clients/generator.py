@@ -70,8 +70,12 @@ class VLLMRequestGenerator:
             body.update({"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt})
         else:
             messages = list(prompt)
-            if not messages or not all(isinstance(message, Mapping) for message in messages):
-                raise ClientError("The prompt must be a string or a list of messages.")
+            rule = "The prompt must be a string or a list of messages"
+            if not messages:
+                raise ClientError(f"{rule}.")
+            for number, message in enumerate(messages, 1):
+                if not isinstance(message, Mapping):
+                    raise ClientError(f"{rule}, and item {number} is not a dict.")
             body["messages"] = [dict(message) for message in messages]
         if "max_completion_tokens" not in self.extra:
             body["max_tokens"] = self.max_tokens

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from stoker.clients.client import DEFAULT_RETRIES, DEFAULT_TIMEOUT_S, Client
 from stoker.clients.dialects.generate import NO_CHAT
 from stoker.clients.errors import ClientError
+from stoker.clients.inputs.fields import with_known_keys
 from stoker.clients.inputs.rows import Reading
 from stoker.clients.inputs.source import Input, Source, open_source
 from stoker.clients.inputs.text_file import Format
@@ -47,9 +48,16 @@ class Options(BaseModel):
             value = None
         if not isinstance(value, dict):
             raise ValueError('it must be a JSON object, such as {"top_p": 0.9}')
-        if taken := sorted({"prompt", "messages", "stream"} & value.keys()):
-            raise ValueError(f"it cannot set `{taken[0]}`")
+        value = with_known_keys(value)
+        for key in ("messages", "prompt", "stream"):
+            if key in value:
+                raise ValueError(f"it cannot set `{key}`")
         return value
+
+    @field_validator("dialect", "format", mode="before")
+    @classmethod
+    def _in_lower_case(cls, value: Any) -> Any:
+        return value.lower() if isinstance(value, str) else value
 
     @field_validator("encoding")
     @classmethod
@@ -70,8 +78,11 @@ class Options(BaseModel):
             reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
             if error["type"] == "extra_forbidden":
                 reason = "there is no such option"
-            flag = str(error["loc"][0]).replace("_", "-")
-            raise ClientError(f"--{flag} is not accepted: {reason}.") from None
+            name, *place = error["loc"]
+            subject = f"--{name}".replace("_", "-")
+            if place and isinstance(place[0], int):
+                subject = f"Item {place[0] + 1} of {subject}, {str(error['input'])[:40]!r},"
+            raise ClientError(f"{subject} is not accepted: {reason}.") from None
 
     def reading(self) -> Reading:
         return Reading(self.column, embeds=self.embed)

@@ -105,7 +105,7 @@ class Target:
 
 def _split(url: str) -> tuple[str, str, str, str]:
     if "://" not in url:
-        local = re.match(r"localhost\b|[\d.]+(/|$)|[^/]*:(?!443\b)\d+(/|$)", url)
+        local = re.match(r"localhost\b|[\d.]+(/|$)|[^/]*:(?!443\b)\d+(/|$)", url.lower())
         url = f"{'http' if local else 'https'}://{url}"
     try:
         parts = urlsplit(url)

@@ -6,6 +6,7 @@ import re
 from decimal import Decimal
 from typing import Any
 
+from stoker.clients.answered import which
 from stoker.clients.errors import RequestFailed
 from stoker.clients.inputs.json_rows import read_one
 from stoker.clients.reply import Reply
@@ -18,17 +19,18 @@ def read_schema(given: Any) -> dict[str, Any]:
     """From JSON's text, an object or a pydantic model; bare, or wrapped as for OpenAI. Raises ValueError."""
     import jsonschema
 
-    schema = (
-        read_one(given) if isinstance(given, str) else getattr(given, "model_json_schema", lambda: given)()
-    )
+    schema = given
+    if isinstance(given, str):
+        schema = read_one(given)
+    elif hasattr(given, "model_json_schema"):
+        schema = given.model_json_schema()
     for wrapper in ("json_schema", "schema"):
         if isinstance(schema, dict) and isinstance(schema.get(wrapper), dict) and "properties" not in schema:
             schema = schema[wrapper]
-    kind = _validator_for(schema) if isinstance(schema, dict) else None
-    if not (kind and schema.keys() & kind.VALIDATORS.keys()):
+    if not (isinstance(schema, dict) and schema.keys() & _validator_class(schema).VALIDATORS.keys()):
         raise ValueError('it must be a JSON Schema, such as {"type": "object", "properties": {...}}')
     try:
-        kind.check_schema(schema)
+        _validator_class(schema).check_schema(schema)
     except jsonschema.SchemaError as error:
         raise ValueError(
             f"it is not a valid JSON Schema: {error.message[:200]}, at {error.json_path}"
@@ -36,22 +38,22 @@ def read_schema(given: Any) -> dict[str, Any]:
     return dict(schema)
 
 
-def _validator_for(schema: dict[str, Any]) -> Any:
+def _validator_class(schema: dict[str, Any]) -> Any:
     import jsonschema
 
-    usual = jsonschema.Draft7Validator if "definitions" in schema else jsonschema.Draft202012Validator
-    return (
-        jsonschema.validators.validator_for(schema, usual)
-        if isinstance(schema.get("$schema"), str)
-        else usual
-    )
+    default = jsonschema.Draft7Validator if "definitions" in schema else jsonschema.Draft202012Validator
+    if isinstance(schema.get("$schema"), str):
+        return jsonschema.validators.validator_for(schema, default)
+    return default
 
 
-def _exactly(text: str) -> Any:
+def _load_with_decimals(text: str) -> Any:
     """JSON with its fractions as they are written, since 19.99 is no multiple of 0.01 in binary."""
 
     def number(digits: str) -> int | Decimal:
-        return int(value) if (value := Decimal(digits)).adjusted() < 20 and value == int(value) else value
+        value = Decimal(digits)
+        is_whole = value.adjusted() < 20 and value == int(value)
+        return int(value) if is_whole else value
 
     def refuse(word: str) -> None:
         raise ValueError(f"{word} is no number")
@@ -59,74 +61,100 @@ def _exactly(text: str) -> Any:
     return json.loads(text, parse_float=number, parse_constant=refuse)
 
 
-class Form:
-    """What the answers must look like. A label is asked for in an object: OpenAI takes only those."""
+class AnswerFormat:
+    """What the answers must look like: JSON that meets a schema, one of some labels, or any text."""
 
     def __init__(self, schema: dict[str, Any] | None, choices: list[str] | None) -> None:
-        self._schema, self._choices = schema, choices
-        self.fields = list((schema or {}).get("properties") or ())
+        self._schema = schema
+        self._choices = choices or []
+        self.fields: list[str] = []
+        self.response_format = None
         if choices:
-            label = {"label": {"type": "string", "enum": choices}}
-            schema = {
-                "type": "object",
-                "properties": label,
-                "required": ["label"],
-                "additionalProperties": False,
-            }
-        self.response_format = schema and {
-            "type": "json_schema",
-            "json_schema": {"name": "answer", "schema": schema},
-        }
-        if self._schema:
+            # OpenAI takes only a schema for an object, so the label is asked for inside one.
+            self.response_format = _response_format(
+                {
+                    "type": "object",
+                    "properties": {"label": {"type": "string", "enum": choices}},
+                    "required": ["label"],
+                    "additionalProperties": False,
+                }
+            )
+        elif schema:
             import referencing
 
-            # With a registry of its own, it fetches nothing for a `$ref`.
-            exact = _exactly(json.dumps(self._schema))
-            self._validator = _validator_for(self._schema)(exact, registry=referencing.Registry())
+            self.fields = list(schema.get("properties") or ())
+            self.response_format = _response_format(schema)
+            exact = _load_with_decimals(json.dumps(schema))
+            # With a registry of its own, the validator fetches nothing for a `$ref`.
+            self._validator = _validator_class(schema)(exact, registry=referencing.Registry())
 
     def result(self, reply: Reply, body: Body) -> dict[str, Any]:
         """The fields of an answered row's line. Raises RequestFailed for a reply that is no answer."""
-        texts = reply.answers
-        reasons = reply.finish_reasons
-        result: dict[str, list[Any]] = {"text": texts, "finish_reason": reasons}
-        kind = body["response_format"].get("type") if isinstance(body.get("response_format"), dict) else None
-        try:
-            if self._choices:
-                result["text"] = list(map(self._label, texts))
-            elif self._schema:
-                result["parsed"] = list(map(self._parsed, texts))
-            elif (
-                kind in ("json_object", "json_schema") or "json_schema" in body
-            ) and "tool_calls" not in reasons:
-                list(map(_json_in, texts))
-        except (ValueError, RecursionError, ArithmeticError) as fault:
-            if "length" in reasons:
-                raise RequestFailed(
-                    "The answer's JSON was cut short: raise --max-tokens.", "cut_json"
-                ) from None
-            raise RequestFailed(f"The answer {fault}.", "invalid_answer") from None
-        return {name: values if len(texts) > 1 else values[0] for name, values in result.items()}
+        answers = []
+        for text, reason in zip(reply.answers, reply.finish_reasons, strict=True):
+            try:
+                answers.append(self._fields_of(text, reason, body))
+            except (ValueError, RecursionError, ArithmeticError) as fault:
+                subject = which("answer", len(answers) + 1, len(reply.choices))
+                if reason == "length":
+                    message = f"{subject} was cut short inside its JSON: raise --max-tokens."
+                    raise RequestFailed(message, "cut_json") from None
+                raise RequestFailed(f"{subject} {fault}.", "invalid_answer") from None
+        if len(answers) == 1:
+            return answers[0]
+        return {name: [answer[name] for answer in answers] for name in answers[0]}
+
+    def _fields_of(self, text: str, reason: str | None, body: Body) -> dict[str, Any]:
+        """Raises ValueError, whose text finishes the sentence "The answer ..."."""
+        fields: dict[str, Any] = {"text": text, "finish_reason": reason}
+        if self._choices:
+            fields["text"] = self._label(text)
+        elif self._schema:
+            fields["parsed"] = self._parsed(text)
+        elif _asks_for_json(body) and reason != "tool_calls":
+            _json_in(text)
+        return fields
 
     def _label(self, text: str) -> str:
+        """A server that ignores the schema may give the bare label, in any letter case."""
         label: Any = text.strip()
-        with contextlib.suppress(ValueError):
-            label = label if label in (self._choices or ()) else _json_in(text)
-        label = label.get("label") if isinstance(label, dict) else label
-        if label not in (self._choices or ()):
+        if label not in self._choices:
+            with contextlib.suppress(ValueError):
+                label = _json_in(text)
+        if isinstance(label, dict):
+            label = label.get("label")
+        if label in self._choices:
+            return str(label)
+        alike = [
+            one for one in self._choices if isinstance(label, str) and one.casefold() == label.casefold()
+        ]
+        if len(alike) != 1:
             raise ValueError("is none of --choices")
-        return str(label)
+        return alike[0]
 
     def _parsed(self, text: str) -> Any:
         from referencing.exceptions import Unresolvable
 
         value = _json_in(text)
         try:
-            error = next(self._validator.iter_errors(_exactly(_AROUND_JSON.sub("", text))), None)
+            exact = _load_with_decimals(_AROUND_JSON.sub("", text))
+            error = next(self._validator.iter_errors(exact), None)
         except Unresolvable as lack:
             raise ValueError(f"cannot be checked, since the schema lacks {lack.ref!r}") from None
         if error:
             raise ValueError(f"does not meet the schema's `{error.validator}` at {error.json_path}")
         return value
+
+
+def _response_format(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+def _asks_for_json(body: Body) -> bool:
+    wanted = body.get("response_format")
+    if isinstance(wanted, dict) and wanted.get("type") in ("json_object", "json_schema"):
+        return True
+    return "json_schema" in body
 
 
 def _json_in(text: str) -> Any:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from stoker.clients.batch.answers import Form, read_schema
+from stoker.clients.batch.answers import AnswerFormat, read_schema
 from stoker.clients.errors import ClientError
 from stoker.clients.inputs.encoding import read_small
 from stoker.clients.inputs.rows import MAX_N, Reading, Row
@@ -85,11 +85,11 @@ class BatchOptions(Options):
         ):
             if getattr(self, one) not in (None, False) and getattr(self, other) is not None:
                 raise ClientError(f"Give --{one} or --{other}, not both.".replace("answer_", ""))
-        self.chat = self.chat or bool(self.system or self.form.response_format)
+        self.chat = self.chat or bool(self.system or self.answer_format.response_format)
 
     @functools.cached_property
-    def form(self) -> Form:
-        return Form(self.answer_schema, self.choices)
+    def answer_format(self) -> AnswerFormat:
+        return AnswerFormat(self.answer_schema, self.choices)
 
     def reading(self) -> Reading:
         """With a template every column is data, so one that is called `system` has to be asked for."""
@@ -106,7 +106,7 @@ class BatchOptions(Options):
             "max_tokens": self.max_tokens if with_limit else None,
             "temperature": self.temperature,
             "stop": self.stop or None,
-            "response_format": self.form.response_format,
+            "response_format": self.answer_format.response_format,
         }
         return {**{name: value for name, value in given.items() if value is not None}, **self.extra_body}
 

@@ -78,7 +78,7 @@ async def _run(
             await run.finish()
             run.summary.finish(output.results, time.monotonic() - began, options)
             if output.writer or keep:
-                output.write(joined := Joined(source, output.results, options.form.fields))
+                output.write(joined := Joined(source, output.results, options.answer_format.fields))
                 if keep:
                     keep(joined)
             return run.summary
@@ -93,7 +93,7 @@ def _survey_for_xlsx(source: Source, options: BatchOptions) -> Survey:
     if most > xlsx.MAX_ROWS:
         xlsx.check_size(rows=source.count_quickly(xlsx.MAX_ROWS + 1))
     found = survey(source, options)
-    added = len(options.form.fields) + len(("answer", "finish_reason", "error"))
+    added = len(options.answer_format.fields) + len(("answer", "finish_reason", "error"))
     xlsx.check_size(min(found.rows, most), found.columns + added)
     return found
 

@@ -132,7 +132,7 @@ class Run:
             results = (
                 _vectors(group, reply)
                 if row.embeds
-                else [self._options.form.result(reply, body) | _rest(reply)]
+                else [self._options.answer_format.result(reply, body) | _rest(reply)]
             )
         except RequestFailed as failure:
             if failure.stops_everything:

@@ -22,10 +22,12 @@ _WORKLOAD |= dict.fromkeys(("max_ttft_ms", "max_tpot_ms", "best_of", "logprobs")
 
 def compare_reports(before: Record, after: Record) -> str:
     """The text that `stoker bench --compare` prints, for two results of `load_report`."""
-    try:
-        return "\n\n".join("\n".join(block) for block in _blocks(before, after) if block)
-    except (LookupError, TypeError, AttributeError) as error:
-        raise ClientError(f"One of the reports is damaged ({type(error).__name__}: {error}).") from None
+    for side, report in (("A", before), ("B", after)):
+        try:
+            list(_blocks(report, report))
+        except (LookupError, TypeError, AttributeError) as error:
+            raise ClientError(f"Report {side} is damaged ({type(error).__name__}: {error}).") from None
+    return "\n\n".join("\n".join(block) for block in _blocks(before, after) if block)
 
 
 def _blocks(before: Record, after: Record) -> Iterator[list[str]]:

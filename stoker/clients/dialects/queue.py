@@ -58,8 +58,11 @@ class QueueDialect:
             await self._follow(job, reader)
         # Asked of a stream too: only this route has the delay, and `/stream` can hide a failure.
         status = await self.wait(job)
-        if isinstance(delay := status.get("delayTime"), int | float):
-            reply.queue_delay_ms = delay
+        if status.get("retries") and reply.response is not None:
+            message = f"Job {job} started over on another worker, so its stream may hold two answers."
+            raise RequestFailed(message, errors.INCOMPLETE)
+        if isinstance(status.get("delayTime"), int | float):
+            reply.queue_delay_ms = status["delayTime"]
         if reply.response is None:
             _feed_outputs(status.get("output") or [], reader)
         reader.close()

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import IO, Any
 
+from stoker.clients.errors import BadRow
 from stoker.clients.inputs.lines import FENCE, Unreadable, Values, read_text
-from stoker.clients.inputs.rows import MAX_ROW_CHARS, TOO_LONG, BadRow
+from stoker.clients.inputs.rows import MAX_ROW_CHARS, TOO_LONG
 
 # A string cannot span lines, so one that is left open ends with its line and spoils only its own row.
 _TOKEN = re.compile(r'"[^"\\\n]*(?:\\.?[^"\\\n]*)*"?|[\[\]{},:]|\s+|(?://|#).*|[^"\[\]{},:\s]+')

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
+from stoker.clients.errors import BadRow
 from stoker.clients.inputs.cells import without_stray_spaces
-from stoker.clients.inputs.rows import MAX_ROW_CHARS, TOO_LONG, BadRow
+from stoker.clients.inputs.rows import MAX_ROW_CHARS, TOO_LONG
 
 Values = Iterator[tuple[int, Any]]
 """What a reader yields: the line that each row starts on, and its value or a BadRow."""

@@ -21,7 +21,8 @@ from stoker.clients.files import digest_of
 from stoker.clients.inputs import encoding, frames
 from stoker.clients.inputs.cells import MISSING, Cells, ColumnLayout, look_up, root_of
 from stoker.clients.inputs.lines import Unreadable, Values
-from stoker.clients.inputs.rows import Reading, Row, make_row
+from stoker.clients.inputs.rows import Reading, Row
+from stoker.clients.inputs.shapes import make_row
 from stoker.clients.inputs.text_file import Format, TextFile
 
 Input = str | os.PathLike[str] | Iterable[Any]

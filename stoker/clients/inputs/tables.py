@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice, zip_longest
 from typing import IO, Any
 
+from stoker.clients.errors import BadRow
 from stoker.clients.inputs.cells import (
     Cells,
     Shown,
@@ -17,7 +18,7 @@ from stoker.clients.inputs.cells import (
 from stoker.clients.inputs.headers import Header
 from stoker.clients.inputs.lines import FENCE, Unreadable, Values, numbered
 from stoker.clients.inputs.records import Record, records, split
-from stoker.clients.inputs.rows import TOO_LONG, BadRow
+from stoker.clients.inputs.rows import TOO_LONG
 
 Notice = Callable[[str], None]
 

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from stoker.clients.errors import BadRow
 from stoker.clients.inputs.cells import MISSING, as_text, look_up
 
 _PIECE = re.compile(r"""\{\{|\}\}|\{\s*([^{}"'\s][^{}"\n]*?)\s*\}""")
@@ -30,12 +31,12 @@ class Template:
             raise ValueError("it names no column; write one in single braces, such as {title}")
 
     def fill(self, record: Any) -> str:
-        """In one pass, so that braces in the data stay text. Raises LookupError, which says what is wrong."""
+        """In one pass, so that braces in the data stay text. Raises BadRow."""
         values = [look_up(record, name) for name in self.fields]
         for name, value in zip(self.fields, values, strict=True):
             if value is MISSING:
-                raise LookupError(f"it has no `{name}`, which --template names")
+                raise BadRow(f"it has no `{name}`, which --template names")
         texts = [*map(as_text, values), ""]
         if not any(map(str.strip, texts)):
-            raise LookupError("all that --template takes from it is empty")
+            raise BadRow("all that --template takes from it is empty")
         return "".join(before + text for before, text in zip(self._texts, texts, strict=True))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import signal
 import sys
 from pathlib import Path
 
@@ -202,7 +203,12 @@ def prompts_file(count, name="in.txt"):
 @contextlib.asynccontextmanager
 async def stoker(*args, **options):
     pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.PIPE, **options}
-    process = await asyncio.create_subprocess_exec(sys.executable, "-m", "stoker", *args, **pipes)
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "stoker", *args),
+        # A shell's background job ignores SIGINT, and so would its children.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        **pipes,
+    )
     try:
         yield process
     finally:

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from stoker.clients import RequestFailed, VLLMRequestGenerator
-from tests.stoker.clients.servers import MockGenerate, prompts_file, refusal, results
+from tests.stoker.clients.servers import MockGenerate, prompts_file, refusal, results, sse
 from tests.support.fake_engine import words
 from tests.support.net import free_port, serve
 from utils.errors import ContextOverflow
@@ -102,3 +102,15 @@ async def test_the_clients_work_in_a_project_with_its_own_utils_and_engine(fake)
     assert ran.returncode == 0, ran.stderr
     assert ran.stdout.startswith(words(2)) and ran.stdout.endswith("the project\n")
     assert results()[0]["text"] == words(1024)
+
+
+async def test_the_stream_of_a_job_that_started_over_is_not_taken_for_one_answer(queue):
+    def streamed(body):
+        is_first = len(queue.prompts) == 1
+        texts = ["One ", "One ", "two"] if is_first else ["One ", "two"]
+        events = [{"choices": [{"text": text}]} for text in texts]
+        end = {"choices": [{"finish_reason": "stop"}]}
+        return {"status": "COMPLETED", "retries": int(is_first), "output": [sse(*events, end, "[DONE]")]}
+
+    queue.script = streamed
+    assert await VLLMRequestGenerator(queue.url, stream=True).acall("Count") == "One two"

@@ -125,6 +125,14 @@ def test_chat_and_a_context_overflow(endpoint):
     assert failed.value.status == 400
 
 
+def test_an_answer_that_ends_inside_its_reasoning_fails(llama_url):
+    """The grammar makes the demo model open its reasoning, as a reasoning model does."""
+    reasons = {"grammar": 'root ::= "<think>" [a-z ]{200}'}
+    (row,) = answer_rows(["Why?"], llama_url, chat=True, max_tokens=12, temperature=0, extra_body=reasons)
+    assert row["answer"] is None
+    assert "still reasoning" in row["error"] and "--max-tokens" in row["error"]
+
+
 async def test_the_labelling_recipe_in_the_docs(llama_url, tmp_path):
     page = (ROOT / "docs/batch.md").read_text().partition("## Labelling a table")[2]
     recipe = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].replace("http://localhost:8000", llama_url)

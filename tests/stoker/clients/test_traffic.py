@@ -85,5 +85,5 @@ async def test_two_reports_are_compared_at_the_levels_that_both_ran():
     other["levels"][0]["concurrency"] = 9
     with pytest.raises(ClientError, match="share no level"):
         compare_reports(load_report(SAMPLE), other)
-    with pytest.raises(ClientError, match="damaged"):
+    with pytest.raises(ClientError, match="Report B is damaged"):
         compare_reports(load_report(SAMPLE), {"levels": [{}]})
