@@ -116,7 +116,8 @@ async def test_a_templates_own_tgi_that_starts_late_and_dies():
                     '{"level":"INFO","message":"Connected","target":"text_generation_router::server"}\n'
                 )
             await vast.ready()
-            sent = [(path, len(body["inputs"].split()), body["parameters"]) for path, body in tgi.calls]
+            calls = [call for call in tgi.calls if call[0] != "/tokenize"]  # the probe for vision
+            sent = [(path, len(body["inputs"].split()), body["parameters"]) for path, body in calls]
             assert sent == [("/generate", 250, {"max_new_tokens": 128, "details": True})] * (1 + 3 * 50)
 
             await answers_the_four_routes(vast)
