@@ -5,7 +5,8 @@ from utils import JobInput
 
 
 async def handler(job):
-    job_input, engine = JobInput(job["input"]), Engine()
+    job_input = JobInput(job["input"])
+    engine = Engine()
     if "refund" in job_input.text.lower():
         outputs = engine.reply(job_input, "Please write to our support team.")
     else:

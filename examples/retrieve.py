@@ -7,7 +7,8 @@ from stoker import hooks
 from utils import JobInput
 
 NOTES = ["The office opens at nine.", "The wifi password is tulip.", "Lunch is served in the attic."]
-engine, vectors = Engine(), []
+engine = Engine()
+vectors = []
 
 
 @hooks.lifespan
@@ -18,9 +19,11 @@ async def index():
 
 async def handler(job):
     job_input = JobInput(job["input"])
-    if question := job_input.text:
+    question = job_input.text
+    if question:
         scores = np.dot(vectors, await engine.embed(question, truncate=True))
-        (best,) = await engine.rerank(question, [NOTES[i] for i in np.argsort(scores)[-2:]], top_n=1)
+        closest = [NOTES[i] for i in np.argsort(scores)[-2:]]
+        (best,) = await engine.rerank(question, closest, top_n=1)
         job_input.add_system(f"Answer from this note: {best.text}")
     async for output in engine.generate(job_input):
         yield output

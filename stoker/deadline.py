@@ -25,8 +25,9 @@ def move(seconds: float, *, only_closer: bool = False) -> None:
     """Exit in `seconds`, unless this is called again. Outside `watched` it does nothing."""
     global _ends_at
     if _is_watched:
-        _ends_at = min(time.monotonic() + seconds, _ends_at if only_closer else math.inf)
-        # For code that holds the interpreter's lock, as a runaway regular expression does.
+        wanted = time.monotonic() + seconds
+        _ends_at = min(wanted, _ends_at) if only_closer else wanted
+        # The watcher cannot run while code holds the GIL, as a runaway regular expression does. This can.
         left_s = max(_ends_at - time.monotonic(), 0) + _BACKSTOP_S
         faulthandler.dump_traceback_later(left_s, exit=True, file=_nowhere())
 
@@ -46,9 +47,10 @@ def watched() -> Iterator[None]:
     try:
         yield
     finally:
-        _is_watched, _ends_at = False, math.inf
+        _is_watched = False
+        _ends_at = math.inf
         faulthandler.cancel_dump_traceback_later()
-        # Python waits for threads before it runs `atexit`'s functions, and after it has run these.
+        # At exit Python runs this, then waits for threads, and only then runs `atexit`'s functions.
         threading._register_atexit(_python_exits)  # type: ignore[attr-defined]
 
 

@@ -1,4 +1,4 @@
-"""`python handler.py`: picks the way in from the flags and the environment, as the RunPod SDK does."""
+"""`python handler.py`: picks the entry point from the flags and the environment, as RunPod's SDK does."""
 
 import argparse
 import os
@@ -43,7 +43,7 @@ def serve_platform(load_handler: Callable[[], Handler]) -> bool:
         if _load_balanced():
             from stoker.platforms.http import server
 
-            on_queue = False
+            on_queue = False  # so that a failure is not reported to a queue
             server.run(load_handler())
             return True
         if on_queue:

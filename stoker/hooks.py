@@ -32,7 +32,7 @@ class JobRecord:
     prompt_tokens: int
     completion_tokens: int
     tokens_by_model: dict[str, tuple[int, int]]
-    estimated: bool  # a stream was cut before the engine counted it, so its events stand in for tokens
+    estimated: bool  # a stream was cut before the engine counted its tokens, so its events were counted
     wait_s: float | None
     first_token_s: float | None
     total_s: float
@@ -82,11 +82,10 @@ async def running(open_timeout_s: float, applies: Callable[[Any], bool] = bool) 
 
 async def _open(function: Any, stack: contextlib.AsyncExitStack, timeout_s: float) -> None:
     name = f"The handler's lifespan {function.__name__}"
-    late = HostError(f"{name} was not open in {timeout_s:g} s (STARTUP_TIMEOUT).")
+    too_slow = HostError(f"{name} was not open in {timeout_s:g} s (STARTUP_TIMEOUT).")
     try:
-        await aio.within(
-            timeout_s, stack.enter_async_context(contextlib.asynccontextmanager(function)()), lambda: late
-        )
+        context = contextlib.asynccontextmanager(function)()
+        await aio.within(timeout_s, stack.enter_async_context(context), lambda: too_slow)
     except StartupError:
         raise
     except (Exception, SystemExit) as error:
@@ -105,14 +104,16 @@ def job_ended(record: JobRecord) -> None:
 
     for recorder in recording:
         try:
-            if inspect.isawaitable(work := recorder(record)):
-                _pending.add(task := asyncio.ensure_future(finish(work)))
+            work = recorder(record)
+            if inspect.isawaitable(work):
+                task = asyncio.ensure_future(finish(work))
+                _pending.add(task)
                 task.add_done_callback(_pending.discard)
         except Exception as error:
             log_failure(f"job {record.id}: on_job_end", error)
 
 
 def log_failure(what: str, error: BaseException) -> None:
-    """Without the message, which may quote a job."""
+    """Log the type and the traceback, but not the message, which may quote a job."""
     frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
     log.error("%s raised %s at\n%s", what, type(error).__name__, frames)

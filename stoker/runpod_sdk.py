@@ -58,12 +58,13 @@ def check_fitness() -> None:
 
 
 async def stand_in_for_the_queue() -> None:
-    """At another door: run the handler's fitness checks, but not the SDK's, and let progress go nowhere."""
+    """At other entry points: run the handler's fitness checks, not the SDK's, and discard progress."""
     modules = load().serverless.modules
     modules.rp_progress._thread_target = lambda job, progress: None
     for check in list(modules.rp_fitness._fitness_checks):
         try:
-            if inspect.isawaitable(result := await aio.in_thread(check)):
+            result = await aio.in_thread(check)
+            if inspect.isawaitable(result):
                 await result
         except Exception as error:
             name = getattr(check, "__name__", "")
@@ -86,7 +87,8 @@ class Pinged:
     """The job ids that the heartbeat reports. The SDK's own set is slow with hundreds of them."""
 
     def __init__(self, mirror: Any) -> None:
-        self._mirror, self._ids = mirror, set[str]()
+        self._mirror = mirror
+        self._ids: set[str] = set()
 
     def add(self, job_id: str) -> None:
         self._ids.add(job_id)
@@ -115,9 +117,10 @@ def heartbeat() -> Iterator[Pinged]:
 
 @contextlib.contextmanager
 def _clean_forks() -> Iterator[None]:
-    """A fork inherits the loop's signal handlers, and would relay its own signals to the worker.
+    """Reset signal handlers and close sockets in a process that is forked within this block.
 
-    It inherits connections too. While it held one to the engine, a hang-up would not free that slot.
+    With the loop's handlers, it would relay its own signals to the worker. And while it held a connection
+    to the engine, closing that in the worker would not free the slot.
     """
     active = True
 
@@ -127,7 +130,7 @@ def _clean_forks() -> Iterator[None]:
             for number in (signal.SIGINT, signal.SIGHUP):  # the heartbeat must outlast the jobs that drain
                 signal.signal(number, signal.SIG_IGN)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            _let_go_of_sockets()
+            _close_sockets()
 
     os.register_at_fork(after_in_child=reset)
     try:
@@ -136,7 +139,7 @@ def _clean_forks() -> Iterator[None]:
         active = False
 
 
-def _let_go_of_sockets() -> None:
+def _close_sockets() -> None:
     nothing = os.open(os.devnull, os.O_RDWR)
     for fd in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):

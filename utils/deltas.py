@@ -28,11 +28,18 @@ def add(whole: dict[str, Any], chunk: dict[str, Any]) -> None:
 
 def _extend(held: list[Any], parts: list[Any], by_index: bool) -> None:
     for part in parts:
-        same = (h for h in held if h.get("index", 0) == part.get("index", 0)) if by_index else iter(())
-        if (earlier := next(same, None)) is None:
+        earlier = _with_index(held, part.get("index", 0)) if by_index else None
+        if earlier is None:
             held.append(part)
         else:
             add(earlier, part)
+
+
+def _with_index(parts: list[Any], index: int) -> Any:
+    for part in parts:
+        if part.get("index", 0) == index:
+            return part
+    return None
 
 
 def as_reply(whole: dict[str, Any]) -> dict[str, Any]:
@@ -40,7 +47,8 @@ def as_reply(whole: dict[str, Any]) -> dict[str, Any]:
     whole["choices"].sort(key=lambda choice: choice.get("index", 0))
     for choice in whole["choices"]:
         if "delta" in choice:
-            message = choice["message"] = {"role": "assistant", **choice.pop("delta")}
+            message = {"role": "assistant", **choice.pop("delta")}
+            choice["message"] = message
             message["content"] = message.get("content") or ""
             for call in message.get("tool_calls") or ():
                 call.pop("index", None)
@@ -67,7 +75,8 @@ def add_typed(held: dict[str, Any], later: dict[str, Any]) -> bool:
 
 def new_head(model: str | None, *, is_chat: bool) -> dict[str, Any]:
     """The fields that every chunk of one answer repeats."""
-    prefix, kind = ("chatcmpl", "chat.completion.chunk") if is_chat else ("cmpl", "text_completion")
+    prefix = "chatcmpl" if is_chat else "cmpl"
+    kind = "chat.completion.chunk" if is_chat else "text_completion"
     return {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
 
 
@@ -77,18 +86,19 @@ def usage(prompt: int, completion: int) -> dict[str, int]:
 
 def choice_text(choice: dict[str, Any]) -> str:
     """The text of a choice of a completion, a chat or a chunk of either."""
-    said = choice.get("delta") or choice.get("message") or {}
-    return str(choice.get("text") or said.get("content") or "")
+    message = choice.get("delta") or choice.get("message") or {}
+    return str(choice.get("text") or message.get("content") or "")
 
 
 def text_of(chunk: Any) -> str:
     """The answer's text in one event of any route's stream."""
     if not isinstance(chunk, dict):
         return ""
-    if choices := chunk.get("choices"):
-        return choice_text(choices[0])
+    if chunk.get("choices"):
+        return choice_text(chunk["choices"][0])
     delta = chunk.get("delta")
-    return str((delta.get("text") if isinstance(delta, dict) else delta) or "")
+    text = delta.get("text") if isinstance(delta, dict) else delta
+    return str(text or "")
 
 
 class Stops:
@@ -97,20 +107,26 @@ class Stops:
     def __init__(self, stops: Iterable[str]) -> None:
         self.found: str | None = None
         self._stops = [stop for stop in stops if stop]
-        self._reach = max(map(len, self._stops), default=1) - 1
-        self._tail = ""
+        self._tail = ""  # the end of the text so far, in which a stop string may have begun
+        self._tail_chars = max(map(len, self._stops), default=1) - 1
 
     def feed(self, piece: str) -> str:
         """The piece, up to the end of the first stop string. Of two that end together, the longer counts."""
-        if not self._stops or self.found:
-            return "" if self.found else piece
+        if self.found:
+            return ""
+        if not self._stops:
+            return piece
         window = self._tail + piece
-        matches = [(at + len(stop), at) for stop in self._stops if (at := window.find(stop)) >= 0]
+        matches = []
+        for stop in self._stops:
+            start = window.find(stop)
+            if start >= 0:
+                matches.append((start + len(stop), start))
         if matches:
             end, start = min(matches)
             self.found = window[start:end]
             return window[len(self._tail) : end]
-        self._tail = window[max(0, len(window) - self._reach) :]
+        self._tail = window[max(0, len(window) - self._tail_chars) :]
         return piece
 
     def doubtful(self) -> int:
@@ -122,5 +138,6 @@ class Stops:
             at = self._tail.find(stop[0])
             while at >= 0 and not stop.startswith(self._tail[at:]):
                 at = self._tail.find(stop[0], at + 1)
-            longest = max(longest, len(self._tail) - at if at >= 0 else 0)
+            if at >= 0:
+                longest = max(longest, len(self._tail) - at)
         return longest

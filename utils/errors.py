@@ -17,7 +17,7 @@ StokerError
         EngineTimeout
     HandlerError          the user's handler raised, or yielded what JSON cannot hold
     DeliveryError         the queue did not take the answer
-    StartupError          a waiting job is told, unless it is a FaultyHost
+    StartupError          a waiting job fails with it, unless it is a FaultyHost
         ConfigError       every worker would fail this way
             OutOfMemory
             BadProjector
@@ -71,7 +71,9 @@ class StokerError(Exception):
             return item.error
         error = item["error"]
         fields = error if isinstance(error, Mapping) else {**item, "message": error}
-        status, kind, param = fields.get("status"), fields.get("type"), fields.get("param")
+        status = fields.get("status")
+        kind = fields.get("type")
+        param = fields.get("param")
         if not isinstance(status, int) or not 400 <= status <= 599:
             status = InvalidRequest.status
         if not isinstance(kind, str):
@@ -81,7 +83,8 @@ class StokerError(Exception):
 
 
 class InvalidRequest(StokerError, ValueError):
-    status, type = 400, "invalid_request_error"
+    status = 400
+    type = "invalid_request_error"
 
 
 class ContextOverflow(InvalidRequest):
@@ -108,7 +111,8 @@ class ContextOverflow(InvalidRequest):
         else:
             message += f"your prompt has {prompt_tokens} tokens."
         error = cls(f"{message} {cls.advice(limit, prompt_tokens)}")
-        error.limit, error.prompt_tokens = limit, prompt_tokens
+        error.limit = limit
+        error.prompt_tokens = prompt_tokens
         return error
 
     @classmethod
@@ -144,31 +148,38 @@ class InvalidRoute(InvalidRequest):
 
 
 class ModelNotFound(InvalidRequest):
-    status, type = 404, "model_not_found"
+    status = 404
+    type = "model_not_found"
 
 
 class TooLarge(InvalidRequest):
-    status, type = 413, "too_large"
+    status = 413
+    type = "too_large"
 
 
 class Unauthorized(StokerError):
-    status, type = 401, "authentication_error"
+    status = 401
+    type = "authentication_error"
 
 
 class Overloaded(StokerError):
-    status, type = 429, "overloaded"
+    status = 429
+    type = "overloaded"
 
 
 class EngineError(StokerError):
-    status, type = 500, "engine_error"
+    status = 500
+    type = "engine_error"
 
 
 class IncompleteStream(EngineError):
-    status, type = 502, "incomplete_stream"
+    status = 502
+    type = "incomplete_stream"
 
 
 class EngineUnavailable(EngineError):
-    status, type = 503, "engine_unavailable"
+    status = 503
+    type = "engine_unavailable"
 
 
 class EngineDied(EngineUnavailable):
@@ -176,15 +187,18 @@ class EngineDied(EngineUnavailable):
 
 
 class EngineTimeout(EngineError):
-    status, type = 503, "engine_timeout"
+    status = 503
+    type = "engine_timeout"
 
 
 class HandlerError(StokerError):
-    status, type = 500, "handler_error"
+    status = 500
+    type = "handler_error"
 
 
 class DeliveryError(StokerError):
-    status, type = 502, "delivery_error"
+    status = 502
+    type = "delivery_error"
 
 
 class StartupError(StokerError):
@@ -192,7 +206,8 @@ class StartupError(StokerError):
 
 
 class ConfigError(StartupError):
-    status, type = 500, "configuration_error"
+    status = 500
+    type = "configuration_error"
 
 
 class OutOfMemory(ConfigError):
@@ -204,7 +219,8 @@ class BadProjector(ConfigError):
 
 
 class HostError(StartupError):
-    status, type = 503, "host_error"
+    status = 503
+    type = "host_error"
 
 
 class FaultyHost(HostError):

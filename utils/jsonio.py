@@ -1,7 +1,6 @@
 """JSON at orjson's speed, with the standard library's tolerance and bounds on nesting and width."""
 
 import gc
-import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -22,8 +21,8 @@ _TOKENS = re.compile(rb'"[^"]*"?|[\[\]{}]')
 def loads(raw: bytes | str) -> Any:
     """Parse JSON, or raise ValueError.
 
-    Whatever is nested absurdly deep is cut off well below MAX_DEPTH's reach, so that the rest of the
-    document survives (one bad job must not lose its whole batch) and `too_deep` still refuses it.
+    A value that is nested too deep to parse is cut off at twice MAX_DEPTH. So `too_deep` still refuses it,
+    and the rest of the document survives: one bad job must not lose its whole batch.
     """
     if len(raw) < _LARGE_BYTES or not gc.isenabled():
         return _parsed(raw)
@@ -61,6 +60,7 @@ def for_engine(value: Any) -> bytes:
 
 
 def too_deep(value: Any) -> bool:
+    """Whether it is nested over MAX_DEPTH levels deep. Each step lists the containers one level down."""
     level = [value] if isinstance(value, _NESTING) else []
     for _ in range(MAX_DEPTH):
         level = [
@@ -82,9 +82,12 @@ def too_wide(text: str) -> bool:
     """
     if len(text) <= MAX_VALUES or sum(map(text.count, ",[{")) <= MAX_VALUES:
         return False
-    blocks = _blocks(text.encode(errors="surrogatepass"), 65536)
-    counts = (bare.count(b",") + bare.count(b"[") + bare.count(b"{") for _, _, bare in blocks)
-    return any(total > MAX_VALUES for total in itertools.accumulate(counts))
+    values = 0
+    for _, _, bare in _blocks(text.encode(errors="surrogatepass"), 65536):
+        values += bare.count(b",") + bare.count(b"[") + bare.count(b"{")
+        if values > MAX_VALUES:
+            return True
+    return False
 
 
 def read_object(text: str, name: str, hint: str = "") -> dict[str, Any]:
@@ -101,14 +104,16 @@ def read_object(text: str, name: str, hint: str = "") -> dict[str, Any]:
 
 
 def _blocks(raw: bytes, size: int) -> Iterator[tuple[int, bytes, bytes]]:
-    """Pieces that begin outside a string: the offset, the piece with escaped quotes hidden, and the
-    piece without its strings. A Python step for each token or escape would take seconds.
+    """Cut JSON into blocks of about `size` bytes, never within a string.
+
+    Each comes as its offset, its bytes with escaped quotes blanked out, and its bytes without any strings.
+    Callers count in whole blocks, because a Python step for each token would take seconds.
     """
     plain = raw.replace(b"\\\\", b"__").replace(b'\\"', b"__")
     start = 0
     while start < len(plain):
         end = start + size
-        if plain.count(b'"', start, end) % 2:
+        if plain.count(b'"', start, end) % 2:  # the block would end within a string
             end = plain.find(b'"', end) + 1 or len(plain)
         block = plain[start:end]
         yield start, block, b"".join(block.split(b'"')[::2])
@@ -118,10 +123,13 @@ def _blocks(raw: bytes, size: int) -> Iterator[tuple[int, bytes, bytes]]:
 def _pruned(raw: bytes) -> bytes:
     """With null for whatever is nested twice as deep as is allowed."""
     limit = 2 * MAX_DEPTH
-    kept, start, depth = [], 0, 0
+    kept = []
+    start = 0  # of the next stretch to keep
+    depth = 0
     for offset, block, bare in _blocks(raw, 256):
-        opened, closed = bare.count(b"[") + bare.count(b"{"), bare.count(b"]") + bare.count(b"}")
-        if depth + opened < limit or depth - closed >= limit:
+        opened = bare.count(b"[") + bare.count(b"{")
+        closed = bare.count(b"]") + bare.count(b"}")
+        if depth + opened < limit or depth - closed >= limit:  # this block cannot cross the limit
             depth += opened - closed
             continue
         for token in _TOKENS.finditer(block):

@@ -26,17 +26,19 @@ def configure(level: str) -> None:
     """Send Stoker's loggers to stderr, and a handler's own too, unless it has set up logging itself."""
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter("%(asctime)s.%(msecs)03d %(levelname)-7s %(message)s", "%H:%M:%S"))
-    logger, root = logging.getLogger("stoker"), logging.getLogger()
-    earlier, logger.handlers = logger.handlers, [handler]
+    logger = logging.getLogger("stoker")
+    earlier = logger.handlers
+    logger.handlers = [handler]
     logger.setLevel(level.upper())
     logger.propagate = False
+    root = logging.getLogger()
     if root.handlers in ([], earlier):
         root.handlers = [handler]
         root.setLevel(max(logger.level, logging.INFO))  # at `debug`, libraries log requests whole
 
 
 def write_json() -> None:
-    """From now on, also on the handler that importing `runpod` gives the root logger."""
+    """Log JSON lines from now on, also through the handler that importing `runpod` adds to the root."""
     for handler in (*logging.getLogger("stoker").handlers, *logging.getLogger().handlers):
         if type(handler) is logging.StreamHandler:
             handler.setFormatter(_JsonLines())

@@ -18,15 +18,18 @@ class Outlet(io.RawIOBase):
     """Writes at once while the reader keeps up. Beyond a backlog it drops lines, and later says how many."""
 
     def __init__(self, fd: int) -> None:
-        self._fd, self._is_terminal = fd, os.isatty(fd)
+        self._fd = fd
+        self._is_terminal = os.isatty(fd)
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
         atexit.register(lambda: self._drained.wait(_LAST_WAIT_S))
 
     def _reset(self) -> None:
         self._backlog: collections.deque[bytes] = collections.deque()
-        self._waiting_bytes = self._dropped_lines = 0
-        self._lock, self._drained = threading.RLock(), threading.Event()
+        self._waiting_bytes = 0
+        self._dropped_lines = 0
+        self._lock = threading.RLock()
+        self._drained = threading.Event()
         self._drained.set()
         self._room = select.poll()
         self._room.register(self._fd, select.POLLOUT)
@@ -45,7 +48,8 @@ class Outlet(io.RawIOBase):
         with self._lock:
             # A pipe that has any room takes PIPE_BUF bytes without blocking. A terminal may not.
             while rest and not self._is_terminal and self._drained.is_set() and self._room.poll(0):
-                rest = rest[self._write(rest[: select.PIPE_BUF]) :]
+                written = self._write(rest[: select.PIPE_BUF])
+                rest = rest[written:]
             if self._waiting_bytes > MAX_WAITING_BYTES or self._dropped_lines:
                 self._dropped_lines += rest.count(b"\n")
             elif rest:
@@ -78,16 +82,16 @@ class Outlet(io.RawIOBase):
                     self._drained.set()
                     return
             while data:
-                data = data[self._write(data) :]
+                written = self._write(data)
+                data = data[written:]
 
 
 def install(*names: str) -> None:
-    """For `stdout` or `stderr`, unless the program has replaced it."""
+    """Put an Outlet behind `stdout` or `stderr`, unless the program has replaced it."""
     for name in names:
         stream = getattr(sys, name)
         if stream is getattr(sys, f"__{name}__") and stream:
             stream.flush()
             outlet: Any = Outlet(stream.fileno())
-            setattr(
-                sys, name, io.TextIOWrapper(outlet, stream.encoding, "backslashreplace", line_buffering=True)
-            )
+            text = io.TextIOWrapper(outlet, stream.encoding, "backslashreplace", line_buffering=True)
+            setattr(sys, name, text)

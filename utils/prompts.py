@@ -183,7 +183,7 @@ def text_file(url: str) -> str | None:
     charset = _CHARSET.search(found["parameters"] or "")
     if charset and not raw.startswith(codecs.BOM_UTF8):
         with contextlib.suppress(LookupError, UnicodeError):
-            if codecs.lookup(charset[1]).name not in ("punycode", "idna"):  # which take quadratic time
+            if codecs.lookup(charset[1]).name not in ("punycode", "idna"):  # these take quadratic time
                 return raw.decode(charset[1])
     return raw.decode("utf-8-sig", errors="replace")
 

@@ -34,9 +34,7 @@ class Parser:
 
     def feed(self, chunk: bytes) -> list[Event]:
         if chunk and (self._after_cr or b"\r" in chunk):
-            rest = chunk.removeprefix(b"\n") if self._after_cr else chunk
-            self._after_cr = chunk.endswith(b"\r")
-            chunk = rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+            chunk = self._with_plain_line_ends(chunk)
         if self._held:
             boundary = b"\n\n" in chunk or (chunk.startswith(b"\n") and self._held.endswith(b"\n"))
             self._held += chunk
@@ -47,7 +45,13 @@ class Parser:
             chunk = bytes(self._held)
         *blocks, tail = chunk.split(b"\n\n")
         self._held[:] = tail
-        return [event for block in blocks if (event := _event(block))]
+        return [event for event in map(_event, blocks) if event]
+
+    def _with_plain_line_ends(self, chunk: bytes) -> bytes:
+        """A line may end in CR, LF or both, and a chunk may end between the two."""
+        rest = chunk.removeprefix(b"\n") if self._after_cr else chunk
+        self._after_cr = chunk.endswith(b"\r")
+        return rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
     def close(self) -> list[Event]:
         """The last event, if the stream ended without the blank line after it."""
@@ -57,7 +61,8 @@ class Parser:
 def _event(block: bytes) -> Event | None:
     if block.startswith(b"data: ") and b"\n" not in block:
         return Event(None, block[6:])
-    name, data = None, []
+    name = None
+    data = []
     for line in block.split(b"\n"):
         field, _, value = line.partition(b":")
         if field == b"data":

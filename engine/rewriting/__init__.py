@@ -18,7 +18,7 @@ async def rewrite(
     """`outputs` with `re.sub` applied to all that the model may have written, errors included.
 
     In a stream, text is held back for as long as it may be part of a match, and what is held when an error
-    comes is dropped. Log-probabilities and token ids are left out, since they would spell the original.
+    comes is dropped. Log-probabilities and token ids are left out, since they would reveal the original.
     """
     requests = Requests()
     replies = Replies(Substitution(pattern, replacement), requests)

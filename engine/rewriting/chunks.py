@@ -6,8 +6,8 @@ from typing import Any
 from engine.rewriting.replies import Replies, is_structural
 from engine.rewriting.text import Pieces
 
-_THOUGHTS = "reasoning"
-_SAME_THOUGHTS = "reasoning_content"
+_REASONING = "reasoning"
+_REASONING_ALIAS = "reasoning_content"  # a delta may hold the same text under both names
 _LEGACY_CALL = -1  # the index under which a `function_call` is held
 
 
@@ -58,7 +58,7 @@ class _Choice:
         self._replies = replies
         self._is_chat = is_chat
         self._texts = {"content": Pieces(replies.substitution)}  # by their field in a delta
-        self._thought_fields: set[str] = set()
+        self._reasoning_fields: set[str] = set()  # the names that this stream has used
         self._calls: dict[int, _Call] = {}
 
     def rewrite(self, choice: dict[str, Any], *, last: bool) -> dict[str, Any]:
@@ -73,21 +73,27 @@ class _Choice:
     def _rewrite_texts(self, given: dict[str, Any], last: bool) -> dict[str, Any]:
         """Any string in a delta is a piece of a text. Other values could hide pieces, and are left out."""
         delta = {name: value for name, value in given.items() if isinstance(value, str | None)}
-        pieces = {name: text for name, text in delta.items() if text and not is_structural(name, text)}
-        self._thought_fields |= pieces.keys() & {_THOUGHTS, _SAME_THOUGHTS}
-        if _SAME_THOUGHTS in pieces:
-            pieces[_THOUGHTS] = pieces.pop(_SAME_THOUGHTS)
-        for name in pieces.keys() - self._texts.keys():
-            self._texts[name] = Pieces(self._replies.substitution)
-
+        pieces = self._take_pieces(delta)
         for name in list(self._texts):
-            is_over = last or (name == _THOUGHTS and "content" in pieces)
+            is_reasoning = name == _REASONING
+            is_over = last or (is_reasoning and "content" in pieces)
             text = self._texts[name].feed(pieces.get(name, ""), last=is_over)
             if text or name in pieces:
-                delta |= dict.fromkeys(self._thought_fields if name == _THOUGHTS else [name], text)
+                names = self._reasoning_fields if is_reasoning else [name]
+                delta |= dict.fromkeys(names, text)
             if is_over:
                 del self._texts[name]
         return delta
+
+    def _take_pieces(self, delta: dict[str, Any]) -> dict[str, str]:
+        """The delta's pieces by their field, with reasoning under one name. A new field begins a text."""
+        pieces = {name: text for name, text in delta.items() if text and not is_structural(name, text)}
+        self._reasoning_fields |= pieces.keys() & {_REASONING, _REASONING_ALIAS}
+        if _REASONING_ALIAS in pieces:
+            pieces[_REASONING] = pieces.pop(_REASONING_ALIAS)
+        for name in pieces.keys() - self._texts.keys():
+            self._texts[name] = Pieces(self._replies.substitution)
+        return pieces
 
     def _rewrite_calls(self, given: dict[str, Any], last: bool) -> dict[str, Any]:
         for piece in given.get("tool_calls") or ():
@@ -120,4 +126,5 @@ class _Choice:
             return None
         call.is_announced = True
         function = {"name": self._replies.name(call.name), "arguments": arguments}
-        return {"id": call.id and self._replies.call_id(call.id), "type": "function", "function": function}
+        call_id = self._replies.call_id(call.id) if call.id else ""
+        return {"id": call_id, "type": "function", "function": function}

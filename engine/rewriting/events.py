@@ -18,8 +18,8 @@ _POSITIONS = ("index", "output_index", "content_index", "summary_index")
 class _Text:
     """A text that has yet to end."""
 
-    event: Event  # its last delta, whose form the rest of it is sent in
-    field: str | None  # that holds the piece, if the delta is an object
+    event: Event  # its latest delta, which is the model for the deltas that are sent
+    field: str | None  # the field that holds the piece, if the delta is an object
     pieces: Pieces | None  # None for a call's arguments, which are held until they are whole
     arguments: str = ""
 
@@ -43,7 +43,8 @@ class Events:
     def _rewrite(self, event: Event) -> Iterator[Event]:
         data = event.data
         kind = data["type"]
-        if pieces := _pieces_in(data):
+        pieces = _pieces_in(data)
+        if pieces:
             for field, piece in pieces.items():
                 yield from self._feed(event, field, piece)
         elif kind == "content_block_start":
@@ -51,10 +52,10 @@ class Events:
         elif kind.endswith(_ENDINGS):
             yield from self._end_texts(data)
             yield Event(event.name, self._replies.value(data))
-        elif isinstance(data.get("response"), dict):  # an unfinished one would show the text that is held
-            yield Event(
-                event.name, self._replies.value({**data, "response": data["response"] | {"output": []}})
-            )
+        elif isinstance(data.get("response"), dict):
+            # The output of an unfinished response would show the text that is being held back.
+            response = data["response"] | {"output": []}
+            yield Event(event.name, self._replies.value({**data, "response": response}))
         else:
             yield Event(event.name, self._replies.value(data))
 
@@ -65,9 +66,10 @@ class Events:
         emptied = block | dict.fromkeys(opening, "")
         yield Event(event.name, self._replies.value({**event.data, "content_block": emptied}))
         kind = "content_block_delta"
+        name = kind if event.name else None
         for field, piece in opening.items():
             data = {"type": kind, "index": event.data.get("index"), "delta": {"type": f"{field}_delta"}}
-            yield from self._feed(Event(event.name and kind, data), field, piece)
+            yield from self._feed(Event(name, data), field, piece)
 
     def _feed(self, event: Event, field: str | None, piece: str) -> Iterator[Event]:
         kind = event.data["type"]
@@ -88,15 +90,13 @@ class Events:
         for place, text in list(self._texts.items()):
             if all(text.event.data.get(name) == ending[name] for name in positions):
                 del self._texts[place]
-                rest = (
-                    text.pieces.feed("", last=True)
-                    if text.pieces
-                    else self._replies.arguments(text.arguments)
-                )
-                yield from self._delta(text, rest)
+                if text.pieces:
+                    yield from self._delta(text, text.pieces.feed("", last=True))
+                else:
+                    yield from self._delta(text, self._replies.arguments(text.arguments))
 
     def _delta(self, text: _Text, piece: str) -> Iterator[Event]:
-        """Of the event's other fields only those stay that say where the piece belongs."""
+        """An event for this piece. It keeps only the fields that say where the piece belongs."""
         if not piece:
             return
         given = text.event.data

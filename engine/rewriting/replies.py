@@ -1,4 +1,4 @@
-"""Rewrites a whole reply of any form: every string, except those that are listed here and look the part."""
+"""Rewrites a whole reply of any form: every string, except structural ones that have their usual form."""
 
 import copy
 import itertools
@@ -32,8 +32,8 @@ _STRUCTURAL = {
 }
 _FIELD_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _ARGUMENTS = ("arguments", "input", "action", "operation")
-# Fields that give the answer token by token, or as sound.
-_SPELLS = re.compile(r"tokens|token_ids|probs|probabilities|^details$|^audio$")
+# Fields that give the answer token by token, or as audio.
+_REVEALING = re.compile(r"tokens|token_ids|probs|probabilities|^details$|^audio$")
 _CHAT_FIELDS = (
     *("id", "object", "created", "model", "choices", "usage", "error"),
     *("system_fingerprint", "service_tier", "timings"),
@@ -48,7 +48,7 @@ _QUOTE = re.compile(r"(parse input at pos \d+|Invalid diff|last read|\braw|input
 
 
 class Replies:
-    """It changes nothing that it is given."""
+    """Each method returns a changed copy, and leaves its argument as it was."""
 
     def __init__(self, substitution: Substitution, requests: Requests) -> None:
         self.substitution = substitution
@@ -66,12 +66,14 @@ class Replies:
 
     def value(self, value: Any) -> Any:
         if isinstance(value, str):
-            return value and self.substitution(value)
+            return self.substitution(value) if value else ""
         if isinstance(value, list | tuple):
             return [self.value(item) for item in value]
         if not isinstance(value, dict):
             return value
-        names = [name for name in value if name in _CHAT_FIELDS or "choices" not in value]
+        names = list(value)
+        if "choices" in value:  # an engine's extra fields may repeat the answer in any form
+            names = [name for name in names if name in _CHAT_FIELDS]
         return {self._key(name): self._field(value, name) for name in names}
 
     def name(self, name: str) -> str:
@@ -81,11 +83,14 @@ class Replies:
         return call_id if _CALL_ID.fullmatch(call_id) else self.substitution(call_id)
 
     def arguments(self, text: str) -> str:
-        return text and jsontext.change_text(text, self.substitution, self.name, self.substitution)
+        if not text:
+            return text
+        return jsontext.change_text(text, self.substitution, self.name, self.substitution)
 
     def error(self, error: StokerError) -> StokerError:
-        is_counts = isinstance(error, ContextOverflow) and error.prompt_tokens is not None
-        if is_counts or isinstance(error, InvalidRoute):  # Stoker words these, and clients parse them
+        is_own_overflow = isinstance(error, ContextOverflow) and error.prompt_tokens is not None
+        # Stoker words these itself, and clients parse them.
+        if is_own_overflow or isinstance(error, InvalidRoute):
             return error
         changed = copy.copy(error)
         changed.message = self._error_message(error.message)
@@ -104,14 +109,18 @@ class Replies:
         if not isinstance(value, str | list | tuple | dict) or _is_not_the_models(holder, name):
             return value
         if isinstance(value, str):
-            return value and self._string(holder, name)
+            return self._string(holder, name) if value else ""
+        return self._container(holder, name)
+
+    def _container(self, holder: dict[str, Any], name: str) -> Any:
+        value = holder[name]
         if name in _ARGUMENTS:
             return self._parsed_arguments(holder, name)
         if name == "choices" and isinstance(value, list):
             return list(map(self._choice, value))
-        if _SPELLS.search(str(name)) and not str(name).endswith("tokens_details"):
+        if _REVEALING.search(str(name)) and not str(name).endswith("tokens_details"):
             return [] if isinstance(value, list) else None
-        if isinstance(value, list) and name != "text":  # legacy vLLM has an answer in each item of that
+        if isinstance(value, list) and name != "text":  # legacy vLLM's `text` is a list of whole answers
             return self._list(value)
         if name == "error" and isinstance(value, dict) and isinstance(value.get("message"), str):
             return {**self.value({**value, "message": ""}), "message": self._error_message(value["message"])}

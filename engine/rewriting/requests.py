@@ -9,7 +9,7 @@ from typing import Any
 @dataclass
 class Requests:
     last_route: str | None = None
-    # Of the tools on offer, and of their parameters. A call that repeats one shows nothing of the model's.
+    # Of the offered tools and their parameters. The caller wrote these, so they stay in a call.
     names: set[str] = field(default_factory=set)
 
 

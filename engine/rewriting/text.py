@@ -14,7 +14,7 @@ _partial = functools.lru_cache(maxsize=64)(Partial)
 
 
 class Substitution:
-    """For one reply. APIs repeat a text, so each result is kept: a function need not give the same twice."""
+    """For one reply. APIs repeat a text, and a replacement function may vary, so results are kept."""
 
     def __init__(self, pattern: str | re.Pattern[str], replacement: Replacement) -> None:
         self.pattern = re.compile(pattern)
@@ -58,7 +58,7 @@ class Pieces:
         return released
 
     def _append(self, piece: str) -> str:
-        """CPython extends a string without copying it only if a local variable is its one reference."""
+        """`self._text += piece` in linear time: CPython avoids the copy only for a sole local name."""
         text = self._text
         self._text = ""
         text += piece

@@ -11,7 +11,9 @@ from utils.deltas import Stops
 from utils.errors import HandlerError, InvalidRequest, StokerError
 from utils.routes import COMPLETIONS
 
-MAX_STOPS, MAX_STOP_CHARS = 16, 1000  # matching them runs on the loop that serves every stream
+# Stop strings are matched on the event loop that serves every stream, so they are limited.
+MAX_STOPS = 16
+MAX_STOP_CHARS = 1000
 _ROUTING = ("route", "body", "method", "openai_route", "openai_input", "stream")
 
 
@@ -36,17 +38,18 @@ def rerouted(job: Job, route: str, body: dict[str, Any] | None) -> dict[str, Any
 
 
 def job_input(job: Job, body: dict[str, Any], backend: Backend, stream: bool) -> dict[str, Any]:
-    """The completions input. Both dialects filter nothing unless asked, whatever the engine's defaults."""
+    """The completions input. In TGI and legacy vLLM, sampling filters are off unless asked for."""
     unfiltered = {"temperature": 1, "top_p": 1, **backend.unfiltered}
     usage = {"stream_options": {"include_usage": True}} if stream else {}
     return rerouted(job, COMPLETIONS, {**unfiltered, **body, "stream": stream, **usage})
 
 
 async def chunks(outputs: AsyncGenerator[Any, None], until: Stops) -> AsyncGenerator[dict[str, Any], None]:
-    """The handler's outputs as chunks, a whole reply as one. A stop string ends the handler."""
+    """The handler's outputs as chunks; a whole reply is one. The handler is closed at a stop string."""
     async with contextlib.aclosing(outputs):
         async for output in outputs:
-            if (found := chunks_in(output)) is None:
+            found = chunks_in(output)
+            if found is None:
                 raise HandlerError(
                     "This route needs the handler to yield OpenAI completions, and it did not."
                 )
@@ -58,10 +61,12 @@ async def chunks(outputs: AsyncGenerator[Any, None], until: Stops) -> AsyncGener
 
 def chunks_in(output: Any) -> list[dict[str, Any]] | None:
     """The chunks in one output, or None if it is of another kind. An error event is raised."""
-    found = [event.data for event in sse.decoded(output)] if isinstance(output, str) else [output]
-    if not found and not output.startswith(":"):  # neither events nor a comment
-        return None
-    found = [chunk for chunk in found if chunk != b"[DONE]"]
+    found = [output]
+    if isinstance(output, str):
+        events = sse.decoded(output)
+        if not events and not output.startswith(":"):  # neither events nor a comment
+            return None
+        found = [event.data for event in events if event.data != b"[DONE]"]
     for chunk in found:
         if isinstance(chunk, dict) and chunk.get("error"):
             raise StokerError.from_item(chunk)

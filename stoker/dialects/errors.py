@@ -42,12 +42,11 @@ def event(
     if dialect is Dialect.VLLM:
         return jsonio.dumps({"error": error.details()}).decode() + settings.delimiter
     if dialect is Dialect.TOKENS:
-        # Old clients index `choices` without looking, and the stock SDK fails the job with this `error`.
+        # Clients of this format always read `choices`. RunPod's SDK fails the job when it sees `error`.
         return {"choices": [{"tokens": []}], "error": jsonio.dumps(error.details()).decode()}
     if dialect is Dialect.ANTHROPIC:
-        return sse.frame(
-            {"type": "error", "error": error.details() | reply(dialect, error)[1]["error"]}, "error"
-        )
+        _, body = reply(dialect, error)
+        return sse.frame({"type": "error", "error": error.details() | body["error"]}, "error")
     if shape.route == RESPONSES:
         return sse.frame(_failed_response(error, sent), "response.failed")
     return sse.frame({"error": error.details()})
@@ -55,23 +54,28 @@ def event(
 
 def _failed_response(error: StokerError, sent: Sequence[Any]) -> dict[str, Any]:
     events = [event.data for output in sent if isinstance(output, str) for event in sse.decoded(output)]
-    are_objects = events and all(isinstance(event, dict) for event in events)
-    first, last = (events[0], events[-1]) if are_objects else ({}, {})
-    usual = "invalid_prompt" if error.status < 500 else "server_error"
-    code = "rate_limit_exceeded" if error.status == 429 else usual
+    if not events or not all(isinstance(event, dict) for event in events):
+        events = [{}]
     response = {
-        **(first.get("response") or blank({})),
+        **(events[0].get("response") or blank({})),
         "status": "failed",
-        "error": {"code": code, **error.details()},
+        "error": {"code": _response_code(error), **error.details()},
     }
     return {
         "type": "response.failed",
-        "sequence_number": last.get("sequence_number", -1) + 1,
+        "sequence_number": events[-1].get("sequence_number", -1) + 1,
         "response": response,
     }
 
 
+def _response_code(error: StokerError) -> str:
+    if error.status == 429:
+        return "rate_limit_exceeded"
+    return "invalid_prompt" if error.status < 500 else "server_error"
+
+
 def _in_tgi(status: int, kind: str) -> tuple[int, str]:
+    """TGI's status and `error_type` for Stoker's."""
     if kind == errors.IncompleteStream.type:
         return 500, "incomplete_generation"
     if status == 424 or (status == 500 and kind == errors.EngineError.type):
@@ -80,6 +84,8 @@ def _in_tgi(status: int, kind: str) -> tuple[int, str]:
         return status, "overloaded"
     if status in (401, 403):
         return status, kind
+    if status == 400:
+        return 422, "validation"
     if status < 500:
-        return 422 if status == 400 else status, "validation"
+        return status, "validation"
     return status, "generation"

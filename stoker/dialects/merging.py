@@ -1,5 +1,6 @@
-"""How the dialects' stream outputs become fewer: in one post to the queue, and in an oversize result."""
+"""Merges the dialects' stream outputs: those of one post to the queue, and those of an oversize result."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +20,7 @@ class Tokens(dict[str, Any]):
 
 
 def merged(parts: Sequence[Any]) -> Any:
-    """One output that says what these, all of one kind, say."""
+    """These outputs, which are all of one kind, as one."""
     if isinstance(parts[0], Snapshot):
         return parts[-1]
     if isinstance(parts[0], Tokens):
@@ -28,24 +29,36 @@ def merged(parts: Sequence[Any]) -> Any:
 
 
 def join_encoded(earlier: bytes, later: bytes) -> bytes | None:
-    """Two outputs, as JSON, in one; or None. A handler's own may look alike, so nothing is assumed."""
-    try:
+    """Two outputs, each as JSON, as one; or None if they cannot be joined."""
+    # A handler's own output may begin like one of these, and have any other shape.
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
         if earlier.startswith(_SNAPSHOT_START) and later.startswith(_SNAPSHOT_START):
-            held, new = (jsonio.loads(jsonio.loads(raw).rstrip("\0")) for raw in (earlier, later))
-            pairs = zip(held["text"], new["text"], strict=True)
-            return later if len(held) == 1 and all(text.startswith(old) for old, text in pairs) else None
+            return later if _continues(_snapshot(earlier), _snapshot(later)) else None
         if earlier.startswith(_TOKENS_START) and later.startswith(_TOKENS_START):
-            both = [jsonio.loads(earlier), jsonio.loads(later)]
-            if all(set(part) == {"choices", "usage"} for part in both):
-                choices = [{"tokens": ["".join(one["tokens"])]} for one in _all_tokens(both)["choices"]]
-                return jsonio.dumps({**both[1], "choices": choices})
-    except (ValueError, LookupError, TypeError, AttributeError):
-        pass
+            return _joined_tokens([jsonio.loads(earlier), jsonio.loads(later)])
     return None
 
 
+def _snapshot(encoded: bytes) -> Any:
+    line = jsonio.loads(encoded)
+    return jsonio.loads(line.rstrip("\0"))
+
+
+def _continues(earlier: dict[str, Any], later: dict[str, Any]) -> bool:
+    """Whether the later snapshot holds all that the earlier one does."""
+    pairs = zip(earlier["text"], later["text"], strict=True)
+    return len(earlier) == 1 and all(new.startswith(old) for old, new in pairs)
+
+
+def _joined_tokens(parts: list[dict[str, Any]]) -> bytes | None:
+    if any(set(part) != {"choices", "usage"} for part in parts):
+        return None
+    choices = [{"tokens": ["".join(choice["tokens"])]} for choice in _all_tokens(parts)["choices"]]
+    return jsonio.dumps({**parts[-1], "choices": choices})
+
+
 def join_tgi(held: dict[str, Any], new: dict[str, Any]) -> bool:
-    """Add a later TGI event's token to `held`. The last event, and any with alternatives, stay."""
+    """Add a later TGI event's token to `held`. False for a last event, or one with `top_tokens`."""
     for event in (held, new):
         token = event.get("token")
         if not isinstance(token, dict) or token.get("special") or not isinstance(token.get("text"), str):

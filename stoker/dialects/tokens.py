@@ -12,32 +12,51 @@ from utils.errors import Unsupported
 
 
 async def translate(job: Job, call: Call) -> AsyncGenerator[Any, None]:
-    fields, stream = job.shape.fields, job.shape.stream
-    if stream:
+    fields = job.shape.fields
+    if job.shape.stream:
         fields = {**fields, "stream_options": {"include_usage": True}}
-    width, usage = _choices_asked(fields), {"input": 0, "output": 0}
+    writer = _Writer(_choices_asked(fields), job.shape.stream)
     async with contextlib.aclosing(call(fields)) as outputs:
         async for output in outputs:
-            if (chunks := completions.chunks_in(output)) is None:
+            chunks = completions.chunks_in(output)
+            if chunks is None:
                 yield output  # something of the handler's own
-            for chunk in chunks or ():
+                continue
+            for chunk in chunks:
                 _refuse_tool_calls(chunk)
-                pieces = {c.get("index") or 0: deltas.choice_text(c) for c in chunk["choices"]}
-                width = max(width, max(pieces, default=0) + 1)
-                counts, made = chunk.get("usage"), sum(map(bool, pieces.values()))
-                if counts:
-                    read, written = counts.get("prompt_tokens", 0), counts.get("completion_tokens", 0)
-                    usage = {"input": read, "output": written}
-                else:
-                    usage = {**usage, "output": usage["output"] + made}
-                if made or counts or not stream:
-                    # Readers take `tokens[0]`, so a choice with nothing new holds an empty token.
-                    choices = [{"tokens": [pieces.get(index, "")]} for index in range(width)]
-                    yield (Tokens if stream else dict)(choices=choices, usage=usage)
+                translated = writer.output_for(chunk)
+                if translated:
+                    yield translated
+
+
+class _Writer:
+    def __init__(self, choices: int, stream: bool) -> None:
+        self._choices = choices
+        self._stream = stream
+        self._tokens_in = 0
+        self._tokens_out = 0
+
+    def output_for(self, chunk: dict[str, Any]) -> dict[str, Any] | None:
+        """None for a chunk of a stream that has neither text nor counts."""
+        pieces = {choice.get("index") or 0: deltas.choice_text(choice) for choice in chunk["choices"]}
+        self._choices = max(self._choices, max(pieces, default=0) + 1)  # the handler may have raised `n`
+        new_tokens = sum(1 for piece in pieces.values() if piece)
+        counts = chunk.get("usage")
+        if counts:
+            self._tokens_in = counts.get("prompt_tokens", 0)
+            self._tokens_out = counts.get("completion_tokens", 0)
+        else:
+            self._tokens_out += new_tokens
+        if self._stream and not (new_tokens or counts):
+            return None
+        # Readers take `tokens[0]`, so a choice with nothing new holds an empty token.
+        choices = [{"tokens": [pieces.get(index, "")]} for index in range(self._choices)]
+        output = {"choices": choices, "usage": {"input": self._tokens_in, "output": self._tokens_out}}
+        return Tokens(output) if self._stream else output
 
 
 def _refuse_tool_calls(chunk: dict[str, Any]) -> None:
-    """The caller would get an empty answer."""
+    """This format has only text, so a call would look like an empty answer."""
     for choice in chunk["choices"]:
         if (choice.get("delta") or choice.get("message") or {}).get("tool_calls"):
             raise Unsupported(

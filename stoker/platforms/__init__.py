@@ -1,1 +1,1 @@
-"""The ways in. Each translates its callers to jobs for the same handler."""
+"""The entry points. Each translates its callers to jobs for the same handler."""

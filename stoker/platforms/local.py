@@ -21,9 +21,10 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def read_job(path: Path) -> dict[str, Any]:
     """The job in a file, or on standard input for `-`."""
-    name = "Standard input" if str(path) == "-" else str(path)
+    is_stdin = str(path) == "-"
+    name = "Standard input" if is_stdin else str(path)
     try:
-        with contextlib.nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
+        with contextlib.nullcontext(sys.stdin.buffer) if is_stdin else path.open("rb") as file:
             raw = file.read(MAX_JOB_BYTES + 1)
     except OSError as error:
         raise InvalidRequest(f"Cannot read the job in {name}: {error.strerror}.") from None
@@ -34,14 +35,18 @@ def read_job(path: Path) -> dict[str, Any]:
 
 def parse_job(source: str, name: str) -> dict[str, Any]:
     """`{"input": {...}}`, as RunPod takes it, or the input alone."""
+    hint = ' Give one object, such as {"input": {"prompt": "Hi"}}.'
     try:
-        given = jsonio.read_object(
-            source, name, hint=' Give one object, such as {"input": {"prompt": "Hi"}}.'
-        )
-    except InvalidRequest as error:
-        if isinstance(error, TooLarge) or not (given := _as_typed(source)):
+        given = jsonio.read_object(source, name, hint)
+    except TooLarge:
+        raise
+    except InvalidRequest:
+        given = _as_typed(source)
+        if not given:
             raise
-    return {"id": "local_test", **(given if "input" in given else {"input": given})}
+    if "input" not in given:
+        given = {"input": given}
+    return {"id": "local_test", **given}
 
 
 def _as_typed(source: str) -> dict[str, Any]:
@@ -49,7 +54,8 @@ def _as_typed(source: str) -> dict[str, Any]:
     from stoker.clients.inputs.json_rows import read_one
 
     with contextlib.suppress(ValueError):
-        if not source.lstrip().startswith("[") and isinstance(value := read_one(source), dict):
+        value = None if source.lstrip().startswith("[") else read_one(source)
+        if isinstance(value, dict):
             return value
     return {}
 
@@ -94,5 +100,6 @@ async def _outputs(handler: Handler, raw: dict[str, Any], terminal: TextIO | Non
 
 def _show(item: str, job: Job, terminal: TextIO) -> None:
     for name, data in sse.decoded(item):
-        last = data == b"[DONE]" or name in job.shape.traits.last_events
-        print("\n" if last else _CONTROL.sub("", deltas.text_of(data)), end="", file=terminal, flush=True)
+        is_last = data == b"[DONE]" or name in job.shape.traits.last_events
+        piece = "\n" if is_last else _CONTROL.sub("", deltas.text_of(data))
+        print(piece, end="", file=terminal, flush=True)

@@ -18,21 +18,25 @@ def check_key(request: web.BaseRequest, key: str | None) -> None:
     bearer = token.strip() if scheme.lower() == "bearer" else ""
     offers = (bearer, authorization, request.headers.get("x-api-key", "").strip())
     wanted = key.encode(errors="surrogateescape")
-    if not sum(hmac.compare_digest(offer.encode(errors="surrogateescape"), wanted) for offer in offers):
+    matches = [hmac.compare_digest(offer.encode(errors="surrogateescape"), wanted) for offer in offers]
+    if not any(matches):
         problem = "wrong" if any(offers) else "missing"
         raise Unauthorized(f"The API key is {problem}: send API_KEY as `Authorization: Bearer <key>`.")
 
 
 class Browsers:
-    """Any page can post to a loopback port without asking, so a server with no key refuses pages itself.
+    """Refuses requests from web pages, since any page can post to a loopback port.
 
-    `local_names` also refuses a page that has pointed its own domain at this machine.
+    `guarded` says that callers must authenticate, so that pages need no refusal. If there are
+    `local_names`, a request under any other host name is refused, which stops DNS rebinding.
     """
 
     def __init__(
         self, origins: tuple[str, ...], *, guarded: bool, local_names: tuple[str, ...] | None
     ) -> None:
-        self._origins, self._guarded, self._local_names = origins, guarded, local_names
+        self._origins = origins
+        self._guarded = guarded
+        self._local_names = local_names
 
     def check(self, request: web.BaseRequest) -> None:
         if not self._guarded and "Origin" in request.headers and not self._allowed(request):
@@ -44,11 +48,12 @@ class Browsers:
             )
 
     def preflight(self, request: web.BaseRequest) -> web.Response:
-        """A browser's question before a call. It never carries the key."""
+        """Answer a CORS preflight request, which never carries the key."""
         if not self._allowed(request):
             raise _forbidden("CORS_ORIGINS does not list this origin.")
         headers = {"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Max-Age": "600"}
-        if (wanted := request.headers.get("Access-Control-Request-Headers", "")) and wanted.isascii():
+        wanted = request.headers.get("Access-Control-Request-Headers", "")
+        if wanted and wanted.isascii():
             headers["Access-Control-Allow-Headers"] = wanted
         return web.Response(status=204, headers=headers)
 
@@ -68,7 +73,7 @@ class Browsers:
         try:
             name = urlsplit(f"//{host}").hostname or ""
             if name not in (self._local_names or ()) and not name.endswith(".localhost"):
-                ipaddress.ip_address(name)  # an address cannot be pointed anywhere else
+                ipaddress.ip_address(name)  # raises unless it is an address, which cannot be rebound
         except ValueError:
             return False
         return True

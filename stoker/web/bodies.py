@@ -15,7 +15,7 @@ from utils.scope import Scope
 BODY_TIMEOUT_S = 60
 WAITING_BODIES = 4  # the bytes that may wait, as a multiple of the largest body
 
-_SMALL_BYTES = 65536  # the cap on connections bounds these
+_SMALL_BYTES = 65536  # a body up to this size is not counted: the cap on connections limits those
 
 
 @dataclass
@@ -75,7 +75,8 @@ async def _read(request: web.BaseRequest, limit_bytes: int, scope: Scope | None)
     size = 0
     # The declared length gives a quick refusal; the count covers chunked and compressed bodies.
     while max(size, request.content_length or 0) <= limit_bytes:
-        if not (part := await request.content.readany()):
+        part = await request.content.readany()
+        if not part:
             return b"".join(parts)
         parts.append(part)
         size += len(part)
@@ -85,6 +86,7 @@ async def _read(request: web.BaseRequest, limit_bytes: int, scope: Scope | None)
 
 
 def _claim(size: int, scope: Scope, budget_bytes: int) -> None:
+    """Count this request's body as `size`, or raise Overloaded if waiting bodies would pass the budget."""
     task = asyncio.current_task()
     assert task
     if task not in _shares:

@@ -11,10 +11,11 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 HEADERS_TIMEOUT_S = 20
-IDLE_TIMEOUT_S = 620  # between requests: longer than load balancers keep a connection, or they would race it
+# Between requests. It is longer than a load balancer's, which could otherwise reuse a closing connection.
+IDLE_TIMEOUT_S = 620
 MOST_CONNECTIONS = 4096
 
-_SHARE_OF_DESCRIPTORS = 4  # the rest are for the engines, the queue and other ports
+_SHARE_OF_DESCRIPTORS = 4  # a port takes a quarter. The rest are for the engines, the queue and other ports
 
 
 class Runner(web.AppRunner):
@@ -23,15 +24,18 @@ class Runner(web.AppRunner):
     def __init__(self, app: web.Application, **options: Any) -> None:
         super().__init__(app, **{"keepalive_timeout": IDLE_TIMEOUT_S, **options})
         self._most = min(MOST_CONNECTIONS, _descriptors() // _SHARE_OF_DESCRIPTORS)
-        self._new: dict[Any, asyncio.TimerHandle] = {}  # no request has come on them yet
-        self._awaited: dict[Any, web.BaseRequest | None] = {}  # oldest first, with the request that has begun
+        # These are by connection.
         self._open: dict[Any, asyncio.Transport] = {}
+        self._header_timers: dict[Any, asyncio.TimerHandle] = {}  # until its first request
+        self._awaited: dict[Any, web.BaseRequest | None] = {}  # oldest first, with the request that has begun
         logging.getLogger("aiohttp.server").addFilter(_without_the_request)
 
     async def setup(self) -> None:
         await super().setup()
         server: Any = self.server
-        made, lost, handle = server.connection_made, server.connection_lost, server.request_handler
+        made = server.connection_made
+        lost = server.connection_lost
+        handle = server.request_handler
 
         def connection_made(connection: Any, transport: asyncio.Transport) -> None:
             made(connection, transport)
@@ -42,14 +46,16 @@ class Runner(web.AppRunner):
             lost(connection, error)
 
         async def request_handler(request: web.BaseRequest) -> Any:
-            self._stop_timer(connection := request.protocol)
+            connection = request.protocol
+            self._stop_timer(connection)
             self._await(connection, request)
             try:
                 return await handle(request)
             finally:
                 self._await(connection, None)
 
-        server.connection_made, server.connection_lost = connection_made, connection_lost
+        server.connection_made = connection_made
+        server.connection_lost = connection_lost
         server.request_handler = request_handler
 
     def _admit(self, connection: Any, transport: asyncio.Transport) -> None:
@@ -60,16 +66,20 @@ class Runner(web.AppRunner):
                 self._drop(oldest)
         self._open[connection] = transport
         self._await(connection, None)
-        wait_s = HEADERS_TIMEOUT_S if len(self._open) <= self._most else 0
-        self._new[connection] = asyncio.get_running_loop().call_later(wait_s, self._drop, connection)
+        has_room = len(self._open) <= self._most
+        wait_s = HEADERS_TIMEOUT_S if has_room else 0
+        loop = asyncio.get_running_loop()
+        self._header_timers[connection] = loop.call_later(wait_s, self._drop, connection)
 
     def _await(self, connection: Any, request: web.BaseRequest | None) -> None:
+        """Move the connection to the end of the order in which connections are dropped."""
         self._awaited.pop(connection, None)
         if connection in self._open:
             self._awaited[connection] = request
 
     def _stop_timer(self, connection: Any) -> None:
-        if timer := self._new.pop(connection, None):
+        timer = self._header_timers.pop(connection, None)
+        if timer:
             timer.cancel()
 
     def _forget(self, connection: Any) -> None:
@@ -88,20 +98,23 @@ def _descriptors() -> int:
     wanted = MOST_CONNECTIONS * _SHARE_OF_DESCRIPTORS
     if soft == resource.RLIM_INFINITY or soft >= wanted:
         return wanted
+    allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard)
-        )
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def _without_the_request(record: logging.LogRecord) -> bool:
     """aiohttp's errors quote the line that it could not parse, which may hold a prompt or a key."""
-    if record.exc_info and (error := record.exc_info[1]):
-        kind, record.exc_info = type(error).__name__, None
+    error = record.exc_info[1] if record.exc_info else None
+    if error:
+        kind = type(error).__name__
+        record.exc_info = None
         if isinstance(error, HttpProcessingError | web.RequestPayloadError):
-            record.msg, record.args = "Refused a malformed HTTP request (%s).", (kind,)
+            record.msg = "Refused a malformed HTTP request (%s)."
+            record.args = (kind,)
         else:
             frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
-            record.msg, record.args = "An HTTP request raised %s at\n%s", (kind, frames)
+            record.msg = "An HTTP request raised %s at\n%s"
+            record.args = (kind, frames)
     return True

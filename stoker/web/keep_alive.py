@@ -1,4 +1,4 @@
-"""Signs of life in a silent stream, such as through a long prompt or a cold start.
+"""Keep-alives for a stream that is silent, as during a long prefill or a cold start.
 
 Proxies cut a connection that carries no bytes, and coding agents one that carries no events.
 """
@@ -18,7 +18,7 @@ _LOOKS_PER_SILENCE = 10
 
 
 class Filler:
-    """What fills a silence, where nothing else in the stream depends on it."""
+    """A fixed keep-alive, for a stream whose other events need no change."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -27,7 +27,7 @@ class Filler:
         return self._text
 
     def fitted(self, output: Any) -> Any:
-        """The handler's output, as it must be sent after what has been filled in."""
+        """The handler's output, changed to agree with the keep-alives that were sent before it."""
         return output
 
 
@@ -68,7 +68,7 @@ class ResponsesFiller(Filler):
         if event["type"] == "response.created":
             event = {**event, "type": "response.in_progress"}
         response = event.get("response")
-        # A response that the engine keeps can be found again only by the engine's own id.
+        # A stored response keeps the engine's id, since the caller needs that to refer to it.
         if self._response and isinstance(response, dict) and not response.get("store"):
             announced = {name: self._response.get(name) for name in ("id", "created_at")}
             event = {**event, "response": response | announced}
@@ -101,7 +101,7 @@ class KeepAlive:
         self._filler = filler
         self._look_every_s = every_s / _LOOKS_PER_SILENCE
         self._pending: asyncio.TimerHandle | asyncio.Task[None] | None = None
-        if every_s:  # most streams end before they need the task
+        if every_s:  # a timer is cheaper than a task, and most streams end before it fires
             self._pending = asyncio.get_running_loop().call_later(self._look_every_s, self._begin)
 
     def close(self) -> None:

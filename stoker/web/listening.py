@@ -47,7 +47,9 @@ async def listening(
             raise _cannot_listen(host, port, error) from None
         address, bound_port = runner.addresses[0][:2]
         address = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(address, address)
-        yield f"http://[{address}]:{bound_port}" if ":" in address else f"http://{address}:{bound_port}"
+        if ":" in address:
+            address = f"[{address}]"
+        yield f"http://{address}:{bound_port}"
     finally:
         await runner.cleanup()
 

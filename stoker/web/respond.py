@@ -28,7 +28,9 @@ class _Stream(web.StreamResponse):
 
 def job_for(route: str, body: dict[str, Any] | None, pool: Pool, scope: Scope | None = None) -> Job:
     """A `body` of None makes it a GET."""
-    fields = {"openai_route": route, "openai_input": body, **({"method": "POST"} if body == {} else {})}
+    fields: dict[str, Any] = {"openai_route": route, "openai_input": body}
+    if body == {}:  # a job with an empty body would otherwise be a GET too
+        fields["method"] = "POST"
     return Job({"id": f"http-{secrets.token_hex(8)}", "input": fields}, pool, scope)
 
 
@@ -66,8 +68,8 @@ async def respond(
 
 def refusal(dialect: Dialect, error: StokerError) -> web.Response:
     """The error as the clients of this dialect expect it."""
-    status, said = errors.reply(dialect, error)
-    return json_reply(said, status, _HEADERS.get(status))
+    status, body = errors.reply(dialect, error)
+    return json_reply(body, status, _HEADERS.get(status))
 
 
 async def _send(
@@ -77,9 +79,11 @@ async def _send(
     stream: web.StreamResponse,
     filler: Filler,
 ) -> web.StreamResponse:
+    """As a stream if the job asks for one, or if the handler's first output is an event; else as JSON."""
     held: list[Any] = []
     async for output in outputs:
-        if not (job.shape.stream or (not held and sse.is_framed(output))):
+        begins_stream = job.shape.stream or (not held and sse.is_framed(output))
+        if not begins_stream:
             held.append(output)
             continue
         first = _wire(filler.fitted(output))
@@ -100,17 +104,23 @@ async def _send(
 
 def _wire(output: Any) -> bytes:
     """Text goes out as it is. Any other value that a handler yields into a stream becomes an event."""
-    return output.encode(errors="replace") if isinstance(output, str) else b"data: %b\n\n" % encoded(output)
+    if isinstance(output, str):
+        return output.encode(errors="replace")
+    return b"data: %b\n\n" % encoded(output)
 
 
 class _Watch:
     """Stops the job when its caller has left, has stopped reading, or has waited too long for a slot."""
 
     def __init__(self, request: web.BaseRequest, job: Job, wait_timeout_s: float | None) -> None:
-        self._request, self._scope, self._wait_timeout_s = request, job.scope, wait_timeout_s
-        self._pool, self._link = job.pool, job.pool.link(job.shape.route)
-        self._waited_s = self._stuck_s = 0.0
-        self._unsent = 0
+        self._request = request
+        self._scope = job.scope
+        self._wait_timeout_s = wait_timeout_s
+        self._pool = job.pool
+        self._link = job.pool.link(job.shape.route)
+        self._waited_s = 0.0
+        self._stuck_s = 0.0
+        self._unsent_bytes = 0
         self._timer = asyncio.get_running_loop().call_later(_LOOK_EVERY_S, self._look)
 
     def close(self) -> None:
@@ -118,19 +128,33 @@ class _Watch:
 
     def _look(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(_LOOK_EVERY_S, self._look)
-        transport, link = self._request.transport, self._link
+        transport = self._request.transport
         if transport is None or transport.is_closing():
             self._scope.tripwire.trip(ConnectionResetError())
             return
-        before, self._unsent = self._unsent, transport.get_write_buffer_size()
-        self._stuck_s = self._stuck_s + _LOOK_EVERY_S if 0 < before <= self._unsent else 0
-        if self._stuck_s >= link.settings.stall_timeout:
+        self._check_reader(transport)
+        if self._wait_timeout_s and self._scope.sent is None:
+            self._check_wait(self._wait_timeout_s)
+
+    def _check_reader(self, transport: asyncio.Transport) -> None:
+        """Cut the connection once the unsent bytes have not become fewer for STALL_TIMEOUT."""
+        unsent_bytes = transport.get_write_buffer_size()
+        is_stuck = 0 < self._unsent_bytes <= unsent_bytes
+        self._unsent_bytes = unsent_bytes
+        self._stuck_s = self._stuck_s + _LOOK_EVERY_S if is_stuck else 0
+        if self._stuck_s >= self._link.settings.stall_timeout:
             transport.abort()
-        is_open = link.is_open and self._pool.is_prepared
-        if self._wait_timeout_s and self._scope.sent is None and (link.waiting or not is_open):
-            self._waited_s += _LOOK_EVERY_S
-            if self._waited_s >= self._wait_timeout_s:
-                limit = f"{self._wait_timeout_s:g} s (WAIT_TIMEOUT). Try again."
-                busy = Overloaded(f"No slot came free in {limit}")
-                loading = EngineUnavailable(f"The engine was not ready in {limit}")
-                self._scope.tripwire.trip(busy if is_open else loading)
+
+    def _check_wait(self, timeout_s: float) -> None:
+        """Only time in which the engine is full or not ready counts, and not the handler's own."""
+        is_ready = self._link.is_open and self._pool.is_prepared
+        if is_ready and not self._link.waiting:
+            return
+        self._waited_s += _LOOK_EVERY_S
+        if self._waited_s < timeout_s:
+            return
+        limit = f"{timeout_s:g} s (WAIT_TIMEOUT). Try again."
+        if is_ready:
+            self._scope.tripwire.trip(Overloaded(f"No slot came free in {limit}"))
+        else:
+            self._scope.tripwire.trip(EngineUnavailable(f"The engine was not ready in {limit}"))

@@ -31,7 +31,7 @@ class Change:
         self._own_texts = own_texts
 
     def text(self, text: str) -> str:
-        """What the model reads. The handler's own system prompt may stand in front of it."""
+        """Text that the model reads. Any texts of `add_system` in front of it stay as they are."""
         if not text or text in self._own_texts:
             return text
         own = ""
@@ -41,7 +41,8 @@ class Change:
         rest = text[len(own) :]
         if not rest or rest in self._own_texts:
             return text
-        if (content := prompts.text_file(rest)) is not None:
+        content = prompts.text_file(rest)
+        if content is not None:
             return own + self._file(rest, content)
         plain = _with_plain_letters(rest)
         changed = self._function(plain)
@@ -83,6 +84,7 @@ class Change:
         return jsontext.change_text(text, self.text, self.key, self.literal)
 
     def key(self, text: str) -> str:
+        """A key in the caller's data."""
         return self.literal(text) if is_name(text) else self.text(text)
 
     def joined(self, texts: list[str]) -> str | None:
@@ -95,12 +97,13 @@ class Change:
         return None
 
     def _file(self, url: str, content: str) -> str:
-        """In UTF-8 whether or not it changed, so that the engine reads the text that the function read."""
+        """A text file as a data: URL. It is always UTF-8, so the model reads what the function read."""
         media_type = url.partition(";")[0].lower()
         changed = self._function(_with_plain_letters(content))
         return f"{media_type};base64,{base64.b64encode(changed.encode(errors='replace')).decode()}"
 
     def _rewords_everything(self) -> bool:
+        """Whether the function is like a translation, and not like a redaction."""
         return _hides(_ORDINARY_WORD, self._function(_ORDINARY_WORD))
 
 
@@ -120,6 +123,7 @@ def refusal(path: str, reason: str) -> Unsupported:
 
 
 def _hides(text: str, changed: str) -> bool:
+    """Whether some of `text` is gone. A change of case, or text added around it, hides nothing."""
     return text.casefold() not in changed.casefold()
 
 

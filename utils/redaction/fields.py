@@ -41,17 +41,8 @@ SEALED = frozenset({"signature", "encrypted_content", "encrypted_index"})
 # In these, `name` is a tool's or a schema's. Elsewhere it may be a person's.
 HOLDS_A_NAME = frozenset(
     {
-        *(
-            "function",
-            "functions",
-            "function_call",
-            "custom",
-            "tools",
-            "tool_choice",
-            "json_schema",
-            "format",
-        ),
-        *("definition", "reference", "remove"),
+        *("function", "functions", "function_call", "custom", "tools", "tool_choice"),
+        *("json_schema", "format", "definition", "reference", "remove"),
     }
 )
 TURNS = frozenset({"messages", "input"})
@@ -65,10 +56,10 @@ BARE_MEDIA = frozenset({"multimodal_data", "image", "images"})  # llama.cpp's an
 
 
 class Parts(NamedTuple):
-    """The types that an API knows. It shows a part of any other type to the model as text, URLs and all."""
+    """The types of part that an API knows. The model gets a part of any other type as text."""
 
-    media: tuple[str, ...]  # a picture or a recording
-    containers: tuple[str, ...]  # further parts. A turn of chat has no type
+    media: tuple[str, ...]  # these hold a picture, audio or video
+    containers: tuple[str, ...]  # these hold further parts. A turn of chat has no type
 
 
 CHAT_PARTS = Parts(

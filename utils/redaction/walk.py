@@ -60,7 +60,7 @@ class Walk:
         return self._field(body, name, path)
 
     def _variable(self, name: str, value: Any) -> Any:
-        """Of the chat template, which may print any of them."""
+        """A variable of the chat template, which may print it."""
         match name, value:
             case "reasoning_effort", str():
                 return self._change.option(value)
@@ -69,7 +69,7 @@ class Walk:
         return self._change.data(value)
 
     def _prompt(self, value: Any, path: str, *, is_item: bool = False) -> Any:
-        """An engine joins the items of a list within a list, as it does token ids."""
+        """A list within a list is refused too: an engine joins its items, which could split a match."""
         if isinstance(value, int | float) or (isinstance(value, list) and is_item):
             raise refusal(path, "this worker reads it, so it must be text, not token ids")
         if isinstance(value, list):
@@ -88,16 +88,20 @@ class Walk:
     def _parts(self, parts: list[Any], path: str) -> list[Any]:
         changed = []
         for is_text, group in itertools.groupby(enumerate(parts), key=lambda entry: _is_text(entry[1])):
-            run = list(group)
-            texts = [part if isinstance(part, str) else part["text"] for _, part in run if is_text]
-            joined = self._change.joined(texts) if len(texts) > 1 else None
-            rewritten = [self._part(part, f"{path}[{index}]") for index, part in run]
-            if joined is None:
-                changed += rewritten
-            else:
-                last = rewritten[-1]
-                changed.append(joined if isinstance(last, str) else {**last, "text": joined})
+            run = dict(group)
+            rewritten = [self._part(part, f"{path}[{index}]") for index, part in run.items()]
+            if is_text and len(run) > 1:
+                rewritten = self._joined_if_needed(list(run.values()), rewritten)
+            changed += rewritten
         return changed
+
+    def _joined_if_needed(self, given: list[Any], rewritten: list[Any]) -> list[Any]:
+        """Text parts in a row become one if something to hide runs from one into the next."""
+        joined = self._change.joined([part if isinstance(part, str) else part["text"] for part in given])
+        if joined is None:
+            return rewritten
+        last = rewritten[-1]
+        return [joined if isinstance(last, str) else {**last, "text": joined}]
 
     def _part(self, part: Any, path: str) -> Any:
         """A turn, an item of Responses, or a part of either's content."""
@@ -128,7 +132,7 @@ class Walk:
         return self._field(part, name, path)
 
     def _unreadable_file(self, path: str) -> Object:
-        """A client sends its history again with every request, and could never get past a refusal of it."""
+        """A note, if the file is in the history: a client sends that again, so a refusal would repeat."""
         if not self._is_in_history:
             raise refusal(path, "it is a file that is not text, which this worker's handler cannot read")
         return {"type": "input_text" if self._route == RESPONSES else "text", "text": _FILE_NOTE}
@@ -139,7 +143,7 @@ class Walk:
         return {"type": kind, "media_type": head.removeprefix("data:"), "data": data}
 
     def _media(self, value: Any, path: str) -> Any:
-        """A picture or a recording, or its URL, passes as it is."""
+        """A picture, audio or video, or its URL, passes as it is."""
         match value:
             case str() if _MEDIA.fullmatch(value) and prompts.text_file(value) is None:
                 return value
@@ -234,7 +238,7 @@ def _is_text_file(source: Object) -> bool:
 
 
 def _is_readable_file(part: Object) -> bool:
-    """An engine that can read a PDF, or fetch a file, would read what the function has not."""
+    """Whether a file is text or a picture. Any other, such as a PDF, has text that the function misses."""
     match part:
         case {"source": dict() as source} if prompts.type_of(part) == "document":
             return prompts.type_of(source) in ("text", "content") or _is_text_file(source)

@@ -1,4 +1,4 @@
-"""Which addresses a job's links may lead to: public ones, and those that the owner lists."""
+"""Which addresses a job's URLs may lead to: public ones, and those that the owner lists."""
 
 import contextlib
 import ipaddress
@@ -21,7 +21,7 @@ _NOT_PUBLIC = (
 
 
 def may_connect(ip: str, host: str, port: int, listed: Iterable[str]) -> bool:
-    """`host` is the link's own word for `ip`. `listed` are the entries of PRIVATE_MEDIA_HOSTS."""
+    """`host` is the name in the URL, which gave `ip`. `listed` are the entries of PRIVATE_MEDIA_HOSTS."""
     address = parsed(ip)
     if any(_allows(entry, address, host, port) for entry in listed):
         return True
@@ -45,7 +45,7 @@ def is_public(address: Address) -> bool:
 
 
 def is_this_machine(address: Address) -> bool:
-    """A rented machine may have a public address, behind which the link would pass its firewall."""
+    """A rented machine may have a public address, and a request from itself would bypass its firewall."""
     family = socket.AF_INET if address.version == 4 else socket.AF_INET6
     try:
         with socket.socket(family) as trial:

@@ -1,4 +1,4 @@
-"""Downloads what a job links to, with none of the worker's keys, cookies or proxies."""
+"""Downloads what a job's URLs point to, with none of the worker's keys, cookies or proxies."""
 
 import re
 import socket
@@ -17,9 +17,9 @@ MAX_REDIRECTS = 5
 _HEADERS = {"User-Agent": "Stoker", "Accept-Encoding": "identity"}
 _REDIRECTS = (301, 302, 303, 307, 308)
 _NEEDS_NO_QUOTING = re.compile(r"[!-~]*")
-# One text for a private host, an unknown one and a closed port, so that it tells nothing of the network.
+# One message for a private host, an unknown one and a closed port, so that it reveals nothing.
 _NOT_REACHED = (
-    "is a link to a host that is not public, or cannot be reached. Send it as base64, "
+    "is a URL of a host that is not public, or cannot be reached. Send it as base64, "
     "or have the worker's owner list the host in PRIVATE_MEDIA_HOSTS"
 )
 
@@ -34,26 +34,26 @@ class Download(NamedTuple):
     media_type: str
 
 
-async def fetch(link: str, hosts: Hosts, on_bytes: Callable[[int], None]) -> Download:
-    """Raises Unreadable, which never quotes the link: it may hold a secret. The caller sets the deadline."""
+async def fetch(source: str, hosts: Hosts, on_bytes: Callable[[int], None]) -> Download:
+    """Raises Unreadable, which never quotes the URL: it may hold a secret. The caller sets the deadline."""
     try:
-        url = _url(link.strip())
+        url = _url(source.strip())
         for _ in range(MAX_REDIRECTS + 1):
             async with _session(url, hosts) as session, session.get(url, allow_redirects=False) as response:
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
                     return Download(await _body(response, on_bytes), response.content_type)
                 url = url.join(_url(response.headers["Location"]))
     except aiohttp.ClientPayloadError:
-        raise Unreadable("is a link whose download broke off") from None
+        raise Unreadable("is a URL whose download broke off") from None
     except aiohttp.ClientSSLError:
-        raise Unreadable("is a link to a host whose TLS or certificate is not valid") from None
+        raise Unreadable("is a URL of a host whose TLS or certificate is not valid") from None
     except (aiohttp.ClientError, OSError, ValueError):
         raise Unreadable(_NOT_REACHED) from None
-    raise Unreadable(f"is a link that redirects more than {MAX_REDIRECTS} times")
+    raise Unreadable(f"is a URL that redirects more than {MAX_REDIRECTS} times")
 
 
 def _url(text: str) -> URL:
-    """Quoting a signed link anew would break its signature."""
+    """A URL that is already quoted stays as it is, or a signed one would lose its signature."""
     return URL(text, encoded=bool(_NEEDS_NO_QUOTING.fullmatch(text)))
 
 
@@ -63,7 +63,7 @@ def _session(url: URL, hosts: Hosts) -> aiohttp.ClientSession:
     if url.scheme not in ("http", "https"):
         raise Unreadable(_NOT_REACHED)
     if hosts.only and host not in hosts.only:
-        raise Unreadable("is a link to a host that is not among the engine's --allowed-media-domains")
+        raise Unreadable("is a URL of a host that is not among the engine's --allowed-media-domains")
 
     def checked_socket(address_info: Any) -> socket.socket:
         family, kind, protocol, _, (ip, port, *_) = address_info
@@ -76,9 +76,9 @@ def _session(url: URL, hosts: Hosts) -> aiohttp.ClientSession:
 
 
 async def _body(response: aiohttp.ClientResponse, on_bytes: Callable[[int], None]) -> bytes:
-    too_large = Unreadable(f"is a link to more than {MAX_BYTES // 10**6} MB")
+    too_large = Unreadable(f"is a URL of more than {MAX_BYTES // 10**6} MB")
     if response.status != 200:
-        raise Unreadable(f"is a link that was answered with status {response.status}")
+        raise Unreadable(f"is a URL that was answered with status {response.status}")
     if (response.content_length or 0) > MAX_BYTES:
         raise too_large
     body = bytearray()

@@ -1,4 +1,4 @@
-"""What a picture, a recording or a video is made of: its bytes, their format, and how a job writes them."""
+"""Pictures, audio and video: their bytes, their formats, and how a job writes them."""
 
 import base64
 import binascii
@@ -7,7 +7,7 @@ import re
 import urllib.parse
 from typing import NamedTuple
 
-_LINK = re.compile(r"\s*https?://", re.IGNORECASE)
+_HTTP_URL = re.compile(r"\s*https?://", re.IGNORECASE)
 _DATA_URL = re.compile(r"\s*data:([^,]{0,1000}),", re.IGNORECASE)
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+", re.ASCII)
 _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
@@ -33,16 +33,20 @@ _UNREADABLE = {
     "a web page": rb"(?i)\W*<(!doctype html|html)",
     "an SVG drawing": rb"(?i)\W*<(svg|(\?xml|!).*svg)",
 }
-# A player that is given one of these opens the links and files that it lists.
+# A player that is given one of these opens the URLs and files that it lists.
 _PLAYLIST = re.compile(rb"(?i)[\s\xef\xbb\xbf]*(#EXTM3U|ffconcat|v=0\s|<\?xml|<MPD)")
 
 
 class Kind(enum.Enum):
     PICTURE = "picture"
-    RECORDING = "recording"
+    AUDIO = "audio clip"
     VIDEO = "video"
-    FILE = "file"  # given by a link, and taken only if it is a picture
-    ANY = "picture or recording"  # only its bytes tell
+    FILE = "file"  # given by a URL, and taken only if it is a picture
+    ANY = "picture or audio clip"  # only its bytes tell which
+
+    @property
+    def with_article(self) -> str:
+        return f"an {self.value}" if self is Kind.AUDIO else f"a {self.value}"
 
 
 class Unreadable(Exception):
@@ -62,14 +66,14 @@ class Media(NamedTuple):
         return f"data:{self.media_type};base64,{self.base64}"
 
 
-def is_link(source: str) -> bool:
-    return bool(_LINK.match(source))
+def is_url(source: str) -> bool:
+    return bool(_HTTP_URL.match(source))
 
 
 def declared_type(source: str) -> str:
     """The media type that a data: URL names, or nothing."""
     header = _DATA_URL.match(source)
-    named = header and _MEDIA_TYPE.match(header[1].lower())
+    named = _MEDIA_TYPE.match(header[1].lower()) if header else None
     return named[0] if named else ""
 
 
@@ -80,15 +84,15 @@ def decoded(source: str) -> bytes:
     data = text.encode(errors="replace")
     if header:
         data = urllib.parse.unquote_to_bytes(data)
-    if header and not header[1].strip().lower().endswith("base64"):
-        return data
+        if not header[1].strip().lower().endswith("base64"):
+            return data
     data = data.translate(_URL_SAFE_TO_STANDARD, b" \t\r\n").rstrip(b"=")
     try:
         return base64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
     except binascii.Error:
         if header:
             raise Unreadable("is not valid base64") from None
-        raise Unreadable("is neither base64, a data: URL, nor an http or https link") from None
+        raise Unreadable("is neither base64, a data: URL, nor an http or https URL") from None
 
 
 def picture_format(data: bytes) -> str | None:

@@ -1,4 +1,4 @@
-"""Where a request holds pictures, recordings and videos, and how each is written back.
+"""Where a request holds pictures, audio and video, and how each is written back.
 
 A part counts by its keys and not by its `type`, because vLLM fetches `image_url` from a part of any type.
 """
@@ -12,7 +12,7 @@ from utils import prompts
 from utils.routes import CHAT, COUNT_TOKENS, ENGINE_ROUTES, MESSAGES, RERANK, RESPONSES
 
 Path = tuple[str | int, ...]
-Form = Callable[[Media], Any]
+Form = Callable[[Media], Any]  # writes what was loaded as the value that belongs in its place
 
 # Other servers take these beside a prompt. Stoker's engines would ignore them.
 OTHER_SERVERS_FIELDS = ("image_data", "audio_data", "video_data", "multimodal_data")
@@ -26,7 +26,7 @@ _PICTURE_PARTS = ("image_url", "input_image", "image")
 # Each of these holds a source, a list of them, or an object with one under `url` or `data`.
 _KINDS = {
     **dict.fromkeys(("image_url", "image", "images", "image_data"), Kind.PICTURE),
-    **dict.fromkeys(("audio_url", "input_audio", "audio", "audio_data"), Kind.RECORDING),
+    **dict.fromkeys(("audio_url", "input_audio", "audio", "audio_data"), Kind.AUDIO),
     **dict.fromkeys(("video_url", "input_video", "video", "video_data"), Kind.VIDEO),
     "multimodal_data": Kind.ANY,
 }
@@ -69,12 +69,12 @@ def _within(route: str, path: Path, value: Any) -> Iterator[Place]:
 
 
 def _is_plain_turn(item: Any) -> bool:
-    """Most of a long conversation is passed over here."""
+    """A turn of text alone. Skipping these at once keeps the search of a long conversation cheap."""
     return len(item) == 2 and "role" in item and isinstance(item, dict) and type(item.get("content")) is str
 
 
 def _in_object(route: str, path: Path, given: dict[str, Any]) -> Iterator[Place]:
-    """A turn or a part. A call's arguments, and a result that is an object, are text to the model."""
+    """Search a turn or a part. Arguments, and a result that is an object, reach the model as text."""
     part_type = prompts.type_of(given)
     for key in ("content", "output"):
         if isinstance(given.get(key), list) or part_type == "computer_call_output":
@@ -86,7 +86,7 @@ def _in_object(route: str, path: Path, given: dict[str, Any]) -> Iterator[Place]
         given = {"image": given.get("image")}  # a document's other keys are the caller's own
     found = list(_in_part(route, path, given, part_type))
     if part_type in _PICTURE_PARTS and len(found) == 1:
-        yield _in_routes_words(route, given.get("type"), found[0]._replace(part=path))
+        yield _in_routes_form(route, given.get("type"), found[0]._replace(part=path))
     else:  # some clients write every field of a part, and leave the unused ones empty
         yield from (place for place in found if place.source)
 
@@ -105,7 +105,7 @@ def _in_part(route: str, path: Path, part: dict[str, Any], part_type: str) -> It
         yield from _in_file(path, part, _as_responses_part)
 
 
-def _in_routes_words(route: str, part_type: object, place: Place) -> Place:
+def _in_routes_form(route: str, part_type: object, place: Place) -> Place:
     """A picture that is written for another API becomes a part of this one, and not a line of text."""
     keys = place.path[len(place.part) :]
     if route == CHAT and (part_type, keys) != ("image_url", ("image_url", "url")):
@@ -129,9 +129,9 @@ def _under_key(route: str, path: Path, value: Any, part: Path, kind: Kind) -> It
 def _form_in_list(route: str, key: str, item: Any) -> Form:
     if key == "images" and route == CHAT:  # `restating` makes them parts of their turn
         return _as_url
-    is_ollamas = key == "images" and route.startswith("/api/")
-    is_bare = isinstance(item, str) and ":" not in item[:20]
-    return _as_base64 if key == "multimodal_data" or is_ollamas or is_bare else _as_url
+    engine_needs_base64 = key == "multimodal_data" or (key == "images" and route.startswith("/api/"))
+    came_as_base64 = isinstance(item, str) and ":" not in item[:20]
+    return _as_base64 if engine_needs_base64 or came_as_base64 else _as_url
 
 
 def _in_value(path: Path, value: Any, part: Path, kind: Kind, form: Form) -> Iterator[Place]:
@@ -162,7 +162,7 @@ def _in_file(part: Path, file: dict[str, Any], form: Form) -> Iterator[Place]:
     given = file.get("file_url") or file.get("file_data")
     if not isinstance(given, str):
         return
-    if file.get("file_url") or media.is_link(given):
+    if file.get("file_url") or media.is_url(given):
         yield Place(part, part, Kind.FILE, given, form)
     elif media.holds_picture(given, media.declared_type(given)):
         yield Place(part, part, Kind.PICTURE, given, form)

@@ -20,12 +20,12 @@ from utils.routes import CHAT, COMPLETIONS, ENGINE_ROUTES, RESPONSES
 
 log = logging.getLogger("stoker.engine")
 
-_AT_ONCE = 8  # of one job's pictures, so that it does not keep other jobs from the decoders
+_AT_ONCE = 8  # the most pictures that one job loads at a time, so that other jobs get the decoders too
 # The type of chat part that a model must take, to read each kind.
 _PART_TYPES = {
     Kind.PICTURE: "image_url",
     Kind.FILE: "image_url",
-    Kind.RECORDING: "input_audio",
+    Kind.AUDIO: "input_audio",
     Kind.VIDEO: "input_video",
 }
 
@@ -56,11 +56,12 @@ class Preparation:
     # Pictures that are parts of a turn, a query or a document
 
     async def _replace_all(self, found: list[Place]) -> None:
-        """The newest go first, so that it is the oldest that are past a limit."""
+        """Load the newest first. If the job passes a limit, it is then the oldest that become notes."""
         for is_answered in (False, True):
             chosen = [place for place in found if self._history.is_answered(place.part) == is_answered]
             queue = reversed(chosen)
-            await aio.all_of(self._work_through(queue) for _ in chosen[:_AT_ONCE])
+            workers = min(len(chosen), _AT_ONCE)
+            await aio.all_of(self._work_through(queue) for _ in range(workers))
         # A part is replaced after what lies within it.
         for path, value in sorted(self._replacements, key=lambda pair: -len(pair[0])):
             holder: Any = self._body
@@ -84,9 +85,9 @@ class Preparation:
         if not self._can_read(place.kind):
             if not takes_a_note:
                 raise _model_cannot_read(name, place.kind, param)
-            return place.part, self._note(f"[A {place.kind.value} was here, which you cannot read.]")
+            return place.part, self._note(place.kind, "read")
         kind = place.kind
-        if kind is Kind.ANY and not (self._can_read(Kind.RECORDING) or self._can_read(Kind.VIDEO)):
+        if kind is Kind.ANY and not (self._can_read(Kind.AUDIO) or self._can_read(Kind.VIDEO)):
             kind = Kind.PICTURE
         try:
             loaded = await self._loader.load(place.source, kind, self._history.is_answered(place.part))
@@ -95,17 +96,19 @@ class Preparation:
                 raise InvalidRequest(f"The {kind.value} in {name} {error}.", param=param) from None
             log.warning("A note takes the place of the %s in %s, which %s.", kind.value, name, error)
             cause = str(error).partition(". ")[0]  # the rest is advice for the caller
-            return place.part, self._note(f"[A {kind.value} was here, which you cannot see: it {cause}.]")
+            return place.part, self._note(kind, f"see: it {cause}")
         return place.path, place.form(loaded)
 
     def _would_be_ignored(self, place: Place) -> bool:
         if not self._backend.normalised or self._route not in ENGINE_ROUTES:
             return False
-        return place.path[0] in places.OTHER_SERVERS_FIELDS or (
-            "images" in place.path and self._route != CHAT
-        )
+        if place.path[0] in places.OTHER_SERVERS_FIELDS:
+            return True
+        return "images" in place.path and self._route != CHAT
 
-    def _note(self, text: str) -> dict[str, str]:
+    def _note(self, kind: Kind, ending: str) -> dict[str, str]:
+        """A text part that tells the model what is missing."""
+        text = f"[{kind.with_article.capitalize()} was here, which you cannot {ending}.]"
         return {"type": "input_text" if self._route == RESPONSES else "text", "text": text}
 
     def _can_read(self, kind: Kind) -> bool:
@@ -119,13 +122,14 @@ class Preparation:
         """The fields that replace the body's prompt, if it has pictures."""
         if self._route == COMPLETIONS and self._backend.normalised and self._body.get("images"):
             return await self._with_images(self._body.pop("images"))
-        field = "inputs" if "inputs" in self._body else "prompt"
-        prompt = self._body.get(field)
         if not (engine_reads_markdown or markdown_field):
             return {}
+        field = "inputs" if "inputs" in self._body else "prompt"
+        prompt = self._body.get(field)
         name = markdown_field or field
-        if isinstance(prompt, list) and engine_reads_markdown and all(isinstance(one, str) for one in prompt):
-            return {field: [(await self._with_markdown(one, name))["prompt"] for one in prompt]}
+        if engine_reads_markdown and isinstance(prompt, list) and all(isinstance(one, str) for one in prompt):
+            restated = [await self._with_markdown(one, name) for one in prompt]
+            return {field: [fields["prompt"] for fields in restated]}
         if not isinstance(prompt, str):
             return {}
         fields = await self._with_markdown(prompt, name)
@@ -135,15 +139,16 @@ class Preparation:
         prompt = self._body.get("prompt")
         sources = images if isinstance(images, list) else [images]
         if not all(isinstance(text, str) for text in (prompt, *sources)):
-            message = "`images` must be a list of base64 texts or of links, beside one `prompt` that is text."
+            message = "`images` must be a list of base64 texts or of URLs, beside one `prompt` that is text."
             raise InvalidRequest(message, param="images")
         return await self._prompt_of(restating.around_images(str(prompt), len(sources)), sources, "images")
 
     async def _with_markdown(self, prompt: str, name: str) -> dict[str, Any]:
         texts, sources = restating.split_markdown(prompt)
-        # As on TGI, a link is mere text to a model that reads no pictures.
-        is_text = not self._can_read(Kind.PICTURE) and not any(one[:5].lower() == "data:" for one in sources)
-        if is_text or not (sources or self._backend.reads_markdown_pictures):
+        has_inline_picture = any(source[:5].lower() == "data:" for source in sources)
+        if not self._can_read(Kind.PICTURE) and not has_inline_picture:
+            return {"prompt": prompt}  # as on TGI, a URL is only text to a model that reads no pictures
+        if not sources and not self._backend.reads_markdown_pictures:
             return {"prompt": prompt}
         return await self._prompt_of(texts, sources, name)
 
@@ -162,11 +167,11 @@ class Preparation:
 
 
 def _model_cannot_read(name: str, kind: Kind, param: str) -> Unsupported:
-    return Unsupported(f"{name} holds a {kind.value}, which this model cannot read.", param=param)
+    return Unsupported(f"{name} holds {kind.with_article}, which this model cannot read.", param=param)
 
 
 def _copied(value: Any) -> Any:
-    """The lists and objects in a request are the caller's, and must not change."""
+    """A deep copy of JSON. The lists and objects in a request are the caller's, and must not change."""
     if isinstance(value, dict):
         return {key: _copied(item) for key, item in value.items()}
     return [_copied(item) for item in value] if isinstance(value, list) else value

@@ -19,7 +19,8 @@ _LONGEST_JPEG_SIDE = 65_500
 _NEARLY_WHITE = 240
 _DEEP_GREYS = ("I", "I;16", "I;16B", "I;16L", "F")
 _TOO_MANY_PIXELS = f"has more than {MAX_PIXELS:,} pixels. Scale it down"
-_TURNS = {
+# By EXIF orientation.
+_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -56,7 +57,7 @@ def _check_size(stored: Image.Image) -> None:
 
 
 def _has_second_page(tiff: Image.Image) -> bool:
-    """A preview of the first page is no page."""
+    """A thumbnail of the first page does not count."""
     if not getattr(tiff, "is_animated", False):
         return False
     tiff.seek(1)
@@ -69,17 +70,18 @@ def _rendered(stored: Image.Image) -> Image.Image:
     """`stored` itself, if it needs no change. Of an animation this is the first frame."""
     image = _in_eight_bits(stored) if stored.mode in _DEEP_GREYS else stored
     alpha = _alpha(image)
-    if profile := stored.info.get("icc_profile"):
+    profile = stored.info.get("icc_profile")
+    if profile:
         image = _in_srgb(image, profile)
     if alpha:
-        image = _on_a_ground(image, alpha)
-    turn = _turn(stored)
-    return image if turn is None else image.transpose(turn)
+        image = _on_a_background(image, alpha)
+    transpose = _transpose_for(stored)
+    return image if transpose is None else image.transpose(transpose)
 
 
-def _turn(stored: Image.Image) -> Image.Transpose | None:
+def _transpose_for(stored: Image.Image) -> Image.Transpose | None:
     try:
-        return _TURNS.get(stored.getexif().get(ExifTags.Base.Orientation, 1))
+        return _TRANSPOSES.get(stored.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # a viewer shows a picture whose EXIF is damaged
         return None
 
@@ -117,7 +119,9 @@ def _alpha(image: Image.Image) -> Image.Image | None:
     """None if every pixel is opaque."""
     if not image.has_transparency_data:
         return None
-    alpha = (image if image.mode in ("RGBA", "LA") else image.convert("RGBA")).getchannel("A")
+    if image.mode not in ("RGBA", "LA"):
+        image = image.convert("RGBA")
+    alpha = image.getchannel("A")
     return None if alpha.getextrema() == (255, 255) else alpha
 
 
@@ -138,16 +142,18 @@ def _changes_colours(transform: ImageCms.ImageCmsTransform) -> bool:
     colours = bytes(value for r in levels for g in levels for b in levels for value in (r, g, b))
     before = Image.frombytes("RGB", (len(colours) // 3, 1), colours).convert(transform.input_mode)
     after = transform.apply(before)
-    return bool(np.abs(np.asarray(after, int) - np.asarray(before.convert("RGB"), int)).max() > 3)
+    difference = np.asarray(after, int) - np.asarray(before.convert("RGB"), int)
+    return bool(np.abs(difference).max() > 3)
 
 
-def _on_a_ground(image: Image.Image, alpha: Image.Image) -> Image.Image:
+def _on_a_background(image: Image.Image, alpha: Image.Image) -> Image.Image:
     """On white, like a page. A white drawing would vanish there, so it is put on black."""
     colours = _in_mode(image, "RGB")
     shown = Image.new("RGB", image.size, "white")
     shown.paste(colours, mask=alpha)
-    darkest = min(np.asarray(shown.getextrema())[:, 0])
-    if darkest >= _NEARLY_WHITE and np.asarray(alpha.getextrema())[1] > 127:
+    darkest = np.asarray(shown.getextrema()).min()
+    is_visible = np.asarray(alpha.getextrema()).max() > 127
+    if darkest >= _NEARLY_WHITE and is_visible:
         shown.paste("black", (0, 0, *image.size))
         shown.paste(colours, mask=alpha)
     return shown
@@ -171,7 +177,8 @@ def _encoded(image: Image.Image, is_photo: bool) -> Media:
     image = _in_mode(image, "L" if image.mode in ("1", "L") else "RGB")
     image.info = {}  # an engine must not apply the orientation or the profile again
     must_be_png = max(image.size) > _LONGEST_JPEG_SIDE
-    if must_be_png or not (is_photo and image.width * image.height > _LARGE_PHOTO_PIXELS):
+    is_large_photo = is_photo and image.width * image.height > _LARGE_PHOTO_PIXELS
+    if must_be_png or not is_large_photo:
         png = io.BytesIO()
         image.save(png, "PNG", compress_level=2)
         if must_be_png or png.tell() <= _LARGEST_PNG_BYTES:

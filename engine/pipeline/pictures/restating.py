@@ -1,6 +1,6 @@
 """Ollama's and TGI's ways to send a picture, restated for the engine that runs.
 
-Ollama takes a list of `images` beside a turn or a prompt. TGI takes `![](link)` anywhere in the text.
+Ollama takes a list of `images` beside a turn or a prompt. TGI takes `![](URL)` anywhere in the text.
 """
 
 import re
@@ -13,14 +13,14 @@ from engine.pipeline.pictures.media import Media
 from utils.errors import InvalidRequest, Unsupported
 from utils.routes import CHAT
 
-# A link that is never closed is matched too, so that a text of many such beginnings is read only once.
+# A picture with no closing bracket matches too. Otherwise a text with many would take quadratic time.
 _MARKDOWN = re.compile(r"!\[\]\(((?:https?://|data:)[^)]*)(\))?", re.IGNORECASE)
 _MAY_BEGIN_MARKDOWN = re.compile(r"!(?=\[\]\(|\[\]?\s*$)")
 _MAY_CONTINUE_MARKDOWN = re.compile(r"\s*\[(\]\(|\]?\s*$)")
 
 
 def split_markdown(text: str) -> tuple[list[str], list[str]]:
-    """The pictures' sources come second. Before, between and after them are the texts, one more in number."""
+    """The texts around the pictures, and the pictures' sources. There is one more text than sources."""
     texts: list[str] = []
     sources: list[str] = []
     start = 0
@@ -56,7 +56,7 @@ def _split_part(part: Any) -> Iterator[Any]:
 
 
 def without_markdown(value: Any) -> Any:
-    """With no text left that TGI would take for a picture, even after it has joined the parts of a turn."""
+    """Break up any text that TGI would take for a picture, also once it has joined a turn's parts."""
     if isinstance(value, str):
         return _MAY_BEGIN_MARKDOWN.sub("! ", value)
     if isinstance(value, list):
@@ -74,7 +74,8 @@ def images_as_parts(body: dict[str, Any]) -> None:
     turns = body["messages"]
     for turn in turns:
         _prepend(turn, turn.pop("images", None))
-    if images := body.pop("images", None):
+    images = body.pop("images", None)
+    if images:
         users = [turn for turn in turns if turn["role"] == "user"]
         if not users:
             raise InvalidRequest("`images` needs a turn of the user's in `messages`.", param="images")
@@ -93,7 +94,7 @@ def _prepend(turn: dict[str, Any], images: Any) -> None:
         elif isinstance(image, dict) and image.get("type") == "text":  # a note has taken its place
             parts.append(text_part(image.get("text", "")))
         elif turn["role"] != "assistant":  # some servers list the pictures that their model drew
-            raise InvalidRequest("`images` must be a list of base64 texts or of links.", param="images")
+            raise InvalidRequest("`images` must be a list of base64 texts or of URLs.", param="images")
     turn["content"] = parts + _parts_of(turn)
 
 

@@ -15,7 +15,7 @@ from utils.errors import InvalidRequest, ModelNotFound, Unsupported, first_mista
 
 MAX_BEST_OF = 2
 MAX_TOP_N = 5
-_ADDED_TOKENS = 2  # a tokenizer may add this many to a text, which has no more tokens than bytes
+_ADDED_TOKENS = 2  # the most special tokens that a tokenizer adds to a text
 _SAME_NAME = {"top_k", "top_p", "typical_p", "repetition_penalty", "frequency_penalty"}
 _SEEDS = 2**31 - 1  # TGI's seeds have 64 bits, and every engine takes one below this
 
@@ -91,7 +91,7 @@ def _parameters_of(body: dict[str, Any]) -> Parameters:
 
 
 def _check_spelling(given: dict[str, Any], known: Collection[str]) -> None:
-    """`maxNewTokens` or `Temperature` would be ignored, as an unknown key is."""
+    """Refuse `maxNewTokens` or `Temperature`, which would be ignored like any unknown key."""
     by_letters = {name.replace("_", ""): name for name in known}
     for name in given:
         meant = by_letters.get(name.lower().replace("_", ""), name)
@@ -109,7 +109,7 @@ def check_adapter(name: str, profile: Profile) -> None:
 
 def translated(inputs: str, params: Parameters, backend: Backend) -> dict[str, Any]:
     """The completions body. It has no `stop`: engines remove a stop string, and TGI keeps it."""
-    most_tokens = len(inputs.encode(errors="replace")) + _ADDED_TOKENS
+    most_tokens = len(inputs.encode(errors="replace")) + _ADDED_TOKENS  # a token has at least one byte
     may_truncate = params.truncate is not None and most_tokens > params.truncate
     _check_support(params, backend, may_truncate)
     body = {

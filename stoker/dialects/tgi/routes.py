@@ -14,7 +14,7 @@ from utils import aio, sse
 from utils.errors import IncompleteStream, InvalidRequest, StokerError, Unsupported
 from utils.routes import COMPLETIONS, INFO, MODELS, ROOT
 
-# What the caller named, for a completions field that an engine refuses.
+# TGI's name for each completions field that an engine may refuse.
 _TGI_NAMES = {
     "guided_regex": "grammar",
     "response_format": "grammar",
@@ -43,58 +43,82 @@ async def translate(job: Job, call: Call) -> AsyncGenerator[Any, None]:
 
 async def _passed_through(job: Job, call: Call) -> AsyncGenerator[Any, None]:
     """With TGI as the engine, bodies and replies stay as they are."""
-    route, stream = job.shape.route, job.shape.stream
+    route = job.shape.route
     body = None
     if route != INFO:
         body = completions.body_of(job)
         if "inputs" not in body:  # an empty body would become a GET
             raise InvalidRequest("`inputs` is missing.", param="inputs")
-        if stream or "stream" in body:
-            body = {**body, "stream": stream}
-    last = None
+        if job.shape.stream or "stream" in body:
+            body = {**body, "stream": job.shape.stream}
+    last_output = None
     async with contextlib.aclosing(call(completions.rerouted(job, route, body))) as outputs:
-        async for last in outputs:
-            yield last
-    for _, event in sse.decoded(last)[-1:] if isinstance(last, str) else ():
-        if isinstance(event, dict) and event.get("generated_text", "") is None:
-            raise IncompleteStream("The engine's stream ended before its last token.")
+        async for output in outputs:
+            last_output = output
+            yield output
+    if isinstance(last_output, str) and _is_unfinished(last_output):
+        raise IncompleteStream("The engine's stream ended before its last token.")
+
+
+def _is_unfinished(output: str) -> bool:
+    """Every event of TGI's but the last has a null `generated_text`."""
+    match sse.decoded(output):
+        case [*_, sse.Event(data={"generated_text": None})]:
+            return True
+    return False
 
 
 async def _generate(job: Job, call: Call, backend: Backend) -> AsyncGenerator[Any, None]:
-    stream, at_root = job.shape.stream, job.shape.route == ROOT
-    inputs, params = parameters.read(completions.body_of(job), stream)
+    inputs, params = parameters.read(completions.body_of(job), job.shape.stream)
     if params.adapter_id and backend.normalised:
         parameters.check_adapter(params.adapter_id, await job.pool.link(COMPLETIONS).ready())
-    body = parameters.translated(inputs, params, backend)
-    job_input = completions.job_input(job, body, backend, stream or params.details or bool(params.stop))
-    if stream and params.details and params.stop and backend.normalised:
-        # A stop string ends the stream before its last chunk, which has the counts.
-        job_input["openai_input"]["stream_options"]["continuous_usage_stats"] = True
-    full = at_root if params.return_full_text is None else params.return_full_text
-    opening = inputs if full else ""
-    if not stream:
+    job_input = _completions_input(job, inputs, params, backend)
+
+    at_root = job.shape.route == ROOT
+    repeats_prompt = at_root if params.return_full_text is None else params.return_full_text
+    opening = inputs if repeats_prompt else ""
+    if job.shape.stream:
+        async with contextlib.aclosing(_events(call, job_input, params, opening)) as events:
+            async for event in events:
+                yield event
+    else:
         reply = await _reply(call, job_input, params, opening)
         yield [reply] if at_root else reply
-        return
 
+
+def _completions_input(job: Job, inputs: str, params: Parameters, backend: Backend) -> dict[str, Any]:
+    body = parameters.translated(inputs, params, backend)
+    needs_each_token = job.shape.stream or params.details or bool(params.stop)
+    job_input = completions.job_input(job, body, backend, stream=needs_each_token)
+    if job.shape.stream and params.details and params.stop and backend.normalised:
+        # A stop string ends the stream before its last chunk, which has the counts.
+        job_input["openai_input"]["stream_options"]["continuous_usage_stats"] = True
+    return job_input
+
+
+async def _events(
+    call: Call, job_input: dict[str, Any], params: Parameters, opening: str
+) -> AsyncGenerator[str, None]:
+    """`opening` goes in front of the answer's whole text."""
     sequence = Sequence(params)
 
-    def event(place: int, **ending: Any) -> str:
-        token = sequence.tokens[place]
-        top = {"top_tokens": sequence.alternatives(token)} if params.top_n_tokens else {}
-        open_ended = {"generated_text": None, "details": None}
-        return sse.frame({"index": place + 1, "token": token.shown(), **top, **open_ended, **ending})
+    def event(index: int, whole_text: str | None = None, details: dict[str, Any] | None = None) -> str:
+        token = sequence.tokens[index]
+        data: dict[str, Any] = {"index": index + 1, "token": token.shown()}
+        if params.top_n_tokens:
+            data["top_tokens"] = sequence.alternatives(token)
+        return sse.frame({**data, "generated_text": whole_text, "details": details})
 
     async with contextlib.aclosing(completions.chunks(call(job_input), until=sequence.stops)) as chunks:
         async for chunk in chunks:
-            for place in sequence.add(chunk):
-                yield event(place)
+            for index in sequence.add(chunk):
+                yield event(index)
     details = {**sequence.summary(), "input_length": sequence.prompt_tokens} if params.details else None
-    yield event(sequence.end(), generated_text=opening + sequence.text, details=details)
+    yield event(sequence.end(), opening + sequence.text, details)
 
 
 async def _reply(call: Call, job_input: dict[str, Any], params: Parameters, opening: str) -> dict[str, Any]:
-    async def one() -> Sequence:
+    async def generate() -> Sequence:
         sequence = Sequence(params)
         outputs = call({**job_input, "openai_input": dict(job_input["openai_input"])})
         async with contextlib.aclosing(completions.chunks(outputs, until=sequence.stops)) as chunks:
@@ -102,14 +126,15 @@ async def _reply(call: Call, job_input: dict[str, Any], params: Parameters, open
                 sequence.add(chunk)
         return sequence
 
-    sequences = await aio.all_of(one() for _ in range(params.best_of))
+    sequences = await aio.all_of(generate() for _ in range(params.best_of))
     best, *others = sorted(sequences, key=lambda sequence: -sequence.mean_logprob)
     reply: dict[str, Any] = {"generated_text": opening + best.text}
     if params.details:
         reply["details"] = best.details()
         if others:
-            losers = [{"generated_text": opening + other.text, **other.details()} for other in others]
-            reply["details"]["best_of_sequences"] = losers
+            reply["details"]["best_of_sequences"] = [
+                {"generated_text": opening + other.text, **other.details()} for other in others
+            ]
     return reply
 
 
@@ -125,7 +150,7 @@ async def _info(job: Job, call: Call) -> dict[str, Any]:
         "max_concurrent_requests": profile.slots if profile else None,
         "max_best_of": parameters.MAX_BEST_OF,
         "max_stop_sequences": completions.MAX_STOPS,
-        "max_input_tokens": context and context - 1,
+        "max_input_tokens": context - 1 if context else None,
         "max_total_tokens": context,
         "validation_workers": 1,
         "max_client_batch_size": 1,

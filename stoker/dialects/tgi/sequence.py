@@ -8,7 +8,7 @@ from utils.deltas import Stops
 
 
 class Token(NamedTuple):
-    """Completions tell no token's id, so it is 0. A token with no text counts as special."""
+    """Completions do not give token ids, so each is 0. A token with no text counts as special."""
 
     text: str = ""
     logprob: float | None = None
@@ -30,9 +30,9 @@ class Sequence:
         self._usage: dict[str, Any] = {}
 
     def add(self, chunk: dict[str, Any]) -> range:
-        """Take a chunk, and return the places of the tokens that can be sent now.
+        """Take a chunk, and return the indexes of the tokens that can be sent now.
 
-        TGI's last event carries the last token, so one that may be the last waits. No other does.
+        TGI's last event carries the last token, so a token that may be the last is held back.
         """
         self._usage = chunk.get("usage") or self._usage
         for choice in chunk["choices"]:
@@ -40,15 +40,18 @@ class Sequence:
             for token in _tokens_in(choice):
                 if not self.stops.found:
                     self.tokens.append(Token(self.stops.feed(token.text), token.logprob, token.top))
-        count = len(self.tokens)
-        full = count == self._params.max_new_tokens
-        may_be_last = self.stops.found or self._reason or full or (count and not self.tokens[-1].text)
         start = self._released
-        self._released = max(start, count - 1 if may_be_last else count)
+        ready = len(self.tokens) - 1 if self._may_be_over() else len(self.tokens)
+        self._released = max(start, ready)
         return range(start, self._released)
 
+    def _may_be_over(self) -> bool:
+        if self.stops.found or self._reason or len(self.tokens) == self._params.max_new_tokens:
+            return True
+        return bool(self.tokens) and not self.tokens[-1].text  # the end-of-text token has no text
+
     def end(self) -> int:
-        """The place of the last token. If all were sent, it is one with no text, like TGI's end token."""
+        """The index of the last token. If all were sent, an empty one is added, like TGI's end token."""
         if self._released == len(self.tokens):
             self.tokens.append(Token())
         return len(self.tokens) - 1
@@ -86,8 +89,9 @@ class Sequence:
 
 
 def _tokens_in(choice: dict[str, Any]) -> list[Token]:
-    """The text is what counts: a handler may have changed it, and log-probabilities only describe it."""
-    text, logprobs = deltas.choice_text(choice), choice.get("logprobs")
+    """A handler may have changed the text. If it no longer matches the logprobs, it is one token."""
+    text = deltas.choice_text(choice)
+    logprobs = choice.get("logprobs")
     scored = _scored(logprobs) if logprobs else []
     if not scored:
         return [Token(text)] if text else []

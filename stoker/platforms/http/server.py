@@ -27,16 +27,17 @@ _RUNPOD_PORT = 80  # where its load balancer calls when PORT is not set
 
 def run(handler: Handler, *, host: str | None = None, port: int | None = None) -> None:
     """Return after SIGTERM or SIGINT. Raises the cause if the server cannot start or go on."""
-    settings, http = lifecycle.prepare(), HttpSettings.load()
-    lifecycle.run(_serve(handler, settings, http, where(ServerSettings.load(), http, host, port)))
+    settings = lifecycle.prepare()
+    http = HttpSettings.load()
+    server = where(ServerSettings.load(), http, host, port)
+    lifecycle.run(_serve(handler, settings, http, server))
 
 
 def where(given: ServerSettings, http: HttpSettings, host: str | None, port: int | None) -> ServerSettings:
     """The listening settings with the flags and the load balancer's defaults applied."""
-    behind = http.load_balanced
     if port is None:
-        port = _RUNPOD_PORT if behind and "port" not in given.model_fields_set else given.port
-    host = host or given.host or (_EVERY_INTERFACE if behind else LOOPBACK)
+        port = _RUNPOD_PORT if http.load_balanced and "port" not in given.model_fields_set else given.port
+    host = host or given.host or (_EVERY_INTERFACE if http.load_balanced else LOOPBACK)
     allow_no_key = given.allow_no_key or _runpod_authenticates(http)
     return given.model_copy(update={"host": host, "port": port, "allow_no_key": allow_no_key})
 
@@ -51,15 +52,18 @@ async def serving(
     handler: Handler, life: Lifecycle, http: HttpSettings, server: ServerSettings
 ) -> AsyncIterator[str]:
     """Listen where `server` says, and yield the base URL."""
-    host, key = server.host or LOOPBACK, server.api_key
+    host = server.host or LOOPBACK
+    key = server.api_key
     names = None if key or server.allow_no_key else ("localhost", host.lower())
     guarded = bool(key) or _runpod_authenticates(http)
-    api = Api(handler, life, http, key, Browsers(http.cors_origins, guarded=guarded, local_names=names))
+    browsers = Browsers(http.cors_origins, guarded=guarded, local_names=names)
+    api = Api(handler, life, http, key, browsers)
     async with contextlib.AsyncExitStack() as stack:
         url = await stack.enter_async_context(listening(api.app(), host, server.port, server))
         if http.port_health is not None and http.port_health != urlsplit(url).port:
             site = listening(api.health_app(), host, http.port_health, server)
-            log.info("Health checks are also answered at %s.", await stack.enter_async_context(site))
+            health_url = await stack.enter_async_context(site)
+            log.info("Health checks are also answered at %s.", health_url)
         log.info("Listening at %s. Requests wait there until the engine is ready.", url)
         yield url
 
@@ -69,12 +73,13 @@ async def _serve(handler: Handler, settings: Settings, http: HttpSettings, serve
     async with life, serving(handler, life, http, server) as url:
         lifecycle.warm_up()
         await aio.first_of(_follow(life.pool, url), life.stop.wait())
-        if failure := life.pool.failure:
-            linger_s = (15 if http.load_balanced else 1) if http.error_linger is None else http.error_linger
+        failure = life.pool.failure
+        if failure:
+            linger_s = http.error_linger_s
             if linger_s > 1:
                 log.error("%s The server exits in %g s (ERROR_LINGER).", failure.message, linger_s)
             await aio.first_of(asyncio.sleep(linger_s), life.stop.wait())
-            await life.drain()  # the other engines' jobs
+            await life.drain()  # the worker's other engines may still have jobs
             raise failure
         await life.drain()
 

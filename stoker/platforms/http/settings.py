@@ -66,6 +66,12 @@ class HttpSettings(EndpointSettings):
     def max_body_bytes(self) -> int:
         return int(self.max_body_mb * 1e6)
 
+    @property
+    def error_linger_s(self) -> float:
+        if self.error_linger is not None:
+            return self.error_linger
+        return 15 if self.load_balanced else 1
+
     @field_validator("health_check_path")
     @classmethod
     def _path(cls, path: str) -> str:

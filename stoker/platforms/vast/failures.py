@@ -11,16 +11,19 @@ _MAX_REMEMBERED = 10_000
 
 
 class Failures:
-    """A 500 or 501 is permanent at once. A failure that may pass is so when the same request meets it again.
+    """A 500 or 501 is permanent at once. Another 5xx or a 408 is permanent when the same request fails twice.
 
-    So a request that kills or hangs the engine cannot go on doing it, and its neighbours get their retry.
+    So a request that kills or hangs the engine is not retried for ever, and the others in flight are retried.
     """
 
     def __init__(self) -> None:
         self._failed_at: dict[bytes, float] = {}
 
     def status(self, error: StokerError, shown: int, shared: bool, request: bytes, began: float) -> int:
-        """In place of the dialect's `shown`. A `shared` failure hit others too; `began` is monotonic."""
+        """The status to send in place of `shown`, which is the dialect's.
+
+        `shared` says that the failure hit every running request. `began` is by `time.monotonic()`.
+        """
         if error.status < 500 and error.status != 408:
             return shown
         if error.status in (500, 501) and not shared:
@@ -31,5 +34,6 @@ class Failures:
         self._failed_at[key] = time.monotonic()
         if len(self._failed_at) > _MAX_REMEMBERED:
             del self._failed_at[next(iter(self._failed_at))]
-        # Twins that were in flight together met one failure, not two.
-        return PERMANENT if earlier is not None and 0 < began - earlier < REMEMBER_S else status
+        # An identical request that was in flight beside this one met the same failure, and does not count.
+        is_retry = earlier is not None and 0 < began - earlier < REMEMBER_S
+        return PERMANENT if is_retry else status

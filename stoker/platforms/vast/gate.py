@@ -1,4 +1,4 @@
-"""Both ends of the SDK's request handler: what may go in, and how the answer comes out."""
+"""Wraps the SDK's request handler: checks a request before it, and relays the answer after it."""
 
 import contextlib
 import math
@@ -48,12 +48,14 @@ class Gate:
 
     def __init__(self, life: Lifecycle, max_body_bytes: int) -> None:
         self.open = False
-        self._life, self._max_body_bytes = life, max_body_bytes
+        self._life = life
+        self._max_body_bytes = max_body_bytes
 
     def guard(self, sdk_route: Route) -> Route:
         async def guarded(request: web.Request) -> web.StreamResponse:
+            scope = Scope()
             try:
-                envelope = await read_json(request, self._max_body_bytes, scope=(scope := Scope()))
+                envelope = await read_json(request, self._max_body_bytes, scope=scope)
                 _check(envelope)
                 if not self.open:
                     raise EngineUnavailable("This worker is starting.")
@@ -81,7 +83,7 @@ class Gate:
 
 
 async def refuse_session(request: web.Request) -> web.StreamResponse:
-    """The SDK opens a session with no signature, and at its end posts wherever its opener said."""
+    """The SDK would open a session with no signature, and at its end post to a URL of the caller's."""
     return refusal(Dialect.OPENAI, Unsupported(_NO_SESSIONS, param="session_id"))
 
 

@@ -9,7 +9,7 @@ import re
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from engine import backends
 from engine.runtime import diagnosis
@@ -25,6 +25,12 @@ LOAD_LINE_WAIT_S = 10
 _POLL_S = 0.1
 _MAX_READ_BYTES = 1_000_000
 _MAX_LINE_CHARS = 2000
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+class _ErrorLine(NamedTuple):
+    phrase: str
+    check_at: float  # when to ask the server whether it is healthy, by `time.monotonic()`
 
 
 class LogFile:
@@ -33,7 +39,8 @@ class LogFile:
     def __init__(self, path: Path, settings: Settings, vast: VastSettings) -> None:
         if not settings.engine_url:
             raise ConfigError("VAST_LOG_FILE is for a server that already runs: set ENGINE_URL, or unset it.")
-        self._path, self._required = path.expanduser(), bool(vast.vast_log_load)
+        self._path = path.expanduser()
+        self._needs_load_line = bool(vast.vast_log_load)
         self._timeout_s = settings.startup_timeout
         named = settings.is_set("engine")
         usual = backends.configured(settings).patterns if named else backends.every_pattern()
@@ -44,37 +51,42 @@ class LogFile:
         self._loaded = asyncio.Event()
         self._serving = False  # from then on its output may hold prompts, and none is shown
         self._tail: collections.deque[str] = collections.deque(maxlen=20)
-        self._suspicion: tuple[float, str] | None = None
-        self._inode, self._offset, self._partial = -1, 0, b""
+        self._error_line: _ErrorLine | None = None  # unless the server has shown since that it lives
+        self._inode = -1
+        self._offset = 0
+        self._partial_line = b""
         with contextlib.suppress(OSError):
-            if (found := self._path.stat()).st_mtime < _boot_time():  # all of it is from an earlier boot
-                self._inode, self._offset = found.st_ino, found.st_size
+            found = self._path.stat()
+            if found.st_mtime < _boot_time():  # all of it is from an earlier boot
+                self._inode = found.st_ino
+                self._offset = found.st_size
 
     async def loaded(self) -> None:
         """Wait for the load line. A built-in one may be missing: wording changes, and logs get emptied."""
+        timeout_s = self._timeout_s if self._needs_load_line else LOAD_LINE_WAIT_S
         try:
-            await aio.within(self._timeout_s if self._required else LOAD_LINE_WAIT_S, self._loaded.wait())
+            await aio.within(timeout_s, self._loaded.wait())
         except TimeoutError:
-            if self._required:
+            if self._needs_load_line:
                 waited = f"{self._timeout_s:g} s (STARTUP_TIMEOUT)"
                 raise HostError(f"No line of VAST_LOG_LOAD appeared in {self._path} in {waited}.") from None
             log.warning("%s shows no load line, but the server is ready. Check VAST_LOG_FILE.", self._path)
         self._serving = True
 
     async def follow(self, healthy: Callable[[], Awaitable[bool]]) -> NoReturn:
-        """Raise once an error line is the server's last news and it is not `healthy()`."""
+        """Raise if an error line is followed by no line of progress, and the server is not `healthy()`."""
         while True:
             before = self._offset
             for line in self._new_lines():
                 self._see(line)
             behind = self._offset - before == _MAX_READ_BYTES
-            if self._suspicion and not behind and time.monotonic() > self._suspicion[0]:
+            if self._error_line and not behind and time.monotonic() > self._error_line.check_at:
                 if not await healthy():
-                    raise HostError(self._account(self._suspicion[1]))
-                self._suspicion = None
+                    raise HostError(self._failure_message(self._error_line.phrase))
+                self._error_line = None
             await asyncio.sleep(0 if behind else _POLL_S)
 
-    def _account(self, phrase: str) -> str:
+    def _failure_message(self, phrase: str) -> str:
         opening = f"The server has failed: {self._path} says {phrase!r}."
         has_served = self._serving or self._loaded.is_set()
         return opening if has_served else f"{opening} {diagnosis.last_output(self._tail)}"
@@ -83,10 +95,12 @@ class LogFile:
         if not self._serving:
             line = logs.masked(line, self._secrets)
             self._tail.append(line)
-        if found := self._error.search(line):
-            self._suspicion = self._suspicion or (time.monotonic() + SETTLE_S, found[0])
-        elif (load := self._load.search(line)) or self._info.search(line):
-            self._suspicion = None  # the server has been started again
+        error = self._error.search(line)
+        load = self._load.search(line)
+        if error:
+            self._error_line = self._error_line or _ErrorLine(error[0], time.monotonic() + SETTLE_S)
+        elif load or self._info.search(line):
+            self._error_line = None  # the server has been started again
             if not self._serving:
                 log.info("engine | %s", line)
             if load:
@@ -97,7 +111,9 @@ class LogFile:
             with self._path.open("rb") as file:
                 found = os.fstat(file.fileno())
                 if found.st_ino != self._inode or found.st_size < self._offset:
-                    self._inode, self._offset, self._partial = found.st_ino, 0, b""
+                    self._inode = found.st_ino
+                    self._offset = 0
+                    self._partial_line = b""
                 file.seek(self._offset)
                 fresh = file.read(_MAX_READ_BYTES)
         except FileNotFoundError:
@@ -105,15 +121,18 @@ class LogFile:
         except OSError as error:
             raise ConfigError(f"Cannot read VAST_LOG_FILE={self._path}: {error.strerror or error}.") from None
         self._offset += len(fresh)
-        *whole, rest = re.split(rb"[\r\n]", self._partial + fresh)
-        self._partial = rest[:_MAX_LINE_CHARS]
+        *whole, rest = re.split(rb"[\r\n]", self._partial_line + fresh)
+        self._partial_line = rest[:_MAX_LINE_CHARS]
         for raw in filter(None, whole):
             # A writer that did not notice the file being emptied leaves a run of NULs before its line.
-            yield re.sub(r"\x1b\[[0-9;]*m", "", raw.lstrip(b"\0")[:_MAX_LINE_CHARS].decode(errors="replace"))
+            line = raw.lstrip(b"\0")[:_MAX_LINE_CHARS].decode(errors="replace")
+            yield _COLOUR.sub("", line)
 
 
 def _any_of(texts: tuple[str, ...], usual: tuple[str, ...]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, texts) if texts else usual) or "(?!)")
+    """A pattern for the owner's `texts` if there are any, else for the engine's `usual` patterns."""
+    patterns = [re.escape(text) for text in texts] or usual
+    return re.compile("|".join(patterns) or "(?!)")  # with none, nothing matches
 
 
 def _boot_time() -> float:

@@ -20,7 +20,7 @@ def unwrap(route: str, payload: dict[str, Any]) -> dict[str, Any]:
 
 
 def workload(route: str, body: dict[str, Any], settings: VastSettings) -> int:
-    """The tokens asked for. Capped, or one request for a million would have everyone else refused."""
+    """The tokens asked for. It is capped, or one huge request would get all others a 429."""
     if not ROUTES.get(route, OTHER).runs_model:
         return 1
     parameters = body.get("parameters")
@@ -34,4 +34,8 @@ def workload(route: str, body: dict[str, Any], settings: VastSettings) -> int:
 
 
 def _first_count(fields: dict[str, Any], *names: str) -> int | None:
-    return next((value for name in names if type(value := fields.get(name)) is int and value > 0), None)
+    for name in names:
+        value = fields.get(name)
+        if type(value) is int and value > 0:
+            return value
+    return None

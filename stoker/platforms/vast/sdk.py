@@ -60,7 +60,8 @@ def load() -> None:
         log.warning("vastai is %s; Stoker is tested with %s. Set SDK_VERSION=%s.", version, TESTED, TESTED)
     for module in (backend, metrics, server):
         module.log.setLevel(logging.WARNING)
-        module.log.handlers[:], module.log.propagate = log.handlers, False
+        module.log.handlers[:] = log.handlers
+        module.log.propagate = False
         module.log.addFilter(_without_signature)
     logging.getLogger("aiohttp.access").disabled = True  # Vast's client puts its API key in the URL
 
@@ -86,7 +87,7 @@ async def report_failure(message: str) -> bool:
 
 
 async def _report(metrics: Any) -> None:
-    """Report now. The SDK would let news of readiness or failure wait up to 10 s."""
+    """Report now. The SDK would wait up to 10 s to report readiness or a failure."""
     with contextlib.suppress(TimeoutError):
         await aio.within(_REPORT_WAIT_S, metrics._Metrics__send_metrics_and_reset())
 
@@ -104,20 +105,23 @@ class Worker:
         from stoker.platforms.vast.gate import refuse_session
 
         self._settings = settings
-        self._listening, self._may_benchmark = False, asyncio.Event()
+        self._listening = False
+        self._may_benchmark = asyncio.Event()
         handlers = [self._route(route, response_generator=gate.relay) for route in routes]
         handlers[0].benchmark_config = vastai.BenchmarkConfig()  # required now, and replaced in `score`
         root = logging.getLogger()
-        level, outputs = root.level, list(root.handlers)
+        root_level = root.level
+        root_handlers = list(root.handlers)
         try:
             self._sdk = vastai.Worker(vastai.WorkerConfig(handlers=handlers, lifecycle=self._lifecycle()))
         except ValueError as error:
             raise ConfigError(f"Vast's SDK does not accept a variable, likely UNSECURED: {error}.") from None
         finally:  # the SDK turns on debug logging for the whole process
-            root.setLevel(level)
-            root.handlers[:] = outputs
+            root.setLevel(root_level)
+            root.handlers[:] = root_handlers
         self._sdk.routes = [web.post(route.path, gate.guard(route.handler)) for route in self._sdk.routes]
-        self._backend, self._metrics = self._sdk.backend, self._sdk.backend.metrics
+        self._backend = self._sdk.backend
+        self._metrics = self._backend.metrics
         self._backend.session = session
         # With no token, its update route would be open to anyone.
         self._backend.mtoken = self._backend.mtoken or secrets.token_hex()
@@ -136,7 +140,7 @@ class Worker:
 
         server.web = types.SimpleNamespace(**{**vars(web), "AppRunner": Runner})
         self._metrics.system_metrics.model_loading_start = began
-        # An SDK that cannot listen does not raise: it logs why, and idles on the meter.
+        # An SDK that cannot listen does not raise: it logs why, and idles while the GPU is billed.
         complaints: list[logging.LogRecord] = []
         server.log.addFilter(complaints.append)
         task = asyncio.create_task(self._sdk.run_async(host=host, backlog=2048))
@@ -186,7 +190,7 @@ class Worker:
         return message
 
     async def has_key(self) -> None:
-        """Wait for Vast's public key. The SDK would be ready without it and answer 401, which is final."""
+        """Wait for Vast's public key. Without it the SDK answers 401, which clients do not retry."""
         await aio.until(lambda: self.error or self._backend._pubkey is not None or self._backend.unsecured)
         if self.error:
             raise HostError(f"{self.error}. Check REPORT_ADDR and this machine's network.")
@@ -194,11 +198,12 @@ class Worker:
     def _route(self, route: str, **options: Any) -> Any:
         from vastai import HandlerConfig
 
-        settings, tgi = self._settings, route in TGI_ROUTES
+        settings = self._settings
+        max_wait_s = settings.vast_tgi_max_queue_time if route in TGI_ROUTES else settings.vast_max_queue_time
         return HandlerConfig(
             route,
             allow_parallel_requests=True,
-            max_queue_time=settings.vast_tgi_max_queue_time if tgi else settings.vast_max_queue_time,
+            max_queue_time=max_wait_s,
             request_parser=functools.partial(payload.unwrap, route),
             workload_calculator=lambda body: payload.workload(route, body, settings),
             **options,

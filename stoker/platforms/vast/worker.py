@@ -68,8 +68,10 @@ def _warn_of_a_second_engine(settings: Settings) -> None:
 
 class _Worker:
     def __init__(self, handler: Handler, settings: Settings) -> None:
-        self.handler, self.settings = handler, settings
-        self.vast, self.server = VastSettings.load(), ServerSettings.load()
+        self.handler = handler
+        self.settings = settings
+        self.vast = VastSettings.load()
+        self.server = ServerSettings.load()
         self.http = HttpSettings.load()
         path = self.vast.vast_log_file
         self.log_file = LogFile(path, settings, self.vast) if path else None
@@ -79,7 +81,7 @@ class _Worker:
 
     async def run(self) -> None:
         async with self.life as life:
-            # The engine goes first, unless it has a download to wait for, during which Vast wants reports.
+            # Launch the engine before the slow imports below. But Vast wants reports during a download.
             await aio.first_of(self.pool.main.launched.wait(), asyncio.sleep(_LAUNCH_WAIT_S))
             from stoker.platforms.vast.gate import Gate
             from stoker.platforms.vast.model_server import serving
@@ -94,9 +96,9 @@ class _Worker:
                     try:
                         await aio.first_of(*ends)
                     finally:
-                        await life.drain(
-                            finish=gate.open and (life.stop.is_set() or len(self.pool.links) > 1)
-                        )
+                        # If one of several engines has failed, the others can still finish their jobs.
+                        can_finish = life.stop.is_set() or len(self.pool.links) > 1
+                        await life.drain(finish=gate.open and can_finish)
 
     async def _serve(self, worker: sdk.Worker, gate: "Gate", server: "ModelServer") -> None:
         await worker.has_key()

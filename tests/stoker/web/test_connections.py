@@ -27,7 +27,7 @@ def address(url):
 
 
 @contextlib.asynccontextmanager
-async def door(name):
+async def entry_point(name):
     """Yields the process, its URL, and a call that returns `doors.OK` once a job has been answered."""
     command = [*FEW_DESCRIPTORS, *STOKER, name]
     if name == "vast":
@@ -46,9 +46,11 @@ async def door(name):
 
 
 @pytest.mark.parametrize("name", ["serve", "dev", "vast"])
-async def test_a_door_outlasts_more_silent_connections_than_it_has_descriptors_and_logs_no_bad_request(name):
+async def test_a_server_outlasts_more_silent_connections_than_it_has_descriptors_and_logs_no_bad_request(
+    name,
+):
     assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 600
-    async with door(name) as (child, url, ask):
+    async with entry_point(name) as (child, url, ask):
         with contextlib.ExitStack() as silent:
             for _ in range(400):
                 _, writer = await asyncio.open_connection(*address(url))

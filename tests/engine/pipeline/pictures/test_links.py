@@ -139,13 +139,13 @@ async def test_the_address_that_is_connected_to_is_the_one_that_is_checked(liste
     assert listed.requests == []
 
 
-async def test_recordings_and_videos_are_fetched_too(listed, fake):
-    listed.pages |= {"/sound": b"RIFF....WAVE", "/list": b"#EXTM3U\nother.ts"}
-    link = f"{listed.url}/sound"
-    sound = {"type": "input_audio", "input_audio": {"data": link, "format": "wav"}}
-    await ask(asking(sound, {"type": "video_url", "video_url": {"url": link}}))
-    sound, video, _ = fake.calls[0].body["messages"][0]["content"]
-    assert sound["input_audio"] == {"data": b64(b"RIFF....WAVE"), "format": "wav"}
+async def test_audio_and_video_are_fetched_too(listed, fake):
+    listed.pages |= {"/audio": b"RIFF....WAVE", "/list": b"#EXTM3U\nother.ts"}
+    link = f"{listed.url}/audio"
+    audio = {"type": "input_audio", "input_audio": {"data": link, "format": "wav"}}
+    await ask(asking(audio, {"type": "video_url", "video_url": {"url": link}}))
+    audio, video, _ = fake.calls[0].body["messages"][0]["content"]
+    assert audio["input_audio"] == {"data": b64(b"RIFF....WAVE"), "format": "wav"}
     assert video["video_url"] == {"url": f"data:video/mp4;base64,{b64(b'RIFF....WAVE')}"}
     with pytest.raises(JobError, match="playlist"):
         await ask(asking({"type": "video_url", "video_url": {"url": f"{listed.url}/list"}}))
@@ -168,15 +168,15 @@ async def test_size_time_and_count_are_bounded(listed, monkeypatch):
     assert "status 404" in await refusal(f"{listed.url}/missing")
     twice = asking(part(f"{listed.url}/a.png"), part(f"{listed.url}/a.png"))
     for module, name, limit, words in (
-        (loading, "MAX_LINKS", 1, "past the 1 links"),
+        (loading, "MAX_URLS", 1, "past the 1 URLs"),
         (loading, "MAX_ADDED_BYTES", len(b64(PNG)), "may add to it"),
-        (loading, "ALL_LINKS_TIMEOUT_S", 0, "was not fetched in"),
+        (loading, "ALL_URLS_TIMEOUT_S", 0, "was not fetched in"),
         (memory, "MAX_HELD_BYTES", 10, "overloaded"),
     ):
         with monkeypatch.context() as patch, pytest.raises(JobError, match=words):
             patch.setattr(module, name, limit)
             await ask(twice)
-    monkeypatch.setattr(loading, "LINK_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(loading, "URL_TIMEOUT_S", 0.05)
     assert "took more than 0.05 s" in await refusal(f"{listed.url}/silent")
     assert memory.Lease.held_by_all == 0
 
@@ -194,7 +194,7 @@ async def test_a_history_is_not_fetched_again_but_a_new_turn_is(listed, fake):
 async def test_a_dead_link_in_a_history_becomes_a_note_and_is_tried_once(listed, fake, caplog):
     for _ in range(2):
         await ask(asking(part(f"{listed.url}/gone?token=secret")), ANSWER, MORE)
-    note = "[A picture was here, which you cannot see: it is a link that was answered with status 404.]"
+    note = "[A picture was here, which you cannot see: it is a URL that was answered with status 404.]"
     assert first_part(fake) == {"type": "text", "text": note}
     assert len(listed.requests) == 1 and "secret" not in caplog.text
 
