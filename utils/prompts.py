@@ -26,6 +26,8 @@ from utils.routes import (
 
 # Content parts of Responses, which some clients put straight into `input`. They are the user's.
 BARE_PARTS = ("input_text", "input_image", "input_file", "input_audio")
+# This field is set on a completion whose prompt came as TGI's `inputs`, where `![](URL)` is a picture.
+MARKDOWN_PICTURES = "markdown_pictures"
 
 _SYSTEM = ("system", "developer")
 _NOT_THE_USER = (*_SYSTEM, "assistant", "tool", "function")
@@ -35,6 +37,8 @@ _TEXT_FILE = re.compile(
     r"(?P<parameters>;[^,]*)?;base64,(?P<data>.*)",
     re.DOTALL | re.IGNORECASE,
 )
+# A picture with no closing bracket matches too. Otherwise a text with many would take quadratic time.
+_MARKDOWN = re.compile(r"!\[\]\(((?:https?://|data:)[^)]*)(\))?", re.IGNORECASE)
 _CHARSET = re.compile(r'charset="?([\w-]+)', re.IGNORECASE)
 
 _TURNS = {CHAT: "messages", MESSAGES: "messages", COUNT_TOKENS: "messages", RESPONSES: "input"}
@@ -186,6 +190,19 @@ def text_file(url: str) -> str | None:
             if codecs.lookup(charset[1]).name not in ("punycode", "idna"):  # these take quadratic time
                 return raw.decode(charset[1])
     return raw.decode("utf-8-sig", errors="replace")
+
+
+def split_markdown(text: str) -> tuple[list[str], list[str]]:
+    """The texts around the pictures, and the pictures' sources. There is one more text than sources."""
+    texts: list[str] = []
+    sources: list[str] = []
+    start = 0
+    for found in _MARKDOWN.finditer(text):
+        if found[2]:
+            texts.append(text[start : found.start()])
+            sources.append(found[1])
+            start = found.end()
+    return [*texts, text[start:]], sources
 
 
 def source_url(source: dict[str, Any]) -> str:

@@ -272,6 +272,43 @@ def test_what_cannot_be_rewritten_is_refused_by_its_place(job, path):
     assert engine.requests == []
 
 
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"prompt": "say", "images": [PNG]},
+        {"route": CHAT, "body": {"messages": [{**HI, "content": "say"}], "images": [PNG]}},
+        {"route": "/generate", "body": {"inputs": f"![](data:image/png;base64,{PNG})say"}},
+        {"route": "/v1/embeddings", "body": {"input": [PNG], "modality": "image", "instruction": "say"}},
+        saying(CHAT, "say", {"type": "image", "source": {"type": "base64", "data": PNG}}),
+    ],
+)
+def test_a_picture_is_not_damaged_in_any_form(job):
+    seen = []
+
+    def handler(raw):
+        job_input = JobInput(raw["input"])
+        job_input.rewrite_user(str.upper)
+        seen.append([job_input.llm_input, job_input.params, job_input.openai_input])
+        return {"choices": []}
+
+    ScriptedEngine().run(handler, job)
+    assert PNG in str(seen) and "SAY" in str(seen)
+
+
+@pytest.mark.parametrize("route", [CHAT, MESSAGES, RESPONSES])
+def test_an_answer_can_be_given_back_as_history(route):
+    field = "input" if route == RESPONSES else "messages"
+    engine = ScriptedEngine(f"Write to {ADDRESS}.", "Bye.")
+    (reply,) = engine.run(system_prompt.handler, {"route": route, "body": {field: [HI]}}).outputs
+    if route == CHAT:
+        answer = [reply["choices"][0]["message"]]
+    else:
+        answer = reply["output"] if route == RESPONSES else [reply]
+    result = engine.run(system_prompt.handler, {"route": route, "body": {field: [HI, *answer, HI]}})
+    assert result.text == "Bye."
+    assert engine.requests[-1]["messages"][2]["content"] == "Write to [e-mail]."
+
+
 def test_a_pdf_in_the_history_becomes_a_note():
     pdf = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": BASE64}}
     body = rewritten(MESSAGES, {"messages": [{"role": "user", "content": [pdf]}, HI]})

@@ -63,7 +63,17 @@ class Parts(NamedTuple):
 
 
 CHAT_PARTS = Parts(
-    ("image_url", "image_embeds", "input_audio", "audio_url", "input_video", "video_url"), ("", "message")
+    (
+        "image_url",
+        "image",
+        "input_image",
+        "image_embeds",
+        "input_audio",
+        "audio_url",
+        "input_video",
+        "video_url",
+    ),
+    ("", "message"),
 )
 PARTS = {
     **dict.fromkeys(

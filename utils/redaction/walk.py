@@ -43,6 +43,12 @@ class Walk:
                 return value
             case _ if name in fields.LABELS:
                 return self._change.literals(value)
+            case "images", _:  # Ollama's
+                return self._media(value, path)
+            case "input", _ if self._route == EMBEDDINGS and body.get("modality") in ("image", "audio"):
+                return self._media(value, path)
+            case "prompt", str() if self._route == COMPLETIONS and body.get(prompts.MARKDOWN_PICTURES):
+                return self._around_markdown_pictures(value)
             case _ if name in fields.PROMPTS and self._route in _PLAIN_ROUTES:
                 return self._prompt(value, path)
             case _, list() if name in fields.TURNS:
@@ -58,6 +64,16 @@ class Walk:
             case "json_schema", _:
                 return self._schema(value, path)
         return self._field(body, name, path)
+
+    def _around_markdown_pictures(self, prompt: str) -> str:
+        """A picture's base64 stays as it is. Its URL does not, since some models get that as text."""
+        texts, sources = prompts.split_markdown(prompt)
+        pieces = [self._change.text(texts[0])]
+        for source, text in zip(sources, texts[1:], strict=True):
+            if not _MEDIA_DATA.fullmatch(source):
+                source = self._change.text(source)
+            pieces += [f"![]({source})", self._change.text(text)]
+        return "".join(pieces)
 
     def _variable(self, name: str, value: Any) -> Any:
         """A variable of the chat template, which may print it."""

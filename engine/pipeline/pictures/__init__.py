@@ -10,9 +10,8 @@ from engine.pipeline.pictures import places
 from engine.pipeline.pictures.memory import Lease
 from utils import aio
 from utils.errors import Overloaded
+from utils.prompts import MARKDOWN_PICTURES
 
-# Set on a completion whose prompt came as TGI's `inputs`, where `![](link)` is a picture.
-MARKDOWN_PICTURES = "markdown_pictures"
 TIMEOUT_S = 120
 
 

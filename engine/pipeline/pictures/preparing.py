@@ -14,7 +14,7 @@ from engine.pipeline.pictures.loading import Loader
 from engine.pipeline.pictures.media import Kind, Media, Unreadable
 from engine.pipeline.pictures.memory import Lease
 from engine.pipeline.pictures.places import Path, Place
-from utils import aio
+from utils import aio, prompts
 from utils.errors import InvalidRequest, Unsupported
 from utils.routes import CHAT, COMPLETIONS, ENGINE_ROUTES, RESPONSES
 
@@ -45,13 +45,13 @@ class Preparation:
         engine_reads_markdown = self._backend.reads_markdown_pictures and self._can_read(Kind.PICTURE)
         if engine_reads_markdown and self._route == CHAT:
             self._body["messages"] = [restating.markdown_as_parts(turn) for turn in self._body["messages"]]
-        prompts = await self._prompts(markdown_field, engine_reads_markdown)
+        prompt_fields = await self._prompt_fields(markdown_field, engine_reads_markdown)
         await self._replace_all(list(places.find(self._route, self._body)))
         if self._route == CHAT:
             restating.images_as_parts(self._body)
         if engine_reads_markdown:
             self._body = restating.without_markdown(self._body)
-        return self._body | prompts
+        return self._body | prompt_fields
 
     # Pictures that are parts of a turn, a query or a document
 
@@ -118,7 +118,7 @@ class Preparation:
 
     # Pictures that are within a prompt's text, or beside it
 
-    async def _prompts(self, markdown_field: str | None, engine_reads_markdown: bool) -> dict[str, Any]:
+    async def _prompt_fields(self, markdown_field: str | None, engine_reads_markdown: bool) -> dict[str, Any]:
         """The fields that replace the body's prompt, if it has pictures."""
         if self._route == COMPLETIONS and self._backend.normalised and self._body.get("images"):
             return await self._with_images(self._body.pop("images"))
@@ -144,7 +144,7 @@ class Preparation:
         return await self._prompt_of(restating.around_images(str(prompt), len(sources)), sources, "images")
 
     async def _with_markdown(self, prompt: str, name: str) -> dict[str, Any]:
-        texts, sources = restating.split_markdown(prompt)
+        texts, sources = prompts.split_markdown(prompt)
         has_inline_picture = any(source[:5].lower() == "data:" for source in sources)
         if not self._can_read(Kind.PICTURE) and not has_inline_picture:
             return {"prompt": prompt}  # as on TGI, a URL is only text to a model that reads no pictures

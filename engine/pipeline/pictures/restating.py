@@ -10,26 +10,12 @@ from typing import Any
 from engine.backends.base import Backend
 from engine.backends.common.turns import text_part
 from engine.pipeline.pictures.media import Media
+from utils import prompts
 from utils.errors import InvalidRequest, Unsupported
 from utils.routes import CHAT
 
-# A picture with no closing bracket matches too. Otherwise a text with many would take quadratic time.
-_MARKDOWN = re.compile(r"!\[\]\(((?:https?://|data:)[^)]*)(\))?", re.IGNORECASE)
 _MAY_BEGIN_MARKDOWN = re.compile(r"!(?=\[\]\(|\[\]?\s*$)")
 _MAY_CONTINUE_MARKDOWN = re.compile(r"\s*\[(\]\(|\]?\s*$)")
-
-
-def split_markdown(text: str) -> tuple[list[str], list[str]]:
-    """The texts around the pictures, and the pictures' sources. There is one more text than sources."""
-    texts: list[str] = []
-    sources: list[str] = []
-    start = 0
-    for found in _MARKDOWN.finditer(text):
-        if found[2]:
-            texts.append(text[start : found.start()])
-            sources.append(found[1])
-            start = found.end()
-    return [*texts, text[start:]], sources
 
 
 def markdown_as_parts(turn: Any) -> Any:
@@ -47,7 +33,7 @@ def _split_part(part: Any) -> Iterator[Any]:
     if not isinstance(part, dict) or not isinstance(part.get("text"), str):
         yield part
         return
-    texts, sources = split_markdown(part["text"])
+    texts, sources = prompts.split_markdown(part["text"])
     for text, source in zip(texts, [*sources, None], strict=True):
         if text:
             yield text_part(text)

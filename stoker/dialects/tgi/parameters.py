@@ -8,10 +8,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from engine.backends.base import Backend
 from engine.calls.profile import Profile
-from engine.pipeline.pictures import MARKDOWN_PICTURES
 from stoker.dialects.completions import MAX_STOP_CHARS, MAX_STOPS
 from utils import jsonio
 from utils.errors import InvalidRequest, ModelNotFound, Unsupported, first_mistake
+from utils.prompts import MARKDOWN_PICTURES
 
 MAX_BEST_OF = 2
 MAX_TOP_N = 5
