@@ -7,11 +7,9 @@ from typing import Any, NamedTuple, overload
 
 from engine import pool
 from engine.calls import request
-from engine.calls.call import Call
-from engine.link import Link
-from engine.pipeline import exchange, pictures
+from engine.pipeline import routing, stages
 from engine.rewriting.requests import note_request
-from engine.scripted import Scripted, canned
+from engine.scripted import canned
 from utils import deltas, scope
 from utils.errors import InvalidRequest, StokerError
 from utils.job import JobInput
@@ -44,24 +42,20 @@ class _Engine:
         try:
             job_input = self._routed(job_input)
             engines = pool.started() or self._attached()
-            link: Link = engines.link(job_input.openai_route, (job_input.openai_input or {}).get("model"))
+            link = engines.link(job_input.openai_route, (job_input.openai_input or {}).get("model"))
             checked = request.build(job_input, link.settings, link.backend.native_routes)
             note_request(checked.path, checked.fields)
-            if (job := scope.current.get()) and not job.ended:
+            job = scope.current.get()
+            if job and not job.ended:
                 checked.scope = job
             if checked.path == MODELS:
-                outputs = exchange.listing(engines.links, checked.model)
-            else:
-                link = link if own_answer is None else canned(own_answer, link, checked)
-                outputs = exchange.outputs(link, checked)
-                if not isinstance(link.backend, Scripted):  # which has no model, so nothing is fetched
-                    outputs = pictures.prepared(link, checked, outputs)
-            call = Call(outputs, checked.scope, link.calls)
-            try:
-                async for output in call:
+                yield await routing.listing(engines.links, checked.model)
+                return
+            if own_answer is not None:
+                link = canned(own_answer, link, checked)
+            async with contextlib.aclosing(stages.outputs(link, checked)) as outputs:
+                async for output in outputs:
                     yield output
-            finally:
-                await call.stop()
         except StokerError as error:
             yield error.as_item()
 
@@ -121,7 +115,8 @@ class Engine(_Engine):
         if job_input.llm_input is None:
             raise InvalidRequest(_without_input(job_input.params), param="prompt")
         job = copy.copy(job_input)
-        job.openai_route, key = (CHAT, "messages") if job.messages else (COMPLETIONS, "prompt")
+        key = "messages" if job.messages else "prompt"
+        job.openai_route = CHAT if job.messages else COMPLETIONS
         job.openai_input = {**job.params, key: job.llm_input, "stream": job.stream}
         return job
 
@@ -138,7 +133,7 @@ def _without_input(params: dict[str, Any]) -> str:
 
 
 class LlamaCPPEngine(Engine):
-    """`Engine`, under its earlier name."""
+    """Another name for `Engine`."""
 
 
 class LlamaCPPOpenAIEngine(_Engine):

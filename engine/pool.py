@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
@@ -45,13 +46,15 @@ class Pool(Links):
         on_platform: bool = False,
         alongside: Callable[[], AbstractAsyncContextManager[object]] | None = None,
     ) -> None:
-        self.settings, self._alongside = settings, alongside
+        self.settings = settings
+        self._alongside = alongside
         main_first = sorted(roles(settings), key=lambda role: role.task is not None)
         self.supervisors = [Supervisor(role, on_platform=on_platform) for role in main_first]
         self.main = self.supervisors[0]
         super().__init__([supervisor.link for supervisor in self.supervisors])
         self.is_prepared = alongside is None
-        self._settled, self._leaving = asyncio.Event(), asyncio.Event()  # it was entered or failed; it may go
+        self._settled = asyncio.Event()  # `alongside` has been entered, or has failed
+        self._leaving = asyncio.Event()
         self._holder: asyncio.Task[None] | None = None
 
     def use_only(self, link: Link) -> None:
@@ -97,20 +100,40 @@ class Pool(Links):
         if not self.is_prepared:
             await self._settled.wait()
         if not self.is_prepared:
-            await self.link().opened()
+            await self.link().scheduler.opened()
             raise EngineUnavailable("The worker is shutting down.")
 
     @property
     def is_open(self) -> bool:
-        return self.is_prepared and all(link.is_open for link in self.links)
+        return self.is_prepared and all(link.scheduler.is_open for link in self.links)
 
     @property
     def slots(self) -> int:
-        return sum(link.slots for link in self.links)
+        return sum(link.scheduler.slots for link in self.links)
 
     @property
     def failure(self) -> StokerError | None:
-        return next(filter(None, (link.failure for link in self.links)), None)
+        return next(filter(None, (link.scheduler.failure for link in self.links)), None)
+
+    def room(self, fetch_s: float) -> int:
+        """How many jobs to take from a queue that needs `fetch_s` to bring more.
+
+        A job cannot be handed back, and its route is not known beforehand. So this is no more than could
+        start if all were the main engine's, and a few ahead while its slots are coming free briskly.
+        """
+        main, *sides = (link.scheduler for link in self.links)
+        ahead = self.settings.prefetch
+        if ahead is None:
+            ahead = main.turnover.endings_within(fetch_s)
+        room = main.room
+        if main.turnover.is_brisk(time.monotonic()):
+            room += ahead
+        side_rooms = [side.room for side in sides]
+        room += sum(min(count, 0) for count in side_rooms)  # jobs that wait for a side engine take room too
+        # An embedding should pass a long chat. The price is that one chat may be taken, and wait here.
+        if ahead and main.room == 0 and sides and min(side_rooms) >= 0 and max(side_rooms) > 0:
+            room = max(room, 1)
+        return min(room, main.slots)
 
     async def ready(self) -> None:
         """Wait until every engine takes requests. Raises the cause once one never will."""
@@ -133,7 +156,7 @@ _attached: dict[tuple[asyncio.AbstractEventLoop, Settings], Links] = {}
 
 
 def started() -> Pool | None:
-    """For the engine classes, which a handler builds with no arguments. Doors are handed their pool."""
+    """For the engine classes, which a handler builds with no arguments."""
     return _started
 
 

@@ -1,5 +1,6 @@
 """An engine with no model, whose answers take the same path, and so the same forms, as real ones."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +21,9 @@ class Scripted(Backend):
     """`script` gives the pieces of the answer to a chat or completions request."""
 
     name = "the scripted engine"
-    normalised = fans_out = True
+    normalised = True
+    fans_out = True
+    needs_pictures = False
 
     def __init__(self, settings: Settings, script: Callable[[Request], Sequence[str]]) -> None:
         super().__init__(settings)
@@ -41,7 +44,8 @@ class Scripted(Backend):
         return [reply] if request.path == ROOT else reply
 
     async def stream(self, client: Client, request: Request, profile: Profile) -> Events:
-        pieces, is_chat = self._script(request), request.path == CHAT
+        pieces = self._script(request)
+        is_chat = request.path == CHAT
         if request.path in TGI_ROUTES:
             token = {"id": 0, "text": "".join(pieces), "logprob": None, "special": False}
             yield Event(None, {"index": 1, "token": token, "generated_text": token["text"], "details": None})
@@ -57,7 +61,8 @@ class Scripted(Backend):
 
 def linked(backend: Scripted, model: str) -> Link:
     link = Link(backend.settings)
-    link.backend, link.profile = backend, Profile({model: model}, MAX_CHOICES)
+    link.use(backend, Profile({model: model}, MAX_CHOICES))
+    link.slicer.slice_chars = math.inf  # a test sees each request whole
     return link
 
 

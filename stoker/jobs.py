@@ -123,11 +123,7 @@ class Job:
                     if self._log_content:
                         log.info("job %s output: %r", self.id, output)
                     self._first, self._last = self._first or output, output
-                    self.scope.delivering = True
-                    try:
-                        yield output
-                    finally:
-                        self.scope.delivering = False
+                    yield output
         finally:
             await self.scope.stop_calls()
 

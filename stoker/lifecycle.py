@@ -1,7 +1,6 @@
-"""A worker's life at every door: settings, handler, engines, signals, warm-up and draining."""
+"""A worker's life at every entry point: settings, handler, engines, signals, warm-up and draining."""
 
 import asyncio
-import collections
 import contextlib
 import functools
 import gc
@@ -23,12 +22,12 @@ T = TypeVar("T")
 
 log = logging.getLogger("stoker")
 
-_LAST_WORDS_S = 10  # past SHUTDOWN_TIMEOUT, for jobs to send their errors
+_ERROR_GRACE_S = 10  # past SHUTDOWN_TIMEOUT, for jobs to send their errors
 _CLOSING_S = 40  # for the handler's lifespans and recorders, and for the engines
 
 
 class Lifecycle:
-    """`async with life` takes over the signals and runs the engines. A door does its work inside."""
+    """`async with life` takes over the signals and runs the engines. The entry point works inside."""
 
     def __init__(
         self,
@@ -39,13 +38,15 @@ class Lifecycle:
         runs_handler: bool = True,
     ) -> None:
         alongside = functools.partial(_hooks, settings, on_queue) if runs_handler else None
-        self.settings, self._runs_handler = settings, runs_handler
+        self.settings = settings
+        self._runs_handler = runs_handler
         self.pool = Pool(settings, on_platform=on_platform or on_queue, alongside=alongside)
-        self.stop, self._hurry = asyncio.Event(), asyncio.Event()  # the first signal, and a second
-        self.running: dict[Scope, Link] = {}  # the jobs that the door has taken on, and their engines
-        self.held: collections.Counter[Link] = collections.Counter()
+        self.stop = asyncio.Event()  # set by the first signal
+        self._hurry = asyncio.Event()  # set by a second
+        self.running: dict[Scope, Link] = {}  # the jobs that were taken on, and their engines
         self._idle = asyncio.Event()
-        self._signals, self._is_closing = 0, False
+        self._signals = 0
+        self._is_closing = False
 
     async def __aenter__(self) -> "Lifecycle":
         self.take_signals()
@@ -68,7 +69,7 @@ class Lifecycle:
         self._signals += 1
         if not self._is_closing:
             limit_s = self.settings.shutdown_timeout if self._signals == 1 else 0
-            self._exit_in(limit_s + _LAST_WORDS_S, only_closer=True)
+            self._exit_in(limit_s + _ERROR_GRACE_S, only_closer=True)
         loops_own(number, frame)
 
     def _exit_in(self, seconds: float, *, only_closer: bool = False) -> None:
@@ -80,28 +81,28 @@ class Lifecycle:
 
     def hold(self, scope: Scope, route: str) -> None:
         """Have `drain` wait for this job, until `release`."""
-        link = self.running[scope] = self.pool.link(route)
-        self.held[link] += 1
+        self.running[scope] = self.pool.link(route)
         self._idle.clear()
 
     def release(self, scope: Scope) -> None:
-        self.held[self.running.pop(scope)] -= 1
+        del self.running[scope]
         if not self.running:
             self._idle.set()
 
-    async def drain(self, last_words_s: float = 2, *, finish: bool = True) -> None:
+    async def drain(self, error_grace_s: float = 2, *, finish: bool = True) -> None:
         """Let jobs finish until the deadline or a second signal. The rest get time to send their error."""
         limit_s = self.settings.shutdown_timeout
         self.stop.set()
-        self._exit_in(limit_s + _LAST_WORDS_S)
-        if finish and any(link.slots for link in self.running.values()):  # not for an engine that still loads
+        self._exit_in(limit_s + _ERROR_GRACE_S)
+        has_loaded = any(link.profile for link in self.running.values())
+        if finish and has_loaded:
             log.info("Stopping: running jobs get up to %g s to finish (SHUTDOWN_TIMEOUT).", limit_s)
             await aio.first_of(self._idle.wait(), self._hurry.wait(), asyncio.sleep(limit_s))
         stopped = f"The worker was stopped before the job finished (SHUTDOWN_TIMEOUT is {limit_s:g} s)."
         for scope in self.running:
             scope.tripwire.trip(EngineUnavailable(f"{stopped} It is shutting down."))
         if self.running:
-            await aio.first_of(self._idle.wait(), asyncio.sleep(last_words_s))
+            await aio.first_of(self._idle.wait(), asyncio.sleep(error_grace_s))
         self._exit_in(deadline.LEFTOVERS_S if self.running else _CLOSING_S)
 
 

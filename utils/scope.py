@@ -2,8 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from typing import Protocol
 
 from utils.aio import Tripwire
 from utils.errors import StokerError
@@ -11,12 +11,8 @@ from utils.errors import StokerError
 HUNG_UP = 499  # the status of a job whose caller left or cancelled it. It is counted, and never sent
 
 
-class Stoppable(Protocol):
-    async def stop(self) -> None: ...
-
-
 class Scope:
-    """A door opens one for each job. Times are `time.perf_counter()` readings, or None until then."""
+    """An entry point opens one for each job. Times are `time.perf_counter()` readings, or None until then."""
 
     def __init__(self) -> None:
         self.received = time.perf_counter()
@@ -26,10 +22,9 @@ class Scope:
         self.prompt_tokens = self.completion_tokens = 0
         self.by_model: dict[str, tuple[int, int]] = {}  # the same two counts; the last model used comes last
         self.estimated = False  # a stream was cut before the engine gave its counts
-        self.calls: set[Stoppable] = set()
+        self.open_calls: dict[object, Callable[[], Awaitable[None]]] = {}  # each with what stops it
         self.ended = False  # the handler is done, so a later call belongs to no job
-        self.tripwire = Tripwire()  # the door runs the handler inside it, so tripping it fails the job
-        self.delivering = False  # the handler is paused because the door is busy with its last output
+        self.tripwire = Tripwire()  # the handler runs inside it, so tripping it fails the job
         self.status: int | None = None  # the outcome: 200, HUNG_UP, or the status of `error`
         self.error: StokerError | None = None
 
@@ -42,8 +37,8 @@ class Scope:
     async def stop_calls(self) -> None:
         """End every call that the handler has left open, which frees its slot and counts its tokens."""
         self.ended = True
-        if self.calls:  # in tasks, which a cancellation of the job cannot interrupt
-            await asyncio.shield(asyncio.gather(*(call.stop() for call in self.calls)))
+        if self.open_calls:  # in tasks, which a cancellation of the job cannot interrupt
+            await asyncio.shield(asyncio.gather(*(stop() for stop in self.open_calls.values())))
 
     def summary(self) -> str:
         parts = [f"total {time.perf_counter() - self.received:.2f} s"]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from engine.calls import retrieval, scores
-from engine.calls.client import Client
+from engine.calls.client import Client, runs_model
 from engine.calls.errors import no_model, overflow_in, refusal_in
 from engine.calls.profile import Profile
 from engine.calls.request import Request
@@ -41,6 +41,7 @@ class Backend:
     extra_fields: frozenset[str] = frozenset()  # optional completions fields that the engine honours
     unfiltered: Mapping[str, Any] = {}  # fields that turn off the sampling filters that it applies unasked
     handles_stops = True  # False has a dialect match stop strings itself, where it can
+    needs_pictures = True  # False leaves a request's pictures as they came, and fetches none
     reads_markdown_pictures = False  # the engine takes `![](link)` in any text for a picture, and fetches it
     media_domains: tuple[str, ...] = ()  # if the engine's flags name any, pictures come only from these
     variable_prefixes: tuple[str, ...] = ()  # of the variables that configure the engine, as far as known
@@ -124,6 +125,10 @@ class Backend:
     def picture_prompt(self, texts: Sequence[str], pictures: Sequence[str]) -> dict[str, Any] | None:
         """A completion's fields, with a base64 picture between each two texts. None if it can hold none."""
         return None
+
+    def needs_slot(self, request: Request) -> bool:
+        """False if the engine answers without running its model, and so even while every slot is busy."""
+        return request.body is not None and runs_model(request.path)
 
     def prefers_stream(self, request: Request) -> bool:
         """Whether to stream this plain request from the engine and join the chunks."""

@@ -35,7 +35,6 @@ MAX_REPLY_BYTES = 256_000_000
 _KEEP_ALIVE_S = 3
 _AT_ONCE_S = 0.2  # a connection that fails later than this may have been read from
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)  # of the worker, not the engine
-# A server answers these, and refuses a request, even while its model is stuck.
 _WITHOUT_THE_MODEL = re.compile(r"tokeni[sz]e|count_tokens|apply-template|/(models|props|info|version|show)$")
 _ENDS = (b"\n\n", b"\r\n\r\n")
 _COMMENTS = re.compile(rb"(?::[^\r\n]*[\r\n]+)+")
@@ -44,6 +43,11 @@ _COMMENTS = re.compile(rb"(?::[^\r\n]*[\r\n]+)+")
 _reused_at: ContextVar[float] = ContextVar("reused_at")  # when this task took a kept connection
 
 END = Event(None, "[DONE]")
+
+
+def runs_model(path: str) -> bool:
+    """A server answers the other routes at once, even while its model is busy or stuck."""
+    return not _WITHOUT_THE_MODEL.search(path)
 
 
 class Client:
@@ -88,7 +92,7 @@ class Client:
         ):
             async with await self._open(path, body, reuse=True) as response:
                 raw = await _read(response)
-        self.reads += response.status < 300 and not _WITHOUT_THE_MODEL.search(path)
+        self.reads += response.status < 300 and runs_model(path)
         return _parsed(raw, response.status, path)
 
     async def chunks(self, path: str, body: Any, *, reuse: bool = True) -> AsyncGenerator[bytes, None]:

@@ -4,7 +4,7 @@ import math
 import re
 import urllib.parse
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from utils import prompts
@@ -62,6 +62,7 @@ class Request:
     body: dict[str, Any] | None  # None for a GET
     stream: bool = False  # what the caller asked for
     model: str | None = None  # the name that the caller will see in the reply
+    counted_model: str = ""  # the name under which its tokens are counted
     default_limit: bool = False  # `max_tokens` may be lowered to what fits the context
     scope: Scope = field(default_factory=Scope)  # of the job that is charged for it
     repeats_prompt: bool = False  # it is a further choice, whose prompt has been charged already
@@ -70,11 +71,7 @@ class Request:
     exact_call: bool = False  # the forced call must be one, and hold to its schema
     budget: Budget | None = None
     prompt_index: int | None = None  # its place in the caller's list of prompts
-    restated: int = 0  # how many of the ways to restate the messages have been used up
-    is_loosened: bool = False  # the tools' schemas have been weakened
     schemas: dict[str | None, Any] = field(default_factory=dict)  # of strict tools by name, and the answer's
-    reruns: int = 0  # how often the engine was lost under it, and it was sent again
-    unexplained: int = 0  # how many of those losses had no culprit
 
     @property
     def generates(self) -> bool:
@@ -84,6 +81,10 @@ class Request:
     @property
     def fields(self) -> dict[str, Any]:
         return {} if self.body is None else self.body
+
+    def copy(self) -> "Request":
+        """With a body of its own. Nested values are shared, so replace them and never change them."""
+        return replace(self, body=None if self.body is None else dict(self.body))
 
 
 def build(job: JobInput, settings: Settings, native_routes: Collection[str] = ()) -> Request:

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import logging
 import math
 import signal
 import socket
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 
 from engine.launch import LOOPBACK, Launch
 from engine.link import Link
@@ -16,13 +17,16 @@ from engine.roles import Role
 from engine.runtime import diagnosis
 from engine.runtime.machine import Machine
 from engine.runtime.process import Process
+from engine.scheduler.losses import Exited, Hang
+from engine.scheduler.search import CulpritSearch
 from engine.supervisor.announce import announce
-from engine.supervisor.culprit import CulpritSearch
 from engine.supervisor.health import HealthMonitor
 from engine.supervisor.planning import Planning, SuspectedOutOfMemory
+from engine.supervisor.probe import DYING_S, prove_working
 from engine.supervisor.restarts import RestartBudget
-from utils import aio, reaper
+from utils import aio
 from utils.errors import (
+    EngineDied,
     EngineUnavailable,
     HostError,
     OutOfMemory,
@@ -48,14 +52,17 @@ class Supervisor:
     """
 
     def __init__(self, role: Role, *, on_platform: bool = False) -> None:
-        self.role, self.settings, self._on_platform = role, role.settings, on_platform
+        self.role = role
+        self.settings = role.settings
+        self._on_platform = on_platform
         self._label = f"{role.label} engine" if role.task else "engine"
         self.link = Link(role.settings, supervised=True, task=role.task)
+        self._scheduler = self.link.scheduler
         self._health = HealthMonitor(self.link)
         self.machine = Machine()
         self.restarts = 0
         self.launched = asyncio.Event()  # the program runs, or never will
-        self.gave_up = asyncio.Event()  # `link.failure` says why
+        self.gave_up = asyncio.Event()  # the scheduler's `failure` says why
         self._task: asyncio.Task[None] | None = None
         self._planning: Planning | None = None
         self._process: Process | None = None
@@ -67,8 +74,7 @@ class Supervisor:
     def start(self) -> None:
         """Plan and start the engine, unless it runs. An earlier failure is forgotten."""
         if self._task is None or self._task.done():
-            self.link.failure = None
-            self.link.pause()
+            self._scheduler.reset()
             self.launched.clear()
             self.gave_up.clear()
             self._task = asyncio.create_task(self._run())
@@ -76,12 +82,13 @@ class Supervisor:
     async def stop(self) -> None:
         """End the engine. Requests in flight fail, and others wait for the next `start`."""
         await aio.cancel(*filter(None, [self._task]))
-        self.link.pause()
-        self.link.recovery.is_on = False
-        self.link.recovery.settle()
+        self._scheduler.hold()
+        self._scheduler.recovers = False
+        self._scheduler.settle()
         self.link.client.abort(EngineUnavailable("The engine was stopped."))
         await self.link.client.close()  # first: llama.cpp and vLLM do not exit while requests are open
-        process, self._process = self._process, None
+        process = self._process
+        self._process = None
         if process:
             await process.stop()
 
@@ -168,7 +175,9 @@ class Supervisor:
         return planning is not None and await aio.in_thread(lambda: planning.replan(error))
 
     async def _start(self) -> None:
-        began, limit_s, name = time.monotonic(), self.settings.startup_timeout, self.link.backend.name
+        began = time.monotonic()
+        limit_s = self.settings.startup_timeout
+        name = self.link.backend.name
         process = self._process = self._launch.start(self._label) if self._launch else None
         self.launched.set()
 
@@ -208,16 +217,14 @@ class Supervisor:
     # Staying up
 
     async def _keep_alive(self) -> None:
-        self.link.recovery.is_on = self._process is not None  # others may call a server at ENGINE_URL
-        budget, suspected = RestartBudget(self.settings.max_restarts), set[bytes]()
+        self._scheduler.recovers = self._process is not None  # a server at ENGINE_URL is only waited for
+        budget = RestartBudget(self.settings.max_restarts)
+        suspected: set[bytes] = set()
         while True:
-            self.link.open()
+            self._scheduler.open()
             loss = await self._until_lost(self._health.follow())
             assert loss
-            self.link.pause()
-            search = CulpritSearch(self.link, loss, suspected, self._health.patience_s)
-            if not self.link.recovery.is_on:
-                search.suspects.clear()
+            search = CulpritSearch(self._scheduler, loss, suspected)
             await self._recover(loss, search, budget)
             suspected = search.fingerprints
 
@@ -226,32 +233,47 @@ class Supervisor:
         loss: EngineUnavailable | None = first
         budget.begin()
         while loss:
-            self.link.client.abort(loss)
             cause, was_shrunk = await self._end_lost_engine(loss)
-            if was_shrunk:  # that is cause enough
+            if was_shrunk:  # the engine lacked memory, which is no request's fault
                 search.suspects.clear()
-            is_excused = False
-            if search.suspects and (culprit := search.culprit(loss)):
-                self.link.recovery.refuse(culprit, loss.message)
+            culprit = search.culprit(loss) if search.suspects else None
+            if culprit:
                 log.error("A request to %s brings the %s down, and is refused.", culprit.path, self._label)
-                is_excused = budget.excuse(self.link.recovery.answered)
-            while True:  # failures in a row all count, however long each takes
-                log.error("%s", self.role.reworded(StokerError(cause)).message)
-                if not is_excused:
-                    await budget.spend(first, on_credit=bool(search.suspects))
-                self.restarts += 1
-                try:
-                    if self._planning:
-                        await aio.in_thread(self._planning.renew)
-                    await self._start()
-                    break
-                except StartupError as failure:  # the GPU's memory may not have been given back yet
-                    cause, is_excused = failure.message, False
-            loss = await self._until_lost(search.hold_trials())
+            spend = functools.partial(budget.spend, first, has_suspects=bool(search.suspects))
+            is_free = culprit is not None and budget.refund(self._scheduler.answered)
+            await self._restart(cause, spend, is_free=is_free)
+            loss = await self._until_lost(search.hold_trials(self._probe, self._health.patience_s))
         budget.settle(first)
+
+    async def _restart(self, cause: str, spend: Callable[[], Awaitable[None]], *, is_free: bool) -> None:
+        """Start the engine until it comes up, or `spend` raises. Each failed start counts as a restart."""
+        while True:
+            log.error("%s", self.role.reworded(StokerError(cause)).message)
+            if not is_free:
+                await spend()
+            self.restarts += 1
+            try:
+                if self._planning:
+                    await aio.in_thread(self._planning.renew)
+                return await self._start()
+            except StartupError as failure:  # the GPU's memory may not have been given back yet
+                cause = failure.message
+                is_free = False
+
+    async def _probe(self, after_long_prompt: bool) -> None:
+        # The engine cannot be stopped within a batch of a long prompt, and is silent for as long.
+        patience_s = self.settings.stall_timeout if after_long_prompt else self._health.patience_s
+        try:
+            await prove_working(self.link, patience_s)
+        except (Hang, EngineDied):
+            raise
+        except EngineUnavailable:
+            await asyncio.sleep(DYING_S)  # if the engine is exiting, that is the better description
+            raise
 
     async def _end_lost_engine(self, loss: StokerError) -> tuple[str, bool]:
         """End what is left of the engine. Returns the cause, and whether the next start is smaller."""
+        self.link.client.abort(loss)
         if not self._process:
             return loss.message, False
         await self._process.stop(force=True)
@@ -263,11 +285,21 @@ class Supervisor:
     async def _until_lost(self, work: Awaitable[None]) -> EngineUnavailable | None:
         """None if `work` ends first."""
 
+        oom_kills_before = _oom_kills()
+
         async def ends(process: Process) -> None:
-            raise EngineUnavailable(f"The engine {reaper.ending(await process.exited())}.")
+            code = await process.exited()
+            raise Exited(code, lacked_memory=_oom_kills() > oom_kills_before)
 
         try:
             await aio.first_of(*([ends(self._process)] if self._process else []), work)
         except EngineUnavailable as error:
             return error
         return None
+
+
+def _oom_kills() -> int:
+    """How many processes the kernel has killed for lack of memory; 0 where it does not say."""
+    with contextlib.suppress(OSError), open("/proc/vmstat") as counters:
+        return sum(int(line.split()[1]) for line in counters if line.startswith("oom_kill "))
+    return 0

@@ -1,6 +1,7 @@
 """Which requests a server takes on."""
 
 import contextlib
+import time
 from collections.abc import Iterator
 
 from stoker.lifecycle import Lifecycle
@@ -21,13 +22,15 @@ def admit(
         raise EngineUnavailable(pool.failure.message)
     if life.stop.is_set():
         raise EngineUnavailable("The server is shutting down.")
-    link = pool.link(route)
-    slots = link.slots or link.settings.max_concurrency or 1
-    most = max(_LEAST_WAITING, _WAITING_PER_SLOT * slots) if max_waiting is None else max_waiting
-    if life.held[link] >= slots + most and (needs_slot or not pool.is_open):
-        raise Overloaded(f"Every slot is taken and {most} requests wait (MAX_WAITING). Try again.")
+    scheduler = pool.link(route).scheduler
+    if max_waiting is None:
+        max_waiting = max(_LEAST_WAITING, _WAITING_PER_SLOT * scheduler.slots)
+    if scheduler.queued_jobs >= max_waiting and (needs_slot or not pool.is_open):
+        raise Overloaded(f"Every slot is taken and {max_waiting} requests wait (MAX_WAITING). Try again.")
     life.hold(scope, route)
+    scheduler.add_job()
     try:
         yield
     finally:
+        scheduler.remove_job(time.perf_counter() - scope.received)
         life.release(scope)

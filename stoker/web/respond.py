@@ -147,8 +147,8 @@ class _Watch:
 
     def _check_wait(self, timeout_s: float) -> None:
         """Only time in which the engine is full or not ready counts, and not the handler's own."""
-        is_ready = self._link.is_open and self._pool.is_prepared
-        if is_ready and not self._link.waiting:
+        is_ready = self._link.scheduler.is_open and self._pool.is_prepared
+        if is_ready and not self._link.scheduler.waiting:
             return
         self._waited_s += _LOOK_EVERY_S
         if self._waited_s < timeout_s:

@@ -118,12 +118,12 @@ async def test_a_server_that_comes_back_is_used_with_its_new_slots(before, after
         with server(before) as child:
             await child.until(lambda: pool.is_open)
             await generate(SHORT)
-            assert link.slots == before
+            assert link.scheduler.slots == before
         with server(after) as child:
-            await child.until(lambda: pool.is_open and link.slots == after)
+            await child.until(lambda: pool.is_open and link.scheduler.slots == after)
             jobs = asyncio.gather(*(generate({**SHORT, "max_tokens": 8}) for _ in range(4)))
             while not jobs.done():
-                most = max(most, link.running)
+                most = max(most, link.scheduler.running)
                 await asyncio.sleep(0.001)
     assert most == after and all("choices" in reply for (reply,) in jobs.result())
 
@@ -141,7 +141,7 @@ async def test_slots_stay_as_known_through_bad_replies_and_then_follow_the_serve
         return web.json_response(state if request.path == "/props" else listing, status=state["status"])
 
     async def slots_become(count):
-        while await generate(SHORT) and link.slots != count:
+        while await generate(SHORT) and link.scheduler.slots != count:
             await asyncio.sleep(0.01)
 
     monkeypatch.setattr("engine.link._FRESH_S", 0)
@@ -153,6 +153,6 @@ async def test_slots_stay_as_known_through_bad_replies_and_then_follow_the_serve
             state["status"] = 429
             while len(refused) < 3:
                 await generate(SHORT)
-            assert (link.slots, link.backend.name) == (4, "llama.cpp")
+            assert (link.scheduler.slots, link.backend.name) == (4, "llama.cpp")
             state.update(status=200, total_slots=2)
             await slots_become(2)

@@ -15,8 +15,8 @@ from engine.backends.llamacpp import adapters, multimodal, replies, requests
 from engine.backends.llamacpp.launch import NO_GPU, plan
 from engine.backends.llamacpp.log import PATTERNS
 from engine.backends.llamacpp.options import Options
+from engine.backends.llamacpp.prefixes import SharedPrefixes
 from engine.backends.llamacpp.retrieval import Retriever
-from engine.backends.llamacpp.sharing import Sharing
 from engine.calls.client import END, Client
 from engine.calls.profile import Profile
 from engine.calls.request import Request
@@ -46,7 +46,7 @@ class LlamaCpp(Backend):
     _model = requests.Model()
     _sees_no_gpu = False
     _media_marker = "<__media__>"  # newer builds choose one at random
-    _sharing: Sharing | None = None
+    _prefixes: SharedPrefixes | None = None
     _retriever = Retriever("", {}, is_attached=False)
     _header: tuple[str, ModelInfo] = ("", ModelInfo())  # of the file that the server last named
 
@@ -115,10 +115,12 @@ class LlamaCpp(Backend):
         meta = (listing[0].get("meta") if listing else None) or {}
         if self._retriever.model != (path, meta):
             self._retriever = Retriever(path, meta, is_attached=launch is None)
-        self._sharing = None
+        self._prefixes = None
         if launch and launch.scratch and slots and profile.slots > 1:
             is_shown = (await client.probe("/slots"))[0] == 200
-            self._sharing = Sharing(client, slots, launch.scratch, self._header[1]) if is_shown else None
+            self._prefixes = (
+                SharedPrefixes(client, slots, launch.scratch, self._header[1]) if is_shown else None
+            )
         return profile
 
     async def _inspect_model(
@@ -155,8 +157,8 @@ class LlamaCpp(Backend):
 
     def translate(self, request: Request, profile: Profile) -> None:
         requests.translate(request, self._model, profile.reads)
-        if self._sharing and not request.generates and _FILLS_A_SLOT.search(request.path):
-            self._sharing.stop()
+        if self._prefixes and not request.generates and _FILLS_A_SLOT.search(request.path):
+            self._prefixes.stop()
 
     def picture_prompt(self, texts: Sequence[str], pictures: Sequence[str]) -> dict[str, Any]:
         return {"prompt": [{"prompt_string": self._media_marker.join(texts), "multimodal_data": pictures}]}
@@ -180,7 +182,7 @@ class LlamaCpp(Backend):
             # With `return_progress`, a long prompt does not look like a hang.
             is_own = request.generates and not body.get("return_progress")
             body = {**body, "return_progress": True} if is_own else body
-            events = self._sharing.events(send, body) if self._sharing and request.generates else send(body)
+            events = self._prefixes.events(send, body) if self._prefixes and request.generates else send(body)
             async with contextlib.aclosing(events):
                 async for event in events:
                     if not (is_own and "prompt_progress" in event.data):

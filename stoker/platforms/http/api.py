@@ -136,7 +136,9 @@ class Api:
 
 
 def _state(link: Link) -> str:
-    return "failed" if link.failure else "ready" if link.is_open else "loading"
+    if link.scheduler.failure:
+        return "failed"
+    return "ready" if link.scheduler.is_open else "loading"
 
 
 def _for_the_handler(headers: Mapping[str, str]) -> dict[str, str]:

@@ -14,9 +14,9 @@ from utils.scope import Scope
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _BY_ENGINE: dict[str, tuple[str, Callable[[Supervisor], float]]] = {
-    "slots": ("Slots", lambda one: one.link.slots),
-    "running": ("Slots in use", lambda one: one.link.running),
-    "ready": ("1 while it takes requests", lambda one: one.link.is_open),
+    "slots": ("Slots", lambda one: one.link.scheduler.slots),
+    "running": ("Slots in use", lambda one: one.link.scheduler.running),
+    "ready": ("1 while it takes requests", lambda one: one.link.scheduler.is_open),
     "restarts": ("Restarts", lambda one: one.restarts),
 }
 

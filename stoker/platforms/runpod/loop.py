@@ -1,4 +1,4 @@
-"""The scheduler: takes jobs as slots come free, starts each at once, and drains on the way out."""
+"""The queue loop: takes jobs as slots come free, starts each at once, and drains on the way out."""
 
 import asyncio
 import contextlib
@@ -6,11 +6,10 @@ import functools
 import logging
 import time
 
-from engine.link import Link
+from engine.scheduler.scheduler import Scheduler
 from stoker.jobs import Handler, Job
 from stoker.lifecycle import Lifecycle
 from stoker.platforms.runpod.delivery import Delivery
-from stoker.platforms.runpod.intake import Intake
 from stoker.platforms.runpod.outbox import Outbox
 from stoker.platforms.runpod.queue import PollFailed, QueueClient
 from stoker.runpod_sdk import Pinged
@@ -31,9 +30,12 @@ _LAST_POSTS_S = 5
 
 class Loop:
     def __init__(self, handler: Handler, queue: QueueClient, life: Lifecycle, pinged: Pinged) -> None:
-        self._handler, self._queue, self._life, self._pinged = handler, queue, life, pinged
-        self._link, self._settings = life.pool.link(), life.settings
-        self._intake = Intake(life.pool)
+        self._handler = handler
+        self._queue = queue
+        self._life = life
+        self._pinged = pinged
+        self._settings = life.settings
+        self._scheduler = life.pool.link().scheduler  # the main engine's
         self._deliveries: dict[asyncio.Task[None], Delivery] = {}
         self._tasks_by_id: dict[str, asyncio.Task[None]] = {}
         self._polls: set[asyncio.Task[None]] = set()
@@ -42,7 +44,8 @@ class Loop:
         self._backlog = False
         self._down_s = 0.0  # how long the engine has been down, with no poll begun since
         self._early_stops: dict[str, float] = {}
-        self._room, self._thawed = asyncio.Event(), asyncio.Event()
+        self._room = asyncio.Event()
+        self._thawed = asyncio.Event()
 
     async def run(self) -> None:
         """Work until the worker is stopped or its engine is lost, then drain."""
@@ -68,18 +71,21 @@ class Loop:
             return 0
         # Jobs that only wait for their uploads hold memory, so a slow queue slows intake in the end.
         unsent_room = 4 * self._life.pool.slots + 32 - len(self._deliveries)
+        # A poll may first have to wait for another's end.
+        fetch_s = self._queue.round_trip_s * (1 + 1 / self._settings.max_polls)
         # Polls can stay open until the worker is idle, so they never ask for more than could then start.
-        room = self._intake.room(self._queue.round_trip_s)
+        room = self._life.pool.room(fetch_s)
         return min(room, unsent_room) - sum(self._requested.values())
 
     async def _take_jobs(self) -> None:
         while True:
             try:
-                await self._link.opened()
+                await self._scheduler.opened()
             except StokerError:
                 return
-            if (count := self._wanted()) > 0:
-                self._down_s = 0  # the link may open and pause again between two looks at it
+            count = self._wanted()
+            if count > 0:
+                self._down_s = 0  # the scheduler may open and be held again between two looks at it
                 poll = asyncio.create_task(self._poll(count))
                 self._polls.add(poll)
                 self._requested[poll] = count
@@ -88,7 +94,8 @@ class Loop:
             await self._room.wait()
 
     async def _poll(self, count: int) -> None:
-        began, poll = time.monotonic(), asyncio.current_task()
+        began = time.monotonic()
+        poll = asyncio.current_task()
         try:
             busy = bool(self._deliveries)
             jobs = await self._queue.take(count, busy=busy, on_reply=lambda: self._answered.add(poll))
@@ -118,12 +125,13 @@ class Loop:
         if self._early_stops.pop(job_id, 0) > time.monotonic():
             log.info("job %s cancelled before it started", job_id)
             return
-        if (earlier := self._tasks_by_id.get(job_id)) and not self._deliveries[earlier].ending:
+        earlier = self._tasks_by_id.get(job_id)
+        if earlier and not self._deliveries[earlier].ending:
             log.warning("job %s was handed over again while it runs here, and runs once.", job_id)
             return
-        link = self._life.pool.link(job.shape.route)
-        self._intake.in_handler[link] += 1
-        finished = functools.partial(self._handler_finished, link, time.monotonic())
+        scheduler = self._life.pool.link(job.shape.route).scheduler
+        scheduler.add_job()
+        finished = functools.partial(self._handler_finished, scheduler, time.monotonic())
         outbox = Outbox(self._handler, job, finished)
         delivery = Delivery(self._queue, outbox, self._post_spacing_s, self._is_ending)
         task = self._tasks_by_id[job_id] = asyncio.create_task(delivery.run())
@@ -137,15 +145,16 @@ class Loop:
 
     def _post_spacing_s(self) -> float:
         """A post costs as much CPU as several tokens, so the streams share a budget of them."""
-        return min(self._intake.in_handler[self._link] / _POSTS_PER_S, _MOST_POST_SPACING_S)
+        return min(self._scheduler.jobs / _POSTS_PER_S, _MOST_POST_SPACING_S)
 
-    def _handler_finished(self, link: Link, began: float) -> None:
-        self._intake.handler_finished(link, began)
+    def _handler_finished(self, scheduler: Scheduler, began: float) -> None:
+        scheduler.remove_job(time.monotonic() - began)
         self._room.set()
 
     def _ended(self, job: Job, task: "asyncio.Task[None]") -> None:
         del self._deliveries[task]
-        if not task.cancelled() and (error := task.exception()):
+        error = None if task.cancelled() else task.exception()
+        if error:
             log.error("job %s was lost to a fault in Stoker.", job.id, exc_info=error)
             job.end(error)
         job.abandon()  # a task that is cancelled before its first step never reaches its own clean-up
@@ -176,7 +185,8 @@ class Loop:
         now = time.monotonic()
         self._early_stops = {job_id: until for job_id, until in self._early_stops.items() if until > now}
         for job_id in ids:
-            if task := self._tasks_by_id.pop(job_id, None):
+            task = self._tasks_by_id.pop(job_id, None)
+            if task:
                 self._pinged.remove(job_id)
                 task.cancel()
             else:  # the signal may have overtaken the reply that brings its job
@@ -189,9 +199,10 @@ class Loop:
         while True:
             before = time.time()  # the monotonic clock may stand still through a freeze
             await asyncio.sleep(_WATCH_EVERY_S)
-            if (gap_s := time.time() - before) > _FROZEN_AFTER_S:
+            gap_s = time.time() - before
+            if gap_s > _FROZEN_AFTER_S:
                 self._thaw(gap_s)
-            self._down_s = 0 if self._link.is_open else self._down_s + _WATCH_EVERY_S
+            self._down_s = 0 if self._scheduler.is_open else self._down_s + _WATCH_EVERY_S
             if self._down_s > _POLL_GRACE_S + _WATCH_EVERY_S:
                 self._hang_up(self._polls)
             self._room.set()

@@ -17,7 +17,8 @@ from utils.settings import Settings
 
 
 def run(handler: Handler, settings: Settings) -> None:
-    pool, loop = Lifecycle(settings, on_queue=True).pool, asyncio.new_event_loop()
+    pool = Lifecycle(settings, on_queue=True).pool
+    loop = asyncio.new_event_loop()
     watched: set[int] = set()
 
     async def merged(raw: dict[str, Any]) -> AsyncGenerator[Any, None]:
@@ -36,7 +37,9 @@ def run(handler: Handler, settings: Settings) -> None:
         for pid in {child.pid or 0 for child in multiprocessing.active_children()} - watched:
             watched.add(pid)
             reaper.watch(pid)
-        return pool.link().slots + (len(pool.links) > 1 and settings.prefetch != 0)  # as in `Intake`
+        has_side_engines = len(pool.links) > 1
+        ahead = 1 if has_side_engines and settings.prefetch != 0 else 0  # as in `Pool.room`
+        return pool.link().scheduler.slots + ahead
 
     async def stop_when_lost() -> None:
         await pool.failed()

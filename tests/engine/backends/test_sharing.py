@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import Engine
-from engine.backends.llamacpp import copies, seats, sharing
 from engine.backends.llamacpp.backend import LlamaCpp
+from engine.backends.llamacpp.prefixes import copies, prompts
 from engine.launch import Flags, Planner
 from engine.models.model_info import ModelInfo
 from engine.pool import Pool
@@ -75,7 +75,7 @@ async def test_a_document_is_read_once_and_the_answers_are_those_of_reading_it_a
 
         # The next document's first job comes alone, and the others while it is being read.
         first = asyncio.create_task(answer(job(2, QUESTIONS[0], max_tokens=8, ignore_eos=True)))
-        await until(lambda: len(pool.link().backend._sharing._copies._all) == 2)
+        await until(lambda: len(pool.link().backend._prefixes._copies._all) == 2)
         later = await asyncio.gather(*(answer(job(2, question)) for question in QUESTIONS[1:]))
         assert computed(await first) > 60 and all(computed(reply) < 20 for reply in later)
         assert computed(await answer(job(1, "And now?"))) < 20  # no slot holds it any more, but its copy does
@@ -89,7 +89,7 @@ async def test_a_document_is_read_once_and_the_answers_are_those_of_reading_it_a
 
 async def test_followers_outlast_a_leader_that_leaves_and_a_job_that_is_too_long_fails_alone():
     async with running() as pool:
-        held = pool.link().backend._sharing._copies
+        held = pool.link().backend._prefixes._copies
         leader, *followers = (asyncio.create_task(answer(job(3, question))) for question in QUESTIONS[:3])
         await until(lambda: held._all and held._all[0].readers == 2)
         leader.cancel()
@@ -113,7 +113,7 @@ async def test_a_model_that_cannot_be_wound_back_soon_stops_being_copied(tmp_pat
         assert len(list(pool.main._launch.scratch.iterdir())) == 1
 
 
-async def test_a_recurrent_model_that_ends_its_answer_at_once_survives_being_read_apart(tmp_path):
+async def test_a_recurrent_model_that_ends_its_answer_at_once_survives_its_prefill(tmp_path):
     model = sparse.small_recurrent(tmp_path / "mamba.gguf")
     ends = {"logit_bias": [[2, 100]], "temperature": 0}
     async with running(MODEL_NAME=str(model), MAX_MODEL_LEN="4096") as pool:
@@ -162,12 +162,12 @@ def test_who_shares(env, is_on, tmp_path):
     assert len(Flags(launch.command).values("--slot-save-path")) == (is_on or "slot" in str(env))
 
 
-def test_a_request_with_a_picture_or_a_sound_shares_nothing():
+def test_a_request_with_a_picture_or_audio_shares_nothing():
     picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
     text = {"type": "text", "text": "Look."}
-    assert sharing.prompt_of({"messages": [{"role": "user", "content": [text]}]})
-    assert not sharing.prompt_of({"messages": [{"role": "user", "content": [text, picture]}]})
-    assert not sharing.prompt_of({"prompt": {"prompt_string": "Look.", "multimodal_data": [""]}})
+    assert prompts.prompt_of({"messages": [{"role": "user", "content": [text]}]})
+    assert not prompts.prompt_of({"messages": [{"role": "user", "content": [text, picture]}]})
+    assert not prompts.prompt_of({"prompt": {"prompt_string": "Look.", "multimodal_data": [""]}})
 
 
 def test_copies_keep_to_their_budget_and_the_least_recently_used_goes_first(tmp_path):
@@ -205,13 +205,13 @@ def test_a_copy_must_be_quicker_than_computing(tmp_path):
 @given(st.binary(min_size=64, max_size=300), st.binary(max_size=9), st.binary(max_size=9))
 def test_the_common_length(start, one, other):
     same = list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
-    assert seats.common_length(start + one, start + other) == len(start) + len(same)
+    assert prompts.common_length(start + one, start + other) == len(start) + len(same)
 
 
 def test_tools_are_shared_only_together_with_the_system_turn():
     def asked(system, question):
         turns = [{"role": "system", "content": system}, {"role": "user", "content": question}]
-        return sharing.prompt_of({"tools": [{"description": "a" * 900}], "messages": turns})
+        return prompts.prompt_of({"tools": [{"description": "a" * 900}], "messages": turns})
 
-    assert seats.common_length(asked("A", "one"), asked("A", "two")) > 900
-    assert seats.common_length(asked("A", "one"), asked("B", "one")) == 0
+    assert prompts.common_length(asked("A", "one"), asked("A", "two")) > 900
+    assert prompts.common_length(asked("A", "one"), asked("B", "one")) == 0

@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import resource
+import signal
 
 import psutil
 import pytest
 
 from engine import Engine
 from engine.pool import Pool
-from engine.supervisor import health, restarts
+from engine.supervisor import health, restarts, supervisor
 from tests.support import doors
 from tests.support.fake_engine import words
 from tests.support.fake_queue import text
@@ -56,7 +58,7 @@ async def test_on_llama_cpp_a_killer_fails_alone_and_is_then_refused_at_once():
     }
     async with running(REAL_ENGINE, ENGINE_COMMAND=pinned_command(), MAX_RESTARTS="1") as pool:
         jobs = [asyncio.create_task(last(job)) for job in (COUNTING, {"route": MESSAGES, "body": message})]
-        await until(lambda: sum(run.events > 0 for run in pool.link().recovery.runs) == 2)
+        await until(lambda: sum(one.run.tokens > 0 for one in pool.link().scheduler.in_engine) == 2)
         refusal = await last({**COUNTING, **KILLS})
         counted, answered = await asyncio.gather(*jobs)
         assert (refusal["status"], refusal["type"], pool.main.restarts) == (400, "breaks_engine", 2)
@@ -98,7 +100,7 @@ async def test_culprits_use_up_no_restarts_and_their_neighbours_run_again(fault,
         for number in range(2):
             waits = {**slow(9, stream=True), "max_tokens": 1, "fake": {"gap": 0.3}}
             jobs = [asyncio.create_task(last(job)) for job in (slow(1), slow(2), waits)]
-            await until(lambda: pool.link().running == 3)
+            await until(lambda: pool.link().scheduler.running == 3)
             assert (await last(faulty(fault, number, at)))["status"] == 400
             *plain, streamed = await asyncio.gather(*jobs)
             assert [reply["choices"][0]["text"] for reply in plain] == [words(10)] * 2
@@ -109,7 +111,7 @@ async def test_culprits_use_up_no_restarts_and_their_neighbours_run_again(fault,
 async def test_a_job_outlasts_a_dozen_killers_beside_it():
     async with running(OWN_ENGINE, MAX_CONCURRENCY="16") as pool:
         innocent = asyncio.create_task(last({**slow(1), "max_tokens": 30}))
-        await until(lambda: pool.link().running == 1)
+        await until(lambda: pool.link().scheduler.running == 1)
         killers = [{**faulty("exit", number), "grammar": 'root ::= "a"'} for number in range(12)]
         assert {reply["type"] for reply in await asyncio.gather(*map(last, killers))} == {"breaks_engine"}
         assert (await innocent)["choices"][0]["text"] == words(30) and pool.main.restarts == 13
@@ -126,8 +128,8 @@ async def test_a_long_prompt_that_outlasts_its_trial_is_no_hang(monkeypatch):
     monkeypatch.setattr(health, "_PATIENCE_S", 0.5)
     async with running(REAL_ENGINE) as pool:
         job = asyncio.create_task(last({"prompt": "word " * 850, "max_tokens": 1}))
-        await until(lambda: pool.link().running)
-        psutil.Process(pool.main._process.pid).kill()
+        await until(lambda: pool.link().scheduler.running)
+        psutil.Process(pool.main._process.pid).send_signal(signal.SIGBUS)  # as a crash, so that it is tried
         assert "choices" in await job and pool.main.restarts == 1
 
 
@@ -136,12 +138,34 @@ async def test_a_kill_from_outside_blames_nobody_and_fails_only_what_was_deliver
         stream = Engine().generate(JobInput({**slow(1, stream=True), "max_tokens": 1000}))
         await anext(stream)
         plain = asyncio.create_task(last({**slow(2), "max_tokens": 30}))
-        await until(lambda: pool.link().running == 2)
+        await until(lambda: pool.link().scheduler.running == 2)
         psutil.Process(pool.main._process.pid).kill()
         assert [output async for output in stream][-1]["status"] == 503
         assert (await plain)["choices"][0]["text"] == words(30) and pool.main.restarts == 1
         psutil.Process(pool.main._process.pid).kill()
         assert "Giving up after 1 restarts" in (await pool.failed()).message
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+async def test_a_request_under_which_the_engine_is_twice_stopped_from_outside_is_not_the_culprit(how):
+    job = {**slow(1), "max_tokens": 20}
+    async with running(OWN_ENGINE) as pool:
+        scheduler, answer = pool.link().scheduler, asyncio.create_task(last(job))
+        for restarts_so_far in range(2):
+            await until(lambda: scheduler.running and pool.main.restarts == restarts_so_far)  # noqa: B023
+            psutil.Process(pool.main._process.pid).send_signal(how)
+        assert (await answer)["choices"][0]["text"] == words(20)
+        assert (await last(job))["choices"][0]["text"] == words(20) and pool.main.restarts == 2
+
+
+async def test_a_request_that_has_the_kernel_kill_the_engine_for_memory_is_the_culprit(monkeypatch):
+    monkeypatch.setattr(supervisor, "_oom_kills", itertools.count().__next__)
+    async with running(OWN_ENGINE) as pool:
+        scheduler, answer = pool.link().scheduler, asyncio.create_task(last({**slow(1), "max_tokens": 99}))
+        for restarts_so_far in range(2):
+            await until(lambda: scheduler.running and pool.main.restarts == restarts_so_far)  # noqa: B023
+            psutil.Process(pool.main._process.pid).kill()
+        assert (await answer)["type"] == "breaks_engine"
 
 
 async def test_an_engine_that_is_simply_broken_is_given_up_with_pauses_between(tmp_path, monkeypatch):
@@ -157,7 +181,7 @@ async def test_an_engine_that_is_simply_broken_is_given_up_with_pauses_between(t
 
 
 async def test_an_engine_that_answers_nothing_but_its_trials_is_given_up(monkeypatch):
-    monkeypatch.setattr(restarts, "_MOST_EXCUSES_IN_A_ROW", 2)
+    monkeypatch.setattr(restarts, "_MOST_CULPRITS_IN_A_ROW", 2)
     async with running(OWN_ENGINE, MAX_RESTARTS="1") as pool:
         for number in range(3):
             assert (await last(faulty("exit", number)))["status"] == 400

@@ -26,9 +26,9 @@ async def test_leaving_stops_a_running_request_and_drops_a_waiting_one(fake, bod
         running = asyncio.create_task(server.call(COMPLETIONS, body))
         await until(lambda: fake.inside)
         waiting = asyncio.create_task(server.call(COMPLETIONS, body))
-        await until(lambda: server.link.waiting)
+        await until(lambda: server.link.scheduler.waiting)
         waiting.cancel()
-        await until(lambda: not server.link.waiting)
+        await until(lambda: not server.link.scheduler.waiting)
         running.cancel()
         await until(lambda: fake.calls[0].cut)
         assert (await server.call(COMPLETIONS, {"prompt": "Hi", "max_tokens": 1})).status == 200
@@ -53,10 +53,16 @@ async def test_respond_notices_by_itself_on_a_server_that_cancels_no_handler(fak
     await runner.cleanup()
 
 
-async def test_a_caller_who_stops_reading_loses_its_slot(fake):
-    body = {"prompt": "Hi", "max_tokens": 2000, "stream": True, "fake": {"token": "x" * 50_000}}
-    async with served(fake.url, STALL_TIMEOUT=1) as server, server.open(COMPLETIONS, body):
-        await until(lambda: fake.calls[0].cut)
+async def test_callers_who_stop_reading_hold_no_slot_and_are_dropped_in_the_end(fake):
+    body = {"prompt": "Hi", "max_tokens": 500, "stream": True, "fake": {"token": "x" * 50_000}}
+    async with (
+        served(fake.url, STALL_TIMEOUT=2, MAX_CONCURRENCY=2) as server,
+        server.open(COMPLETIONS, body),
+        server.open(COMPLETIONS, body),
+    ):
+        assert (await server.call(COMPLETIONS, {"prompt": "Hi"})).status == 200
+        assert len(server.life.running) == 2
+        await until(lambda: not server.life.running)
 
 
 @pytest.mark.parametrize(

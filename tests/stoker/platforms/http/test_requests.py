@@ -132,7 +132,7 @@ async def test_requests_past_the_waiting_room_get_429_at_once(fake):
     silent = {**HI, "fake": {"fault": "silent"}}
     async with served(fake.url, MAX_CONCURRENCY=1, MAX_WAITING=2) as server:
         held = [asyncio.create_task(server.call(COMPLETIONS, silent)) for _ in range(3)]
-        await until(lambda: server.link.waiting == 2 and fake.inside == 1)
+        await until(lambda: server.link.scheduler.waiting == 2 and fake.inside == 1)
         refused = await server.call(COMPLETIONS, HI)
         assert (refused.status, refused.headers["Retry-After"]) == (429, "1")
         assert (await server.call("/v1/models")).status == (await server.call("/ping")).status == 200
@@ -140,7 +140,7 @@ async def test_requests_past_the_waiting_room_get_429_at_once(fake):
         assert (metrics["stoker_requests_active"], metrics["stoker_requests_waiting"]) == (3, 2)
         for task in held:
             task.cancel()
-        await until(lambda: not server.link.waiting and not fake.inside)
+        await until(lambda: not server.link.scheduler.waiting and not fake.inside)
         assert (await server.call(COMPLETIONS, HI)).status == 200
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from stoker.platforms.runpod.prefetch import Prefetch
+from engine.scheduler.turnover import Turnover
 
 
 @pytest.mark.parametrize(
@@ -17,17 +17,17 @@ from stoker.platforms.runpod.prefetch import Prefetch
     ids=["idle", "one", "steady", "gone-quiet", "too-slow", "long-but-staggered", "long-and-together"],
 )
 def test_jobs_are_taken_ahead_only_while_slots_free_up_every_250_ms(freed, job_s, now, due):
-    prefetch = Prefetch()
+    turnover = Turnover()
     for moment in freed:
-        prefetch.slot_freed(moment, job_s)
-    assert prefetch.is_due(now) is due
+        turnover.job_ended(moment, job_s)
+    assert turnover.is_brisk(now) is due
 
 
 @pytest.mark.parametrize(
     ("per_s", "delay_s", "count"), [(4, 0, 1), (12, 0.04, 2), (50, 0.04, 5), (50, 0.125, 12)]
 )
 def test_as_many_are_taken_ahead_as_slots_free_up_in_a_round_trip(per_s, delay_s, count):
-    prefetch = Prefetch()
+    turnover = Turnover()
     for step in range(3 * per_s):
-        prefetch.slot_freed(step / per_s, 0.5)
-    assert prefetch.count(delay_s) == count
+        turnover.job_ended(step / per_s, 0.5)
+    assert turnover.endings_within(delay_s) == count

@@ -10,7 +10,7 @@ import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from engine.backends.llamacpp.seats import common_length
+from engine.backends.llamacpp.prefixes.prompts import common_length
 from engine.models.model_info import ModelInfo
 from engine.runtime.machine import ram_bytes
 from utils import scratch
@@ -46,16 +46,12 @@ class Rate:
 
 class Copies:
     def __init__(self, folder: Path, model: ModelInfo) -> None:
-        self.computing, self.copying = Rate(), Rate()
+        self.computing = Rate()
+        self.copying = Rate()
         self.budget = min(MOST_BYTES, ram_bytes() // 8, _free_bytes(folder) // 4)
         self._folder = folder
         self._all: list[Copy] = []  # the most recently used comes last
-        # Keys and values in f16, until a save has shown the true size.
-        layers, width, heads, shared_heads = (
-            model.number(name)
-            for name in ("block_count", "embedding_length", "attention.head_count", "attention.head_count_kv")
-        )
-        self._token_bytes = 4 * (layers or 0) * (width or 0) * (shared_heads or heads or 1) / (heads or 1)
+        self._token_bytes = _estimated_token_bytes(model)  # until a save has shown the true size
 
     def __contains__(self, copy: Copy) -> bool:
         return copy in self._all
@@ -77,9 +73,10 @@ class Copies:
 
     def make_room(self, copy: Copy) -> bool:
         """Set its size aside, by dropping the copies that were used longest ago."""
-        if (size := round(copy.tokens * self._token_bytes)) > self.budget:
+        size = round(copy.tokens * self._token_bytes)
+        if size > self.budget:
             return False
-        # Left by an engine that was restarted since, or written for a caller who had gone.
+        # A stray file was left by an engine that has restarted since, or written for a caller who had gone.
         try:
             for stray in self._names_on_disk() - {kept.name for kept in self._all}:
                 (self._folder / stray).unlink(missing_ok=True)
@@ -88,11 +85,13 @@ class Copies:
         for old in [old for old in self._all if old.is_settled.is_set() and not old.readers]:
             if self._size + size > self.budget or len(self._all) > _MOST_COPIES:
                 self.drop(old)
-        copy.size = size if (has_room := self._size + size <= self.budget) else 0
+        has_room = self._size + size <= self.budget
+        copy.size = size if has_room else 0
         return has_room
 
     def saved(self, copy: Copy, size: int) -> None:
-        copy.size, self._token_bytes = size, size / max(copy.tokens, 1)
+        copy.size = size
+        self._token_bytes = size / max(copy.tokens, 1)
         copy.is_settled.set()
         if not size or self._size > self.budget:  # an older server reports a failed write as no bytes
             self.drop(copy)
@@ -117,6 +116,15 @@ class Copies:
     @property
     def _size(self) -> int:
         return sum(copy.size for copy in self._all)
+
+
+def _estimated_token_bytes(model: ModelInfo) -> float:
+    """A key and a value in f16, for each layer."""
+    layers = model.number("block_count") or 0
+    width = model.number("embedding_length") or 0
+    heads = model.number("attention.head_count") or 1
+    kv_heads = model.number("attention.head_count_kv") or heads
+    return 4 * layers * width * kv_heads / heads
 
 
 def _free_bytes(folder: Path) -> int:

@@ -1,14 +1,13 @@
 import asyncio
 import types
 
-from engine.calls.profile import Profile
 from stoker.lifecycle import Lifecycle
 from stoker.platforms.runpod import loop
 from utils.settings import Settings
 
 
 async def test_short_pauses_of_the_engine_never_cancel_a_poll(monkeypatch):
-    """The link is paused whenever it is looked at, yet open often enough for polls to begin."""
+    """The scheduler is on hold whenever it is looked at, yet open often enough for polls to begin."""
     monkeypatch.setattr(loop, "_WATCH_EVERY_S", 0.01)
     life = Lifecycle(Settings.load({}))
     stop, outcomes = life.stop, []
@@ -27,8 +26,9 @@ async def test_short_pauses_of_the_engine_never_cancel_a_poll(monkeypatch):
     queue = types.SimpleNamespace(
         take=take, stops=asyncio.Event().wait, reconnect=lambda: None, round_trip_s=0
     )
-    link = life.pool.link()
-    link.profile, link.opened = Profile({}, slots=1), lambda: asyncio.sleep(0)
+    scheduler = life.pool.link().scheduler
+    scheduler.resize(1)
+    scheduler.opened = lambda: asyncio.sleep(0)
     await loop.Loop(None, queue, life, set()).run()
     assert set(outcomes) == {"answered"}
 
