@@ -13,7 +13,7 @@ from aiohttp import web
 from engine import LlamaCPPEngine
 from engine.backends.llamacpp import LlamaCpp
 from engine.pool import Pool, attached
-from engine.runtime import health
+from engine.supervisor import health
 from tests.support import models
 from tests.support.fake_engine import FakeEngine, words
 from tests.support.fake_queue import text

@@ -153,7 +153,7 @@ async def test_a_finished_answer_outlasts_minutes_of_outage(monkeypatch):
             monkeypatch.setenv(name, value)
         stub = types.SimpleNamespace(sleep=lambda seconds: sleep(waited_s.append(seconds) or 0))
         monkeypatch.setattr(protocol, "asyncio", stub)
-        monkeypatch.setattr(protocol.sdk, "credentials", lambda: ("w1", {}))
+        monkeypatch.setattr(protocol.runpod_sdk, "credentials", lambda: ("w1", {}))
         async with contextlib.aclosing(protocol.QueueClient()) as client:
             await client.post_result(job.id, b'{"output":[1]}')
     assert job.output == [1] and sum(waited_s) > 300
