@@ -1,8 +1,11 @@
 """Schemas as real generators write them, and requests that bring llama.cpp down."""
 
+import datetime
+import decimal
 import enum
+import ipaddress
 import uuid
-from typing import Literal
+from typing import Annotated, Literal
 
 import pydantic
 from hypothesis import strategies as st
@@ -35,8 +38,64 @@ def _models(library):
     return {"recursive, pydantic 2": Node.model_json_schema(), "form, pydantic 2": Form.model_json_schema()}
 
 
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+    lives: int = pydantic.Field(ge=1, le=9)
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+    friends: list["Dog"] = pydantic.Field(max_length=1)
+
+
+class Open(pydantic.BaseModel, extra="allow"):
+    prénom: Literal["Zoé"]
+    âge: int = pydantic.Field(ge=18, le=20)
+
+
+def _field(kind, **limits):
+    return Annotated[kind, pydantic.Field(**limits)]
+
+
+# Types that people write every day, each with values that the model must stay free to give.
+EVERYDAY = {
+    "share": (_field(float, ge=0, le=1), [0, 1, 0.5, 0.875, 1.0, 1e-05]),
+    "price": (_field(float, gt=0), [19.99, 3, 1234567.5, 0.001]),
+    "latitude": (_field(float, gt=-90, lt=90) | None, [-33.8688, 0, 89.99, None]),
+    "rating": (_field(float, ge=0.5, le=4.75) | Literal["n/a"], [0.5, 4.75, 3, "n/a"]),
+    "cents": (_field(float, ge=0, le=500, multiple_of=0.01), [19.99, 500, 0.1, 7]),
+    "halves": (_field(float, ge=-2, le=1000, multiple_of=0.5), [-1.5, 0, 4.5, 999.5]),
+    "fives": (_field(int, multiple_of=5), [0, -15, 12345]),
+    "sevens": (_field(int, gt=0, lt=100, multiple_of=7), [7, 98]),
+    "timestamp": (_field(int, ge=101), [101, 1_700_000_000_000]),
+    "decimal": (_field(decimal.Decimal, ge=0), [12.5]),
+    "colour": (Colour, ["red"]),
+    "set": (set[Literal["a", "b"]], [[], ["b", "a"]]),
+    "tuple": (tuple[int, bool], [[3, True]]),
+    "list": (pydantic.conlist(bool, min_length=1, max_length=1000), [[True]]),
+    "dict": (dict[str, _field(float, ge=0, le=1)], [{}, {"é": 0.25}]),
+    "dict by enum": (dict[Colour, bool], [{"red": True}]),
+    "date": (datetime.date, ["2024-02-29", "1999-12-31"]),
+    "datetime": (datetime.datetime, ["2024-01-31T23:59:00Z", "2024-01-31T10:00:00.5+01:00"]),
+    "timedelta": (datetime.timedelta, ["P3DT4H", "PT90S"]),
+    "uuid": (pydantic.UUID4, ["0f8fad5b-d9cb-469f-a165-70867728950e"]),
+    "email": (pydantic.EmailStr, ["jane.o-neil+x@mail.example.co.uk"]),
+    "url": (pydantic.HttpUrl, ["https://example.com", "http://a-b.org:8080/x/y%20z?q=1&r=2#top"]),
+    "address": (ipaddress.IPv4Address | ipaddress.IPv6Address, ["10.0.0.255", "fe80::1"]),
+    "code": (pydantic.constr(pattern=r"^[A-Z]+\d*$", min_length=3, max_length=5), ["ABC", "A12", "ABCD1"]),
+    "slug": (pydantic.constr(pattern=r"^[a-z]+(-[a-z]+)*$", max_length=50), ["a", "how-to-bake-good-bread"]),
+    "long text": (pydantic.constr(min_length=1, max_length=5000), ["a", 'say "é"\n' * 600]),
+    "pet": (_field(Cat | Dog, discriminator="kind"), [{"kind": "dog", "friends": []}]),
+    "open": (Open, [{"prénom": "Zoé", "âge": 19}]),
+}
+
+
 def record(fields):
     return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+
+
+def formatted(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
 
 
 ENFORCEABLE = {

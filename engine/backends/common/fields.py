@@ -36,6 +36,7 @@ _VLLM_SAMPLING = ("best_of", "use_beam_search", "min_tokens", "bad_words", "allo
 _VLLM_PROMPTS = ("prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens")
 VLLM_ONLY = (*_VLLM_SAMPLING, *_VLLM_PROMPTS, "stop_token_ids", "include_stop_str_in_output")
 GUIDED = ("guided_regex", "guided_grammar", "structured_outputs")
+CONSTRAINTS = ("response_format", "json_schema", "format", "grammar", "guided_choice", *GUIDED)
 
 _MAX_WINDOW_TOKENS = 1 << 20
 
@@ -68,8 +69,41 @@ def normalise(request: Request, penalty: str) -> None:
     if "guided_json" in body:
         if "response_format" in body:
             raise InvalidRequest("Give `guided_json` or `response_format`, not both.", param="guided_json")
-        schema = {"name": "answer", "schema": _schema(body.pop("guided_json"))}
-        body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        body["response_format"] = schema_format(_schema(body.pop("guided_json")))
+
+
+def schema_format(schema: Any) -> dict[str, Any]:
+    """The `response_format` that asks for this schema."""
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+def constraint(body: dict[str, Any]) -> str | None:
+    """The one field that gives the answer's form, if any.
+
+    It drops `stop` beside JSON or a choice, which end by themselves and could only be cut by it.
+    """
+    given = [name for name in CONSTRAINTS if _constrains(name, body.get(name))]
+    if not given:
+        return None
+    if len(given) > 1:
+        raise InvalidRequest(f"Give `{given[0]}` or `{given[1]}`, not both.", param=given[1])
+    if _ends_by_itself(given[0], body[given[0]]):
+        body.pop("stop", None)
+    return given[0]
+
+
+def _ends_by_itself(name: str, value: Any) -> bool:
+    if name == "structured_outputs" and isinstance(value, dict):
+        return any(map(value.get, ("json", "json_object", "choice")))
+    return name in ("response_format", "json_schema", "format", "guided_choice")
+
+
+def _constrains(name: str, value: Any) -> bool:
+    if name == "format":  # Ollama's, and a word that other servers use for other things
+        return value == "json" or isinstance(value, dict)
+    if name == "structured_outputs" and isinstance(value, dict):  # which may hold only options
+        return any(map(value.get, ("json", "json_object", "regex", "choice", "grammar", "structural_tag")))
+    return value not in (None, "", {"type": "text"})
 
 
 def listed(value: Any) -> list[Any]:
@@ -170,9 +204,10 @@ def json_schema(request: Request) -> dict[str, Any] | None:
     if kind == "json_object":
         return wanted.get("schema") or {"type": "object"}
     if kind == "json_schema" and isinstance(spec := wanted.get("json_schema", wanted), dict):
-        require(
-            "response_format", isinstance(spec.get("schema"), dict | bool | None), "a schema as an object"
-        )
+        is_valid = isinstance(spec.get("schema"), dict | None) or spec["schema"] is True
+        require("response_format", is_valid, "a schema as an object")
+        is_bare = spec.get("schema") is None and bool(spec.keys() & {"properties", "items", "enum", "$ref"})
+        require("response_format", not is_bare, "an object with the schema under `json_schema.schema`")
         return (
             spec["schema"] if isinstance(spec.get("schema"), dict) and spec["schema"] else {"type": "object"}
         )

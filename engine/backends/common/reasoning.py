@@ -91,6 +91,11 @@ def template_variables(body: dict[str, Any]) -> dict[str, Any]:
     return variables | dict(body.get("chat_template_kwargs", {}))
 
 
+def turned_off(body: dict[str, Any]) -> dict[str, Any]:
+    variables = {**body.get("chat_template_kwargs", {}), "enable_thinking": False}
+    return {**body, "chat_template_kwargs": variables}
+
+
 async def within_budget(events: Events, budget: Budget) -> Events:
     """Fail an answer whose reasoning the engine does not end, as with a template whose tags it lacks."""
     tokens = 0

@@ -1,59 +1,74 @@
 """What Stoker adds to the answers of an engine that has no `echo`, and only chat's log-probabilities."""
 
+import contextlib
 from typing import Any
 
 from engine.backends.common import fields
+from engine.calls.client import END
 from engine.calls.request import Request
 from utils import deltas
 from utils.routes import COMPLETIONS
-from utils.sse import Event
+from utils.sse import Event, Events
 
 
-class Choice:
-    """Repairs the reply to a request for one choice, or each of its chunks in turn."""
+def repaired(events: Events, request: Request) -> Events:
+    """One choice's events, with the `echo` and the `logprobs` that the request asks for."""
+    if request.path == COMPLETIONS and request.fields.get("echo"):
+        events = _with_echo(events, request.fields["prompt"])
+    if fields.top_logprobs(request) is not None:
+        events = _with_logprobs(events, request)
+    return events
 
-    def __init__(self, request: Request) -> None:
-        self._completion = request.path == COMPLETIONS
-        self._echo = request.fields["prompt"] if self._completion and request.fields.get("echo") else ""
-        self._top = fields.top_logprobs(request)
-        self._offset = 0
 
-    @property
-    def needed(self) -> bool:
-        return bool(self._echo) or self._top is not None
+async def _with_echo(events: Events, prompt: str) -> Events:
+    """For one choice of a completion: the prompt in front of the first text."""
+    async with contextlib.aclosing(events):
+        async for event in events:
+            if prompt and event is not END and event.data.get("choices"):
+                choice = event.data["choices"][0]
+                choice["text"] = prompt + choice["text"]
+                prompt = ""
+            yield event
 
-    def repair(self, data: dict[str, Any]) -> dict[str, Any]:
-        for choice in data.get("choices") or ():
-            if self._echo:
-                choice["text"], self._echo = self._echo + choice["text"], ""
-            if self._top is not None and (entries := (choice.get("logprobs") or {}).get("content")):
-                entries = [_entry(entry, self._top) for entry in entries]
-                choice["logprobs"] = (
-                    self._columns(entries) if self._completion else {"content": entries, "refusal": None}
-                )
-        return data
 
-    def _columns(self, entries: list[dict[str, Any]]) -> dict[str, list[Any]]:
-        offsets = []
-        for entry in entries:
-            offsets.append(self._offset)
-            self._offset += len(entry["token"])
-        return {
-            "tokens": [entry["token"] for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [
-                {e["token"]: e["logprob"] for e in (*entry["top_logprobs"], entry)} for entry in entries
-            ],
-            "text_offset": offsets,
-        }
+async def _with_logprobs(events: Events, request: Request) -> Events:
+    """For one choice: log-probabilities in the shape of the request's route, with as many as it asks for."""
+    top = fields.top_logprobs(request) or 0
+    offset = 0
+    async with contextlib.aclosing(events):
+        async for event in events:
+            choices = () if event is END else event.data.get("choices") or ()
+            for choice in choices:
+                given = (choice.get("logprobs") or {}).get("content") or ()
+                entries = [_entry(entry, top) for entry in given]
+                if entries and request.path == COMPLETIONS:
+                    choice["logprobs"] = _columns(entries, offset)
+                    offset += sum(len(entry["token"]) for entry in entries)
+                elif entries:
+                    choice["logprobs"] = {"content": entries, "refusal": None}
+            yield event
 
 
 def prompt_count(tokens: int) -> Event:
     """The whole stream for a chat that `counts_only`."""
-    return Event(
-        None,
-        {"choices": [{"index": 0, "delta": {}, "finish_reason": "length"}], "usage": deltas.usage(tokens, 0)},
-    )
+    choice = {"index": 0, "delta": {}, "finish_reason": "length"}
+    return Event(None, {"choices": [choice], "usage": deltas.usage(tokens, 0)})
+
+
+def _columns(entries: list[dict[str, Any]], offset: int) -> dict[str, list[Any]]:
+    """The shape of completions. `offset` is the place of the first token in the answer's text."""
+    offsets = []
+    alternatives = []
+    for entry in entries:
+        offsets.append(offset)
+        offset += len(entry["token"])
+        alternatives.append({one["token"]: one["logprob"] for one in (*entry["top_logprobs"], entry)})
+    return {
+        "tokens": [entry["token"] for entry in entries],
+        "token_logprobs": [entry["logprob"] for entry in entries],
+        "top_logprobs": alternatives,
+        "text_offset": offsets,
+    }
 
 
 def _entry(given: dict[str, Any], top: int) -> dict[str, Any]:

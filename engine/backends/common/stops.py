@@ -4,12 +4,15 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+from engine.backends.base import Ask
 from engine.calls.client import END
 from engine.calls.request import Request
 from utils import deltas
 from utils.sse import Event, Events
 
-MAX_STOPS, MAX_STOP_CHARS = 256, 1000  # matching runs on the loop that serves every stream
+# Matching runs on the event loop, which serves every stream.
+MAX_STOPS = 256
+MAX_STOP_CHARS = 1000
 
 
 def wanted(request: Request) -> Sequence[str]:
@@ -21,9 +24,11 @@ def wanted(request: Request) -> Sequence[str]:
 async def cut(events: Events, request: Request) -> Events:
     """For one choice. Chunks that may begin a stop string wait whole, which keeps their `logprobs` true.
 
-    Only the answer is searched, and not thoughts or tool calls. Closing `events` stops the engine.
+    Only the answer is searched, and not reasoning or tool calls. Closing `events` stops the engine.
     """
-    stops, held, held_chars = deltas.Stops(wanted(request)), list[Event](), 0
+    stops = deltas.Stops(wanted(request))
+    held: list[Event] = []
+    held_chars = 0  # up to the end of the stop string, once there is one
     async with contextlib.aclosing(events):
         async for event in events:
             if event is END:
@@ -31,8 +36,10 @@ async def cut(events: Events, request: Request) -> Events:
             held.append(event)
             held_chars += len(stops.feed(deltas.text_of(event.data)))
             doubtful = stops.doubtful()
-            while held and held_chars - (length := len(deltas.text_of(held[0].data))) >= doubtful:
-                if stops.found and held[0] is event:
+            while held:
+                length = len(deltas.text_of(held[0].data))
+                ends_the_stop = stops.found and held[0] is event
+                if ends_the_stop or held_chars - length < doubtful:
                     break
                 held_chars -= length
                 yield held.pop(0)
@@ -42,10 +49,33 @@ async def cut(events: Events, request: Request) -> Events:
         for event in held:
             yield event
         return
-    if kept := deltas.text_of(held[0].data)[: held_chars - len(stops.found)]:
-        yield _with(held[0].data, kept, finish_reason=None)
+    before_the_stop = deltas.text_of(held[0].data)[: held_chars - len(stops.found)]
+    if before_the_stop:
+        yield _with(held[0].data, before_the_stop, finish_reason=None)
     reason = {"stop_reason": stops.found} if request.names_stop else {}
     yield _with(held[-1].data, "", finish_reason="stop", logprobs=None, **reason)
+
+
+async def cut_and_count(ask: Ask, body: dict[str, Any], request: Request) -> Events:
+    """`cut`, for an engine that sends a chunk for each token, and usage only after a whole answer."""
+    tokens = 0
+
+    async def tallied() -> Events:
+        nonlocal tokens
+        async with contextlib.aclosing(ask(body)) as events:
+            async for event in events:
+                tokens += 1
+                yield event
+
+    last: dict[str, Any] = {}
+    async with contextlib.aclosing(cut(tallied(), request)) as events:
+        async for event in events:
+            last = event.data
+            yield event
+    was_cut = any(choice.get("finish_reason") for choice in last.get("choices", ()))
+    if was_cut and not last.get("usage"):  # the prompt is in the engine's cache, so this costs one token
+        usages = [event.data.get("usage") async for event in ask({**body, "max_tokens": 1})]
+        yield Event(None, {**last, "choices": [], "usage": deltas.usage(usages[-1]["prompt_tokens"], tokens)})
 
 
 def _with(chunk: dict[str, Any], text: str, **ending: Any) -> Event:

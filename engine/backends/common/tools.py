@@ -2,102 +2,85 @@
 
 import re
 import uuid
-from collections.abc import Callable
 from typing import Any
 
-from engine.backends.common import fields, loosening, schema_checks, schemas
-from engine.calls.request import Request, require
+from engine.backends.common import fields, loosening
+from engine.backends.common.schema_checks import parts_of
+from engine.calls.request import require
 from utils import jsonio
 from utils.errors import EngineError, InvalidRequest, Unsupported
 
 _OPENING = re.compile(r'\s*\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"arguments"\s*:\s*(?=\S)')
 
 
-def prepare(request: Request) -> None:
-    """Check `tools` and `tool_choice`, which is then a word. A forced call takes the place of any format."""
-    body = request.fields
-    is_named = isinstance(body.get("tool_choice"), dict) and "allowed_tools" not in body["tool_choice"]
+def check(body: dict[str, Any]) -> None:
+    """Check `tools` and `tool_choice`. After it, the choice is a word, and an empty list is absent."""
     require("tools", isinstance(body.get("tools", []), list), "a list")
-    with fields.reading("tools"):
-        for tool in body.get("tools", []):
-            if tool.get("type", "function") != "function":
-                raise Unsupported("`tools` may hold only functions on this route.", param="tools")
-            if not (isinstance(tool["function"]["name"], str) and tool["function"]["name"]):
-                raise ValueError
+    _check_functions(body.get("tools", []))
     fields.narrow_tools(body)
     choices = ("auto", "none", "required") if body.get("tools") else ("auto", "none")
-    if body.get("tool_choice", "auto") not in choices:
-        message = (
-            "`tool_choice` is not accepted: it must be auto or none, or with `tools` required or one of them."
-        )
-        raise InvalidRequest(message, param="tool_choice")
+    rule = "auto or none, or with `tools` required or one of them"
+    require("tool_choice", body.get("tool_choice", "auto") in choices, rule)
     if not body.get("tools"):
         body.pop("tools", None)
-        return
-    if is_forced(body):
-        for name in ("response_format", "json_schema", "format"):
-            body.pop(name, None)
-        request.exact_call = is_named or any(tool["function"].get("strict") for tool in body["tools"])
-        # A call cannot continue a text.
-        if body.get("messages") and body["messages"][-1]["role"] == "assistant":
-            body["messages"] = [*body["messages"], {"role": "user", "content": "Go on."}]
-            body |= {"continue_final_message": False, "add_generation_prompt": True}
-    body["tools"] = _each(body["tools"], _compilable if is_forced(body) else _harmless)
+
+
+def _check_functions(tools: list[Any]) -> None:
+    names = set()
+    for index, tool in enumerate(tools):
+        if isinstance(tool, dict) and tool.get("type") not in (None, "function"):
+            message = f"`tools` may hold only functions on this route, and `tools[{index}]` is none."
+            raise Unsupported(message, param="tools")
+        function = tool.get("function") if isinstance(tool, dict) else None
+        name = function.get("name") if isinstance(function, dict) else None
+        if not (isinstance(name, str) and name) or name in names:
+            message = (
+                f"`tools` is not accepted: `tools[{index}]` needs a `function` with a `name` of its own."
+            )
+            raise InvalidRequest(message, param="tools")
+        names.add(name)
+
+
+def functions_of(tools: list[Any]) -> list[dict[str, Any]]:
+    """The function of each checked tool, with its `parameters` filled in."""
+    functions = []
+    for tool in tools:
+        schema = tool["function"].get("parameters") or {"properties": {}}
+        if isinstance(schema, dict):
+            schema = {"type": "object", **schema}
+        functions.append({**tool["function"], "parameters": schema})
+    return functions
+
+
+def readable(function: dict[str, Any]) -> dict[str, Any]:
+    """As a tool that the engine can compile. It has no references: all tools would share the definitions."""
+    schema = function["parameters"]
+    is_plain = isinstance(schema, dict) and loosening.is_plain(schema)
+    if is_plain and not any("$ref" in part for part in parts_of(schema)):
+        return {"type": "function", "function": function}
+    return _loose(function)
+
+
+def loosened(tools: list[Any]) -> list[Any]:
+    """For a template that fails on the schemas as they were."""
+    return [_loose(function) for function in functions_of(tools)]
+
+
+def _loose(function: dict[str, Any]) -> dict[str, Any]:
+    try:
+        schema = loosening.loosened(function["parameters"], "tools")
+    except InvalidRequest as error:
+        message = f"{error.message} See the schema of `{function['name'][:80]}`."
+        raise InvalidRequest(message, param="tools") from None
+    return {"type": "function", "function": {**function, "parameters": schema}}
+
+
+def are_offered(body: dict[str, Any]) -> bool:
+    return "tools" in body and body.get("tool_choice") != "none"
 
 
 def is_forced(body: dict[str, Any]) -> bool:
     return "tools" in body and body.get("tool_choice") == "required"
-
-
-def loosened(tools: list[Any]) -> list[Any]:
-    """For an engine that has refused the schemas as they were. A `strict` one is never weakened."""
-    return _each(
-        tools, lambda function: _compilable(function) if function.get("strict") else _loose(function)
-    )
-
-
-def _each(tools: list[Any], schema_of: Callable[[dict[str, Any]], Any]) -> list[Any]:
-    functions, empty = (tool["function"] for tool in tools), {"type": "object", "properties": {}}
-    filled = ({**one, "parameters": one.get("parameters") or empty} for one in functions)
-    return [{"type": "function", "function": {**one, "parameters": schema_of(one)}} for one in filled]
-
-
-def _loose(function: dict[str, Any]) -> Any:
-    return loosening.loosened(function["parameters"], "tools")
-
-
-def _harmless(function: dict[str, Any]) -> Any:
-    """The schema as it is, unless it is one that would bring the engine down."""
-    try:
-        schema_checks.check_schema(function["parameters"], "tools")
-    except InvalidRequest:
-        if function.get("strict"):
-            raise
-        return _loose(function)
-    return function["parameters"] if isinstance(function["parameters"], dict) else _loose(function)
-
-
-def _compilable(function: dict[str, Any]) -> Any:
-    """With a schema that does not compile, no call would be forced."""
-    try:
-        return schemas.portable(_harmless(function), "tools")
-    except Unsupported:
-        if function.get("strict"):
-            raise
-        return schemas.portable(_loose(function), "tools")
-
-
-def call_schema(tools: list[dict[str, Any]]) -> dict[str, Any]:
-    """Of an answer that is a call to any one of these prepared tools, for `ForcedCall` to read."""
-    calls, arguments = [], {}
-    for index, tool in enumerate(tools):
-        function, place = tool["function"], f"#/$defs/tool{index}"
-        arguments[f"tool{index}"] = schemas.moved({"type": "object", **function["parameters"]}, place)
-        parts = {"name": {"const": function["name"]}, "arguments": {"$ref": place}}
-        calls.append(
-            {"type": "object", "properties": parts, "required": list(parts), "additionalProperties": False}
-        )
-    return {"anyOf": calls, "$defs": arguments}
 
 
 def call_id() -> str:
@@ -105,37 +88,45 @@ def call_id() -> str:
 
 
 class ForcedCall:
-    """Turns the text of an answer to `call_schema` into the `tool_calls` of deltas, as it arrives."""
+    """Turns the text of an answer to `rules.one_call` into the `tool_calls` of deltas, as it arrives."""
 
     def __init__(self) -> None:
-        self.has_begun = False
-        self._held = ""
-        self._depth: int | None = 0  # None once the arguments have closed
-        self._in_string = self._is_escaped = False
+        self._opening: str | None = ""  # the text so far, until the arguments begin
+        self._depth = 0  # of braces
+        self._has_closed = False
+        self._in_string = False
+        self._is_escaped = False
+
+    def feed(self, piece: str, finish_reason: str | None) -> list[dict[str, Any]]:
+        if self._opening is None:
+            arguments = self._within_arguments(piece)
+            return [{"index": 0, "function": {"arguments": arguments}}] if arguments else []
+
+        self._opening += piece
+        found = _OPENING.match(self._opening)
+        if not found:
+            if finish_reason == "stop":
+                raise EngineError("The engine did not hold the model to the forced call's schema.")
+            return []
+        arguments = self._within_arguments(self._opening[found.end() :])
+        self._opening = None
+        return [{"index": 0, **fields.tool_call(call_id(), jsonio.loads(found[1]), arguments)}]
 
     def _within_arguments(self, text: str) -> str:
         """What follows their closing brace belongs to the call around them."""
         for place, char in enumerate(text):
-            if self._depth is None:
+            if self._has_closed:
                 return text[:place]
-            if self._in_string:
-                self._in_string = self._is_escaped or char != '"'
-                self._is_escaped = not self._is_escaped and char == "\\"
-            elif char in "{}":
-                self._depth = self._depth + (1 if char == "{" else -1) or None
-            else:
-                self._in_string = char == '"'
+            if self._is_escaped:
+                self._is_escaped = False
+            elif self._in_string:
+                self._in_string = char != '"'
+                self._is_escaped = char == "\\"
+            elif char == '"':
+                self._in_string = True
+            elif char == "{":
+                self._depth += 1
+            elif char == "}":
+                self._depth -= 1
+                self._has_closed = self._depth == 0
         return text
-
-    def feed(self, piece: str, finish_reason: str | None) -> list[dict[str, Any]]:
-        self._held, name = self._held + piece, None
-        if not self.has_begun:
-            if not (opening := _OPENING.match(self._held)):
-                if finish_reason == "stop":
-                    raise EngineError("The engine did not hold the model to the forced call's schema.")
-                return []
-            self.has_begun, name, self._held = True, jsonio.loads(opening[1]), self._held[opening.end() :]
-        arguments, self._held = self._within_arguments(self._held), ""
-        if name:
-            return [{"index": 0, **fields.tool_call(call_id(), name, arguments)}]
-        return [{"index": 0, "function": {"arguments": arguments}}] if arguments else []

@@ -7,17 +7,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from engine.backends.base import Backend
-from engine.backends.common import conformance, reasoning, stops, tools
+from engine.backends.base import Ask, Backend
+from engine.backends.common import reasoning, repairs, stops
+from engine.backends.common.constraints import passes
 from engine.backends.common.ggml_log import Redactor
-from engine.backends.common.repairs import Choice, prompt_count
 from engine.backends.llamacpp import adapters, multimodal, replies, requests
 from engine.backends.llamacpp.launch import NO_GPU, plan
 from engine.backends.llamacpp.log import PATTERNS
 from engine.backends.llamacpp.options import Options
 from engine.backends.llamacpp.prefixes import SharedPrefixes
 from engine.backends.llamacpp.retrieval import Retriever
-from engine.calls.client import END, Client
+from engine.calls.client import Client
 from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.launch import Launch, Planner, adapter_sources
@@ -171,44 +171,54 @@ class LlamaCpp(Backend):
             return await self._retriever.send(client, request, profile.context)
         return await super().send(client, request, profile)
 
-    async def stream(self, client: Client, request: Request, profile: Profile) -> Events:
+    async def prepare(self, client: Client, request: Request, profile: Profile) -> None:
+        if request.generates:
+            await requests.prepare(client, request)
+
+    def finish(self, ask: Ask, request: Request, profile: Profile) -> Events:
+        if request.counts_only or not request.generates:
+            return ask(request.fields)
+        has_stops = bool(stops.wanted(request))
+        body = requests.without_stops(request.fields) if has_stops else request.fields
+        events = passes.answer(ask, body, request, has_tool_grammars=True)
+        if request.budget:
+            events = reasoning.within_budget(events, request.budget)
+        if has_stops:
+            events = stops.cut(events, request)
+        return repairs.repaired(events, request)
+
+    def stream(self, client: Client, request: Request, profile: Profile) -> Events:
+        body = self.streamed(request)
+        if not request.generates:
+            # llama-server closes a connection after a stream, though it offers keep-alive: do not reuse it.
+            return client.events(request.path, body, reuse=False)
+        body = requests.as_sent(request, body)
+        if request.counts_only:
+            return self._count(client, request, profile, body)
+        return self._generate(client, request, profile, body)
+
+    async def _count(
+        self, client: Client, request: Request, profile: Profile, body: dict[str, Any]
+    ) -> Events:
+        if multimodal.has_media(body["messages"]):
+            tokens = await multimodal.prompt_tokens(self._generate(client, request, profile, body))
+        else:
+            tokens = await replies.prompt_tokens(client, body)
+        yield repairs.prompt_count(tokens)
+
+    async def _generate(
+        self, client: Client, request: Request, profile: Profile, body: dict[str, Any]
+    ) -> Events:
         def send(body: dict[str, Any]) -> Events:
             if request.path == COMPLETIONS and profile.reads and not isinstance(body.get("prompt"), str):
                 return multimodal.completion(client, body)
-            # llama-server closes a connection after a stream, though it offers keep-alive: do not reuse it.
             return client.events(request.path, body, reuse=False)
 
-        async def ask(body: dict[str, Any]) -> Events:
-            # With `return_progress`, a long prompt does not look like a hang.
-            is_own = request.generates and not body.get("return_progress")
-            body = {**body, "return_progress": True} if is_own else body
-            events = self._prefixes.events(send, body) if self._prefixes and request.generates else send(body)
-            async with contextlib.aclosing(events):
-                async for event in events:
-                    if not (is_own and "prompt_progress" in event.data):
-                        yield event
-
-        body, choice = self.streamed(request), None
-        if not request.generates:
-            events = ask(body)
-        else:
-            body, choice = await requests.as_sent(client, request, body), Choice(request)
-            if request.counts_only and multimodal.has_media(body["messages"]):
-                yield prompt_count(await multimodal.prompt_tokens(ask(body)))
-                return
-            if request.counts_only:
-                yield prompt_count(await replies.prompt_tokens(client, body))
-                return
-            has_stops = bool(stops.wanted(request))
-            if counts := has_stops or body["stream_options"].get("continuous_usage_stats"):
-                body["timings_per_token"] = True
-            events = replies.forced(ask, body, request.exact_call) if tools.is_forced(body) else ask(body)
-            events = reasoning.within_budget(events, request.budget) if request.budget else events
-            events = replies.counted(events, "timings_per_token" in request.fields) if counts else events
-            events = stops.cut(events, request) if has_stops else events
-            events = conformance.checked(events, request) if request.schemas else events
+        events = self._prefixes.events(send, body) if self._prefixes else send(body)
+        if body["stream_options"].get("continuous_usage_stats"):
+            events = replies.counted(events, keep_timings="timings_per_token" in request.fields)
+        shows_progress = request.fields.get("return_progress")
         async with contextlib.aclosing(events):
             async for event in events:
-                if choice and choice.needed and event is not END:
-                    choice.repair(event.data)
-                yield event
+                if shows_progress or "prompt_progress" not in event.data:
+                    yield event

@@ -1,19 +1,23 @@
 """A job's fields as llama-server needs them."""
 
-import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from engine.backends.common import conformance, fields, reasoning, schema_checks, schemas, stops, tools, turns
+from engine.backends.common import fields, reasoning, schema_checks, tools, turns
+from engine.backends.common.constraints import extraction, grammars
 from engine.backends.llamacpp.adapters import Adapters
 from engine.calls.client import Client
 from engine.calls.request import Request, require
-from utils.errors import InvalidRequest, Unsupported
+from utils.errors import Unsupported
 from utils.routes import CHAT, COMPLETIONS, TOKENIZE
 
 MAX_TOP_LOGPROBS = 256
+_MAX_NAMED_TOKENS = 32
+_PROMPT_END_CHARS = 12  # a template may write earlier turns differently once another follows
 
-_NAME, _TRUNCATE = "llama.cpp", "truncate_prompt_tokens"
+_NAME = "llama.cpp"
+_TRUNCATE = "truncate_prompt_tokens"
+_NOT_SENT = ("echo", "logprobs", "top_logprobs")
 
 
 class Model(NamedTuple):
@@ -28,36 +32,38 @@ def translate(request: Request, model: Model, reads: Collection[str] | None = No
     model.adapters.select(request)
     if request.path == TOKENIZE:
         fields.rename(body, "prompt", "content")
-    if request.generates:
-        fields.normalise(request, penalty="repeat_penalty")
-    schema_checks.check_sizes(body)
-    schema_checks.check_grammar(body.get("grammar"))
     if not request.generates:
+        schema_checks.check_sizes(body)
+        if body.get("grammar"):
+            body["grammar"] = grammars.checked(body["grammar"])
         return
+    fields.normalise(request, penalty="repeat_penalty")
     _check_sampling(request)
-    conformance.expect(request, body.get("json_schema") or fields.json_schema(request))
-    truncates = request.path == COMPLETIONS and isinstance(body.get("prompt"), str)
-    truncates = truncates and type(body.get(_TRUNCATE)) is int and body[_TRUNCATE] > 0
-    fields.refuse(request, _NAME, *(n for n in fields.VLLM_ONLY if n != _TRUNCATE or not truncates), "suffix")
-    fields.refuse(request, _NAME, *fields.GUIDED, hint="Use `response_format` or `grammar`.")
-    fields.refuse(request, _NAME, "functions", hint="Use `tools`.")
-    fields.refuse(request, _NAME, "audio", "modalities")
-    fields.check_echo(request, _NAME)
+    _refuse_ignored(request)
     if request.path == CHAT:
         _translate_chat(request, model, reads)
-    else:
-        body.pop("tools", None)
-    # Completions ignore `response_format`, and chat ignores `json_object` unless it has a schema.
-    schema = schemas.portable(fields.json_schema(request))
-    body.pop("response_format", None)
-    if schema and request.path == COMPLETIONS:
-        body.setdefault("json_schema", schema)
-    elif schema:
-        body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-    if "json_schema" in body and body["json_schema"] is not schema:
-        body["json_schema"] = schemas.portable(body["json_schema"], "json_schema")
-    if "guided_choice" in body:
-        body.setdefault("grammar", _one_of(body.pop("guided_choice")))
+    extraction.extract(request)
+    if tools.are_offered(body) and not model.takes_tools:
+        raise Unsupported(
+            "`tools` would be ignored: this model's chat template has no place for them. "
+            "Give it one that has, with --chat-template-file in ENGINE_ARGS.",
+            param="tools",
+        )
+    if request.schemas.get(None) or "grammar" in body or tools.is_forced(body):
+        hint = "A schema, grammar or forced call must be free to end."
+        fields.refuse(request, _NAME, "ignore_eos", hint=hint)
+
+
+def _refuse_ignored(request: Request) -> None:
+    """Refuse the fields that llama-server would accept and ignore."""
+    body = request.fields
+    is_text = request.path == COMPLETIONS and isinstance(body.get("prompt"), str)
+    can_truncate = is_text and type(body.get(_TRUNCATE)) is int and body[_TRUNCATE] > 0
+    lacking = [name for name in fields.VLLM_ONLY if not (name == _TRUNCATE and can_truncate)]
+    fields.refuse(request, _NAME, *lacking, "suffix", "audio", "modalities")
+    fields.refuse(request, _NAME, *fields.GUIDED, hint="Use `response_format` or `grammar`.")
+    fields.refuse(request, _NAME, "functions", hint="Use `tools`.")
+    fields.check_echo(request, _NAME)
 
 
 def _check_sampling(request: Request) -> None:
@@ -71,11 +77,6 @@ def _check_sampling(request: Request) -> None:
     for name, count in ((top, fields.top_logprobs(request)), ("n_probs", body.get("n_probs"))):
         is_within = not isinstance(count, int | float) or count <= MAX_TOP_LOGPROBS
         require(name, is_within, f"at most {MAX_TOP_LOGPROBS} on {_NAME}")
-    has_form = fields.json_schema(request) or any(map(body.get, ("grammar", "json_schema", "guided_choice")))
-    if has_form or body.get("tool_choice", "auto") not in ("auto", "none"):
-        fields.refuse(
-            request, _NAME, "ignore_eos", hint="A schema, grammar or forced call must be free to end."
-        )
 
 
 def _translate_chat(request: Request, model: Model, reads: Collection[str] | None) -> None:
@@ -90,34 +91,71 @@ def _translate_chat(request: Request, model: Model, reads: Collection[str] | Non
         body["thinking_budget_tokens"] = request.budget.tokens
     if not model.takes_parallel_calls and any(turn.get("tool_calls", ())[1:] for turn in body["messages"]):
         body["messages"] = turns.alternating(body["messages"])  # the template would drop all but the first
-    tools.prepare(request)
-    if "tools" in body and not model.takes_tools and body.get("tool_choice") != "none":
-        raise Unsupported(
-            "`tools` would be ignored: this model's chat template has no place for them. "
-            "Give it one that has, with --chat-template-file in ENGINE_ARGS.",
-            param="tools",
-        )
 
 
-async def as_sent(client: Client, request: Request, body: dict[str, Any]) -> dict[str, Any]:
-    """The body less what Stoker does itself."""
-    if most := body.get(_TRUNCATE):
-        tokens = (await client.json(TOKENIZE, {"content": body["prompt"]}))["tokens"]
-        if len(tokens) > most:  # as text, so that the server adds the tokens that begin a prompt
-            kept = await client.json("/detokenize", {"tokens": tokens[-most:]})
-            body = body | {"prompt": kept["content"]}
-    own = ("echo", _TRUNCATE, "logprobs", "top_logprobs", "stop" if stops.wanted(request) else "")
-    body = {name: value for name, value in body.items() if name not in own}
-    if (top := fields.top_logprobs(request)) is not None:
+async def prepare(client: Client, request: Request) -> None:
+    """The part of translating that needs the server's tokenizer or chat template. It may be repeated."""
+    body = request.fields
+    if _TRUNCATE in body:
+        body["prompt"] = await _last_tokens(client, body["prompt"], body.pop(_TRUNCATE))
+    if "grammar" not in body:
+        return
+    await _check_tokens(client, body["grammar"])
+    if request.path == CHAT and "think>" not in body["grammar"]:  # else the grammar covers the reasoning too
+        request.body = await _at_the_answer(client, body)
+
+
+async def _last_tokens(client: Client, prompt: str, count: int) -> str:
+    """As text, so that the server adds the tokens that begin a prompt."""
+    tokens = (await client.json(TOKENIZE, {"content": prompt}))["tokens"]
+    if len(tokens) <= count:
+        return prompt
+    return str((await client.json("/detokenize", {"tokens": tokens[-count:]}))["content"])
+
+
+async def _check_tokens(client: Client, grammar: str) -> None:
+    names = sorted(grammars.named_tokens(grammar))
+    require("grammar", len(names) <= _MAX_NAMED_TOKENS, f"one that names at most {_MAX_NAMED_TOKENS} tokens")
+    for name in names:
+        if len((await client.json(TOKENIZE, {"content": name}))["tokens"]) != 1:
+            grammars.refuse(f"{name[:80]}, which is not one token of this model")
+
+
+async def _at_the_answer(client: Client, body: dict[str, Any]) -> dict[str, Any]:
+    """A grammar holds from the first token, so the prompt must end where the answer begins.
+
+    Some templates open the reasoning even when it is turned off. For a begun answer, the server closes it.
+    """
+    body = reasoning.turned_off(body)
+    body.pop("reasoning_format", None)
+
+    def begun_with(text: str) -> dict[str, Any]:
+        messages = [*body["messages"], {"role": "assistant", "content": text}]
+        return {**body, "messages": messages, "add_generation_prompt": False}
+
+    prompt = (await client.json("/apply-template", body))["prompt"].rstrip()
+    if prompt.endswith("</think>") or body["messages"][-1]["role"] == "assistant":
+        return body
+    begun = (await client.json("/apply-template", begun_with("X")))["prompt"]
+    has_gap = begun.endswith("X") and begun[:-1].rstrip()[-_PROMPT_END_CHARS:] != prompt[-_PROMPT_END_CHARS:]
+    return begun_with("\n") if has_gap else body
+
+
+def without_stops(body: dict[str, Any]) -> dict[str, Any]:
+    """For an answer that Stoker ends itself. It then misses the last chunk, so each must have the usage."""
+    options = {**body.get("stream_options", {}), "continuous_usage_stats": True}
+    return {**body, "stop": [], "stream_options": options}
+
+
+def as_sent(request: Request, streamed: dict[str, Any]) -> dict[str, Any]:
+    """The body of one streamed call to chat or completions."""
+    body = {name: value for name, value in streamed.items() if name not in _NOT_SENT}
+    body["return_progress"] = True  # so that a long prefill does not look like a hang
+    if body["stream_options"].get("continuous_usage_stats"):
+        body["timings_per_token"] = True
+    top = fields.top_logprobs(request)
+    if top is not None:
         body["n_probs"] = top or 1  # as `logprobs` it is refused beside tools, and with 0 it gives nothing
+    if request.path == COMPLETIONS and "response_format" in body:  # which this route ignores
+        body["json_schema"] = body.pop("response_format")["json_schema"]["schema"]
     return body
-
-
-def _one_of(choices: Any) -> str:
-    if not isinstance(choices, list) or not choices or not all(isinstance(one, str) for one in choices):
-        raise InvalidRequest(
-            "`guided_choice` is not accepted: it must be a list of strings.", param="guided_choice"
-        )
-    require("guided_choice", not any("\0" in one for one in choices), "free of NUL characters")
-    escaped = (re.sub(r'["\\\x01-\x1f]', lambda found: rf"\x{ord(found[0]):02x}", one) for one in choices)
-    return "root ::= " + " | ".join(f'"{one}"' for one in escaped)

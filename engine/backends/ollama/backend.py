@@ -7,9 +7,9 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from engine.backends.base import Backend
-from engine.backends.common import conformance, stops
-from engine.backends.common.repairs import Choice
+from engine.backends.base import Ask, Backend
+from engine.backends.common import repairs, stops
+from engine.backends.common.constraints import passes
 from engine.backends.ollama import embedding, replies, requests, server, sizing, store
 from engine.backends.ollama.launch import Origin, load_options, plan
 from engine.backends.ollama.log import PATTERNS, LogFilter
@@ -19,7 +19,6 @@ from engine.calls.request import Request
 from engine.launch import LOOPBACK, Launch, Planner
 from engine.models import public_name
 from engine.runtime.diagnosis import NoGpu
-from utils import deltas
 from utils.errors import ConfigError, StokerError
 from utils.routes import AS_CHAT, EMBEDDINGS, Task
 from utils.sse import Event, Events
@@ -141,45 +140,32 @@ class Ollama(Backend):
         body = _kept({**request.fields, "options": self._options}, profile)
         return replies.embeddings(await self._embedders[model].send(client, body, context), request.fields)
 
-    def stream(self, client: Client, request: Request, profile: Profile) -> Events:
-        if request.names_stop and stops.wanted(request):
-            events = self._until_a_stop(client, request, profile)
+    def finish(self, ask: Ask, request: Request, profile: Profile) -> Events:
+        def answer(body: dict[str, Any]) -> Events:
+            return passes.answer(ask, body, request, has_tool_grammars=False)
+
+        if not request.generates:
+            return ask(request.fields)
+        if request.names_stop and stops.wanted(request):  # Ollama does not say which stop string it hit
+            events = stops.cut_and_count(answer, {**request.fields, "stop": []}, request)
         else:
-            events = (self._generate if request.generates else super().stream)(client, request, profile)
-        return conformance.checked(events, request) if request.schemas else events
+            events = answer(request.fields)
+        return repairs.repaired(events, request)
 
-    async def _until_a_stop(self, client: Client, request: Request, profile: Profile) -> Events:
-        """Ollama does not say which stop string it hit, and counts only at the end of a whole answer."""
-        endless = dataclasses.replace(request, body={**request.fields, "stop": []})
-        pieces, is_counted = 0, False
-
-        async def tallied() -> Events:
-            nonlocal pieces
-            async with contextlib.aclosing(self._generate(client, endless, profile)) as events:
-                async for event in events:
-                    pieces += 1
-                    yield event
-
-        async with contextlib.aclosing(stops.cut(tallied(), request)) as events:
-            async for event in events:
-                is_counted = "usage" in event.data
-                yield event
-        if not is_counted:  # the prompt is in the cache, so this costs one token
-            endless.fields["max_tokens"] = 1
-            *_, last = [event.data async for event in self._generate(client, endless, profile)]
-            yield Event(
-                None, {**last, "choices": [], "usage": deltas.usage(last["usage"]["prompt_tokens"], pieces)}
-            )
+    def stream(self, client: Client, request: Request, profile: Profile) -> Events:
+        if request.generates:
+            return self._generate(client, request, profile)
+        return super().stream(client, request, profile)
 
     async def _generate(self, client: Client, request: Request, profile: Profile) -> Events:
         model = request.fields["model"]
         if model not in self._cards:
             self._cards[model] = await server.card(client, model)
         path, body = requests.call(request, self._cards[model], self._options)
-        chunks, choice = replies.Chunks(request), Choice(request)
+        chunks = replies.Chunks(request)
         async with contextlib.aclosing(server.lines(client, path, _kept(body, profile))) as lines:
             async for line in lines:
-                yield Event(None, choice.repair(chunks.of(line)))
+                yield Event(None, chunks.of(line))
         chunks.check_end()
 
     async def explain(self, error: StokerError, client: Client, request: Request) -> StokerError:

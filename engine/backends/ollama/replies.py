@@ -19,7 +19,6 @@ class Chunks:
     def __init__(self, request: Request) -> None:
         self._body, self._chat = request.fields, request.path == CHAT
         self._head = deltas.new_head(self._body.get("model"), is_chat=self._chat)
-        self._forced = tools.ForcedCall() if tools.is_forced(self._body) else None
         self._opening = {"role": "assistant"}
         self._calls = self._repeats = 0
         self._last_piece = ""
@@ -32,9 +31,7 @@ class Chunks:
         piece = (text or message.get("thinking") or "").strip()
         self._repeats, self._last_piece = self._repeats + 1 if piece == self._last_piece else 1, piece
 
-        choice: dict[str, Any] = (
-            {"delta": self._delta(message, text, line.get("done_reason"))} if self._chat else {"text": text}
-        )
+        choice: dict[str, Any] = {"delta": self._delta(message, text)} if self._chat else {"text": text}
         entries = line.get("logprobs")
         choice |= {"index": 0, "logprobs": {"content": entries} if entries else None, "finish_reason": None}
         chunk: dict[str, Any] = {**self._head, "choices": [choice]}
@@ -58,20 +55,20 @@ class Chunks:
             )
         raise IncompleteStream("Ollama's stream ended early, with no finish reason.")
 
-    def _delta(self, message: dict[str, Any], text: str, done_reason: str | None) -> dict[str, Any]:
+    def _delta(self, message: dict[str, Any], text: str) -> dict[str, Any]:
         functions = [call["function"] for call in message.get("tool_calls") or ()]
-        made = []
-        if self._forced and not functions and (self._forced.has_begun or not self._calls):
-            made, text = self._forced.feed(text, done_reason), ""
-            self._calls = int(self._forced.has_begun)
+        if functions and "response_format" in self._body:  # Ollama has taken that JSON for a call
+            call = {"name": functions[0]["name"], "arguments": functions[0].get("arguments") or {}}
+            text += jsonio.dumps(call).decode()
+            functions = []
         if self._body.get("parallel_tool_calls") is False:
             functions = [] if self._calls else functions[:1]
         delta: dict[str, Any] = {**self._opening, "content": text}
         self._opening = {}
         if message.get("thinking"):
             delta["reasoning"] = message["thinking"]
-        if functions or made:
-            delta["tool_calls"] = made or [self._call(function) for function in functions]
+        if functions:
+            delta["tool_calls"] = [self._call(function) for function in functions]
         return delta
 
     def _call(self, function: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from typing import Any, cast
 
-from engine.backends.common import conformance, fields, reasoning, schema_checks, schemas, tools, turns
+from engine.backends.common import fields, reasoning, tools, turns
+from engine.backends.common.constraints import extraction
 from engine.backends.ollama.launch import LOAD_OPTIONS
 from engine.backends.ollama.server import Card
 from engine.calls.request import Request
@@ -15,8 +16,12 @@ NAME = "Ollama"
 _PENALTIES = {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 _FILTERS = ("top_p", "top_k", "min_p", "typical_p")
 _OPTIONS = ("temperature", "seed", "stop", "repeat_last_n", *_FILTERS, *_PENALTIES)
-_TRANSLATED = {"max_tokens", "messages", "prompt", "tools", "logprobs", "top_logprobs", "options", *_OPTIONS}
+_TRANSLATED = {
+    *("max_tokens", "messages", "prompt", "tools", "response_format", "logprobs", "top_logprobs", "options"),
+    *_OPTIONS,
+}
 _MAX_TOP_LOGPROBS = 20
+_MAX_SCHEMA_BYTES = 250_000  # its grammars end at 1 MB
 
 
 def translate(request: Request, reads: Collection[str] | None = None) -> None:
@@ -42,8 +47,6 @@ def _check(request: Request, reads: Collection[str] | None) -> None:
     guided = (*fields.GUIDED, "guided_choice", "grammar", "json_schema")
     fields.refuse(request, NAME, *guided, hint="Use `response_format`.")
     fields.check_echo(request, NAME)
-    schema_checks.check_sizes(body)
-    conformance.expect(request, fields.json_schema(request) or body.get("format"))
     if (fields.top_logprobs(request) or 0) > _MAX_TOP_LOGPROBS:
         name = "top_logprobs" if request.path == CHAT else "logprobs"
         raise InvalidRequest(f"`{name}` is not accepted: Ollama's limit is {_MAX_TOP_LOGPROBS}.", param=name)
@@ -54,24 +57,23 @@ def _check(request: Request, reads: Collection[str] | None) -> None:
         raise InvalidRequest(message, param="options")
     if request.path == CHAT:
         body["messages"] = turns.tidied(body["messages"], reads)
-        tools.prepare(request)
-        if tools.is_forced(body):  # Ollama would look for them inside the call
-            body.pop("stop", None)
     elif not _is_text(body.get("prompt")):
         raise Unsupported("`prompt` must be text on Ollama: not empty, and not token ids.", param="prompt")
+    extraction.extract(request)
 
 
 def call(request: Request, card: Card, load_options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The path and body for one checked choice."""
     body = request.fields
-    native = {"truncate": False, "shift": False} | {k: v for k, v in body.items() if k not in _TRANSLATED}
+    native: dict[str, Any] = {"truncate": False, "shift": False}
+    native |= {name: value for name, value in body.items() if name not in _TRANSLATED}
     native |= {"stream": True, "options": _options(body, card) | load_options}
-    if (top := fields.top_logprobs(request)) is not None:
+    if "response_format" in body:
+        native["format"] = _format(body["response_format"]["json_schema"]["schema"])
+        native["options"].pop("stop", None)  # Ollama would look for them inside the JSON
+    top = fields.top_logprobs(request)
+    if top is not None:
         native |= {"logprobs": True, "top_logprobs": top}
-    if schema := fields.json_schema(request):
-        native["format"] = schemas.portable(schema)
-    elif "format" in native:
-        native["format"] = schemas.portable(native["format"], "format")
     if request.path == CHAT:
         with fields.reading("messages", "tools"):
             _chat(body, card, native)
@@ -84,10 +86,18 @@ def call(request: Request, card: Card, load_options: dict[str, Any]) -> tuple[st
     return "/api/generate", native
 
 
+def _format(schema: dict[str, Any]) -> dict[str, Any]:
+    size = len(jsonio.dumps(schema))
+    if size > _MAX_SCHEMA_BYTES:
+        raise Unsupported("The schema in `response_format` or `tools` is too large for Ollama's grammars.")
+    # Ollama cuts a grammar off at four times the length of its schema, so the schema is padded.
+    return {**schema, "$comment": " " * (2 * size)}
+
+
 def _options(body: dict[str, Any], card: Card) -> dict[str, Any]:
     # Ollama alone penalises repetition unasked. A model's own default is respected.
     options: dict[str, Any] = {} if "repeat_penalty" in card.parameters else {"repeat_penalty": 1}
-    options |= {name: body[name] for name in _OPTIONS if name in body}
+    options |= {name: body[name] for name in _OPTIONS if body.get(name, []) != []}
     if "max_tokens" in body:
         options["num_predict"] = body["max_tokens"]
     for name, neutral in _PENALTIES.items():
@@ -107,8 +117,6 @@ def _chat(body: dict[str, Any], card: Card, native: dict[str, Any]) -> None:
         )
     if offered:  # where Stoker writes the prompt, Ollama needs them only to know a call when it sees one
         native["tools"] = tools.loosened(offered) if card.template else offered
-    if tools.is_forced(body):  # Ollama has no `tool_choice`, so a schema leaves the model nothing else to say
-        native["format"] = tools.call_schema(body["tools"])
     variables = reasoning.template_variables(body)
     if body.get("add_generation_prompt") is False and body["messages"][-1]["role"] != "assistant":
         raise Unsupported("`add_generation_prompt` cannot be false on Ollama.", param="add_generation_prompt")
@@ -125,11 +133,13 @@ def _chat(body: dict[str, Any], card: Card, native: dict[str, Any]) -> None:
     messages = [_message(*pair, card) for pair in zip(body["messages"], images, strict=True)]
     if card.template:
         prompt = card.template.render(messages, **{**variables, "tools": offered})
+        if "format" in native and prompt.rstrip().endswith("<think>"):  # the JSON would stand in the thought
+            prompt += "</think>\n\n"
         native["messages"] = [
             {"role": "user", "content": prompt, "images": [i for own in images for i in own]}
         ]
-        if tools.is_forced(body):
-            del native["tools"]
+        if "format" in native:
+            native.pop("tools", None)
         return
     names = {call.get("id"): call["function"]["name"] for m in messages for call in m.get("tool_calls", ())}
     for message, own in zip(messages, images, strict=True):

@@ -3,11 +3,10 @@
 `ollama create` swaps the Jinja template for the nearest of a few of its own, or for none. So Stoker renders
 the prompt itself, and the model is stored with a Go template that passes it through. That one also carries
 the Jinja source in a comment, for any worker that attaches, and the tags from which Ollama learns how
-to pick tool calls and thoughts out of an answer.
+to pick tool calls and reasoning out of an answer.
 """
 
 import base64
-import contextlib
 import dataclasses
 import datetime
 import functools
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
     import jinja2
 
 _CARRIED = re.compile(r"\{\{/\* stoker ([\w+/=]+) \*/\}\}")
+_CALL_TAG = re.compile(r"<[^<>{}]*(?:tool|function|python)[^<>{}]*>|\[TOOL_CALLS\]", re.IGNORECASE)
 _CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -42,7 +42,8 @@ class ChatTemplate:
         """`source` replaces the file's template. With neither it is ChatML, as in llama.cpp."""
         keys = {key.removeprefix("tokenizer.ggml."): value for key, value in header.entries(path)}
         tokens = dict(enumerate(keys.get("tokens", ())))
-        bos, eos = (tokens.get(keys.get(f"{kind}_token_id", -1), "") for kind in ("bos", "eos"))
+        bos = tokens.get(keys.get("bos_token_id", -1), "")
+        eos = tokens.get(keys.get("eos_token_id", -1), "")
         adds_bos = keys.get("add_bos_token", keys.get("model") == "llama" or keys.get("pre") == "llama-bpe")
         return cls(source or keys.get("tokenizer.chat_template") or _CHATML, bos, eos, bool(adds_bos))
 
@@ -65,7 +66,8 @@ class ChatTemplate:
         hints = ""
         if "</think>" in self.source:
             hints += "{{ if false }}<think>{{ .Thinking }}</think>{{ end }}"
-        if (tag := self._call_tag()) is not None:
+        tag = self._call_tag()
+        if tag is not None:
             hints += "{{ if .ToolCalls }}" + tag + " {}{{ $.Tools }}{{ end }}"
         return "{{/* stoker " + carried + " */}}{{ range .Messages }}{{ .Content }}" + hints + "{{ end }}"
 
@@ -73,7 +75,8 @@ class ChatTemplate:
         """The prompt. A last message from the assistant is continued, as Ollama and llama.cpp do."""
         begun = ""
         if len(messages) > 1 and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
-            messages, begun = messages[:-1], messages[-1]["content"]
+            begun = messages[-1]["content"]
+            messages = messages[:-1]
         own = {"bos_token": self.bos_token, "eos_token": self.eos_token, "add_generation_prompt": True}
         try:
             prompt = _compiled(self.source).render({**own, **variables, "messages": messages})
@@ -86,18 +89,23 @@ class ChatTemplate:
     def _call_tag(self) -> str | None:
         """What precedes a tool call, if the template writes calls as the JSON that Ollama can parse."""
         function = {"name": "probe_name", "description": "probe_about", "parameters": {"properties": {}}}
-        tools, question = [{"type": "function", "function": function}], [{"role": "user", "content": "Hi"}]
+        tools = [{"type": "function", "function": function}]
+        question = {"role": "user", "content": "Hi"}
         made = {"name": "probe_call", "arguments": {"probe_key": 1}}
         calls = [{"id": "probe1234", "type": "function", "function": made}]
-        with contextlib.suppress(InvalidRequest):
-            turn = {"role": "assistant", "content": "", "tool_calls": calls}
-            prompt, whole = self.render(question, tools=tools), self.render([*question, turn], tools=tools)
-            if "probe_about" in prompt and re.search(r'probe_call.*"probe_key":', whole, re.DOTALL):
-                shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071 - these are not paths
-                before = whole.removeprefix(shared).partition("probe_call")[0]
-                tags = re.findall(r"<[^<>{}]*(?:tool|function|python)[^<>{}]*>|\[TOOL_CALLS\]", before, re.I)
-                return tags[0] if tags else ""
-        return None
+        answer = {"role": "assistant", "content": "", "tool_calls": calls}
+        try:
+            prompt = self.render([question], tools=tools)
+            whole = self.render([question, answer], tools=tools)
+        except InvalidRequest:
+            return None
+        if "probe_about" not in prompt or not re.search(r'probe_call.*"probe_key":', whole, re.DOTALL):
+            return None
+        shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071 - these are not paths
+        shared = re.sub(r"<[^<>]*$", "", shared)  # <think> and <tool_call> begin alike
+        before_the_name = whole.removeprefix(shared).partition("probe_call")[0]
+        tag = _CALL_TAG.search(before_the_name)
+        return tag[0] if tag else ""
 
 
 @functools.lru_cache(maxsize=16)

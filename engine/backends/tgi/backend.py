@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from engine.backends.base import Backend, Benchmark
+from engine.backends.base import Ask, Backend, Benchmark
+from engine.backends.common import stops
 from engine.backends.tgi import log, replies, requests
 from engine.backends.tgi.launch import OWN_QUEUE, plan
 from engine.calls.client import END, Client
@@ -15,7 +16,7 @@ from engine.launch import Launch, Planner, adapter_sources
 from engine.models import public_name
 from engine.runtime.diagnosis import NoGpu
 from utils.errors import EngineError, InvalidRequest, Overloaded, StokerError
-from utils.routes import CHAT, GENERATE, INFO, TGI_ROUTES, TOKENIZE
+from utils.routes import GENERATE, INFO, TGI_ROUTES, TOKENIZE
 from utils.sse import Event, Events
 
 _BASE_MODEL = "tgi"  # any other `model` is read as an adapter
@@ -69,18 +70,27 @@ class Tgi(Backend):
         requests.translate(request)
 
     def prefers_stream(self, request: Request) -> bool:
-        return request.generates and "stop" in request.fields and "tools" not in request.fields
+        return request.generates and "stop" in request.fields  # `finish` cuts the stop string off
 
     async def send(self, client: Client, request: Request, profile: Profile) -> Any:
         reply = await client.json(request.path, request.body)
         if request.path == TOKENIZE:
             return {"tokens": [token["id"] for token in reply], "count": len(reply)}
         if request.generates:
-            replies.Answer(request.fields.get("stop", ()), streamed=False).tidy(reply)
+            replies.tidy(reply, replies.new_id(), is_streamed=False)
         return reply
 
+    def finish(self, ask: Ask, request: Request, profile: Profile) -> Events:
+        if not (request.generates and stops.wanted(request)):
+            return ask(request.fields)
+        # TGI takes few stop strings, leaves one in the text, and notices one only at the end of a token.
+        body = {**request.fields, "stop": request.fields["stop"][: self._most_stops]}
+        return stops.cut_and_count(ask, body, request)
+
     def stream(self, client: Client, request: Request, profile: Profile) -> Events:
-        return (self._generate if request.generates else super().stream)(client, request, profile)
+        if request.generates:
+            return self._generate(client, request, profile)
+        return super().stream(client, request, profile)
 
     async def explain(self, error: StokerError, client: Client, request: Request) -> StokerError:
         for words, kind in _REFUSALS.items():
@@ -93,21 +103,9 @@ class Tgi(Backend):
             plain = Request(request.path, {**request.fields, "stream": False})
             yield Event(None, replies.as_chunk(await self.send(client, plain, profile)))
             return
-        body = self.streamed(request)
-        answer = replies.Answer(body.get("stop", ()), streamed=True)
-        if "stop" in body:
-            body["stop"] = body["stop"][: self._most_stops]
-        async with contextlib.aclosing(client.events(request.path, body)) as events:
+        answer_id = replies.new_id()
+        async with contextlib.aclosing(client.events(request.path, self.streamed(request))) as events:
             async for event in events:
                 if event is not END:
-                    yield Event(None, answer.tidy(event.data))
-                if answer.overran:
-                    break
-        if answer.overran:  # hanging up has stopped TGI before it gave its usage
-            yield Event(None, answer.usage(await _prompt_tokens(client, request)))
-
-
-async def _prompt_tokens(client: Client, request: Request) -> int:
-    if request.path == CHAT:
-        return len((await client.json("/chat_tokenize", request.body))["tokenize_response"])
-    return len(await client.json(TOKENIZE, {"inputs": request.fields["prompt"]}))
+                    replies.tidy(event.data, answer_id, is_streamed=True)
+                    yield Event(None, event.data)

@@ -29,6 +29,8 @@ def translate(request: Request) -> None:
         fields.normalise(request, penalty="repetition_penalty")
         if request.budget:
             raise request.budget.refusal("by TGI.")
+        if (name := fields.constraint(body)) in ("grammar", "json_schema", "format"):
+            fields.refuse(request, "TGI", str(name), hint="Use `response_format`.")
         _translate_sampling(request)
         (_translate_chat if request.path == CHAT else _translate_completion)(request)
         request.default_limit = True  # TGI refuses a limit past the context, so ask again with what fits
@@ -69,8 +71,6 @@ def _translate_chat(request: Request) -> None:
             )
         body["response_format"] = {"type": "json", "value": schema}
     if "guided_regex" in body:
-        if schema:
-            raise InvalidRequest("Give `guided_regex` or a schema, not both.", param="guided_regex")
         body["response_format"] = {"type": "regex", "value": body.pop("guided_regex")}
 
 

@@ -1,17 +1,16 @@
 """vLLM's OpenAI server."""
 
-import contextlib
 import os
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from engine.backends.base import Backend
+from engine.backends.base import Ask, Backend
 from engine.backends.common.repairs import prompt_count
 from engine.backends.vllm import replies, requests
 from engine.backends.vllm.log import PATTERNS, LogFilter
 from engine.backends.vllm.media import allowed_media_domains
-from engine.calls.client import END, Client
+from engine.calls.client import Client
 from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.launch import Launch, Planner
@@ -133,17 +132,19 @@ class Vllm(Backend):
             body["stream_options"]["continuous_usage_stats"] = True
         return body
 
-    async def stream(self, client: Client, request: Request, profile: Profile) -> Events:
+    async def prepare(self, client: Client, request: Request, profile: Profile) -> None:
         await self._check_parser(client, request)
+
+    def finish(self, ask: Ask, request: Request, profile: Profile) -> Events:
+        events = ask(request.fields)
+        if _may_call(request):
+            events = replies.with_cut_calls_marked(events, request, profile.context)
+        return events
+
+    def stream(self, client: Client, request: Request, profile: Profile) -> Events:
         if request.counts_only:
-            body = {name: request.fields[name] for name in _IN_A_PROMPT if name in request.fields}
-            yield prompt_count((await client.json(TOKENIZE, body))["count"])
-            return
-        async with contextlib.aclosing(super().stream(client, request, profile)) as events:
-            async for event in events:
-                if event is not END and _may_call(request):
-                    replies.mark_cut_calls(event.data, request, profile.context)
-                yield event
+            return _count(client, request)
+        return super().stream(client, request, profile)
 
     async def _check_parser(self, client: Client, request: Request) -> None:
         """With no parser, Responses would take the tools and never call one. So chat is asked, once."""
@@ -157,3 +158,8 @@ class Vllm(Backend):
 
 def _may_call(request: Request) -> bool:
     return request.path == CHAT and bool(request.fields.get("tools"))
+
+
+async def _count(client: Client, request: Request) -> Events:
+    body = {name: request.fields[name] for name in _IN_A_PROMPT if name in request.fields}
+    yield prompt_count((await client.json(TOKENIZE, body))["count"])

@@ -1,10 +1,13 @@
 """vLLM's refusals, reworded to name the setting to change, and its finish reason for a call that was cut."""
 
+import contextlib
 from typing import Any
 
+from engine.calls.client import END
 from engine.calls.request import Request
 from utils.errors import StokerError, Unsupported
 from utils.routes import ENGINE_ROUTES, Task
+from utils.sse import Events
 
 _NO_PARSER = (
     "`tools` needs a parser on vLLM: set TOOL_CALL_PARSER to the one for this model, such as hermes "
@@ -38,3 +41,11 @@ def mark_cut_calls(data: dict[str, Any], request: Request, context: int | None) 
         written = len(choice["token_ids"]) if choice.get("token_ids") else usage.get("completion_tokens", 0)
         if choice.get("finish_reason") == "tool_calls" and limit and written >= limit:
             choice["finish_reason"] = "length"
+
+
+async def with_cut_calls_marked(events: Events, request: Request, context: int | None) -> Events:
+    async with contextlib.aclosing(events):
+        async for event in events:
+            if event is not END:
+                mark_cut_calls(event.data, request, context)
+            yield event

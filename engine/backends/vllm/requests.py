@@ -5,7 +5,6 @@ from typing import Any
 
 from engine.backends.common import fields, loosening, turns
 from engine.calls.request import Request
-from utils.errors import InvalidRequest
 from utils.routes import CHAT, COMPLETIONS, TOKENIZE
 
 # Fields that vLLM has dropped and now ignores -> their keys in `structured_outputs`.
@@ -19,6 +18,8 @@ def translate(request: Request, reads_guided: bool, reads: Collection[str] | Non
     if not request.generates:
         return
     fields.normalise(request, penalty="repetition_penalty")
+    if (name := fields.constraint(body)) in ("grammar", "json_schema", "format"):
+        fields.refuse(request, "vLLM", str(name), hint="Use `response_format` or `guided_grammar`.")
     if request.path == COMPLETIONS:
         body.setdefault("max_tokens", None)  # left out, it would mean 16
     request.default_limit = True  # vLLM refuses a limit past the context, so ask again with what fits
@@ -45,6 +46,7 @@ def _translate_chat(body: dict[str, Any], reads: Collection[str] | None) -> None
         fields.narrow_tools(body)
     if body.get("tools") and body.get("tool_choice", "auto") not in ("auto", "none"):
         body.pop("response_format", None)
+        body.pop("stop", None)  # which could only cut the call
         with fields.reading("tools"):
             body["tools"] = [_held_to_its_schema(tool) for tool in body["tools"]]
 
@@ -62,6 +64,4 @@ def _translate_guided(request: Request) -> None:
     fields.refuse(request, "vLLM", "guided_whitespace_pattern", hint="See STRUCTURED_OUTPUTS_CONFIG.")
     for name, key in _GUIDED.items():
         if name in body:
-            if "structured_outputs" in body or fields.json_schema(request):
-                raise InvalidRequest(f"`{name}` cannot be joined with another output format.", param=name)
             body["structured_outputs"] = {key: body.pop(name)}

@@ -9,7 +9,8 @@ import jsonschema
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.backends.common import loosening, schemas, stops, tools, turns
+from engine.backends.common import loosening, stops, tools, turns
+from engine.backends.common.constraints.narrowing import narrowed
 from engine.calls.request import Request
 from tests.system.conformance.agents import ODD_SCHEMAS
 from utils.routes import COMPLETIONS
@@ -61,7 +62,7 @@ def test_a_loosened_schema_compiles_and_says_what_it_lost():
     }
     tree = json.loads(json.dumps({**tree, "properties": {**tree["properties"], "value": {"type": "null"}}}))
     loose = loosening.loosened(tree, "tools")
-    assert schemas.portable(loose) == loose and "$ref" not in json.dumps(loose)
+    assert narrowed(loose, "tools") and "$ref" not in json.dumps(loose)
     assert "^https://" in loose["properties"]["0"]["description"]
     jsonschema.validate({"left": {"right": {"0": "https://a", "2": 2**40}}}, loose)
 

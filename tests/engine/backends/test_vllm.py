@@ -4,15 +4,17 @@ import logging
 
 import pytest
 
-from engine.backends.vllm import requests
+from engine.backends.vllm import replies, requests
 from engine.backends.vllm.backend import Vllm
 from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.launch import Launch
 from engine.runtime import diagnosis
+from utils import deltas
 from utils.errors import ConfigError, HostError, InvalidRequest, OutOfMemory
 from utils.routes import CHAT, COMPLETIONS
 from utils.settings import Settings
+from utils.sse import Event
 
 API = "(APIServer pid=1) ERROR 01-01 00:00:00 [serving.py:9] "
 CORE = "(EngineCore pid=2) ERROR 01-01 00:00:00 [core.py:9] "
@@ -121,3 +123,29 @@ def test_a_failed_start_shows_its_cause_from_under_the_tracebacks(line, kind, se
     notes = [INFO + "config: trust_remote_code=True", INFO + "If you run out of memory, lower the share"]
     error = diagnosis.diagnose("vLLM", 1, [*notes, line, *["  a frame"] * 50], Vllm.patterns)
     assert type(error) is kind and setting in error.message and line in error.message
+
+
+@pytest.mark.parametrize(
+    ("limit", "context", "reasons"),
+    [
+        (20, None, ["length", "tool_calls", "stop"]),
+        (None, 30, ["length", "tool_calls", "stop"]),
+        (50, 30, ["length", "tool_calls", "stop"]),
+        (21, 100, ["tool_calls", "tool_calls", "stop"]),
+        (None, None, ["tool_calls", "tool_calls", "stop"]),
+    ],
+)
+async def test_a_call_that_the_limit_or_the_context_cut_ends_with_length(limit, context, reasons):
+    request = Request(CHAT, {"tools": [{}], "max_tokens": limit})
+    written = [("tool_calls", 20), ("tool_calls", 19), ("stop", 20)]
+
+    choices = [{"finish_reason": reason, "token_ids": [7] * tokens} for reason, tokens in written]
+    replies.mark_cut_calls({"choices": choices, "usage": deltas.usage(10, 59)}, request, context)
+    assert [choice["finish_reason"] for choice in choices] == reasons
+
+    async def ask(body):
+        for reason, tokens in written:
+            yield Event(None, {"choices": [{"finish_reason": reason}], "usage": deltas.usage(10, tokens)})
+
+    events = Vllm(Settings()).finish(ask, request, Profile({}, 1, context))
+    assert [event.data["choices"][0]["finish_reason"] async for event in events] == reasons
