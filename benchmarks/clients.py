@@ -16,8 +16,11 @@ from pathlib import Path
 
 from tests.support.worker import STOKER, paced_engine
 
-STREAMS, ROUNDS, TOKENS = 64, 8, 100
-PREFILL_S, GAP_S = 0.2, 0.02
+STREAMS = 64
+ROUNDS = 8
+TOKENS = 100
+PREFILL_S = 0.2
+GAP_S = 0.02
 TOLERANCE = 0.03
 ROWS = (3_000, 30_000)
 FORMS = ((".json", ".jsonl"), (".csv.gz", ".xlsx"), (".parquet", ".parquet"), (".csv", ".csv"))
@@ -78,7 +81,8 @@ def write_rows(path: Path, count: int) -> None:
 
 def peak_of_a_batch_mb(folder: Path, rows: int, given: str, wanted: str) -> float:
     """The higher of a fresh run and one that resumes it."""
-    prompts, output = folder / f"{rows}{given}", folder / f"{rows}-out{wanted}"
+    prompts = folder / f"{rows}{given}"
+    output = folder / f"{rows}-out{wanted}"
     results = output if wanted == ".jsonl" else Path(f"{output}.results")
     write_rows(prompts, rows)
     with paced_engine(STREAMS, 0, 0) as url:

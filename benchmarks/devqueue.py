@@ -24,7 +24,8 @@ from stoker.devqueue.server import serving
 from stoker.devqueue.store import BUDGET_BYTES
 from utils.settings import ServerSettings
 
-SHORT, LONG = 1000, 10_000
+SHORT = 1000
+LONG = 10_000
 ROUNDS = 3
 CALLERS = 16
 JOB = orjson.dumps({"input": {"prompt": "word " * 20, "max_tokens": 64}})
@@ -104,7 +105,8 @@ async def cost(depth: int) -> tuple[float, float]:
     async with new_queue() as target:
         await repeat(100, target.submit)
         await repeat(100, target.finish_one)
-        cpu_s, memory = target.cpu_s(), target.memory_bytes()
+        cpu_s = target.cpu_s()
+        memory = target.memory_bytes()
         await repeat(depth, target.submit)
         grown = target.memory_bytes() - memory
         await repeat(depth, target.finish_one)

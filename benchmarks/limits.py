@@ -27,9 +27,11 @@ async def refusals(name: str, door: Door) -> bool:
     met = True
     for kind, (make, size) in bodies.items():
         body = make(size)
-        began, cpu_before = time.perf_counter(), door.cpu_s()
+        began = time.perf_counter()
+        cpu_before = door.cpu_s()
         said = await door.send(body)
-        took_s, used_s = time.perf_counter() - began, door.cpu_s() - cpu_before
+        took_s = time.perf_counter() - began
+        used_s = door.cpu_s() - cpu_before
         met &= (good := said != OK and used_s <= MOST_CPU_S)
         figures = (
             f"{len(body) / MB:3.0f} MB {took_s:5.2f} s {used_s:5.2f} s CPU {door.peak_mb():5.0f} MB peak"
@@ -46,7 +48,8 @@ async def growth(name: str, door: Door) -> bool:
 
     met = True
     for kind, make in VALID.items():
-        small, large = make(MB), make(10 * MB)
+        small = make(MB)
+        large = make(10 * MB)
         pairs = [(await cost_s(small), await cost_s(large)) for _ in range(1 if name == "run" else 3)]
         small_s, large_s = map(statistics.median, zip(*pairs, strict=True))
         ratio = large_s / small_s
@@ -60,7 +63,8 @@ async def main(names: list[str]) -> bool:
     print(
         f"Goals, under {CAP_MB} MB: a refusal in {MOST_CPU_S} s of CPU; {MOST_RATIO} times the cost at most."
     )
-    engine, met = FakeEngine(), True
+    engine = FakeEngine()
+    met = True
     async with serve(engine.routes()) as url:
         for name in names:
             with tempfile.TemporaryDirectory() as folder:

@@ -24,9 +24,17 @@ import uvloop
 
 from tests.support.worker import STOKER, paced_engine
 
-STREAMS, PREFILL_S, GAP_S, TOKENS = 64, 0.02, 0.02, 100
-FIRST_TOKEN_PAIRS, ROUNDS, REQUESTS_PER_STREAM, HANG_UPS = 200, 3, 2, 5
-MOST_ADDED_MS, LEAST_THROUGHPUT, MOST_HANG_UP_S = 3, 0.98, 1
+STREAMS = 64
+PREFILL_S = 0.02
+GAP_S = 0.02
+TOKENS = 100
+FIRST_TOKEN_PAIRS = 200
+ROUNDS = 3
+REQUESTS_PER_STREAM = 2
+HANG_UPS = 5
+MOST_ADDED_MS = 3
+LEAST_THROUGHPUT = 0.98
+MOST_HANG_UP_S = 1
 ROUTES = {"OpenAI": "/v1/completions", "TGI": "/generate_stream", "legacy vLLM": "/generate"}
 
 
@@ -113,7 +121,8 @@ async def hang_up_s(session: aiohttp.ClientSession, url: str, streamed: bool) ->
 
 
 async def measure(engine_url: str, server_url: str) -> bool:
-    direct, met = f"{engine_url}/v1/completions", True
+    direct = f"{engine_url}/v1/completions"
+    met = True
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         for name, route in ROUTES.items():
             added = await added_ms(session, direct, server_url + route)

@@ -17,7 +17,9 @@ from tests.support.fake_queue import FakeQueue
 from tests.support.worker import queue_worker
 from utils.settings import DEMO_MODEL
 
-ROUNDS, ROUND_TRIP_S, GOAL = 20, 0.03, 0.95
+ROUNDS = 20
+ROUND_TRIP_S = 0.03
+GOAL = 0.95
 STACK = {
     "MODEL_NAME": DEMO_MODEL,
     "EMBEDDING_MODEL": models.EMBEDDING_MODEL,

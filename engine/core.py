@@ -6,8 +6,7 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import Any, NamedTuple, overload
 
 from engine import pool
-from engine.calls import request
-from engine.pipeline import routing, stages
+from engine.pipeline import routing, stages, validation
 from engine.rewriting.requests import note_request
 from engine.scripted import canned
 from utils import deltas, scope
@@ -43,7 +42,7 @@ class _Engine:
             job_input = self._routed(job_input)
             engines = pool.started() or self._attached()
             link = engines.link(job_input.openai_route, (job_input.openai_input or {}).get("model"))
-            checked = request.build(job_input, link.settings, link.backend.native_routes)
+            checked = validation.build(job_input, link.settings, link.backend.native_routes)
             note_request(checked.path, checked.fields)
             job = scope.current.get()
             if job and not job.ended:

@@ -16,7 +16,7 @@ from utils.settings import Settings
 
 
 class Links:
-    """The ways to a worker's engines. The first answers what no other does."""
+    """A link to each of a worker's engines. The first is the main one, and answers what no other does."""
 
     def __init__(self, links: list[Link]) -> None:
         self.links = links
@@ -26,7 +26,8 @@ class Links:
         """By the route's task. Where any model could answer, as in /tokenize, by the model's name."""
         if len(self.links) == 1:
             return self.links[0]
-        if task := ENGINE_ROUTES.get(route or "", OTHER).task:
+        task = ENGINE_ROUTES.get(route or "", OTHER).task
+        if task:
             return self._by_task.get(task, self.links[0])
         named = (link for link in self.links if link.profile and link.profile.served == model)
         return next(named, self.links[0])
@@ -87,7 +88,7 @@ class Pool(Links):
             async with context:
                 self.is_prepared = True
                 self._settled.set()
-                with contextlib.suppress(asyncio.CancelledError):  # the context must still close in peace
+                with contextlib.suppress(asyncio.CancelledError):  # the context must not see a cancellation
                     await self._leaving.wait()
         except StokerError as error:
             self.cut_off(error)

@@ -1,4 +1,4 @@
-"""A door's one call: a job goes in, the handler's outputs come out, and the job ends with one log line."""
+"""What every entry point calls: a job goes in, the handler's outputs come out, and one line is logged."""
 
 import contextlib
 import importlib
@@ -24,7 +24,7 @@ Handler = Callable[[dict[str, Any]], Any]
 _TRANSLATORS = {Dialect.TGI: "tgi.routes", Dialect.VLLM: "vllm", Dialect.TOKENS: "tokens"}
 
 _NOT_LOGGED = ("user", "headers")
-_ARE_EVENTS = (Dialect.OPENAI, Dialect.ANTHROPIC)
+_SSE_DIALECTS = (Dialect.OPENAI, Dialect.ANTHROPIC)
 
 # Stoker words these itself. Any other message comes from an engine or a handler, and may quote the prompt.
 _SAFE_TO_LOG = (
@@ -38,14 +38,17 @@ _SAFE_TO_LOG = (
 
 
 class Job:
-    """`raw` is what the handler gets: `id`, `input`, perhaps `headers`. A door delivers inside `with job`."""
+    """`raw` is what the handler gets: `id`, `input`, perhaps `headers`. Deliver it inside `with job`."""
 
     def __init__(self, raw: dict[str, Any], pool: Pool, job_scope: Scope | None = None) -> None:
-        self.raw, self.pool, self.scope = raw, pool, job_scope or Scope()
+        self.raw = raw
+        self.pool = pool
+        self.scope = job_scope or Scope()
         self.id = str(raw.get("id"))
         self.shape = Shape(raw.get("input"), pool.settings)
         self._log_content = pool.settings.log_content
-        self._first = self._last = None  # of its outputs
+        self._first_output = None
+        self._last_output = None
 
     def __enter__(self) -> "Job":
         return self
@@ -60,20 +63,35 @@ class Job:
         if isinstance(cause, Exception) and not isinstance(cause, StokerError | ConnectionError):
             cause = StokerError(f"Stoker raised {type(cause).__name__}.")
         if isinstance(cause, StokerError):
-            self.scope.status, self.scope.error = cause.status, cause
-            said = cause.message if self._log_content or isinstance(cause, _SAFE_TO_LOG) else cause.param
-            outcome = f"failed ({cause.status} {cause.type}{f': {said}' if said else ''})"
+            self.scope.status = cause.status
+            self.scope.error = cause
         else:
-            self.scope.status, outcome = (HUNG_UP, "cancelled") if cause else (200, "completed")
-        level = logging.WARNING if self.scope.error else logging.INFO
-        is_wanted = hooks.recording or self.pool.settings.log_format == "json"
-        record = self.record() if is_wanted else None
+            self.scope.status = HUNG_UP if cause else 200
+        record = self.record() if hooks.recording or self.pool.settings.log_format == "json" else None
+        self._log_outcome(record)
+        if record:
+            hooks.job_ended(record)
+
+    @property
+    def _outcome(self) -> str:
+        if self.scope.error:
+            return "failed"
+        return "cancelled" if self.scope.status == HUNG_UP else "completed"
+
+    def _log_outcome(self, record: hooks.JobRecord | None) -> None:
+        outcome = self._outcome
+        error = self.scope.error
+        if error:
+            may_quote = self._log_content or isinstance(error, _SAFE_TO_LOG)
+            detail = error.message if may_quote else error.param
+            outcome += (
+                f" ({error.status} {error.type}: {detail})" if detail else f" ({error.status} {error.type})"
+            )
         fields = (
             {name: value for name, value in vars(record).items() if name not in _NOT_LOGGED} if record else {}
         )
+        level = logging.WARNING if error else logging.INFO
         log.log(level, "job %s %s: %s", self.id, outcome, self.scope.summary(), extra={"fields": fields})
-        if record:
-            hooks.job_ended(record)
 
     def record(self) -> hooks.JobRecord:
         scope = self.scope
@@ -85,7 +103,7 @@ class Job:
             id=self.id,
             route=self.shape.counts_as[:100],
             model=next(reversed(scope.by_model), None),
-            outcome="failed" if scope.error else "cancelled" if scope.status == HUNG_UP else "completed",
+            outcome=self._outcome,
             status=scope.status or 0,
             error=scope.error.type if scope.error else None,
             prompt_tokens=scope.prompt_tokens,
@@ -110,26 +128,28 @@ class Job:
         if self._log_content:
             log.info("job %s input: %r", self.id, self.raw.get("input"))
         shape = self.shape
-        is_events = shape.stream and shape.route and shape.dialect in _ARE_EVENTS
+        needs_frames = shape.stream and shape.route and shape.dialect in _SSE_DIALECTS
         try:
-            if isinstance(refusal := self.raw.get("input"), StokerError):
-                raise refusal
+            if isinstance(self.raw.get("input"), StokerError):  # the entry point has refused the input
+                raise self.raw["input"]
             self._check_route()
             await self.pool.prepared()
             async with contextlib.aclosing(self._in_dialect(handler)) as outputs:
                 async for output in outputs:
-                    if is_events and not isinstance(output, str):
+                    if needs_frames and not isinstance(output, str):
                         output = self._as_event(output)
                     if self._log_content:
                         log.info("job %s output: %r", self.id, output)
-                    self._first, self._last = self._first or output, output
+                    self._first_output = self._first_output or output
+                    self._last_output = output
                     yield output
         finally:
             await self.scope.stop_calls()
 
     def _check_route(self) -> None:
         allowed = self.pool.settings.allowed_routes
-        if allowed and (route := self.shape.counts_as) and route not in allowed:
+        route = self.shape.counts_as if allowed else None
+        if route and route not in allowed:
             message = f"The route {route[:100]!r} is closed. ALLOWED_ROUTES has {', '.join(allowed)}."
             raise InvalidRequest(message, param="route", type=InvalidRoute.type)
 
@@ -141,7 +161,8 @@ class Job:
 
     def error_event(self, error: StokerError) -> Any:
         """The output that tells a stream's reader of a failure, in the stream's own form."""
-        return dialect_errors.event(self.shape, error, self.pool.settings, (self._first, self._last))
+        outputs = (self._first_output, self._last_output)
+        return dialect_errors.event(self.shape, error, self.pool.settings, outputs)
 
     def _in_dialect(self, handler: Handler) -> AsyncGenerator[Any, None]:
         """The handler itself only ever speaks the engine's dialect."""

@@ -31,7 +31,7 @@ _DIMENSIONS = 256
 
 @dataclass
 class Result:
-    outputs: list[Any]  # as a door would deliver them
+    outputs: list[Any]  # as an entry point would deliver them
     error: StokerError | None
     record: hooks.JobRecord
 
@@ -43,11 +43,10 @@ class Result:
             if isinstance(output, str) and not sse.is_framed(output):  # legacy vLLM repeats the whole text
                 is_snapshot = output.startswith('{"text":')
                 text = jsonio.loads(output.rstrip("\0"))["text"][0] if is_snapshot else text + output
+            elif isinstance(output, str):
+                text += "".join(_text_in(event.data) for event in sse.decoded(output))
             else:
-                values = (
-                    [event.data for event in sse.decoded(output)] if isinstance(output, str) else [output]
-                )
-                text += "".join(map(_text_in, values))
+                text += _text_in(output)
         return text
 
 
@@ -60,7 +59,8 @@ class ScriptedEngine:
 
     def __init__(self, *answers: Answer, settings: Mapping[str, str] | None = None) -> None:
         self.requests: list[dict[str, Any]] = []  # each body that reached the engine, with its `route`
-        self._answers, self._settings = list(answers or ["Hello."]), Settings.load(settings or {})
+        self._answers = list(answers or ["Hello."])
+        self._settings = Settings.load(settings or {})
 
     def run(self, handler: Handler, job_input: Any, headers: Mapping[str, str] | None = None) -> Result:
         """Run one job, inside the handler's lifespans and with its `on_job_end`."""
@@ -77,7 +77,8 @@ class ScriptedEngine:
         pool.use_only(scripted.linked(_Backend(self._settings, self), "scripted"))
         lowered = {name.lower(): value for name, value in (headers or {}).items()}
         raw = {"id": "test", "input": jsonio.loads(encoded(job_input)), "headers": lowered}
-        job, outputs = Job(raw, pool), []
+        job = Job(raw, pool)
+        outputs = []
 
         async def answer() -> None:
             with contextlib.suppress(StokerError), job:

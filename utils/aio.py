@@ -24,7 +24,8 @@ class Tripwire:
         self._task = asyncio.current_task()
 
     def __exit__(self, *_: object) -> None:
-        task, self._task = self._task, None
+        task = self._task
+        self._task = None
         if self._tripped and task:
             if sys.version_info >= (3, 11) and task.uncancel():
                 return  # the task was cancelled from outside as well, and that wins
@@ -62,7 +63,8 @@ class Watchdog(Tripwire):
     def __enter__(self) -> None:
         if self._tripped:
             raise self._tripped
-        self._task, self._ticks = asyncio.current_task(), 0
+        self._task = asyncio.current_task()
+        self._ticks = 0
 
     def close(self) -> None:
         self._timer.cancel()

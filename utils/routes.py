@@ -3,14 +3,23 @@
 import enum
 from typing import NamedTuple
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-MODELS, EMBEDDINGS, RESPONSES = "/v1/models", "/v1/embeddings", "/v1/responses"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+MODELS = "/v1/models"
+EMBEDDINGS = "/v1/embeddings"
+RESPONSES = "/v1/responses"
 ONE_MODEL = f"{MODELS}/"  # and then its name, which may hold slashes
-MESSAGES, COUNT_TOKENS = "/v1/messages", "/v1/messages/count_tokens"
+MESSAGES = "/v1/messages"
+COUNT_TOKENS = "/v1/messages/count_tokens"
 AS_CHAT = (MESSAGES, COUNT_TOKENS, RESPONSES)  # Stoker can answer these by way of chat
-RERANK_V2, TOKENIZE = "/v2/rerank", "/tokenize"
+RERANK_V2 = "/v2/rerank"
+TOKENIZE = "/tokenize"
 RERANK = ("/v1/rerank", "/rerank", RERANK_V2)
-GENERATE, GENERATE_STREAM, INFO, ROOT = TGI_ROUTES = ("/generate", "/generate_stream", "/info", "/")
+GENERATE = "/generate"
+GENERATE_STREAM = "/generate_stream"
+INFO = "/info"
+ROOT = "/"
+TGI_ROUTES = (GENERATE, GENERATE_STREAM, INFO, ROOT)
 
 
 class Dialect(enum.Enum):

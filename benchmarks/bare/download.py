@@ -26,7 +26,8 @@ async def rows() -> sides.Rows:
     for size_mb, cap_mb in CASES:
         with Hub() as hub, tempfile.TemporaryDirectory() as cache:
             hub.add("o/r", {"m.gguf": b"GGUF" + random.randbytes(1_000_000) * size_mb})
-            hub.bytes_per_s, os.environ["HF_ENDPOINT"] = cap_mb * 1e6, hub.url
+            hub.bytes_per_s = cap_mb * 1e6
+            os.environ["HF_ENDPOINT"] = hub.url
             began = time.perf_counter()
             find_gguf("o/r", Settings(stoker_cache=Path(cache)))
             seconds = time.perf_counter() - began

@@ -14,7 +14,9 @@ from tests.support import models
 from tests.support.fake_queue import FakeQueue
 from tests.support.worker import engine_process, queue_worker
 
-SLOTS, CONTEXT, ROUND_TRIP_S = 8, 1024, 0.03
+SLOTS = 8
+CONTEXT = 1024
+ROUND_TRIP_S = 0.03
 
 Ask = Callable[[rig.Body], Awaitable[Any]]
 Rows = AsyncIterator[Sequence[str | float]]

@@ -7,7 +7,8 @@ from benchmarks.bare import sides
 from benchmarks.worker.rig import Body
 from tests.support import models
 
-ROUNDS, TOKENS = 3, 96
+ROUNDS = 3
+TOKENS = 96
 _PASSAGE = (
     "The ferry leaves the north pier at seven and calls at three islands before noon. Passengers who bring "
     "bicycles must board first and stow them under the stairs. In winter the last call is dropped, and the "

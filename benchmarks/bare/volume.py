@@ -18,7 +18,8 @@ from benchmarks.bare import sides
 from tests.support import models
 from tests.support.worker import ROOT, Child
 
-ROUNDS, READ_DELAY_S = 3, 0.025
+ROUNDS = 3
+READ_DELAY_S = 0.025
 CASES = {"A mount that keeps the page cache": "keep", "A mount that drops it": "drop", "The local disk": ""}
 
 

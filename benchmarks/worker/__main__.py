@@ -100,7 +100,8 @@ async def main() -> None:
         rig.SDK_LOOP,
         *(Worker(name, shlex.split(command)) for name, command in flags.worker),
     ]
-    parts, shares = flags.only or PARTS, Shares()
+    parts = flags.only or PARTS
+    shares = Shares()
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}", end=", ")
     print(f"load average {os.getloadavg()[0]:.1f} at the start")
     if "paced" in parts:

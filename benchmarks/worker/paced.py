@@ -39,7 +39,8 @@ class Case:
 
     def bodies(self) -> list[rig.Body]:
         """A backlog that outlasts the window, of jobs of 0.2 to 1 s, or of 3 to 8 s."""
-        rng, (low_s, high_s) = random.Random(1), (3, 8) if self.long else (0.2, 1)
+        rng = random.Random(1)
+        (low_s, high_s) = (3, 8) if self.long else (0.2, 1)
         count = int(self.slots * (3 + 1.5 * self.window_s / ((low_s + high_s) / 2)))
         lengths = (round((rng.uniform(low_s, high_s) - rig.TTFT_S) / self.gap_s) for _ in range(count))
         return [rig.chat(tokens, self.stream) for tokens in lengths]
@@ -78,7 +79,8 @@ async def through(worker: Worker, case: Case) -> dict[str, float]:
         cpu_s = sum(process.cpu_times()[:2])
         jobs = [child.queue.put(rig.job_input(body)) for body in case.bodies()]
         busy, tokens = await _busy_slots(url, case)
-        cpu_s, rss_mb = sum(process.cpu_times()[:2]) - cpu_s, process.memory_info().rss / 1e6
+        cpu_s = sum(process.cpu_times()[:2]) - cpu_s
+        rss_mb = process.memory_info().rss / 1e6
     done = [job for job in jobs if job.results]
     assert done, f"{worker.name} finished no job"
     for job in done:
@@ -89,7 +91,9 @@ async def through(worker: Worker, case: Case) -> dict[str, float]:
 
 async def latency(worker: Worker) -> dict[str, float]:
     """An idle worker's delay from receiving a job to calling the engine, and the time of one whole stream."""
-    rtt_s, rng, jobs = 0.03, random.Random(0), []
+    rtt_s = 0.03
+    rng = random.Random(0)
+    jobs = []
     async with rig.on_paced_engine(worker, 8, 0.01, rtt_s) as (url, child):
         for _ in range(16):
             await asyncio.sleep(rng.uniform(0.1, 0.2))

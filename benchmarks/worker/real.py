@@ -11,7 +11,9 @@ from benchmarks.worker import rig
 from benchmarks.worker.rig import Worker
 from tests.support.worker import llama_cpp
 
-SLOTS, RTT_S, ROUNDS = 4, 0.03, 3
+SLOTS = 4
+RTT_S = 0.03
+ROUNDS = 3
 
 
 @dataclass(frozen=True)

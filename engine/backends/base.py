@@ -54,7 +54,7 @@ class Backend:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._log_filter = self.log_filter and self.log_filter(settings.log_content)
+        self._log_filter = self.log_filter(settings.log_content) if self.log_filter else None
         self._scale = scores.Scale()
 
     # Starting the engine
@@ -103,14 +103,16 @@ class Backend:
 
     async def inspect(self, client: Client, listing: list[dict[str, Any]], launch: Launch | None) -> Profile:
         """Learn the models, slots and context. `listing` is the `data` of /v1/models."""
-        settings, names = self.settings, [entry["id"] for entry in listing]
+        settings = self.settings
+        names = [entry["id"] for entry in listing]
         public = settings.served_model_name
         if settings.model_name and not public:
             public = public_name(settings.model_name)
+        # The engine's own name for the default model: the one that the settings give, or else its first.
         own = next((name for name in (public, settings.model_name, *names) if name in names), public)
         models = {public or own: own} if own else {}
         models.update({name: name for name in names if name != own})
-        slots = settings.max_concurrency or (launch and launch.slots) or self.default_slots
+        slots = settings.max_concurrency or (launch.slots if launch else None) or self.default_slots
         return Profile(models, slots, settings.max_model_len, listing)
 
     # Calling the engine
@@ -163,13 +165,15 @@ class Backend:
         """The error to report for a failure of `send` or `stream`."""
         if first_match(self.patterns.wrong_model, [error.message]):
             return no_model(request.path) or error
-        if overflow := overflow_in(error.message, self.patterns.overflows):
+        overflow = overflow_in(error.message, self.patterns.overflows)
+        if overflow:
             if request.prompt_index is not None:
                 overflow.message += f" This is about `prompt[{request.prompt_index}]`."
             return overflow
-        is_engines_word = type(error) in (EngineError, InvalidRequest) and request.path in ENGINE_ROUTES
-        is_engines_word = is_engines_word and self.normalised  # a server of unknown kind has other words
-        return (is_engines_word and refusal_in(error.message, self.patterns)) or error
+        quotes_the_engine = type(error) in (EngineError, InvalidRequest) and request.path in ENGINE_ROUTES
+        if quotes_the_engine and self.normalised:  # a server of unknown kind words its errors in other ways
+            return refusal_in(error.message, self.patterns) or error
+        return error
 
     def hits_every_request(self, error: StokerError) -> bool:
         """Whether this failure hits all that the engine holds, so that a request may not be to blame."""

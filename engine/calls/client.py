@@ -33,10 +33,10 @@ NOT_IMPLEMENTED = 501  # how a minimal server says that it has no such route
 MAX_REPLY_BYTES = 256_000_000
 # llama.cpp and vLLM close an idle connection after 5 s; letting go first avoids racing them.
 _KEEP_ALIVE_S = 3
-_AT_ONCE_S = 0.2  # a connection that fails later than this may have been read from
+_AT_ONCE_S = 0.2  # if a reused connection fails later than this, the engine may have read the request
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)  # of the worker, not the engine
 _WITHOUT_THE_MODEL = re.compile(r"tokeni[sz]e|count_tokens|apply-template|/(models|props|info|version|show)$")
-_ENDS = (b"\n\n", b"\r\n\r\n")
+_EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
 _COMMENTS = re.compile(rb"(?::[^\r\n]*[\r\n]+)+")
 
 
@@ -54,7 +54,9 @@ class Client:
     """Belongs to one event loop. It follows no redirect and no proxy, so it reaches one host only."""
 
     def __init__(self, url: str, api_key: str | None, settings: Settings) -> None:
-        self.url, self.api_key, self.settings = url, api_key, settings
+        self.url = url
+        self.api_key = api_key
+        self.settings = settings
         self.on_trouble: Callable[[StokerError], object] = lambda error: None
         self.reads = 0  # rises whenever a request makes progress
         self._session: aiohttp.ClientSession | None = None
@@ -78,7 +80,7 @@ class Client:
             return response.status, None
 
     async def facts(self, path: str) -> dict[str, Any]:
-        """What the engine says of itself at `path`; nothing if it has no such route."""
+        """What the engine reports about itself at `path`; nothing if it has no such route."""
         status, reply = await self.probe(path)
         if status in (0, 429, 502, 503, 504):
             raise EngineUnavailable(f"The engine at {self.url} did not answer {path}.")
@@ -92,7 +94,8 @@ class Client:
         ):
             async with await self._open(path, body, reuse=True) as response:
                 raw = await _read(response)
-        self.reads += response.status < 300 and runs_model(path)
+        if response.status < 300 and runs_model(path):
+            self.reads += 1
         return _parsed(raw, response.status, path)
 
     async def chunks(self, path: str, body: Any, *, reuse: bool = True) -> AsyncGenerator[bytes, None]:
@@ -108,9 +111,12 @@ class Client:
                 chunk = b"\n\n"
                 while True:
                     with watchdog:
-                        before, chunk = chunk, await response.content.readany()
-                        # A keep-alive between two events is no progress.
-                        while chunk[:1] == b":" and before.endswith(_ENDS) and _COMMENTS.fullmatch(chunk):
+                        before = chunk
+                        chunk = await response.content.readany()
+                        # A keep-alive comment between two events is no progress.
+                        while (
+                            chunk[:1] == b":" and before.endswith(_EVENT_ENDS) and _COMMENTS.fullmatch(chunk)
+                        ):
                             chunk = await response.content.readany()
                     if not chunk:
                         return
@@ -119,10 +125,11 @@ class Client:
 
     async def events(self, path: str, body: Any, *, reuse: bool = True) -> Events:
         """Parsed server-sent events, and END for `[DONE]`. An error event is raised."""
-        parser, head = sse.Parser(), b""
+        parser = sse.Parser()
+        first_chunk = b""
         async with contextlib.aclosing(self.chunks(path, body, reuse=reuse)) as chunks:
             async for chunk in chunks:
-                head = head or chunk
+                first_chunk = first_chunk or chunk
                 for name, data in parser.feed(chunk):
                     if data == b"[DONE]":
                         yield END
@@ -132,8 +139,8 @@ class Client:
                         return
                     if data:
                         yield Event(name, _parsed(data))
-        if head.startswith(b"{"):  # JSON where a stream was asked for: its error, if it has one, is the cause
-            _parsed(head)
+        if first_chunk.startswith(b"{"):  # JSON in place of a stream: raise its error, if it has one
+            _parsed(first_chunk)
         for name, data in parser.close():
             with contextlib.suppress(_NotJson):  # cut mid-event: the caller notices the missing end
                 yield END if data == b"[DONE]" else Event(name, _parsed(data))
@@ -158,7 +165,8 @@ class Client:
             try:
                 yield watchdog
             except (aiohttp.ClientError, OSError) as error:
-                if (number := getattr(error, "errno", None)) in _SHORTAGES:
+                number = getattr(error, "errno", None)
+                if number in _SHORTAGES:
                     lack = f"The worker cannot open a connection to its engine ({os.strerror(number)})."
                     raise Overloaded(f"{lack} Try again.") from error
                 if isinstance(error, aiohttp.ClientConnectorError):
@@ -188,7 +196,8 @@ class Client:
                 raise InvalidRequest(f"The request is not JSON: {error}.") from None
         session = self._session or await self._start_session()
         options: dict[str, Any] = {"data": data, "headers": headers, "allow_redirects": False}
-        method, url = "GET" if body is None else "POST", self.url + path
+        method = "GET" if body is None else "POST"
+        url = self.url + path
         _reused_at.set(-math.inf)
         try:
             return await session.request(method, url, **options)
@@ -203,7 +212,9 @@ class Client:
 
         used: weakref.WeakSet[Any] = weakref.WeakSet()
 
-        class Connector(aiohttp.TCPConnector):  # aiohttp's tracing would tell too, at a cost to every request
+        class Connector(aiohttp.TCPConnector):
+            """Notes when a kept connection is reused. aiohttp's tracing would too, but slows each request."""
+
             async def connect(self, *arguments: Any, **options: Any) -> Any:
                 connection = await super().connect(*arguments, **options)
                 if connection.protocol in used:
@@ -236,7 +247,8 @@ class _NotJson(EngineError):
 
 
 async def _read(response: "aiohttp.ClientResponse") -> bytes:
-    parts, size = [], 0
+    parts = []
+    size = 0
     async for chunk in response.content.iter_any():
         parts.append(chunk)
         size += len(chunk)

@@ -18,11 +18,12 @@ from utils.errors import (
 from utils.routes import ENGINE_ROUTES, OTHER
 
 _MAX_MESSAGE_CHARS = 4000
-# As OpenAI words it. vLLM's "at least N" is where it stopped counting, so that only proves an overflow.
+# As OpenAI words it.
 _OVERFLOW = (
     r"maximum context length is (?P<limit>\d+) tokens.{0,80}\((?P<prompt>\d+) in [a-z ]+[,;] (?P<output>\d+) "
 )
-_TEMPLATES_OWN_WORDS = (
+# What well-known chat templates raise, on any engine.
+_TEMPLATE_REFUSALS = (
     r"System message must be at the beginning|roles must alternate|System role not supported"
     r"|Unexpected message role|No user query found|Tool call IDs should be|only supports single tool-calls"
 )
@@ -53,23 +54,27 @@ def error_from(status: int, body: Any) -> StokerError:
 def overflow_in(message: str, patterns: Sequence[str]) -> ContextOverflow | None:
     """`patterns` are an engine's own wordings, with the groups `limit` and perhaps `prompt` and `output`."""
     for pattern in (*patterns, _OVERFLOW):
-        if found := re.search(pattern, message):
+        found = re.search(pattern, message)
+        if found:
             numbers = {name: int(value) for name, value in found.groupdict().items()}
             return ContextOverflow.of(numbers["limit"], numbers.get("prompt"), numbers.get("output"))
     if "maximum context length" not in message or ContextOverflow.type in message:
         return None
-    if not (found := re.search(r"length is (\d+) tokens", message)):
+    found = re.search(r"length is (\d+) tokens", message)
+    if not found:
         return ContextOverflow(f"{message} ({ContextOverflow.type})")
-    error = ContextOverflow(f"{message} {ContextOverflow.advice(int(found[1]), int(found[1]) + 1)}")
-    error.limit = int(found[1])
+    limit = int(found[1])
+    # vLLM stops counting just past the limit, so only that much is known of the prompt's length.
+    error = ContextOverflow(f"{message} {ContextOverflow.advice(limit, limit + 1)}")
+    error.limit = limit
     return error
 
 
 def refusal_in(message: str, patterns: Patterns) -> InvalidRequest | None:
-    """The caller's mistake that an engine's message tells of, whatever status it came with."""
+    """The caller's mistake, if the engine's message describes one. Engines give many of these a 500."""
     if first_match(patterns.tool_schemas, [message]):
         return ToolSchemaRefusal(f"A schema is not accepted: {message.rpartition('failed:')[2].strip()}")
-    if first_match((_TEMPLATES_OWN_WORDS, *patterns.templates), [message]):
+    if first_match((_TEMPLATE_REFUSALS, *patterns.templates), [message]):
         said = re.split("Jinja Exception: |Error: ", message)[-1]
         return TemplateRefusal(f"The chat template refused the messages: {said}", param="messages")
     if first_match(patterns.mistakes, [message]):
@@ -81,6 +86,6 @@ def refusal_in(message: str, patterns: Patterns) -> InvalidRequest | None:
 def no_model(route: str) -> Unsupported | None:
     """The refusal of a route whose kind of model the worker lacks; None if any kind would do."""
     task = ENGINE_ROUTES.get(route, OTHER).task
-    return task and Unsupported(
-        f"This worker has no {task.label} model for {route}: set {task.value}.", param="route"
-    )
+    if task is None:
+        return None
+    return Unsupported(f"This worker has no {task.label} model for {route}: set {task.value}.", param="route")

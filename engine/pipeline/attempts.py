@@ -8,7 +8,7 @@ from engine.calls.client import END
 from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.link import Link
-from engine.pipeline import checks
+from engine.pipeline import answers
 from engine.pipeline.restatements import Restatements
 from engine.scheduler.sequence import Run
 from utils.errors import StokerError
@@ -20,9 +20,9 @@ async def events(link: Link, request: Request, profile: Profile, run: Run) -> Ev
     restatements = Restatements(profile)
     while True:
         attempt = request.copy()  # the backend may change it
-        stream = checks.StreamCheck(attempt)
+        stream = answers.StreamCheck(attempt)
         try:
-            with checks.blaming_the_engine(attempt):
+            with answers.blaming_the_engine(attempt):
                 if not (attempt.stream or link.backend.prefers_stream(attempt)):
                     yield Event(None, await _reply(link, attempt, profile, run))
                     return
@@ -55,7 +55,7 @@ async def _finished(link: Link, request: Request, profile: Profile, run: Run) ->
 
 async def _reply(link: Link, request: Request, profile: Profile, run: Run) -> Any:
     reply = await link.backend.send(link.client, request, profile)
-    checks.check_reply(request, reply)
+    answers.check_reply(request, reply)
     if isinstance(reply, dict):
         run.usage = reply.get("usage")
     return reply

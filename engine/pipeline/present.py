@@ -6,7 +6,7 @@ from typing import Any
 
 from engine.backends.base import Backend
 from engine.calls.request import Request
-from engine.pipeline import checks, choices
+from engine.pipeline import answers, choices
 from engine.pipeline.apis import Bridge
 from engine.scheduler.buffer import Buffer
 from utils import deltas, sse
@@ -36,7 +36,7 @@ class Presenter:
 
     async def _gathered(self, events: Events) -> Events:
         async with contextlib.aclosing(events):
-            with checks.blaming_the_engine(self._request):
+            with answers.blaming_the_engine(self._request):
                 if self._bridge:
                     reply = await self._bridge.reply(events)
                 else:

@@ -10,7 +10,7 @@ from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.calls.retrieval import PER_DOCUMENT, TRUNCATE, as_base64, check_token_ids, items_of, require
 from engine.link import Link
-from engine.pipeline import checks
+from engine.pipeline import answers
 from engine.pipeline.retrieval_slices import Items
 from utils.errors import InvalidRequest
 from utils.routes import EMBEDDINGS, RERANK, RERANK_V2
@@ -24,7 +24,7 @@ def takes(request: Request, backend: Backend) -> bool:
 
 
 async def reply(link: Link, request: Request, profile: Profile) -> Any:
-    with checks.blaming_the_engine(request):
+    with answers.blaming_the_engine(request):
         if request.path == EMBEDDINGS:
             return await _embed(link, request, profile)
         return await _rerank(link, request, profile)

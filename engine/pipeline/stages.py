@@ -7,7 +7,7 @@ from typing import Any
 
 from engine.calls.request import Request
 from engine.link import Link
-from engine.pipeline import attempts, checks, choices, pictures, retrieval, routing
+from engine.pipeline import answers, attempts, choices, pictures, retrieval, routing
 from engine.pipeline.apis import Bridge
 from engine.pipeline.present import Presenter
 from engine.scheduler.sequence import Run
@@ -50,6 +50,6 @@ async def outputs(link: Link, request: Request) -> AsyncGenerator[Any, None]:
             # Present: one reply, or a stream of frames, in the caller's API.
             answer = presenter.out_of([sequence.buffer for sequence in sequences])
             async with contextlib.aclosing(answer):
-                with checks.blaming_the_engine(request):
+                with answers.blaming_the_engine(request):
                     async for output in answer:
                         yield output

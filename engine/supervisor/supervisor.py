@@ -38,7 +38,8 @@ from utils.errors import (
 log = logging.getLogger("stoker.engine")
 
 _CRASH_CODES = (-signal.SIGSEGV, 128 + signal.SIGSEGV)  # the second from behind a shell
-_MOST_REPEATS = 3  # on a busy machine, llama-server loses its last lines in one failure of four
+# Of a start that failed with no cause given. On a busy machine, llama-server often loses its last lines.
+_MOST_REPEATS = 3
 _READY_POLL_S = 0.02
 _READY_TIMEOUT_S = 5
 _LAST_LINES = 100  # of a dead engine's output, in which the cause stands before a backtrace

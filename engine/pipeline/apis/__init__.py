@@ -6,9 +6,10 @@ from collections.abc import AsyncIterable, Callable, Collection
 from typing import Any
 
 from engine.backends.common import turns
-from engine.calls.request import Request, check
+from engine.calls.request import Request
 from engine.pipeline.apis import messages, messages_reply, responses, responses_reply
 from engine.pipeline.apis.responses_tools import Toolbox
+from engine.pipeline.validation import check
 from utils.errors import IncompleteStream
 from utils.routes import CHAT, COUNT_TOKENS, RESPONSES
 from utils.sse import Event, Events

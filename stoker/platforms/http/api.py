@@ -19,17 +19,24 @@ from utils.job import Shape
 from utils.routes import ENGINE_ROUTES, MODELS, ONE_MODEL, ROOT, ROUTES
 from utils.scope import HUNG_UP, Scope
 
-HEALTH, METRICS, PING = "/health", "/metrics", "/ping"
+HEALTH = "/health"
+METRICS = "/metrics"
+PING = "/ping"
 _SECRET_HEADERS = ("authorization", "proxy-authorization", "x-api-key", "cookie")
-_GET, _POST = ("GET", "HEAD"), ("POST",)
+_GET = ("GET", "HEAD")
+_POST = ("POST",)
 
 
 class Api:
     def __init__(
         self, handler: Handler, life: Lifecycle, settings: HttpSettings, key: str | None, browsers: Browsers
     ) -> None:
-        self._handler, self._settings, self._key, self._browsers = handler, settings, key, browsers
-        self._life, self._metrics = life, metrics.Metrics(life)
+        self._handler = handler
+        self._settings = settings
+        self._key = key
+        self._browsers = browsers
+        self._life = life
+        self._metrics = metrics.Metrics(life)
         self._pings = (PING, settings.health_check_path)
         self._checks = (*self._pings, HEALTH, ROOT)
         self._methods: dict[str, tuple[str, ...]] = {
@@ -58,7 +65,8 @@ class Api:
 
     async def _dispatch(self, request: web.Request) -> web.StreamResponse:
         route = MODELS if request.path.startswith(ONE_MODEL) else request.path
-        scope, status = Scope(), HUNG_UP
+        scope = Scope()
+        status = HUNG_UP
         is_check = request.method in _GET and route in self._checks
         try:
             try:
@@ -88,7 +96,8 @@ class Api:
                 "EXTRA_ROUTES opens more of the engine's routes."
             )
             raise InvalidRequest(message, status=404, type="route_not_found")
-        if request.method not in (methods := self._methods[route]):
+        methods = self._methods[route]
+        if request.method not in methods:
             response = self._refusal(route, InvalidRequest(f"{route} takes {methods[0]}.", status=405))
             response.headers["Allow"] = ", ".join(methods)
             return response
@@ -116,7 +125,8 @@ class Api:
         each = {"engines": states} if len(states) > 1 else {}
         if self._life.stop.is_set():
             return json_reply({"status": "stopping"}, 503)
-        if failure := pool.failure:
+        failure = pool.failure
+        if failure:
             return json_reply(
                 {"status": "failed", "error": self._failure(request, failure), **each}, failure.status
             )

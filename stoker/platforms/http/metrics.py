@@ -58,7 +58,8 @@ class Metrics(Collector):
             self._first_token.observe(job.first_token - job.received)
 
     def collect(self) -> Iterator[Metric]:
-        pool, running = self._life.pool, self._life.running
+        pool = self._life.pool
+        running = self._life.running
         waiting = sum(job.sent is None for job in running)
         restarts = sum(supervisor.restarts for supervisor in pool.supervisors)
         yield GaugeMetricFamily("stoker_requests_active", "Requests admitted and not ended.", len(running))

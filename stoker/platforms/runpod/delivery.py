@@ -52,7 +52,8 @@ class Delivery:
         if self._is_for_another_worker():
             log.warning("job %s is left for another worker: this one is stopping.", self._id)
             return
-        self._job.end(error := error or await self._post_result(result))
+        error = error or await self._post_result(result)
+        self._job.end(error)
         if error:
             await fail(self._queue, self._id, error)
 

@@ -195,7 +195,7 @@ class Loop:
             await asyncio.sleep(0.5 - (now - began))
 
     async def _keep_watch(self) -> None:
-        """Notices what sends no signal: a freeze, an engine that stays down, slots freed within a job."""
+        """Polls for what sends no signal: a freeze, an engine that stays down, slots freed within a job."""
         while True:
             before = time.time()  # the monotonic clock may stand still through a freeze
             await asyncio.sleep(_WATCH_EVERY_S)
@@ -208,7 +208,7 @@ class Loop:
             self._room.set()
 
     def _thaw(self, frozen_s: float) -> None:
-        """After FlashBoot's freeze, connections are dead without saying so. Yet one may be bringing a job."""
+        """After FlashBoot's freeze, open polls are likely dead. They get a while, in case one has a job."""
         log.info("Resumed after %.0f s; connecting to the queue again.", frozen_s)
         self._queue.reconnect()
         asyncio.get_running_loop().call_later(_STALE_POLL_GRACE_S, self._hang_up, set(self._polls))

@@ -40,8 +40,10 @@ class Poster:
     """Posts to one address, in which `$ID` stands for a job's id."""
 
     def __init__(self, session: aiohttp.ClientSession, address: str) -> None:
-        self._session, self._address = session, address
-        url, headers = URL(address), {**session.headers, **_HEADERS}
+        self._session = session
+        self._address = address
+        url = URL(address)
+        headers = {**session.headers, **_HEADERS}
         self._origin = aiohttp.ClientRequest("POST", url, headers=headers, loop=asyncio.get_running_loop())
         self._origin.headers.popall("Content-Length", None)
         self._path = url.raw_path_qs

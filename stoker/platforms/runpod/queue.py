@@ -46,7 +46,7 @@ class QueueClient:
         self._stream_url = _url("RUNPOD_WEBHOOK_POST_STREAM").replace("$RUNPOD_POD_ID", worker_id)
         self._done_url = _url("RUNPOD_WEBHOOK_POST_OUTPUT").replace("$RUNPOD_POD_ID", worker_id)
         self._sessions: list[aiohttp.ClientSession] = []
-        self.round_trip_s = 0.0  # by recent posts: a poll also waits for a job
+        self.round_trip_s = 0.0  # measured on posts, since a poll's time includes waiting for a job
         self.reconnect()
 
     async def aclose(self) -> None:
@@ -54,7 +54,7 @@ class QueueClient:
             await session.close()
 
     def reconnect(self) -> None:
-        """Make later calls on new connections. Calls in flight keep theirs, until the time after next."""
+        """Make later calls on new connections. Calls in flight keep theirs until the next reconnect."""
         if len(self._sessions) > 1:
             self._closing = asyncio.ensure_future(self._sessions.pop(0).close())
         self._sessions.append(
@@ -73,7 +73,9 @@ class QueueClient:
         if count > 1:
             url = url.replace("/job-take/", "/job-take-batch/") + f"&batch_size={count}"
         reply = await self._poll(f"{url}&job_in_progress={int(busy)}", on_reply)
-        jobs = reply if isinstance(reply, list) else [reply] if reply else []
+        if not reply:
+            return []
+        jobs = reply if isinstance(reply, list) else [reply]
         valid = [job for job in jobs if isinstance(job, dict) and isinstance(job.get("id"), str)]
         if len(valid) < len(jobs):
             log.error(
@@ -173,7 +175,7 @@ def _retry_after_s(reply: Reply) -> float:
 
 
 def _parsed(raw: bytes) -> Any:
-    """A job that is too wide has its refusal for input: each pass over it would hold up the other jobs."""
+    """An input of too many JSON values becomes a TooLarge error: walking it would hold up other jobs."""
     reply = jsonio.loads(raw)
     if len(raw) > jsonio.MAX_VALUES and jsonio.too_wide(raw.decode(errors="replace")):
         for job in reply if isinstance(reply, list) else [reply]:
@@ -185,6 +187,7 @@ def _parsed(raw: bytes) -> Any:
 
 
 def _url(name: str) -> str:
-    if not (url := os.environ.get(name)):
+    url = os.environ.get(name)
+    if not url:
         raise ConfigError(f"{name} is not set, though other RunPod variables are.")
     return url

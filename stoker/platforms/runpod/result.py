@@ -32,17 +32,19 @@ class Result:
 
     def shrink(self) -> bool:
         """Join the deltas into fewer events of the same form. False if that gains nothing."""
-        joined: list[Any] = []
+        joined: list[Any] = []  # an Event for each part of a stream, and JSON for any other output
         for raw in self._outputs:
             output: Any = jsonio.loads(raw) if raw.startswith(b'"') else None
             for part in sse.decoded(output) if sse.is_framed(output) else [raw]:
                 last = joined[-1] if joined else None
-                if part is raw and isinstance(last, bytes) and (both := merging.join_encoded(last, raw)):
+                both = merging.join_encoded(last, raw) if part is raw and isinstance(last, bytes) else None
+                if both:
                     joined[-1] = both
                 elif not (last and _join(last, part)):
                     joined.append(part)
         self._outputs = [part if isinstance(part, bytes) else _encoded(*part) for part in joined]
-        before, self._size = self._size, sum(len(output) + 1 for output in self._outputs)
+        before = self._size
+        self._size = sum(len(output) + 1 for output in self._outputs)
         return self._size < before
 
     def body(self) -> bytes:
@@ -52,15 +54,17 @@ class Result:
 def _encoded(name: str | None, data: Any) -> bytes:
     if not isinstance(data, bytes):
         return jsonio.dumps(sse.frame(data, name))
-    lines = [f"event: {name}"] * bool(name) + [f"data: {line}" for line in data.decode().split("\n")]
+    lines = [f"event: {name}"] if name else []
+    lines += [f"data: {line}" for line in data.decode().split("\n")]
     return jsonio.dumps("\n".join(lines) + "\n\n")
 
 
 def _join(earlier: Any, later: Any) -> bool:
     """Add the later event to the earlier one, if both are deltas of the same thing."""
-    if isinstance(earlier, bytes) or isinstance(later, bytes) or earlier[0] != later[0]:
+    if isinstance(earlier, bytes) or isinstance(later, bytes) or earlier.name != later.name:
         return False
-    held, new = earlier[1], later[1]
+    held = earlier.data
+    new = later.data
     if not (isinstance(held, dict) and isinstance(new, dict)):
         return False
     if held.get("choices") and new.get("choices"):

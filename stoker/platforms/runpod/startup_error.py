@@ -19,7 +19,8 @@ _WAIT_S = 3
 
 
 def report(error: StartupError) -> None:
-    name, wanted = "REPORT_STARTUP_ERROR", True
+    name = "REPORT_STARTUP_ERROR"
+    wanted = True
     with contextlib.suppress(ConfigError):  # read alone, since another setting may be the error
         wanted = Settings.load({name: environ.lenient_environment().get(name, "")}).report_startup_error
     if wanted:

@@ -24,7 +24,8 @@ def run(handler: Handler, settings: Settings) -> None:
     async def merged(raw: dict[str, Any]) -> AsyncGenerator[Any, None]:
         job = Job(raw, pool)
         outbox = Outbox(handler, job)
-        if task := asyncio.current_task():  # the SDK cancels a job's task, and never closes this generator
+        task = asyncio.current_task()
+        if task:  # the SDK cancels a job's task, and never closes this generator
             task.add_done_callback(lambda _: job.abandon())
         async for batch in outbox.batches():
             yield batch
