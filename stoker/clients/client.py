@@ -43,38 +43,44 @@ class Client:
         self.model = model
         self.queue: QueueDialect | None = None
         self._key = self.target.key(api_key)
-        self._timeout_s, self._retries, self._keep_jobs = timeout, retries, keep_jobs
+        self._timeout_s = timeout
+        self._retries = retries
+        self._keep_jobs = keep_jobs
 
     async def __aenter__(self) -> "Client":
         self._transport: Transport
-        self._speaker: OpenAIStyle | Generate | QueueDialect
+        self._api: OpenAIStyle | Generate | QueueDialect
         if self.target.dialect == "openai":
             from stoker.clients.openai_transport import OpenAITransport
 
             self._transport = OpenAITransport(self.target, self._key, self._timeout_s)
-            self._speaker = OpenAIStyle(self._transport)
+            self._api = OpenAIStyle(self._transport)
         else:
             self._transport = PlainTransport(self.target, self._key, self._timeout_s)
             if self.target.dialect == "queue":
                 self.queue = QueueDialect(self._transport, self._retries)
-            self._speaker = self.queue or Generate(self._transport)
+            self._api = self.queue or Generate(self._transport)
         self._transport.key_advice = self.target.how_to_give_a_key()
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if not self.queue:
+            await self._transport.close()
+            return
+        was_cancelled = kind in (asyncio.CancelledError, KeyboardInterrupt)
         try:
-            if self.queue:
-                await self.queue.finish_submitting()
-            if self.queue and (not self._keep_jobs or kind in (asyncio.CancelledError, KeyboardInterrupt)):
+            await self.queue.finish_submitting()
+            if was_cancelled or not self._keep_jobs:
                 await self.queue.cancel_all()
-                if left := sorted(self.queue.outstanding):
+                left = sorted(self.queue.outstanding)
+                if left:
                     log.warning("%d queue jobs could not be cancelled: %s", len(left), ", ".join(left[:20]))
         finally:
             await self._transport.close()
 
     @property
     def dialect(self) -> Dialect:
-        return "tgi" if isinstance(self._speaker, Generate) and self._speaker.tgi else self.target.dialect
+        return "tgi" if isinstance(self._api, Generate) and self._api.tgi else self.target.dialect
 
     @property
     def takes_chat(self) -> bool:
@@ -85,32 +91,38 @@ class Client:
 
         Until this is called, or if the server lists none, requests name only a given model.
         """
-        if self.model is None or self.target.guessed:
-            try:
-                # Servers without `/info` refuse it in any way they like, so that is not retried.
-                retries = self._retries if self.takes_chat else 0
-                listed = await with_retries(self._speaker.models, retries, self._reached)
-            except RequestFailed as failure:
-                unlisted = not (
-                    failure.passing or isinstance(failure, JobUnsettled) or failure.type == errors.TIMEOUT
-                )
-                if failure.stops_everything or (self.takes_chat and not unlisted):
-                    raise
-            else:
-                self.model = self.model or (preferred if preferred in listed else next(iter(listed), None))
+        if self.model is None or self.target.guessed:  # the lookup also settles a guessed dialect
+            listed = await self._list_models()
+            if not self.model and listed:
+                self.model = preferred if preferred in listed else listed[0]
         return self.model
+
+    async def _list_models(self) -> list[str]:
+        """Empty if the server has no such list."""
+        # A `/generate` server without `/info` may refuse it with any status, so there it is not retried.
+        retries = self._retries if self.takes_chat else 0
+        try:
+            return await with_retries(self._api.models, retries, self._was_reached)
+        except RequestFailed as failure:
+            is_outage = (
+                failure.is_transient or isinstance(failure, JobUnsettled) or failure.type == errors.TIMEOUT
+            )
+            if failure.stops_everything or (self.takes_chat and is_outage):
+                raise
+            return []
 
     async def send(self, body: Body, reply: Reply, on_job: OnJob | None = None) -> None:
         """Make one attempt, filling `reply` as the answer arrives. Raises RequestFailed."""
-        body = {"model": self.model, **body} if self.model else body
+        if self.model:
+            body = {"model": self.model, **body}
         if self.queue:
             await self.queue.send(body, reply, on_job)
         else:
-            await self._speaker.send(body, reply)
+            await self._api.send(body, reply)
         _check_count(body, reply)
 
     async def complete(self, body: Body, on_job: Callable[[str, int | None], None] | None = None) -> Reply:
-        """Get an answer, retrying passing failures and lowering `max_tokens` on a context overflow.
+        """Get an answer, retrying transient failures and lowering `max_tokens` on a context overflow.
 
         A reply that is empty, refused or filtered raises RequestFailed. `on_job` gets each queue job's id,
         with the lowered limit that the job carries, if any.
@@ -118,17 +130,21 @@ class Client:
         name = "max_completion_tokens" if "max_completion_tokens" in body else "max_tokens"
         limit: int | None = None
 
+        def report_job(job: str) -> None:
+            if on_job:
+                on_job(job, limit)
+
         async def attempt() -> Reply:
             reply = Reply(lowered_max_tokens=limit)
             sent = body if limit is None else {**body, name: limit}
-            await self.send(sent, reply, on_job and (lambda job: on_job(job, limit)))
+            await self.send(sent, reply, report_job)
             check_answered(reply, body)
             return reply
 
         lowerings = 0
         while True:
             try:
-                return await with_retries(attempt, self._retries, self._reached)
+                return await with_retries(attempt, self._retries, self._was_reached)
             except RequestFailed as failure:
                 tried = limit or body.get(name)
                 limit = lowered(failure, tried if isinstance(tried, int) else None)
@@ -150,8 +166,7 @@ class Client:
         check_answered(reply, body)
         return reply
 
-    def _reached(self) -> bool:
-        """A server that has never answered is more likely a wrong URL than a restart."""
+    def _was_reached(self) -> bool:
         return self._transport.reached
 
 
@@ -163,6 +178,7 @@ def _check_count(body: Body, reply: Reply) -> None:
             raise RequestFailed(message, errors.INVALID_RESPONSE)
     elif not reply.choices:
         raise RequestFailed("The reply holds no answer.", errors.INCOMPLETE)
-    if isinstance(n := body.get("n"), int) and len(reply.choices) < n:
+    n = body.get("n")
+    if isinstance(n, int) and len(reply.choices) < n:
         message = f"The server gave {len(reply.choices)} of the {n} answers that `n` asked for."
         raise RequestFailed(message, errors.INVALID_RESPONSE)

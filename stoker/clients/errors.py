@@ -36,7 +36,7 @@ class RequestFailed(ClientError):
     """`type` is the server's name for the failure, or one of this module's; `status` is HTTP's, if any."""
 
     def __init__(self, message: str, type: str = "error", status: int | None = None) -> None:
-        # A server's words end up on a terminal.
+        # The message may be a server's, and is printed, so it must hold no control characters.
         self.message = re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", message[:MAX_MESSAGE_CHARS]).strip()
         super().__init__(self.message)
         self.type = type
@@ -44,7 +44,7 @@ class RequestFailed(ClientError):
         self.retry_after_s: float | None = None
 
     @property
-    def passing(self) -> bool:
+    def is_transient(self) -> bool:
         """Whether the same request may succeed a little later."""
         if self.status is None:
             return self.type in (UNREACHABLE, CONNECTION_LOST, INCOMPLETE, JOB_LOST)
@@ -73,16 +73,30 @@ def from_server(error: Any, status: int | None = None) -> RequestFailed:
         fields.update((key, value) for key, value in error.items() if value is not None)
         error = error.get("error") or error.get("message") or error.get("detail") or str(error)
 
-    named = [fields.get(key) for key in ("status", "code", "http_status_code")]
-    named.append(_TGI_STATUSES.get(str(fields.get("error_type"))))
-    status = next((s for s in named if isinstance(s, int) and 400 <= s <= 599), status)
-    kinds = [fields.get(key) for key in ("code", "type", "error_type")]
-    unnamed = f"http_{status}" if status else "server_error"
-    kind = next((k for k in kinds if isinstance(k, str) and re.fullmatch(r"[\w.-]{1,80}", k)), unnamed)
-    return RequestFailed(str(error).strip() or f"The server answered {status} with no reason.", kind, status)
+    status = _status_in(fields) or status
+    message = str(error).strip() or f"The server answered {status} with no reason."
+    default_type = f"http_{status}" if status else "server_error"
+    return RequestFailed(message, _type_in(fields) or default_type, status)
+
+
+def _status_in(fields: dict[str, Any]) -> int | None:
+    for key in ("status", "code", "http_status_code"):
+        value = fields.get(key)
+        if isinstance(value, int) and 400 <= value <= 599:
+            return value
+    return _TGI_STATUSES.get(str(fields.get("error_type")))
+
+
+def _type_in(fields: dict[str, Any]) -> str | None:
+    for key in ("code", "type", "error_type"):
+        value = fields.get(key)
+        if isinstance(value, str) and re.fullmatch(r"[\w.-]{1,80}", value):
+            return value
+    return None
 
 
 def _structured(error: Any) -> Any:
+    """The object that a text holds, if it holds one."""
     if not isinstance(error, str):
         return error
     # A gateway may put words of its own before a job's error.

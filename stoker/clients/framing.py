@@ -16,9 +16,9 @@ class Decoder:
 
     def __init__(self) -> None:
         self.done = False  # whether `data: [DONE]` has come
-        self._line = bytearray()
-        self._document = bytearray()
-        self._data = bytearray()
+        self._line = bytearray()  # the start of a line whose end has not come
+        self._document = bytearray()  # the lines so far of JSON that spans several
+        self._data = bytearray()  # the same, for the `data` lines of one event
 
     def feed(self, chunk: bytes) -> list[Any]:
         *lines, tail = _LINE_END.split(chunk)
@@ -62,7 +62,9 @@ class Decoder:
                 self._data.clear()
         elif line.startswith(b"error:"):  # older llama.cpp builds
             values.append({"error": line[6:].decode(errors="replace")})
-        elif not line.startswith((b":", b"event:", b"id:", b"retry:")) and not _parse_into(values, line):
+        elif line.startswith((b":", b"event:", b"id:", b"retry:")):
+            return
+        elif not _parse_into(values, line):
             self._document += line.strip()
 
 

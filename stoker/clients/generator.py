@@ -55,19 +55,23 @@ class VLLMRequestGenerator:
                     self._models[self.api_url] = await client.find_model()
                 client.model = self._models[self.api_url]
             reply = await client.complete(body)
-            # Legacy vLLM always echoes, and its reader has seen to that. The others echo only if asked.
+            # Legacy vLLM always echoes, and its reader has removed the prompt. The others echo if asked.
             echoed = client.dialect != "vllm" and (body.get("echo") or body.get("return_full_text"))
         if reply.lowered_max_tokens:
             log.warning("The context overflowed, so max_tokens was lowered to %d.", reply.lowered_max_tokens)
-        texts = [text.removeprefix(body.get("prompt", "")) if echoed else text for text in reply.answers]
+        texts = reply.answers
+        if echoed:
+            texts = [text.removeprefix(body.get("prompt", "")) for text in texts]
         if any(map(is_empty, texts)):
             raise RequestFailed("The answer is empty: the server only echoed the prompt.", EMPTY_ANSWER)
         return texts if self.n > 1 else texts[0]
 
     def _body(self, prompt: Prompt, chat: bool) -> dict[str, Any]:
         body: dict[str, Any] = {"n": self.n, "temperature": self.temperature, "stream": self.stream}
-        if isinstance(prompt, str):
-            body.update({"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt})
+        if isinstance(prompt, str) and chat:
+            body["messages"] = [{"role": "user", "content": prompt}]
+        elif isinstance(prompt, str):
+            body["prompt"] = prompt
         else:
             messages = list(prompt)
             rule = "The prompt must be a string or a list of messages"

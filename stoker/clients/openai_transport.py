@@ -14,7 +14,8 @@ from stoker.clients.target import Target
 from stoker.clients.transport import CONNECT_TIMEOUT_S, KEEP_ALIVE_S, Body, Sink, Transport, built_at
 
 # httpx or httpx2, whichever this release of the package is built on.
-_httpx = importlib.import_module(openai.DefaultAsyncHttpxClient.__bases__[0].__module__.partition(".")[0])
+_HTTP_CLIENT_CLASS = openai.DefaultAsyncHttpxClient.__bases__[0]
+_httpx = importlib.import_module(_HTTP_CLIENT_CLASS.__module__.partition(".")[0])
 
 
 def _plain_headers(request: Any) -> Any:
@@ -29,8 +30,8 @@ def _plain_headers(request: Any) -> Any:
 class OpenAITransport(Transport):
     def __init__(self, target: Target, key: str | None, timeout_s: float) -> None:
         super().__init__(target, key, timeout_s)
-        # llama.cpp offers keep-alive, then drops the connection after a stream. So none is reused until
-        # a reply has shown another server.
+        # llama.cpp offers keep-alive, then drops the connection after a stream. So a connection is reused
+        # only once a reply has shown that the server is not llama.cpp.
         self._reuse = False
         self._client = openai.AsyncOpenAI(
             api_key=key or "none",
@@ -41,7 +42,7 @@ class OpenAITransport(Transport):
             http_client=openai.DefaultAioHttpClient(
                 limits=_httpx.Limits(max_connections=0, keepalive_expiry=KEEP_ALIVE_S),  # 0 is no limit
                 follow_redirects=False,
-                # The environment still names the certificates; which proxy applies is Target's to say.
+                # The certificates still come from the environment, but Target chooses the proxy.
                 trust_env=False,
                 verify=_httpx.create_ssl_context(),
                 proxy=target.proxy(),

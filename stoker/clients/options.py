@@ -13,7 +13,7 @@ from stoker.clients.errors import ClientError
 from stoker.clients.inputs.fields import with_known_keys
 from stoker.clients.inputs.rows import Reading
 from stoker.clients.inputs.source import Input, Source, open_source
-from stoker.clients.inputs.text_file import Format
+from stoker.clients.inputs.text_file import Format, TextFile
 from stoker.clients.target import Dialect
 
 MAX_CONCURRENCY = 4096
@@ -66,7 +66,7 @@ class Options(BaseModel):
             "".encode(name or "utf-8")
         except LookupError:
             raise ValueError("it must name a text encoding, such as cp1251 or shift_jis") from None
-        return name and codecs.lookup(name).name
+        return codecs.lookup(name).name if name else name
 
     @classmethod
     def read(cls: type[T], given: dict[str, Any]) -> T:
@@ -87,8 +87,8 @@ class Options(BaseModel):
     def reading(self) -> Reading:
         return Reading(self.column, embeds=self.embed)
 
-    def open(self, given: Input, *, as_released: bool = False) -> AbstractContextManager[Source]:
-        return open_source(given, self.reading(), self.format, self.encoding, as_released=as_released)
+    def open(self, given: Input, text_reader: type[TextFile] = TextFile) -> AbstractContextManager[Source]:
+        return open_source(given, self.reading(), self.format, self.encoding, text_reader)
 
     def client(self, url: str, *, keep_jobs: bool = False) -> Client:
         """A client for these options. A URL that ends in the route of `chat` or `embed` turns that on."""

@@ -26,7 +26,7 @@ class Choice:
     last_text_at: float | None = None
     has_reasoning: bool = False
     refusal: str = ""
-    tool_calls: list[Any] = field(default_factory=list)  # of a stream, their pieces
+    tool_calls: list[Any] = field(default_factory=list)  # in a stream, the pieces as they came
 
     @property
     def answer(self) -> str:
@@ -65,9 +65,11 @@ class Reply:
         return [self.choices[index].finish_reason for index in sorted(self.choices)]
 
     def choice(self, index: int) -> Choice:
-        return self.choices.get(index) or self.choices.setdefault(index, Choice())
+        if index not in self.choices:
+            self.choices[index] = Choice()
+        return self.choices[index]
 
-    def mark(self, choice: Choice, now: float) -> None:
+    def record_tokens(self, choice: Choice, now: float) -> None:
         """Note that `choice` got one or more tokens."""
         self.text_times.append(now)
         if choice.last_text_at is not None:

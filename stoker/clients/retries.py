@@ -1,4 +1,4 @@
-"""Trying again: later after a passing failure, and with fewer tokens after a context overflow."""
+"""Trying again: later after a transient failure, and with fewer tokens after a context overflow."""
 
 import asyncio
 import random
@@ -15,6 +15,7 @@ MAX_DELAY_S = 60.0
 STEP_TOKENS = 100
 MAX_LOWERINGS = 10
 
+# The words of llama.cpp, vLLM, TGI and OpenAI for a request that does not fit.
 _OVERFLOW = re.compile(
     r"maximum context length|context_length_exceeded|exceed_context_size|available context size"
     r"|max_new_tokens` must be <=|`inputs` must have less than|greater than max_model_len"
@@ -28,24 +29,28 @@ _PROMPT = re.compile(
     r"(\d+) (?:in the (?:prompt|messages)|in your prompt|input tokens|`inputs` tokens)"
     r"|(?:prompt has |resulted in |request \()(\d+) tokens"
 )
-_PROMPT_ALONE = re.compile(r"the prompt is longer|`inputs` must have less than")
-_NAMES_THE_CAP = re.compile(r"(?<!\+ )`max_new_tokens` must be <=|supports at most")
+_PROMPT_TOO_LONG = re.compile(r"the prompt is longer|`inputs` must have less than")
+_CAPS_THE_ANSWER = re.compile(r"(?<!\+ )`max_new_tokens` must be <=|supports at most")
 
 
 async def with_retries(
-    attempt: Callable[[], Awaitable[T]], retries: int, patient: Callable[[], bool] = lambda: True
+    attempt: Callable[[], Awaitable[T]], retries: int, was_reached: Callable[[], bool] = lambda: True
 ) -> T:
-    """Retry passing failures with back-off and jitter. While not `patient()`, retry only twice."""
+    """Retry transient failures with back-off and jitter.
+
+    A server that has never answered is more likely a wrong URL than a restart, so it gets only two retries.
+    """
     tried = 0
     while True:
         try:
             return await attempt()
         except RequestFailed as failure:
-            most = retries if patient() else min(retries, 2)
-            # A gateway may report an overflow as a 500, and waiting does not cure one.
-            if not failure.passing or is_overflow(failure) or tried >= most:
+            most = retries if was_reached() else min(retries, 2)
+            # A gateway may report an overflow as a 500, but it would overflow again.
+            if not failure.is_transient or is_overflow(failure) or tried >= most:
                 raise
-            delay_s = max(FIRST_DELAY_S * 2**tried * random.uniform(0.75, 1.25), failure.retry_after_s or 0)
+            back_off_s = FIRST_DELAY_S * 2**tried * random.uniform(0.75, 1.25)
+            delay_s = max(back_off_s, failure.retry_after_s or 0)
         tried += 1
         await asyncio.sleep(min(delay_s, MAX_DELAY_S))
 
@@ -56,17 +61,29 @@ def is_overflow(failure: RequestFailed) -> bool:
 
 def lowered(failure: RequestFailed, max_tokens: int | None) -> int | None:
     """The `max_tokens` to try after this failure, or None if no lower one would help."""
-    message = failure.message
-    if not is_overflow(failure) or _PROMPT_ALONE.search(message):
+    if not is_overflow(failure) or _PROMPT_TOO_LONG.search(failure.message):
         return None
-    ceilings = [] if max_tokens is None else [max_tokens - STEP_TOKENS]
-    if limit := _LIMIT.search(message):
-        prompt = _PROMPT.search(message)
-        room = int(limit[1]) - (int(prompt[1] or prompt[2]) if prompt else 0)
+    lower = _next_limit(failure.message, max_tokens)
+    return lower if lower is not None and lower > 0 else None
+
+
+def _next_limit(message: str, max_tokens: int | None) -> int | None:
+    """What the error says fits; if it does not say exactly, at least a step less than before."""
+    limit = _LIMIT.search(message)
+    if not limit:
+        return None if max_tokens is None else max_tokens - STEP_TOKENS
+    room = int(limit[1])
+    prompt = _PROMPT.search(message)
+    if prompt:
+        room -= int(prompt[1] or prompt[2])
         # vLLM stops counting at the first token too many and says "at least": the room may be far less.
-        exact = "at least" not in message if prompt else _NAMES_THE_CAP.search(message)
-        if exact and (max_tokens is None or room < max_tokens):
-            ceilings = [room]
-        elif max_tokens is not None:
-            ceilings.append(room if prompt or room >= max_tokens else room - STEP_TOKENS)
-    return min(ceilings) if ceilings and min(ceilings) > 0 else None
+        is_exact = "at least" not in message
+    else:
+        is_exact = bool(_CAPS_THE_ANSWER.search(message))
+    if max_tokens is None:
+        return room if is_exact else None
+    if is_exact and room < max_tokens:
+        return room
+    if not prompt:
+        room -= STEP_TOKENS  # for the prompt, whose length the error does not give
+    return min(room, max_tokens - STEP_TOKENS)

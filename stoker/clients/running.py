@@ -59,19 +59,22 @@ async def task_group() -> AsyncIterator[list[asyncio.Task[None]]]:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def in_lanes(items: Iterable[T], lanes: int, work: Callable[[T], Coroutine[Any, Any, None]]) -> None:
-    """Do `work` on each item, `lanes` at once, taking an item only when a lane is free for it."""
-    remaining, turn = iter(items), asyncio.Lock()
+async def for_each(
+    items: Iterable[T], concurrency: int, work: Callable[[T], Coroutine[Any, Any, None]]
+) -> None:
+    """Do `work` on each item, `concurrency` at once. An item is taken only when its work can start."""
+    remaining = iter(items)
+    starting = asyncio.Lock()
 
-    async def lane() -> None:
+    async def work_through() -> None:
         for item in remaining:
-            # Sending a request takes a few passes of the loop. If lanes that come free together all built
-            # theirs in one pass, each would be timed as waiting for the server while the others were built.
-            async with turn:
+            # Stagger the starts. Sending a request takes a few passes of the loop, so if several were built
+            # in one pass, the time to build the others would be measured as the server's.
+            async with starting:
                 await asyncio.sleep(0)
                 await asyncio.sleep(0)
             await work(item)
 
     async with task_group() as tasks:
-        tasks += (asyncio.create_task(lane()) for _ in range(lanes))
+        tasks.extend(asyncio.create_task(work_through()) for _ in range(concurrency))
         await asyncio.gather(*tasks)

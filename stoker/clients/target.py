@@ -19,6 +19,7 @@ _ROUTE_DIALECTS: dict[str, Dialect] = {
     "/run": "queue",
     "/runsync": "queue",
 }
+_RUNPOD_ENDPOINT = re.compile(r"/v2/[^/]+$")
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
@@ -35,19 +36,26 @@ class Target:
     @classmethod
     def parse(cls, url: str, dialect: Dialect | None = None) -> "Target":
         origin, host, path, query = _split(url.strip())
-        route = found[0] if (found := _ROUTE.search(path)) else ""
+        found = _ROUTE.search(path)
+        route = found[0] if found else ""
         path = path.removesuffix(route)
+        is_endpoint = not route and _RUNPOD_ENDPOINT.search(path)
         guessed = route == "/generate" and dialect is None
         if dialect is None:
-            queue = not route and re.search(r"/v2/[^/]+$", path)
-            dialect = "queue" if queue else _ROUTE_DIALECTS.get(route, "openai")
-        if dialect == "openai" and not route:
-            if re.search(r"/v2/[^/]+$", path):
+            dialect = "queue" if is_endpoint else _ROUTE_DIALECTS.get(route, "openai")
+        if dialect == "openai" and not route:  # complete a short URL to the API's base
+            if is_endpoint:
                 path += "/openai"
             if re.fullmatch(r"(.*/v2/[^/]+)?(/openai)?", path):
                 path += "/v1"
         return cls(
-            origin + path, query, host, dialect, guessed, route == "/chat/completions", route == "/embeddings"
+            base=origin + path,
+            query=query,
+            host=host,
+            dialect=dialect,
+            guessed=guessed,
+            chat=route == "/chat/completions",
+            embeds=route == "/embeddings",
         )
 
     def at(self, *domains: str) -> bool:
@@ -60,7 +68,7 @@ class Target:
 
     @property
     def gets_openai_variables(self) -> bool:
-        """They are for the server in OPENAI_BASE_URL, and for OpenAI if that names none."""
+        """The OPENAI_* variables are for the server in OPENAI_BASE_URL, and for OpenAI if that names none."""
         named = os.environ.get("OPENAI_BASE_URL", "").strip()
         if not named:
             return self._over_tls_at("openai.com")
@@ -72,7 +80,7 @@ class Target:
     def key_variables(self) -> list[str]:
         """The variables whose key may go to this URL. The first that is set is sent."""
         variables = []
-        if self._over_tls_at("runpod.ai", "runpod.io"):  # behind runpod.net is anyone's pod
+        if self._over_tls_at("runpod.ai", "runpod.io"):  # not runpod.net, where anyone's pod is served
             variables.append("RUNPOD_API_KEY")
         if self.gets_openai_variables:
             variables.append("OPENAI_API_KEY")
@@ -92,8 +100,8 @@ class Target:
 
     def how_to_give_a_key(self) -> str:
         flag = "Pass the server's key with --api-key (`api_key` in Python)"
-        if variables := self.key_variables:
-            return f"{flag}, or set {variables[0]}."
+        if self.key_variables:
+            return f"{flag}, or set {self.key_variables[0]}."
         return f"{flag}, or set OPENAI_API_KEY to it and OPENAI_BASE_URL to {self.base}."
 
     def proxy(self) -> str | None:
@@ -104,6 +112,7 @@ class Target:
 
 
 def _split(url: str) -> tuple[str, str, str, str]:
+    """The origin, host, path and query. With no scheme, localhost, an IP address or a port means http."""
     if "://" not in url:
         local = re.match(r"localhost\b|[\d.]+(/|$)|[^/]*:(?!443\b)\d+(/|$)", url.lower())
         url = f"{'http' if local else 'https'}://{url}"

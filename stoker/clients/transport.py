@@ -45,7 +45,8 @@ class Transport(ABC):
         raw = bytearray()
         await self.request(route, body, raw.extend)
         with contextlib.suppress(ValueError):
-            if isinstance(value := codec.loads(bytes(raw)), dict):
+            value = codec.loads(bytes(raw))
+            if isinstance(value, dict):
                 return value
         raise RequestFailed(f"{self.target.base}{route} did not answer with JSON.", errors.INVALID_RESPONSE)
 
@@ -69,9 +70,11 @@ class Transport(ABC):
         # The `openai` package wraps aiohttp's error in others that say less.
         while error.__cause__ and not isinstance(error, aiohttp.ClientError):
             error = error.__cause__
-        base, reason = self.target.base, str(error) or type(error).__name__
+        base = self.target.base
+        reason = str(error) or type(error).__name__
         if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-            reason = "the connection timed out" if isinstance(error, asyncio.TimeoutError) else reason
+            if isinstance(error, asyncio.TimeoutError):
+                reason = "the connection timed out"
             return RequestFailed(f"Cannot reach {base}: {reason}.", errors.UNREACHABLE)
         if isinstance(error, asyncio.TimeoutError):
             return RequestFailed(f"{base} was silent for {self.timeout_s:g} s (--timeout).", errors.TIMEOUT)
@@ -91,7 +94,9 @@ class PlainTransport(Transport):
         self._proxy = target.proxy()
 
     async def request(self, route: str, body: Body | None, sink: Sink) -> Mapping[str, str]:
-        url = self.target.base + route + (f"?{self.target.query}" if self.target.query else "")
+        url = self.target.base + route
+        if self.target.query:
+            url += f"?{self.target.query}"
         method = "GET" if body is None else "POST"
         try:
             async with self._session.request(
@@ -112,6 +117,7 @@ class PlainTransport(Transport):
 
 
 def _seconds(retry_after: str) -> float | None:
+    """The header holds a number of seconds, or a date."""
     with contextlib.suppress(ValueError):
         return max(0.0, float(retry_after))
     with contextlib.suppress(ValueError):

@@ -64,8 +64,8 @@ def client_process(when_interrupted: str) -> Iterator[None]:
     from stoker.clients.errors import ClientError
 
     _allow_many_sockets()
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own holds on to 20 MB more
-    # A full collection stops every stream for tens of milliseconds.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # pyarrow's own pool keeps 20 MB more
+    # Collect garbage less often: a full collection stops every stream for tens of milliseconds.
     gc.set_threshold(10_000)
     handler = _ToStderr()
     log.addHandler(handler)
@@ -85,7 +85,7 @@ def _allow_many_sockets() -> None:
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= soft < OPEN_FILES:
+        if 0 <= soft < OPEN_FILES:  # a limit below 0 is no limit
             wanted = OPEN_FILES if hard < 0 else min(OPEN_FILES, hard)
             with contextlib.suppress(ValueError, OSError):
                 resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

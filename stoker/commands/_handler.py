@@ -18,8 +18,10 @@ def load_handler(path: Path | None) -> Handler:
     spec = importlib.util.spec_from_file_location("handler", path)
     if spec is None or spec.loader is None:
         raise ConfigError(f"{path} is not a Python file.")
-    module = sys.modules["handler"] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # last, so that its neighbours import but cannot hide Stoker's `utils`
+    module = importlib.util.module_from_spec(spec)
+    sys.modules["handler"] = module
+    # The handler's folder comes last, so that its modules can be imported but cannot hide Stoker's `utils`.
+    sys.path.append(str(path.parent))
     try:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:

@@ -69,10 +69,11 @@ def command(input_file: str, url: str, output: str | None, **options: Any) -> No
     if not (output or options["dry_run"]):
         raise click.MissingParameter(param_hint="'--output' / '-o'", param_type="option")
     from stoker.clients import run_batch
-    from stoker.clients.batch.results import is_of_first_release
+    from stoker.clients.batch import first_release
 
-    if not (output and is_of_first_release(Path(output))):  # whose stops were taken as typed
-        options["stop"] = list(map(_unescaped, options["stop"]))
+    # The first release took a stop string as it was typed, and its results resume only with the same one.
+    if not (output and first_release.has_lines_in(Path(output))):
+        options["stop"] = [_unescaped(stop) for stop in options["stop"]]
     if options["template"] and not options["template"].startswith("@"):
         options["template"] = _unescaped(options["template"])
     with client_process("Interrupted." if output == "-" else "Interrupted. The same command resumes."):

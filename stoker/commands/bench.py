@@ -55,9 +55,10 @@ def command(url: str | None, compare: tuple[str, str] | None, **options: Any) ->
     from stoker.clients import compare_reports, format_report, load_report, run_bench
 
     with client_process("Interrupted."):
-        if not url:
-            click.echo(compare_reports(*map(load_report, compare or ())))
+        if compare:
+            click.echo(compare_reports(load_report(compare[0]), load_report(compare[1])))
             return
+        assert url
         report = run_bench(url, **options)
     click.echo(format_report(report))
     if not all(level["completed"] for level in report["levels"]):

@@ -4,44 +4,68 @@ from pathlib import Path
 from typing import Any
 
 from stoker.clients import codec
-from stoker.clients.batch.results import Asked, Stamp, stamped_lines
+from stoker.clients.batch import first_release
+from stoker.clients.batch.stamps import RequestKey, Stamp, stamped_lines
 from stoker.clients.files import replacing
+
+Entry = dict[str, Any]
 
 
 class Jobs:
     def __init__(self, results: Path, stamp: Stamp, url: str) -> None:
         self._path = results.with_name(f"{results.name}.jobs")
-        self._stamp, self._url = stamp, url
-        self.open: dict[int, dict[str, Any]] = {}  # by row, the latest job that has not been seen to end
+        self._stamp = stamp
+        self._url = url
+        self.open: dict[int, Entry] = {}  # by row, the latest job that has not been seen to end
+        # The jobs of earlier runs: by request and then by row, or by row alone if they name no request.
+        self._by_request: dict[RequestKey, dict[int, Entry]] = {}
+        self._by_row: dict[int, Entry] = {}
+        for row, entry in self._latest_entries().items():
+            stored = entry["batch"]
+            if first_release.wrote(stored):
+                self._by_row[row] = entry
+            else:
+                key = RequestKey(stored["request"], stored.get("max_tokens"))
+                self._by_request.setdefault(key, {})[row] = entry
+
+    def _latest_entries(self) -> dict[int, Entry]:
+        """By row, the last job that was submitted to this URL. Refuses the jobs of another run."""
         latest = {}
         for _, entry in stamped_lines(self._path):
-            stamp.adopt(found := entry["batch"], self._path)
-            if entry.get("url") == url:
-                latest[found["row"]] = entry
-        # By request, or by row where the entry names none.
-        self._earlier: dict[Asked | int, dict[int, dict[str, Any]]] = {}
-        for row, entry in latest.items():
-            found = entry["batch"]
-            key = Asked(found["request"], found.get("max_tokens")) if "request" in found else row
-            self._earlier.setdefault(key, {})[row] = entry
+            stored = entry["batch"]
+            if first_release.wrote(stored):
+                first_release.adopt(self._stamp, stored, self._path)
+            else:
+                self._stamp.adopt(stored, self._path)
+            if entry.get("url") == self._url:
+                latest[stored["row"]] = entry
+        return latest
 
-    def claim(self, row: int, asked: Asked, *, is_answered: bool) -> None:
+    def claim(self, row: int, key: RequestKey, *, is_answered: bool) -> None:
         """Call this for each row. A job follows its request when the input has been edited."""
-        entries = self._earlier.get(row) or self._earlier.get(asked) or {}
-        entry = entries.pop(row, None) or (entries.popitem()[1] if entries and not is_answered else None)
-        if entry and not is_answered:
-            self.open[row] = {**entry, "batch": self._stamp.on(row, asked)}
+        same_request = self._by_request.get(key, {})
+        entry = self._by_row.pop(row, None) or same_request.pop(row, None)
+        if is_answered:  # its job is taken out all the same, so that no other row picks it up
+            return
+        if not entry and same_request:
+            _, entry = same_request.popitem()
+        if entry:
+            self.open[row] = {**entry, "batch": self._stamp.for_row(row, key)}
 
-    def add(self, row: int, asked: Asked, job: str, lowered_max_tokens: int | None) -> None:
-        entry = {"id": job, "url": self._url, "lowered_max_tokens": lowered_max_tokens}
-        entry = self.open[row] = {**entry, "batch": self._stamp.on(row, asked)}
+    def add(self, row: int, key: RequestKey, job: str, lowered_max_tokens: int | None) -> None:
+        self.open[row] = {
+            "id": job,
+            "url": self._url,
+            "lowered_max_tokens": lowered_max_tokens,
+            "batch": self._stamp.for_row(row, key),
+        }
         with self._path.open("ab") as file:
-            file.write(codec.line(entry))
+            file.write(codec.line(self.open[row]))
 
-    def settle(self, row: int) -> None:
+    def mark_ended(self, row: int) -> None:
         self.open.pop(row, None)
 
-    def tidy(self) -> None:
+    def rewrite(self) -> None:
         """Leave only the open jobs in the file, and no file if there are none."""
         if not self.open:
             self._path.unlink(missing_ok=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from stoker.clients.batch.results import stamped_lines
+from stoker.clients.batch.stamps import stamped_lines
 from stoker.clients.inputs.cells import distinct, plain_value
 from stoker.clients.inputs.rows import Row
 from stoker.clients.inputs.source import Source
@@ -14,20 +14,29 @@ class Joined:
     """Can be read again and again, a row at a time. The results file must be in order."""
 
     def __init__(self, source: Source, results: Path, fields: list[str]) -> None:
-        self.source, self._results = source, results
-        given: dict[Any, None] = {}
-        found, has_text, has_vectors = dict.fromkeys(fields), False, False
+        self.source = source
+        self._results = results
+        input_keys: dict[Any, None] = {}  # dicts, since they keep the order in which names are first seen
+        answer_fields = dict.fromkeys(fields)
+        has_text = has_vectors = False
         for row, result in self.pairs():
-            given |= dict.fromkeys(row.record)
-            has_text, has_vectors = has_text or not row.embeds, has_vectors or row.embeds
-            if not fields:  # as with a schema that is a union, or a reference
-                found |= {name: None for answer in _objects(result) for name in answer}
-        self._given, self._fields = list(given), list(found)
-        self._own = ["answer", "finish_reason"] * has_text + ["embedding"] * has_vectors + ["error"]
-        self.input_columns = distinct(map(str, given))
-        # The answer's own columns keep their names before a field of the schema does.
-        own = distinct(self._own, self.input_columns)
-        self.new_columns = [*distinct(self._fields, [*self.input_columns, *own]), *own]
+            input_keys |= dict.fromkeys(row.record)
+            has_text |= not row.embeds
+            has_vectors |= row.embeds
+            if not fields:  # a schema that is a union or a reference names no fields of its own
+                answer_fields |= {name: None for answer in _objects(result) for name in answer}
+        self._input_keys = list(input_keys)
+        self._fields = list(answer_fields)
+        self._own = ["answer", "finish_reason"] if has_text else []
+        if has_vectors:
+            self._own.append("embedding")
+        self._own.append("error")
+
+        # Where names clash, the input's columns keep theirs first, and the schema's fields last.
+        self.input_columns = distinct(map(str, input_keys))
+        own_columns = distinct(self._own, self.input_columns)
+        field_columns = distinct(self._fields, [*self.input_columns, *own_columns])
+        self.new_columns = [*field_columns, *own_columns]
         self.columns = [*self.input_columns, *self.new_columns]
 
     def pairs(self) -> Iterator[tuple[Row, dict[str, Any]]]:
@@ -41,14 +50,11 @@ class Joined:
 
     def cells(self, row: Row, result: dict[str, Any]) -> list[Any]:
         """In the order of `columns`."""
-        answers = _objects(result)
-        is_single = not isinstance(result.get("text"), list)
-        fields = ([answer.get(name) for answer in answers] or None for name in self._fields)
         own = result | {"answer": result.get("text"), "error": result.get("error", {}).get("message")}
         return [
-            *map(row.record.get, self._given),
-            *(values[0] if values and is_single else values for values in fields),
-            *map(own.get, self._own),
+            *(row.record.get(key) for key in self._input_keys),
+            *(_field_cell(result, name) for name in self._fields),
+            *(own.get(name) for name in self._own),
         ]
 
     def plain_rows(self) -> Iterator[list[Any]]:
@@ -56,7 +62,16 @@ class Joined:
         return ([plain_value(cell) for cell in cells] for cells in self)
 
 
+def _field_cell(result: dict[str, Any], name: str) -> Any:
+    """A field of the parsed answer; with `n` > 1, a list of them."""
+    values = [answer.get(name) for answer in _objects(result)]
+    if not values:
+        return None
+    return values if isinstance(result.get("text"), list) else values[0]
+
+
 def _objects(result: dict[str, Any]) -> list[dict[str, Any]]:
+    """The parsed answers that are JSON objects."""
     parsed = result.get("parsed")
     answers = parsed if isinstance(result.get("text"), list) else [parsed]
     return [answer for answer in answers or () if isinstance(answer, dict)]

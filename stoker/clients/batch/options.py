@@ -21,6 +21,7 @@ from stoker.clients.transport import Body
 DEFAULT_MAX_TOKENS = 1024
 
 _LIMITS = ("max_tokens", "max_completion_tokens")
+_EXCLUSIVE_FLAGS = (("schema", "choices"), ("template", "column"), ("embed", "schema"), ("embed", "choices"))
 
 
 class BatchOptions(Options):
@@ -58,9 +59,10 @@ class BatchOptions(Options):
     @field_validator("choices")
     @classmethod
     def _several(cls, choices: list[str]) -> list[str]:
-        if len(choices := list(dict.fromkeys(choices))) < 2:
+        labels = list(dict.fromkeys(choices))
+        if len(labels) < 2:
             raise ValueError("it must list two labels or more, with commas between")
-        return choices
+        return labels
 
     @field_validator("template")
     @classmethod
@@ -72,19 +74,21 @@ class BatchOptions(Options):
     @field_validator("answer_schema", mode="before")
     @classmethod
     def _schema_value(cls, given: Any) -> Any:
-        return read_schema(
-            read_small(Path(given), "--schema") if isinstance(given, str | os.PathLike) else given
-        )
+        if isinstance(given, str | os.PathLike):
+            given = read_small(Path(given), "--schema")
+        return read_schema(given)
 
     def model_post_init(self, _: Any) -> None:
-        for one, other in (
-            ("answer_schema", "choices"),
-            ("template", "column"),
-            ("embed", "answer_schema"),
-            ("embed", "choices"),
-        ):
-            if getattr(self, one) not in (None, False) and getattr(self, other) is not None:
-                raise ClientError(f"Give --{one} or --{other}, not both.".replace("answer_", ""))
+        given = {
+            "schema": self.answer_schema is not None,
+            "choices": self.choices is not None,
+            "template": self.template is not None,
+            "column": self.column is not None,
+            "embed": self.embed,
+        }
+        for one, other in _EXCLUSIVE_FLAGS:
+            if given[one] and given[other]:
+                raise ClientError(f"Give --{one} or --{other}, not both.")
         self.chat = self.chat or bool(self.system or self.answer_format.response_format)
 
     @functools.cached_property
@@ -94,9 +98,12 @@ class BatchOptions(Options):
     def reading(self) -> Reading:
         """With a template every column is data, so one that is called `system` has to be asked for."""
         system = self.system_column or ("none" if self.template else "system")
-        template = Template(self.template) if self.template else None
         return Reading(
-            self.column, template, self.id_column, None if system.lower() == "none" else system, self.embed
+            column=self.column,
+            template=Template(self.template) if self.template else None,
+            id_column=self.id_column,
+            system_column=None if system.lower() == "none" else system,
+            embeds=self.embed,
         )
 
     def defaults(self, *, with_limit: bool = True) -> Body:
@@ -111,21 +118,31 @@ class BatchOptions(Options):
         return {**{name: value for name, value in given.items() if value is not None}, **self.extra_body}
 
     def request(self, row: Row) -> tuple[Body, int | None]:
-        """The row's request, and apart from it the limit on its tokens that this run adds, if it adds one."""
+        """The row's request, and the `max_tokens` to add to it: None if it needs none or has its own."""
         body = row.body(self.defaults(with_limit=False), self.chat, self.system)
         if self.model:  # a file made for OpenAI's batch API names OpenAI's models
             body["model"] = self.model
         if row.embeds or any(name in body for name in _LIMITS):
             return body, None
-        return body, self.max_tokens or (DEFAULT_MAX_TOKENS if "prompt" in body else None)
+        default_limit = DEFAULT_MAX_TOKENS if "prompt" in body else None
+        return body, self.max_tokens or default_limit
 
     def digest(self, rows_name_models: bool, *, with_limit: bool = True) -> str:
-        """Part of the stored format: an option added later may count only when it is set."""
-        reading = {"format": self.format, "column": self.column, "encoding": self.encoding}
-        decisive = {"body": self.defaults(with_limit=with_limit), "chat": self.chat, "system": self.system}
-        decisive |= {"template": self.template, "system_column": self.system_column, "embed": self.embed}
-        decisive["order"] = self.answer_schema and json.dumps(self.answer_schema)  # fields are written in it
-        decisive |= {**reading, "overrules_rows": rows_name_models and self.model}
+        """A hash of the options that shape requests. It is stored, so an option counts only when set."""
+        decisive = {
+            "body": self.defaults(with_limit=with_limit),
+            "chat": self.chat,
+            "system": self.system,
+            "template": self.template,
+            "system_column": self.system_column,
+            "embed": self.embed,
+            # The hash sorts keys, but the model writes a schema's fields in their order.
+            "order": json.dumps(self.answer_schema) if self.answer_schema else None,
+            "format": self.format,
+            "column": self.column,
+            "encoding": self.encoding,
+            "overrules_rows": self.model if rows_name_models else None,
+        }
         return short_hash({name: value for name, value in decisive.items() if value})
 
 

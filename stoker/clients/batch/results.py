@@ -4,130 +4,54 @@ Lines are appended as answers arrive, and put in input order by rewriting the fi
 which request it belongs to, so it follows its row when the input is edited.
 """
 
-import codecs
 import contextlib
 import sqlite3
 from array import array
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from stoker.clients import codec
+from stoker.clients.batch import first_release
 from stoker.clients.batch.edits import is_edited, line_with_checksum
 from stoker.clients.batch.results_file import ResultsFile
-from stoker.clients.errors import ClientError
+from stoker.clients.batch.stamps import RequestKey, Stamp, lines_in, refusal, stamped_lines
 from stoker.clients.files import replacing
 from stoker.clients.inputs.rows import Row
 from stoker.clients.reply import is_empty
 
-VERSION = 1
-
 _ABSENT = -1
-_DIFFERENCES = {"input": "another input file", "parameters": "other parameters", "model": "another model"}
+
+# A stored answer is unclaimed until a row with its request claims it. `is_spare` says which file holds it,
+# and `changes` has the fields of its line that change with its new row.
+_TABLES = """
+    CREATE TABLE unclaimed (request TEXT, is_spare INT, at INT, max_tokens INT, is_cut INT);
+    CREATE INDEX by_request ON unclaimed (request, is_spare, is_cut, at);
+    CREATE TABLE claimed (row INTEGER PRIMARY KEY, is_spare INT, at INT, changes BLOB);
+"""
+_BEST_UNCLAIMED = """
+    SELECT rowid, is_spare, at, max_tokens, is_cut FROM unclaimed
+    WHERE request = ? ORDER BY is_spare, is_cut, at LIMIT 1
+"""
 
 
-class Asked(NamedTuple):
-    """A row's request, as a line records it."""
-
-    request: str  # a hash of it, without the run's limit
-    max_tokens: int | None  # that limit
+def is_cut(result: dict[str, Any]) -> bool:
+    return "length" in _as_list(result.get("finish_reason"))
 
 
-@dataclass
-class Stamp:
-    """What must be the same for two runs to share a results file."""
-
-    input: str
-    parameters: str
-    settings: str  # as `parameters`, without --max-tokens
-    file: str  # the input's name
-    model: str | None = None  # None until the server or an earlier line has named it
-
-    def on(self, row: int, asked: Asked) -> dict[str, Any]:
-        return {"version": VERSION, "row": row, **asdict(self), **asked._asdict()}
-
-    def adopt(self, found: dict[str, Any], path: Path) -> None:
-        """Refuse a stamp that differs, and take its model if none is known yet."""
-        self.model = self.model or found["model"]
-        # A line that does not say which request it answers holds only for the very same run.
-        for name in ("settings", "model") if "request" in found else _DIFFERENCES:
-            if found.get(name) != getattr(self, name):
-                named = f" ({found[name]}, not {self.model})" if name == "model" else ""
-                raise refusal(path, f"{_DIFFERENCES.get(name, 'other parameters')}{named}")
+def _is_answer(result: dict[str, Any]) -> bool:
+    """Earlier releases stored an empty text as an answer."""
+    has_empty_text = any(isinstance(text, str) and is_empty(text) for text in _as_list(result.get("text")))
+    return "error" not in result and not has_empty_text
 
 
-def refusal(path: Path, difference: str) -> ClientError:
-    both = f" and {path.stem}" if path.suffix == ".results" else ""
-    return ClientError(
-        f"{path} belongs to a run with {difference}: choose another --output, or move it{both} away."
-    )
-
-
-def stamped_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each line's offset and value."""
-    if path.exists():
-        with path.open("rb") as file:
-            for offset, _, value in _lines_in(file, path):
-                yield offset, value
-
-
-def _lines_in(file: IO[bytes], path: Path) -> Iterator[tuple[int, bytes, dict[str, Any]]]:
-    """Each line's offset, bytes and value. A last line that a kill cut short is passed over."""
-    file.seek(0)
-    end = 0
-    for number, raw in enumerate(file, 1):
-        end += len(raw)
-        raw = raw.removeprefix(codecs.BOM_UTF8)
-        if not raw.strip(b" \t\r\n\0"):
-            continue
-        try:
-            value = codec.loads(raw)
-        except ValueError:
-            if not raw.endswith(b"\n") and b'{"id":'.startswith(raw[:6]):
-                return
-            value = None
-        _check_stamp(value, path, number)
-        yield end - len(raw), raw, value
+def _as_list(value: Any) -> list[Any]:
+    """A field of a line holds a list only when `n` > 1."""
+    return value if isinstance(value, list) else [value]
 
 
 def _line_at(file: IO[bytes], offset: int) -> bytes:
     file.seek(offset)
     return file.readline().rstrip() + b"\n"
-
-
-def _check_stamp(value: Any, path: Path, number: int) -> None:
-    stamp = value.get("batch") if isinstance(value, dict) else None
-    stamp = stamp if isinstance(stamp, dict) else {}
-    if isinstance(version := stamp.get("version"), int) and version > VERSION:
-        raise ClientError(f"{path} has format version {version}, which takes a newer Stoker.")
-    if not (isinstance(stamp.get("row"), int) and stamp["row"] >= 0 and stamp.keys() >= _DIFFERENCES.keys()):
-        raise ClientError(
-            f"{path}, line {number}, is not a line that `stoker batch` wrote: "
-            "remove it, or choose another --output."
-        )
-
-
-def is_of_first_release(path: Path) -> bool:
-    """Whether it, or its file of jobs, has lines that know their rows only by number."""
-    with contextlib.suppress(ClientError, OSError):  # the run reports a file that is not one of results
-        lines = (
-            line for name in (path, Path(f"{path}.jobs")) if name.is_file() for _, line in stamped_lines(name)
-        )
-        return any("request" not in line["batch"] and "error" not in line for line in lines)
-    return False
-
-
-def _is_answer(result: dict[str, Any]) -> bool:
-    """Earlier releases stored an empty text as an answer."""
-    text = result.get("text")
-    texts = text if isinstance(text, list) else [text]
-    return "error" not in result and not any(isinstance(one, str) and is_empty(one) for one in texts)
-
-
-def is_cut(result: dict[str, Any]) -> bool:
-    reasons = result.get("finish_reason")
-    return "length" in (reasons if isinstance(reasons, list) else [reasons])
 
 
 class Results:
@@ -137,17 +61,14 @@ class Results:
     """
 
     def __init__(self, path: Path, stamp: Stamp, rows: int) -> None:
-        self.path, self._stamp = path, stamp
+        self.path = path
+        self._stamp = stamp
         self._spare = path.with_name(f"{path.name}.spare")
         self._offsets = array("q", [_ABSENT]) * rows
         self.kept = 0
-        self._is_of_this_file = False
+        self._is_of_this_input = False
         self._index = sqlite3.connect("")  # on disk once it is large
-        self._index.executescript("""
-            CREATE TABLE unclaimed (request TEXT, is_spare INT, at INT, max_tokens INT, is_cut INT);
-            CREATE INDEX by_request ON unclaimed (request, is_spare, is_cut, at);
-            CREATE TABLE claimed (row INTEGER PRIMARY KEY, is_spare INT, at INT, place BLOB);
-        """)
+        self._index.executescript(_TABLES)
         self._file = ResultsFile(path)
         try:
             self._read()
@@ -156,52 +77,59 @@ class Results:
             raise
 
     def _read(self) -> None:
-        for offset, line, value in _lines_in(self._file.copy, self.path):
-            self._file.has_edits |= is_edited(line, value)
-            self._note(value, False, offset)
+        for offset, line, result in lines_in(self._file.copy, self.path):
+            self._file.has_edits |= is_edited(line, result)
+            self._add_to_index(result, offset, is_spare=False)
         if self.path.exists():  # deleting the results starts afresh
-            for offset, value in stamped_lines(self._spare):
-                self._note(value, True, offset)
+            for offset, result in stamped_lines(self._spare):
+                self._add_to_index(result, offset, is_spare=True)
 
-    def _note(self, value: dict[str, Any], is_spare: int, offset: int) -> None:
-        if not _is_answer(value):
+    def _add_to_index(self, result: dict[str, Any], offset: int, *, is_spare: bool) -> None:
+        if not _is_answer(result):
             return
-        self._stamp.adopt(found := value["batch"], self._spare if is_spare else self.path)
-        self._is_of_this_file |= found.get("file") == self._stamp.file
-        if "request" in found:
-            could_go_on = is_cut(value) and "lowered_max_tokens" not in value
-            entry = (found["request"], is_spare, offset, found.get("max_tokens"), could_go_on)
-            self._index.execute("INSERT INTO unclaimed VALUES (?, ?, ?, ?, ?)", entry)
-        elif found["row"] < len(self._offsets) and not self.has(found["row"]):
-            self._keep(found["row"], is_spare, offset, None)
+        stored = result["batch"]
+        path = self._spare if is_spare else self.path
+        if first_release.wrote(stored):
+            first_release.adopt(self._stamp, stored, path)
+            if stored["row"] < len(self._offsets) and not self.has(stored["row"]):
+                self._keep(stored["row"], is_spare, offset, None)
+            return
+        self._stamp.adopt(stored, path)
+        self._is_of_this_input |= stored.get("file") == self._stamp.file
+        # An answer that the context cut would be no longer with a higher limit.
+        is_cut_by_limit = is_cut(result) and "lowered_max_tokens" not in result
+        entry = (stored["request"], is_spare, offset, stored.get("max_tokens"), is_cut_by_limit)
+        self._index.execute("INSERT INTO unclaimed VALUES (?, ?, ?, ?, ?)", entry)
 
     def has(self, row: int) -> bool:
         return self._offsets[row] != _ABSENT
 
-    def claim(self, row: Row, asked: Asked) -> None:
+    def claim(self, row: Row, key: RequestKey) -> None:
         """Keep an answer to the same request, unless it was cut by a lower limit than this run's."""
-        query = "SELECT rowid, * FROM unclaimed WHERE request = ? ORDER BY is_spare, is_cut, at LIMIT 1"
-        if self.has(row.index) or not (found := self._index.execute(query, [asked.request]).fetchone()):
+        if self.has(row.index):
             return
-        key, _, is_spare, offset, limit, was_cut = found
-        self._is_of_this_file = True
-        if asked.max_tokens and (limit is None or limit > asked.max_tokens):
-            raise refusal(self.path, f"other parameters (a higher --max-tokens than {asked.max_tokens})")
-        if not (was_cut and limit != asked.max_tokens):
-            self._index.execute("DELETE FROM unclaimed WHERE rowid = ?", [key])
-            stamp = self._stamp.on(row.index, Asked(asked.request, limit))
-            self._keep(
-                row.index, is_spare, offset, codec.line({"id": row.id, "line": row.line, "batch": stamp})
-            )
+        found = self._index.execute(_BEST_UNCLAIMED, [key.request]).fetchone()
+        if not found:
+            return
+        rowid, is_spare, offset, stored_limit, was_cut = found
+        self._is_of_this_input = True
+        if key.max_tokens and (stored_limit is None or stored_limit > key.max_tokens):
+            raise refusal(self.path, f"other parameters (a higher --max-tokens than {key.max_tokens})")
+        if was_cut and stored_limit != key.max_tokens:
+            return
+        self._index.execute("DELETE FROM unclaimed WHERE rowid = ?", [rowid])
+        stamp = self._stamp.for_row(row.index, RequestKey(key.request, stored_limit))
+        self._keep(row.index, is_spare, offset, codec.line({"id": row.id, "line": row.line, "batch": stamp}))
 
-    def _keep(self, row: int, is_spare: int, offset: int, place: bytes | None) -> None:
-        self._index.execute("INSERT INTO claimed VALUES (?, ?, ?, ?)", (row, is_spare, offset, place))
+    def _keep(self, row: int, is_spare: bool, offset: int, changes: bytes | None) -> None:
+        self._index.execute("INSERT INTO claimed VALUES (?, ?, ?, ?)", (row, is_spare, offset, changes))
         self._offsets[row] = offset
         self.kept += 1
 
     def check_input(self) -> None:
-        if not (self._is_of_this_file or self.kept) and self._unclaimed().fetchone():
-            raise refusal(self.path, _DIFFERENCES["input"])
+        """Refuse answers whose input had another name and shares no row with this one."""
+        if not (self._is_of_this_input or self.kept) and self._unclaimed().fetchone():
+            raise refusal(self.path, "another input file")
 
     def _unclaimed(self) -> sqlite3.Cursor:
         return self._index.execute("SELECT is_spare, at FROM unclaimed ORDER BY rowid")
@@ -213,15 +141,19 @@ class Results:
             # The stack ends these in reverse: a line enters the new results before it leaves the spare file.
             new_spare = stack.enter_context(replacing(self._spare)) if has_spare else None
             new = stack.enter_context(self._file.rewriting())
-            files = [self._file.copy]
-            if self._spare.exists():
-                files.append(stack.enter_context(self._spare.open("rb")))
+            old_spare = stack.enter_context(self._spare.open("rb")) if self._spare.exists() else None
+
+            def stored_line(is_spare: bool, offset: int) -> bytes:
+                return _line_at(old_spare if old_spare and is_spare else self._file.copy, offset)
+
             if new_spare:
-                new_spare.writelines(_line_at(files[is_spare], at) for is_spare, at in self._unclaimed())
-            for row, is_spare, offset, place in self._index.execute("SELECT * FROM claimed ORDER BY row"):
-                line = _line_at(files[is_spare], offset)
+                new_spare.writelines(stored_line(is_spare, offset) for is_spare, offset in self._unclaimed())
+            for row, is_spare, offset, changes in self._index.execute("SELECT * FROM claimed ORDER BY row"):
+                line = stored_line(is_spare, offset)
+                if changes:
+                    line = line_with_checksum(codec.loads(line) | codec.loads(changes))
                 self._offsets[row] = new.tell()
-                new.write(line_with_checksum(codec.loads(line) | codec.loads(place)) if place else line)
+                new.write(line)
         if not has_spare:
             self._spare.unlink(missing_ok=True)
 
@@ -229,8 +161,8 @@ class Results:
         self._index.close()
         self._file.close()
 
-    def add(self, row: Row, asked: Asked, result: dict[str, Any]) -> None:
-        line = {"id": row.id, **result, "line": row.line, "batch": self._stamp.on(row.index, asked)}
+    def add(self, row: Row, key: RequestKey, result: dict[str, Any]) -> None:
+        line = {"id": row.id, **result, "line": row.line, "batch": self._stamp.for_row(row.index, key)}
         self._offsets[row.index] = self._file.append(line_with_checksum(line))
 
     def sort(self) -> None:

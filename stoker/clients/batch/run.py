@@ -6,17 +6,17 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from stoker.clients.batch import xlsx
+from stoker.clients.batch import first_release, xlsx
 from stoker.clients.batch.joining import Joined
 from stoker.clients.batch.options import BatchOptions
 from stoker.clients.batch.output import open_output
-from stoker.clients.batch.results import is_of_first_release
+from stoker.clients.batch.scan import InputInfo, scan_input
 from stoker.clients.batch.sending import Run
 from stoker.clients.batch.summary import BatchSummary
-from stoker.clients.batch.survey import Survey, survey
 from stoker.clients.errors import ClientError
 from stoker.clients.inputs.frames import is_frame
 from stoker.clients.inputs.source import Input, Source
+from stoker.clients.inputs.text_file import TextFile
 from stoker.clients.running import block_on
 
 StrPath = str | os.PathLike[str]
@@ -45,17 +45,22 @@ def answer_rows(input: Input, url: str, output: StrPath | None = None, **options
 
 async def aanswer_rows(input: Input, url: str, output: StrPath | None = None, **options: Any) -> Any:
     """`answer_rows` for async code."""
-    tables: list[Any] = []
+    table = None
 
-    def keep(joined: Joined) -> None:
-        rows = [dict(zip(joined.columns, cells, strict=True)) for cells in joined.plain_rows()]
-        if is_frame(frame := input):
-            taken = frame.iloc[[row.index for row, _ in joined.pairs()]]
-            tables.append(taken.assign(**{name: [row[name] for row in rows] for name in joined.new_columns}))
-        tables.append(rows)
+    def collect(joined: Joined) -> None:
+        nonlocal table
+        table = _as_table(joined, input)
 
-    summary = await _run(input, url, output, BatchOptions.read(options), keep)
-    return tables[0] if tables else summary.requests
+    summary = await _run(input, url, output, BatchOptions.read(options), collect)
+    return summary.requests if table is None else table  # a dry run has no table
+
+
+def _as_table(joined: Joined, given: Any) -> Any:
+    rows = [dict(zip(joined.columns, cells, strict=True)) for cells in joined.plain_rows()]
+    if not is_frame(given):
+        return rows
+    frame = given.iloc[[row.index for row, _ in joined.pairs()]]
+    return frame.assign(**{name: [row[name] for row in rows] for name in joined.new_columns})
 
 
 async def _run(
@@ -63,39 +68,44 @@ async def _run(
     url: str,
     target: StrPath | None,
     options: BatchOptions,
-    keep: Callable[[Joined], None] | None = None,
+    collect: Callable[[Joined], None] | None = None,
 ) -> BatchSummary:
-    began, client = time.monotonic(), options.client(url, keep_jobs=True)
+    """`collect` gets the finished table while its files are still open."""
+    began = time.monotonic()
+    client = options.client(url, keep_jobs=True)
     try:
         with contextlib.ExitStack() as stack:
             _check_apart(input, target)
             output = stack.enter_context(open_output(target, options.openai_batch))
-            source = stack.enter_context(options.open(input, as_released=is_of_first_release(output.results)))
-            found = _survey_for_xlsx(source, options) if output.is_xlsx else survey(source, options)
-            run = stack.enter_context(contextlib.closing(Run(source, found, output.results, client, options)))
+            is_old = first_release.has_lines_in(output.results)
+            text_reader = first_release.FirstReleaseTextFile if is_old else TextFile
+            source = stack.enter_context(options.open(input, text_reader))
+            info = _scan_for_xlsx(source, options) if output.is_xlsx else scan_input(source, options)
+            run = stack.enter_context(contextlib.closing(Run(source, info, output.results, client, options)))
             if options.dry_run:
-                return run.rehearse()
+                return run.dry_run()
             await run.finish()
             run.summary.finish(output.results, time.monotonic() - began, options)
-            if output.writer or keep:
-                output.write(joined := Joined(source, output.results, options.answer_format.fields))
-                if keep:
-                    keep(joined)
+            if output.writer or collect:
+                joined = Joined(source, output.results, options.answer_format.fields)
+                output.write(joined)
+                if collect:
+                    collect(joined)
             return run.summary
     except OSError as error:
         cause = f"Cannot go on with {target or 'the results'}: {error.strerror or error}."
         raise ClientError(f"{cause} Answers so far are kept.") from error
 
 
-def _survey_for_xlsx(source: Source, options: BatchOptions) -> Survey:
-    """Refuses a table that a workbook cannot hold. Too many rows show before the slow pass over them."""
-    most = options.limit or xlsx.MAX_ROWS + 1
-    if most > xlsx.MAX_ROWS:
+def _scan_for_xlsx(source: Source, options: BatchOptions) -> InputInfo:
+    """Refuses a table that a workbook cannot hold. The rows are counted quickly before the slow scan."""
+    most_rows = options.limit or xlsx.MAX_ROWS + 1
+    if most_rows > xlsx.MAX_ROWS:
         xlsx.check_size(rows=source.count_quickly(xlsx.MAX_ROWS + 1))
-    found = survey(source, options)
-    added = len(options.answer_format.fields) + len(("answer", "finish_reason", "error"))
-    xlsx.check_size(min(found.rows, most), found.columns + added)
-    return found
+    info = scan_input(source, options)
+    added_columns = len(options.answer_format.fields) + len(("answer", "finish_reason", "error"))
+    xlsx.check_size(min(info.rows, most_rows), info.columns + added_columns)
+    return info
 
 
 def _check_apart(input: Input, output: StrPath | None) -> None:

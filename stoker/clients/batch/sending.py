@@ -9,9 +9,10 @@ from typing import Any
 from stoker.clients.answered import Unanswered
 from stoker.clients.batch.jobs import Jobs
 from stoker.clients.batch.options import BatchOptions, short_hash
-from stoker.clients.batch.results import Asked, Results, Stamp, refusal
+from stoker.clients.batch.results import Results
+from stoker.clients.batch.scan import InputInfo
+from stoker.clients.batch.stamps import RequestKey, Stamp, refusal
 from stoker.clients.batch.summary import BatchSummary
-from stoker.clients.batch.survey import Survey
 from stoker.clients.client import Client, log
 from stoker.clients.dialects.queue import JobUnsettled
 from stoker.clients.errors import ClientError, RequestFailed
@@ -19,11 +20,11 @@ from stoker.clients.inputs.rows import Row
 from stoker.clients.inputs.source import Source
 from stoker.clients.progress import progress_bar
 from stoker.clients.reply import Reply
-from stoker.clients.running import in_lanes
+from stoker.clients.running import for_each
 from stoker.clients.transport import Body
 
 FAILURES_SHOWN = 20
-TRIAL_ROWS = 10  # if so many fail alike before any is answered, the run stops
+FIRST_ROWS = 10  # if so many fail alike before any is answered, the run stops
 REQUESTS_SHOWN = 3
 
 _MOST_CHARS_TOGETHER = 1_000_000
@@ -33,39 +34,53 @@ class Run:
     """Building one reads the results so far, and writes nothing. Close it after use."""
 
     def __init__(
-        self, source: Source, survey: Survey, path: Path, client: Client, options: BatchOptions
+        self, source: Source, info: InputInfo, path: Path, client: Client, options: BatchOptions
     ) -> None:
-        self._source, self._client, self._options, self._rows = source, client, options, survey.rows
-        parameters, settings = (
-            options.digest(survey.name_models, with_limit=limit) for limit in (True, False)
+        self._source = source
+        self._client = client
+        self._options = options
+        self._row_limit = options.limit or info.rows
+        self._stamp = Stamp(
+            input=source.digest[:16],
+            parameters=options.digest(info.rows_name_models),
+            settings=options.digest(info.rows_name_models, with_limit=False),
+            file=Path(source.name).name,
+            model=client.model,
         )
-        self._stamp = Stamp(source.digest[:16], parameters, settings, Path(source.name).name, client.model)
-        self._results = Results(path, self._stamp, survey.rows)
+        self._results = Results(path, self._stamp, info.rows)
         self._jobs = Jobs(path, self._stamp, client.target.base)
-        self._trial: dict[int, RequestFailed | None] = {}  # the first rows to be sent, and how they failed
-        self._failures, self._due, self._has_named_model = 0, 0, False
+        self._first_rows: dict[int, RequestFailed | None] = {}  # the first to be sent, and how each failed
+        self._due_count = 0
+        self._failure_count = 0
+        self._has_warned_of_model = False
         self._advance: Callable[[], None] = lambda: None
-        for row in source.rows():
-            if not row.problem:
-                self._results.claim(row, asked := self._asked(row))
-                self._jobs.claim(row.index, asked, is_answered=self._results.has(row.index))
-            self._due += self._is_due(row)
-            if self._is_due(row) and not row.problem and len(self._trial) < TRIAL_ROWS:
-                self._trial[row.index] = None
-        self._results.check_input()
+        self._claim_earlier_work()
         self._has_an_answer = bool(self._results.kept)
         self.summary = BatchSummary(resumed=self._results.kept)
+
+    def _claim_earlier_work(self) -> None:
+        """Give each row its stored answer or its open job, and count the rows that are left."""
+        for row in self._source.rows():
+            if not row.problem:
+                key = self._key_of(row)
+                self._results.claim(row, key)
+                self._jobs.claim(row.index, key, is_answered=self._results.has(row.index))
+            if self._is_due(row):
+                self._due_count += 1
+                if not row.problem and len(self._first_rows) < FIRST_ROWS:
+                    self._first_rows[row.index] = None
+        self._results.check_input()
 
     def close(self) -> None:
         self._results.close()
 
-    def rehearse(self) -> BatchSummary:
+    def dry_run(self) -> BatchSummary:
         """`rows` are those that a run would take up, and `failed` those of them that cannot be used."""
-        self.summary.rows = self._due
+        self.summary.rows = self._due_count
         for group in self._groups():
             if group[0].problem:
                 self.summary.failed += 1
-                self._show(group[0], _unusable(group[0]))
+                self._log_failure(group[0], _unusable(group[0]))
             elif len(self.summary.requests) < REQUESTS_SHOWN:
                 self.summary.requests.append(self._body(group))
         return self.summary
@@ -74,44 +89,52 @@ class Run:
         async with self._client as client:
             if client.queue:
                 client.queue.outstanding.update(job["id"] for job in self._jobs.open.values())
-            if self._trial:
-                # A server's list may change its order between runs. With no name, the URL stands for one.
-                model = await client.find_model(self._stamp.model) or client.target.base
-                if (earlier := self._stamp.model or model) != model:
-                    raise refusal(self._results.path, f"another model ({earlier}, not {model})")
-                self._stamp.model = model
+            if self._first_rows:  # with nothing to send, the endpoint is not woken
+                await self._choose_model()
             self._results.begin()
-            self._jobs.tidy()
+            self._jobs.rewrite()
             kept = self._results.kept
-            with progress_bar("Rows", kept + self._due, self._options.progress, kept) as self._advance:
-                await in_lanes(self._groups(), self._options.concurrency, self._do)
+            with progress_bar("Rows", kept + self._due_count, self._options.progress, kept) as advance:
+                self._advance = advance
+                await for_each(self._groups(), self._options.concurrency, self._answer)
         self._results.sort()
-        self._jobs.tidy()
+        self._jobs.rewrite()
+
+    async def _choose_model(self) -> None:
+        """An earlier run's model is preferred, since a server's list may change its order between runs."""
+        earlier = self._stamp.model
+        # If the server names no model, its URL stands for one.
+        model = await self._client.find_model(earlier) or self._client.target.base
+        if earlier and earlier != model:
+            raise refusal(self._results.path, f"another model ({earlier}, not {model})")
+        self._stamp.model = model
 
     def _is_due(self, row: Row) -> bool:
-        return not self._results.has(row.index) and row.index < (self._options.limit or self._rows)
+        return not self._results.has(row.index) and row.index < self._row_limit
 
-    def _asked(self, row: Row) -> Asked:
+    def _key_of(self, row: Row) -> RequestKey:
         body, limit = self._options.request(row)
-        if body.get("model") == self._options.model:  # the stamp has it, also for a run that leaves it out
+        # The stamp records the model, so a later run without --model must get the same hash.
+        if body.get("model") == self._options.model:
             body.pop("model", None)
-        return Asked(short_hash(body, 32), limit)
+        return RequestKey(short_hash(body, 32), limit)
 
     def _groups(self) -> Iterator[list[Row]]:
-        """What goes into one request: a row, or neighbours that each have a text to embed in the same way."""
+        """The rows of each request: one row, or neighbours that each have a text to embed in the same way."""
         group: list[Row] = []
         chars = 0
         for row in filter(self._is_due, itertools.islice(self._source.rows(), self._options.limit)):
-            can_join = row.embeds and isinstance(row.content, str) and not row.problem
-            is_full = len(group) == self._options.batch_size or chars > _MOST_CHARS_TOGETHER
-            if group and can_join and (is_full or row.parameters != group[0].parameters):
-                yield group
-                group, chars = [], 0
-            if can_join:
-                group.append(row)
-                chars += len(row.content)
-            else:
+            can_share_request = row.embeds and isinstance(row.content, str) and not row.problem
+            if not can_share_request:
                 yield [row]
+                continue
+            is_full = len(group) == self._options.batch_size or chars > _MOST_CHARS_TOGETHER
+            if group and (is_full or row.parameters != group[0].parameters):
+                yield group
+                group = []
+                chars = 0
+            group.append(row)
+            chars += len(row.content)
         if group:
             yield group
 
@@ -121,78 +144,97 @@ class Run:
             body["input"] = [row.content for row in group]
         return {**body, "max_tokens": limit} if limit else body
 
-    async def _do(self, group: list[Row]) -> None:
-        row, reply = group[0], None
+    async def _answer(self, group: list[Row]) -> None:
+        """Send one request, and record an answer or a failure for each of its rows."""
+        first = group[0]
+        if first.problem:
+            self._record_failure(first, _unusable(first), None)
+            return
+        body = self._body(group)
+        reply = None
         try:
-            if row.problem:
-                raise _unusable(row)
-            reply = await self._ask(row, body := self._body(group))
+            reply = await self._send(first, body)
             self.summary.count(reply.usage)
             self._check_model(reply)
-            results = (
-                _vectors(group, reply)
-                if row.embeds
-                else [self._options.answer_format.result(reply, body) | _rest(reply)]
-            )
+            if first.embeds:
+                results = _embedding_results(group, reply)
+            else:
+                results = [self._options.answer_format.result(reply, body) | _reply_fields(reply)]
         except RequestFailed as failure:
-            if failure.stops_everything:
-                raise
-            if isinstance(failure, Unanswered):
-                reply = failure.reply
-                self.summary.count(reply.usage)
-            if len(group) > 1 and not (failure.passing and failure.status != 500):  # one text may be to blame
-                for half in (group[: len(group) // 2], group[len(group) // 2 :]):
-                    await self._do(half)
-                return
-            for one in group:
-                self._fail(one, failure, _rest(reply) if reply and len(group) == 1 else {})
+            await self._handle_failure(group, failure, reply)
             return
         self._has_an_answer = True
-        for one, result in zip(group, results, strict=True):
-            self._results.add(one, self._asked(one), result)
-            self._jobs.settle(one.index)
+        for row, result in zip(group, results, strict=True):
+            self._results.add(row, self._key_of(row), result)
+            self._jobs.mark_ended(row.index)
             self._advance()
 
-    async def _ask(self, row: Row, body: Body) -> Reply:
-        if row.embeds:  # cheap to ask for again, and the next run may put other rows together
+    async def _send(self, row: Row, body: Body) -> Reply:
+        if row.embeds:  # its job is not kept: it is cheap, and the next run may put other rows together
             return await self._client.complete(body)
         job = self._jobs.open.get(row.index)
-        if job and self._client.queue and (reply := await self._client.pick_up(job["id"], body)):
-            reply.lowered_max_tokens = job["lowered_max_tokens"]
-            return reply
-        return await self._client.complete(
-            body, functools.partial(self._jobs.add, row.index, self._asked(row))
-        )
+        if job and self._client.queue:
+            reply = await self._client.pick_up(job["id"], body)
+            if reply:
+                reply.lowered_max_tokens = job["lowered_max_tokens"]
+                return reply
+        on_job = functools.partial(self._jobs.add, row.index, self._key_of(row))
+        return await self._client.complete(body, on_job)
 
     def _check_model(self, reply: Reply) -> None:
         wanted = self._options.model
         said = reply.response.get("model") if isinstance(reply.response, dict) else None
         is_another = wanted and isinstance(said, str) and wanted.lower() not in said.lower()
-        if is_another and not self._has_named_model:
-            self._has_named_model = True
+        if is_another and not self._has_warned_of_model:
+            self._has_warned_of_model = True
             log.warning("The server answers as %r, and not as --model %r.", str(said)[:200], wanted)
 
-    def _fail(self, row: Row, failure: RequestFailed, rest: dict[str, Any]) -> None:
-        asked = Asked("", None) if row.problem else self._asked(row)
-        self._results.add(row, asked, {"error": failure.details(), **rest})
-        if not isinstance(failure, JobUnsettled):
-            self._jobs.settle(row.index)
-        self._show(row, failure)
-        self._advance()
-        if row.index in self._trial and not (self._has_an_answer or self._options.keep_going):
-            self._trial[row.index] = failure
-            kinds = {one and (one.type, one.status) for one in self._trial.values()}
-            if len(kinds) == 1 and len(self._trial) == TRIAL_ROWS and self._failures < self._due:
-                raise ClientError(
-                    f"The first {TRIAL_ROWS} rows all failed alike, so the run stops; --keep-going goes on. "
-                    f"{failure.message[:300]}"
-                )
+    async def _handle_failure(self, group: list[Row], failure: RequestFailed, reply: Reply | None) -> None:
+        if failure.stops_everything:
+            raise failure
+        if isinstance(failure, Unanswered):
+            reply = failure.reply
+            self.summary.count(reply.usage)
+        may_be_one_text = failure.status == 500 or not failure.is_transient
+        if len(group) == 1:
+            self._record_failure(group[0], failure, reply)
+        elif may_be_one_text:  # find it by halves, so that the other texts are answered
+            middle = len(group) // 2
+            await self._answer(group[:middle])
+            await self._answer(group[middle:])
+        else:
+            for row in group:
+                self._record_failure(row, failure, None)
 
-    def _show(self, row: Row, failure: RequestFailed) -> None:
-        self._failures += 1
-        if self._failures <= FAILURES_SHOWN:
+    def _record_failure(self, row: Row, failure: RequestFailed, reply: Reply | None) -> None:
+        key = RequestKey("", None) if row.problem else self._key_of(row)
+        result = {"error": failure.details()}
+        if reply:
+            result |= _reply_fields(reply)
+        self._results.add(row, key, result)
+        if not isinstance(failure, JobUnsettled):
+            self._jobs.mark_ended(row.index)
+        self._log_failure(row, failure)
+        self._advance()
+        if row.index in self._first_rows and not (self._has_an_answer or self._options.keep_going):
+            self._first_rows[row.index] = failure
+            self._stop_if_all_fail_alike(failure)
+
+    def _stop_if_all_fail_alike(self, latest: RequestFailed) -> None:
+        kind = (latest.type, latest.status)
+        alike = [one for one in self._first_rows.values() if one and (one.type, one.status) == kind]
+        has_rows_left = self._failure_count < self._due_count
+        if len(alike) == FIRST_ROWS and has_rows_left:
+            raise ClientError(
+                f"The first {FIRST_ROWS} rows all failed alike, so the run stops; --keep-going goes on. "
+                f"{latest.message[:300]}"
+            )
+
+    def _log_failure(self, row: Row, failure: RequestFailed) -> None:
+        self._failure_count += 1
+        if self._failure_count <= FAILURES_SHOWN:
             log.warning("%s, line %d: %s", self._source.name, row.line, failure.message[:300])
-        elif self._failures == FAILURES_SHOWN + 1:
+        elif self._failure_count == FAILURES_SHOWN + 1:
             log.warning("More rows have failed; their errors are in the output.")
 
 
@@ -200,12 +242,14 @@ def _unusable(row: Row) -> RequestFailed:
     return RequestFailed(f"The row cannot be used: {row.problem}.", "bad_row")
 
 
-def _rest(reply: Reply) -> dict[str, Any]:
+def _reply_fields(reply: Reply) -> dict[str, Any]:
     lowered = {"lowered_max_tokens": reply.lowered_max_tokens} if reply.lowered_max_tokens else {}
     return {"usage": reply.usage, **lowered, "response": reply.response}
 
 
-def _vectors(group: list[Row], reply: Reply) -> list[dict[str, Any]]:
+def _embedding_results(group: list[Row], reply: Reply) -> list[dict[str, Any]]:
     """A server counts the tokens of a whole request, so rows that were sent together have no usage."""
-    vectors = reply.embeddings if isinstance(group[0].content, str) else [reply.embeddings]
-    return [{"embedding": vector, "usage": reply.usage if len(group) == 1 else None} for vector in vectors]
+    usage = reply.usage if len(group) == 1 else None
+    if isinstance(group[0].content, list):  # one row with several texts
+        return [{"embedding": reply.embeddings, "usage": usage}]
+    return [{"embedding": vector, "usage": usage} for vector in reply.embeddings]

@@ -1,11 +1,12 @@
-"""What a run came to."""
+"""The counts and the cost of a run."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from stoker.clients.batch.options import BatchOptions
-from stoker.clients.batch.results import is_cut, stamped_lines
+from stoker.clients.batch.results import is_cut
+from stoker.clients.batch.stamps import stamped_lines
 
 
 @dataclass
@@ -26,20 +27,26 @@ class BatchSummary:
     def __str__(self) -> str:
         text = f"{self.rows:,} rows: {self.rows - self.failed:,} answered, {self.failed:,} failed, "
         text += f"{self.cut_by_length:,} cut by length"
-        text += f", {self.lowered:,} with max_tokens lowered" if self.lowered else ""
-        return text + (f" ({self.resumed:,} kept from an earlier run)." if self.resumed else ".")
+        if self.lowered:
+            text += f", {self.lowered:,} with max_tokens lowered"
+        if self.resumed:
+            text += f" ({self.resumed:,} kept from an earlier run)"
+        return f"{text}."
 
     def spending(self) -> str:
         text = f"This run: {self.prompt_tokens:,} tokens in, {self.completion_tokens:,} out"
         text += f", {self.seconds:,.1f} s"
-        if self.cost is None:
-            return f"{text}."
-        return f"{text}, cost {self.cost:,.2f}." if self.cost >= 1 else f"{text}, cost {self.cost:.6f}."
+        if self.cost is not None:
+            decimals = 2 if self.cost >= 1 else 6
+            text += f", cost {self.cost:,.{decimals}f}"
+        return f"{text}."
 
     def count(self, usage: dict[str, Any] | None) -> None:
-        for name in ("prompt_tokens", "completion_tokens"):
-            if isinstance(tokens := (usage or {}).get(name), int):
-                setattr(self, name, getattr(self, name) + tokens)
+        usage = usage or {}
+        if isinstance(usage.get("prompt_tokens"), int):
+            self.prompt_tokens += usage["prompt_tokens"]
+        if isinstance(usage.get("completion_tokens"), int):
+            self.completion_tokens += usage["completion_tokens"]
 
     def finish(self, results: Path, seconds: float, options: BatchOptions) -> None:
         for _, result in stamped_lines(results):
@@ -47,7 +54,12 @@ class BatchSummary:
             self.failed += "error" in result
             self.cut_by_length += is_cut(result)
             self.lowered += "lowered_max_tokens" in result
-        self.seconds, hourly, prices = seconds, options.price_per_hour, options.price_per_million
-        if hourly is not None or prices:
-            by_token = prices[0] * self.prompt_tokens + prices[-1] * self.completion_tokens if prices else 0
-            self.cost = (hourly or 0) * seconds / 3600 + by_token / 1e6
+        self.seconds = seconds
+        costs = []
+        if options.price_per_hour is not None:
+            costs.append(options.price_per_hour * seconds / 3600)
+        if options.price_per_million:
+            input_price = options.price_per_million[0]
+            output_price = options.price_per_million[-1]  # the same, if only one is given
+            costs.append((input_price * self.prompt_tokens + output_price * self.completion_tokens) / 1e6)
+        self.cost = sum(costs) if costs else None

@@ -29,7 +29,7 @@ def check_size(rows: int = 0, columns: int = 0) -> None:
 def write_xlsx(joined: Joined, file: BinaryIO) -> None:
     """A text that is too long for one cell goes on in further columns."""
     openpyxl = require("openpyxl", "An XLSX file")
-    spans = [1] * len(joined.columns)
+    spans = [1] * len(joined.columns)  # how many of the sheet's columns each column takes
     for values in joined:
         spans = [max(span, len(_parts(value))) for span, value in zip(spans, values, strict=True)]
     check_size(columns=sum(spans))
@@ -42,7 +42,8 @@ def write_xlsx(joined: Joined, file: BinaryIO) -> None:
     book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet("Results")
     for place, name in enumerate(names, 1):
-        if (layout := joined.source.layouts.get(name, ColumnLayout())) != ColumnLayout():
+        layout = joined.source.layouts.get(name, ColumnLayout())
+        if layout != ColumnLayout():
             column = sheet.column_dimensions[openpyxl.utils.get_column_letter(place)]
             column.width = layout.width
             column.hidden = layout.is_hidden
@@ -77,9 +78,8 @@ def _parts(given: Any) -> list[Any]:
     value = plain_value(given)
     if value is None or value == "":
         return []
-    if isinstance(value, int | float) and (
-        abs(value) < 1e15 or isinstance(given, Shown)
-    ):  # Excel has 15 digits
+    # Excel keeps 15 digits, so a longer number is written as text, unless it came from a workbook.
+    if isinstance(value, int | float) and (abs(value) < 1e15 or isinstance(given, Shown)):
         return [value]
     is_moment = isinstance(value, datetime.date | datetime.time | datetime.timedelta)
     if is_moment and not getattr(value, "tzinfo", None):
@@ -87,12 +87,20 @@ def _parts(given: Any) -> list[Any]:
     text = re.sub("[\ufffe\uffff]", "\ufffd", writable_text(value))
     parts = []
     while text:
-        size = min(len(text), MAX_CELL_CHARS)
-        while (excess := _length_in_excel(_escaped(text[:size])) - MAX_CELL_CHARS) > 0:
-            size -= math.ceil(excess / _ESCAPE_CHARS)
+        size = _chars_that_fit(text)
         parts.append(_escaped(text[:size]))
         text = text[size:]
     return parts
+
+
+def _chars_that_fit(text: str) -> int:
+    """How much of the text's start one cell holds, once it is escaped."""
+    size = min(len(text), MAX_CELL_CHARS)
+    while True:
+        excess = _length_in_excel(_escaped(text[:size])) - MAX_CELL_CHARS
+        if excess <= 0:
+            return size
+        size -= math.ceil(excess / _ESCAPE_CHARS)
 
 
 def _escaped(text: str) -> str:

@@ -15,14 +15,14 @@ def label(level: Record) -> str:
 
 
 def speed_of(levels: list[Record]) -> str:
-    """The figure of throughput that all these levels have."""
-    return (
-        "output_tokens_per_s" if all(level["output_tokens_per_s"] for level in levels) else "requests_per_s"
-    )
+    """The name of the best figure of throughput that all these levels have."""
+    if all(level["output_tokens_per_s"] for level in levels):
+        return "output_tokens_per_s"
+    return "requests_per_s"
 
 
 def limits_of(options: Record) -> dict[str, float]:
-    """By the figure that each bounds. An embedding has no first token, so its limit is on the whole."""
+    """The limits, by the figure that each bounds. An embedding has no first token, so it is the latency."""
     first = "latency_ms" if options.get("embed") else "ttft_ms"
     given = {first: options["max_ttft_ms"], "tpot_ms": options.get("max_tpot_ms")}
     return {name: limit for name, limit in given.items() if limit}
@@ -30,17 +30,14 @@ def limits_of(options: Record) -> dict[str, float]:
 
 def recommend(levels: list[Record], limits: Mapping[str, float]) -> Record | None:
     """Of the levels with no failure and p90 within the limits, the lightest that is nearly the fastest."""
-
-    def holds(level: Record, name: str) -> bool:
-        return level[name]["p90"] <= limits[name] if level[name] else name == "tpot_ms"
-
-    fit = [level for level in levels if not level["failed"] and all(holds(level, name) for name in limits)]
-    if not fit:
+    passing = [level for level in levels if not level["failed"] and _is_within(level, limits)]
+    if not passing:
         return None
-    speed = speed_of(fit)
-    best = max(level[speed] for level in fit)
-    chosen = min((v for v in fit if v[speed] >= NEARLY_BEST * best), key=lambda v: v["most_in_flight"])
-    # What was really in flight, which is what a rate needs and all that too few requests have shown.
+    speed = speed_of(passing)
+    best = max(level[speed] for level in passing)
+    nearly_best = [level for level in passing if level[speed] >= NEARLY_BEST * best]
+    # By the peak in flight: a rate has no other concurrency, and a short level may not reach its own.
+    chosen = min(nearly_best, key=lambda level: level["most_in_flight"])
     is_heaviest = chosen["most_in_flight"] == max(level["most_in_flight"] for level in levels)
     return {
         "concurrency": chosen["most_in_flight"],
@@ -49,24 +46,18 @@ def recommend(levels: list[Record], limits: Mapping[str, float]) -> Record | Non
     }
 
 
-def cautions(level: Record, output_tokens: int | None, *, shares_prefixes: bool = False) -> Iterator[str]:
+def _is_within(level: Record, limits: Mapping[str, float]) -> bool:
+    for name, limit in limits.items():
+        if not level[name] and name == "tpot_ms":  # answers of one token have no time per token
+            continue
+        if not level[name] or level[name]["p90"] > limit:
+            return False
+    return True
+
+
+def warnings_for(level: Record, output_tokens: int | None, *, shares_prefixes: bool = False) -> Iterator[str]:
     """`output_tokens` is what each request asked for, if all asked the same."""
-    at = f"At {label(level)},"
-    cpu, lag = level["client"]["cpu_share"], (level["client"]["loop_lag_ms"] or {}).get("p90", 0)
-    if cpu > BUSY_CPU_SHARE or lag > max(
-        LATE_LOOP_MS, LATE_SHARE * (level["latency_ms"] or {}).get("p50", 0)
-    ):
-        yield (
-            f"{at} the benchmark was itself a bottleneck: it used {cpu:.0%} of a core and ran up to "
-            f"{lag:.0f} ms late (p90). The endpoint may be faster than shown."
-        )
-    if len(level["requests"]) < (level["concurrency"] or 0):
-        yield f"{at} only {len(level['requests'])} requests were sent: raise --requests."
-    elif not level["failed"] and level["most_in_flight"] < (level["concurrency"] or 0):
-        yield (
-            f"{at} at most {level['most_in_flight']} requests were in flight, because answers ended faster "
-            "than the benchmark could start requests: raise --output-tokens."
-        )
+    yield from _load_warnings(level)
     if not level["completed"]:
         return
     if level["output_tokens"] is None:
@@ -77,10 +68,33 @@ def cautions(level: Record, output_tokens: int | None, *, shares_prefixes: bool 
         yield "Most prompt tokens came from the server's cache: pass another --seed, or longer prompts."
 
 
+def _load_warnings(level: Record) -> Iterator[str]:
+    """Where the benchmark did not put on the load that was asked for."""
+    at = f"At {label(level)},"
+    cpu_share = level["client"]["cpu_share"]
+    lag_ms = (level["client"]["loop_lag_ms"] or {}).get("p90", 0)
+    median_latency_ms = (level["latency_ms"] or {}).get("p50", 0)
+    if cpu_share > BUSY_CPU_SHARE or lag_ms > max(LATE_LOOP_MS, LATE_SHARE * median_latency_ms):
+        yield (
+            f"{at} the benchmark was itself a bottleneck: it used {cpu_share:.0%} of a core and ran up to "
+            f"{lag_ms:.0f} ms late (p90). The endpoint may be faster than shown."
+        )
+    concurrency = level["concurrency"] or 0
+    if len(level["requests"]) < concurrency:
+        yield f"{at} only {len(level['requests'])} requests were sent: raise --requests."
+    elif not level["failed"] and level["most_in_flight"] < concurrency:
+        yield (
+            f"{at} at most {level['most_in_flight']} requests were in flight, because answers ended faster "
+            "than the benchmark could start requests: raise --output-tokens."
+        )
+
+
 def cached_share(level: Record) -> float | None:
-    """Of the prompt tokens, by the server's own count."""
-    good = (request for request in level["requests"] if not request["error"])
-    return sum(map(_cached_tokens, good)) / level["input_tokens"] if level["input_tokens"] else None
+    """The share of the prompt tokens that the server counts as cached."""
+    if not level["input_tokens"]:
+        return None
+    cached = sum(_cached_tokens(request) for request in level["requests"] if not request["error"])
+    return float(cached / level["input_tokens"])
 
 
 def _cached_tokens(request: Record) -> int:

@@ -11,7 +11,7 @@ from stoker.clients.client import Client
 from stoker.clients.errors import RequestFailed
 from stoker.clients.options import MAX_CONCURRENCY
 from stoker.clients.reply import Reply
-from stoker.clients.running import in_lanes, task_group
+from stoker.clients.running import for_each, task_group
 from stoker.clients.transport import Body, built_at
 
 _TICK_S = 0.02
@@ -37,19 +37,19 @@ class Measured:
     """How late a timer fired, which is also how late an event may have been noticed."""
 
 
-async def sample(client: Client, body: Body, due: float | None = None) -> Sample:
+async def timed_request(client: Client, body: Body, due: float | None = None) -> Sample:
     """One attempt and no retry, because a retry would pass a failure off as slowness."""
     now = time.perf_counter()
-    taken = Sample(now if due is None else min(due, now), now)
+    sample = Sample(due=now if due is None else min(due, now), sent=now)
     try:
-        await client.send(body, taken.reply)
+        await client.send(body, sample.reply)
     except RequestFailed as failure:
-        taken.failure = failure
-    taken.ended = time.perf_counter()
-    taken.sent = max(now, built_at.get())
+        sample.failure = failure
+    sample.ended = time.perf_counter()
+    sample.sent = max(now, built_at.get())
     if due is None:
-        taken.due = taken.sent
-    return taken
+        sample.due = sample.sent
+    return sample
 
 
 def arrivals(rate: float, seed: int) -> Iterator[float]:
@@ -62,20 +62,23 @@ class Load:
     """One level of a benchmark."""
 
     def __init__(self, client: Client, bodies: Iterator[Body], advance: Callable[[], None]) -> None:
-        self._client, self._bodies, self._advance = client, bodies, advance
+        self._client = client
+        self._bodies = bodies
+        self._advance = advance
         self._measured = Measured()
         self._in_flight = 0
 
     async def run(self, concurrency: int | None, rate: float | None, seed: int) -> Measured:
-        began, cpu_began = time.perf_counter(), time.thread_time()
+        began = time.perf_counter()
+        cpu_began = time.thread_time()
         async with task_group() as watchers:
             watchers.append(asyncio.create_task(self._watch_the_loop()))
             if rate:
                 await self._poisson(rate, seed)
             else:
-                await in_lanes(self._bodies, concurrency or 1, self._send)
+                await for_each(self._bodies, concurrency or 1, self._send)
         self._measured.cpu_share = (time.thread_time() - cpu_began) / (time.perf_counter() - began)
-        self._measured.samples.sort(key=lambda taken: taken.due)
+        self._measured.samples.sort(key=lambda sample: sample.due)
         return self._measured
 
     async def _poisson(self, rate: float, seed: int) -> None:
@@ -92,7 +95,7 @@ class Load:
     async def _send(self, body: Body, due: float | None = None) -> None:
         self._in_flight += 1
         self._measured.most_in_flight = max(self._measured.most_in_flight, self._in_flight)
-        self._measured.samples.append(await sample(self._client, body, due))
+        self._measured.samples.append(await timed_request(self._client, body, due))
         self._in_flight -= 1
         self._advance()
 

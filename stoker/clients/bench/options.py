@@ -43,11 +43,15 @@ class BenchOptions(Options):
 
     def count(self, concurrency: int | None, rate: float | None) -> int:
         """The requests of one level: unless given, four rounds, or half a minute of arrivals."""
-        return self.requests or min(max(16, 4 * (concurrency or 0), round(30 * (rate or 0))), MAX_REQUESTS)
+        if self.requests:
+            return self.requests
+        wanted = round(30 * rate) if rate else 4 * (concurrency or 0)
+        return min(max(16, wanted), MAX_REQUESTS)
 
     def finish(self, body: dict[str, Any]) -> dict[str, Any]:
         """Add what every measured request carries."""
-        body = {**body, "model": self.model} if self.model else body
+        if self.model:
+            body = {**body, "model": self.model}
         if route_of(body) == "/embeddings":
             return {**body, **self.extra_body}
         body = {**body, "stream": True, "stream_options": {"include_usage": True}, "temperature": 0}
@@ -55,7 +59,8 @@ class BenchOptions(Options):
             body["ignore_eos"] = True
         if self.best_of is not None:
             body["best_of"] = self.best_of
-        if self.logprobs is not None:
-            chat = {"logprobs": True, "top_logprobs": self.logprobs}
-            body.update(chat if "messages" in body else {"logprobs": self.logprobs})
+        if self.logprobs is not None and "messages" in body:
+            body.update(logprobs=True, top_logprobs=self.logprobs)
+        elif self.logprobs is not None:
+            body["logprobs"] = self.logprobs
         return {**body, **self.extra_body}

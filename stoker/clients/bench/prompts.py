@@ -41,18 +41,22 @@ _SKIPS_SHOWN = 5
 def synthetic(tokens: int, seed: int) -> Iterator[str]:
     """Prompts of `tokens` words. The first three spell the prompt's number, fastest digit first.
 
-    So prompts part at the first word, or past 300 of them at the second: far less than a cache block.
+    So any two differ within those words, and share too short a prefix for the server to cache.
     """
     rng = random.Random(seed)
     digits = [rng.sample(WORDS, len(WORDS)) for _ in range(min(_COUNTING_WORDS, tokens))]
     for number in itertools.count():
-        start = [words[number // len(WORDS) ** place % len(WORDS)] for place, words in enumerate(digits)]
+        start = []
+        for words in digits:
+            number, digit = divmod(number, len(WORDS))
+            start.append(words[digit])
         yield " ".join(start + rng.choices(WORDS, k=tokens - len(start)))
 
 
-def _made_up(options: BenchOptions) -> Iterator[Row]:
+def _synthetic_rows(options: BenchOptions) -> Iterator[Row]:
     """Each has one of the shared prefixes, if there are any, and then words of its own."""
-    rng, spread = random.Random(f"lengths {options.seed}"), options.length_spread
+    rng = random.Random(f"lengths {options.seed}")
+    spread = options.length_spread
 
     def near(tokens: int) -> int:
         return max(1, round(tokens * rng.uniform(1 - spread, 1 + spread)))
@@ -62,9 +66,12 @@ def _made_up(options: BenchOptions) -> Iterator[Row]:
         return random.Random(f"{options.seed} {number}").choices(WORDS, k=options.shared_prefix_tokens)
 
     for text in synthetic(round(options.input_tokens * (1 + spread)), options.seed):
-        words = [*prefix(rng.randrange(options.prefixes)), *text.split()[: near(options.input_tokens)]]
-        own = {"max_tokens": near(options.output_tokens)} if spread and not _has_own_limit(options) else {}
-        yield Row(0, 0, 0, content=" ".join(words), parameters=own, embeds=options.embed)
+        shared_words = prefix(rng.randrange(options.prefixes))
+        own_words = text.split()[: near(options.input_tokens)]
+        row = Row(0, 0, 0, content=" ".join(shared_words + own_words), embeds=options.embed)
+        if spread and not _has_own_limit(options):
+            row.parameters["max_tokens"] = near(options.output_tokens)
+        yield row
 
 
 def _has_own_limit(options: BenchOptions) -> bool:
@@ -76,10 +83,12 @@ def _from_file(path: Path, options: BenchOptions, needed: int) -> list[Row]:
     skipped = 0
     with options.open(path) as source:
         for row in source.rows():
-            if not row.problem:
-                usable.append(dataclasses.replace(row, record={}))
-            elif (skipped := skipped + 1) <= _SKIPS_SHOWN:
-                log.warning("%s, line %d, is skipped: %s.", source.name, row.line, row.problem)
+            if row.problem:
+                skipped += 1
+                if skipped <= _SKIPS_SHOWN:
+                    log.warning("%s, line %d, is skipped: %s.", source.name, row.line, row.problem)
+                continue
+            usable.append(dataclasses.replace(row, record={}))
             if len(usable) == needed:
                 break
     if skipped > _SKIPS_SHOWN:
@@ -90,17 +99,18 @@ def _from_file(path: Path, options: BenchOptions, needed: int) -> list[Row]:
 
 
 def _in_arrays(rows: Iterator[Row], size: int) -> Iterator[Row]:
+    """Join each `size` rows into one that has all their texts to embed."""
     for first in rows:
-        contents = (row.content for row in (first, *itertools.islice(rows, size - 1)))
-        texts = [
-            text for content in contents for text in ([content] if isinstance(content, str) else content)
-        ]
+        texts: list[str] = []
+        for row in (first, *itertools.islice(rows, size - 1)):
+            texts += [row.content] if isinstance(row.content, str) else row.content
         yield dataclasses.replace(first, content=texts)
 
 
 def bodies(options: BenchOptions, needed: int) -> tuple[Iterator[Body], list[str]]:
     """Endless requests, and any warnings about them."""
-    rows, warnings = _made_up(options), []
+    rows = _synthetic_rows(options)
+    warnings = []
     if options.prompts:
         usable = _from_file(options.prompts, options, needed * options.batch_size)
         if len(usable) < needed * options.batch_size:
@@ -108,6 +118,7 @@ def bodies(options: BenchOptions, needed: int) -> tuple[Iterator[Body], list[str
                 f"{needed} requests share {len(usable)} prompts, so a prefix cache may flatter them."
             )
         rows = itertools.cycle(usable)
-    rows = _in_arrays(rows, options.batch_size) if options.batch_size > 1 else rows
+    if options.batch_size > 1:
+        rows = _in_arrays(rows, options.batch_size)
     defaults = {} if _has_own_limit(options) else {"max_tokens": options.output_tokens}
     return (options.finish(row.body(defaults, options.chat)) for row in rows), warnings

@@ -26,8 +26,8 @@ def load_report(path: str | os.PathLike[str]) -> Record:
         raise ClientError(f"Cannot read {path}: {error.strerror}.") from None
     except ValueError:
         report = None
-    ours = isinstance(report, dict) and report.get("format") == FORMAT
-    if not (ours and isinstance(report.get("version"), int)):
+    is_report = isinstance(report, dict) and report.get("format") == FORMAT
+    if not (is_report and isinstance(report.get("version"), int)):
         raise ClientError(f"{path} is not a report of `stoker bench`.")
     if report["version"] > VERSION:
         raise ClientError(f"{path} has format version {report['version']}, which takes a newer Stoker.")

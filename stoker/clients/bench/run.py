@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 from typing import Any
 
 from stoker.clients.bench import advice, prompts
-from stoker.clients.bench.load import Load, sample
+from stoker.clients.bench.load import Load, timed_request
 from stoker.clients.bench.metrics import Record, level_record, request_record
 from stoker.clients.bench.options import DEFAULT_CONCURRENCY, BenchOptions
 from stoker.clients.bench.plot import check_plot, save_plot
@@ -33,8 +33,11 @@ async def arun_bench(url: str, **options: Any) -> Record:
     settings = BenchOptions.read(options)
     client = settings.client(url)
     _check(settings)
-    plan: list[tuple[int | None, float | None]] = [(None, rate) for rate in settings.rate]
-    plan = plan or [(lanes, None) for lanes in settings.concurrency or DEFAULT_CONCURRENCY]
+    plan: list[tuple[int | None, float | None]]  # each level's concurrency or rate
+    if settings.rate:
+        plan = [(None, rate) for rate in settings.rate]
+    else:
+        plan = [(concurrency, None) for concurrency in settings.concurrency or DEFAULT_CONCURRENCY]
     needed = 1 + settings.warmup + sum(settings.count(*step) for step in plan)
     bodies, warnings = prompts.bodies(settings, needed)
 
@@ -43,7 +46,7 @@ async def arun_bench(url: str, **options: Any) -> Record:
             report = await _start(client, next(bodies), settings)
             advance()
             for body in itertools.islice(bodies, settings.warmup):
-                await sample(client, body)
+                await timed_request(client, body)
                 advance()
         report["warnings"] += warnings
         for concurrency, rate in plan:
@@ -53,7 +56,7 @@ async def arun_bench(url: str, **options: Any) -> Record:
                 load = Load(client, itertools.islice(bodies, count), advance)
                 measured = await load.run(concurrency, rate, settings.seed)
             figures = level_record(measured, settings.price_per_hour, advice.limits_of(report["options"]))
-            _add(report, level | figures, client, settings)
+            _add_level(report, level | figures, client, settings)
     if settings.plot:
         save_plot(report, settings.plot)
     return report
@@ -84,7 +87,7 @@ async def _start(client: Client, body: Body, options: BenchOptions) -> Record:
     # Asking a serverless endpoint for its models is what wakes it, so that wait is part of the cold start.
     began = time.perf_counter()
     await client.find_model()
-    cold = await sample(client, body, began)
+    cold = await timed_request(client, body, began)
     if cold.failure and (cold.failure.stops_everything or cold.failure.status in (403, 404, 405)):
         raise cold.failure
     return {
@@ -102,18 +105,18 @@ async def _start(client: Client, body: Body, options: BenchOptions) -> Record:
     }
 
 
-def _add(report: Record, level: Record, client: Client, options: BenchOptions) -> None:
+def _add_level(report: Record, level: Record, client: Client, options: BenchOptions) -> None:
     """The report is saved after each level, so that an interrupted run keeps what it has paid for."""
     report["levels"].append(level)
-    report["warnings"] = list(dict.fromkeys([*report["warnings"], *_cautions(level, client, options)]))
+    report["warnings"] = list(dict.fromkeys([*report["warnings"], *_warnings(level, client, options)]))
     report["recommendation"] = advice.recommend(report["levels"], advice.limits_of(report["options"]))
     if options.json_file:
         save_report(report, options.json_file)
 
 
-def _cautions(level: Record, client: Client, options: BenchOptions) -> Iterator[str]:
+def _warnings(level: Record, client: Client, options: BenchOptions) -> Iterator[str]:
     asked = None if options.prompts or options.embed else options.output_tokens
-    yield from advice.cautions(level, asked, shares_prefixes=bool(options.shared_prefix_tokens))
+    yield from advice.warnings_for(level, asked, shares_prefixes=bool(options.shared_prefix_tokens))
     if client.queue:
         pause_ms = client.queue.least_pause_s(level["most_in_flight"]) * 1000
         yield f"Jobs were polled, {pause_ms:.0f} ms apart, so tokens came in bursts and up to that much late."

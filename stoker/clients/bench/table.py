@@ -35,7 +35,9 @@ def format_report(report: Record) -> str:
 def number(value: float | None) -> str:
     if value is None:
         return "-"
-    return f"{value:,.0f}" if value >= 1000 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+    if value >= 1000:
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if value >= 10 else f"{value:.2f}"
 
 
 def money(value: float | None) -> str:
@@ -43,6 +45,7 @@ def money(value: float | None) -> str:
 
 
 def aligned(rows: list[list[str]], left: int = 1) -> list[str]:
+    """The rows as lines. The first `left` columns are aligned to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join(cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(row))
@@ -59,21 +62,27 @@ def load_of(level: Record) -> str:
 
 
 def _cold_start(cold: Record) -> str:
-    first_ms, all_ms = number(cold["ttft_ms"]), number(cold["latency_ms"])
+    first_ms = number(cold["ttft_ms"])
+    all_ms = number(cold["latency_ms"])
     if cold["error"]:
         return f"Cold start: failed after {all_ms} ms: {cold['error']['message'][:300]}"
     return f"Cold start: first token in {first_ms} ms, all in {all_ms} ms"
 
 
 def _throughput(levels: list[Record], options: Record) -> Iterator[list[str]]:
-    rates = {"Req/s": "requests_per_s", "Goodput": "goodput_per_s", "Out tok/s": "output_tokens_per_s"}
-    rates |= {"All tok/s": "total_tokens_per_s"}
+    rates = {
+        "Req/s": "requests_per_s",
+        "Goodput": "goodput_per_s",
+        "Out tok/s": "output_tokens_per_s",
+        "All tok/s": "total_tokens_per_s",
+    }
     costs = {"Cost/1M out": "cost_per_million_output_tokens", "Cost/1M all": "cost_per_million_total_tokens"}
     if levels[0].get("goodput_per_s") is None:
         del rates["Goodput"]
     if options.get("embed"):
         del rates["Out tok/s"], costs["Cost/1M out"]
-    costs = costs if options["price_per_hour"] is not None else {}
+    if options["price_per_hour"] is None:
+        costs.clear()
     yield [_heading(levels), "OK", "Failed", *rates, *costs]
     for level in levels:
         counts = (str(level["completed"]), str(level["failed"]))
@@ -84,21 +93,31 @@ def _throughput(levels: list[Record], options: Record) -> Iterator[list[str]]:
 def _times(levels: list[Record]) -> Iterator[list[str]]:
     yield ["Milliseconds", _heading(levels), *_STATISTICS]
     for name, title in TIMES.items():
-        for position, level in enumerate(level for level in levels if level[name]):
-            gaps = sum(len(request["text_times_ms"][1:]) for request in level["requests"])
-            has_p99 = (gaps if name == "itl_ms" else level["completed"]) >= P99_SAMPLES
-            figures = (level[name][one] if one != "p99" or has_p99 else None for one in _STATISTICS)
-            yield ["" if position else title, load_of(level), *map(number, figures)]
+        measured = [level for level in levels if level[name]]
+        for position, level in enumerate(measured):
+            figures = dict(level[name])
+            if _sample_count(level, name) < P99_SAMPLES:
+                figures["p99"] = None
+            row_title = title if position == 0 else ""
+            yield [row_title, load_of(level), *(number(figures[statistic]) for statistic in _STATISTICS)]
+
+
+def _sample_count(level: Record, name: str) -> int:
+    """Inter-token latency has a value for each gap, and the other times one for each request."""
+    if name == "itl_ms":
+        return sum(len(request["text_times_ms"][1:]) for request in level["requests"])
+    return int(level["completed"])
 
 
 def _cache(report: Record) -> Iterator[str]:
-    if report["options"].get("shared_prefix_tokens"):
-        shares = (f"{cached_share(level) or 0:.0%} at {load_of(level)}" for level in report["levels"])
-        is_reported = any(
-            "cached_tokens" in str(one["usage"]) for level in report["levels"] for one in level["requests"]
-        )
-        said = ", ".join(shares) if is_reported else "it does not say"
-        yield f"Prompt tokens that the server reports as cached: {said}"
+    if not report["options"].get("shared_prefix_tokens"):
+        return
+    levels = report["levels"]
+    requests = (request for level in levels for request in level["requests"])
+    shares = "it does not say"
+    if any("cached_tokens" in str(request["usage"]) for request in requests):
+        shares = ", ".join(f"{cached_share(level) or 0:.0%} at {load_of(level)}" for level in levels)
+    yield f"Prompt tokens that the server reports as cached: {shares}"
 
 
 def _failures(levels: list[Record]) -> Iterator[str]:
@@ -110,8 +129,10 @@ def _failures(levels: list[Record]) -> Iterator[str]:
 
 
 def _recommendation(report: Record) -> Iterator[str]:
-    levels, limits = report["levels"], limits_of(report["options"])
-    if not (chosen := report["recommendation"] or recommend(levels, limits)):
+    levels = report["levels"]
+    limits = limits_of(report["options"])
+    chosen = report["recommendation"] or recommend(levels, limits)
+    if not chosen:
         within = "".join(
             f" and with a p90 {TIMES[name].lower()} within {ms:g} ms" for name, ms in limits.items()
         )
@@ -126,5 +147,6 @@ def _recommendation(report: Record) -> Iterator[str]:
         yield f"Recommended concurrency: {chosen['concurrency']}"
     for name in filter(level.get, limits):
         yield f"  p90 {TIMES[name].lower()}: {number(level[name]['p90'])} ms, within {limits[name]:g} ms"
-    if cost := level["cost_per_million_output_tokens"]:
+    cost = level["cost_per_million_output_tokens"]
+    if cost:
         yield f"  cost of a million output tokens: {money(cost)}"

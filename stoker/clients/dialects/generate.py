@@ -22,13 +22,15 @@ class _VLLMReader(Reader):
 
     def _read(self, event: Any, now: float) -> None:
         texts = event["text"]
-        if usage := event.get("usage"):
-            self.reply.usage = {**usage}
-        for index, whole in enumerate([texts] if isinstance(texts, str) else texts):
+        if isinstance(texts, str):
+            texts = [texts]
+        if event.get("usage"):
+            self.reply.usage = {**event["usage"]}
+        for index, whole in enumerate(texts):
             choice = self.reply.choice(index)
             text = text_of(whole).removeprefix(self._prompt)
             if text and [text] != choice.parts:
-                self.reply.mark(choice, now)
+                self.reply.record_tokens(choice, now)
             choice.parts = [text]
 
     def _complete(self) -> bool:

@@ -28,36 +28,41 @@ class OpenAIReader(Reader):
         self._streamed = streamed
 
     def _read(self, event: Any, now: float) -> None:
-        if usage := event.get("usage"):
-            self.reply.usage = {**usage}
-        if not event.get("choices") and isinstance(vectors := event.get("data"), list):
-            self.reply.embeddings = [
-                one["embedding"] for one in sorted(vectors, key=lambda one: one.get("index", 0))
-            ]
-        for position, item in enumerate(event.get("choices") or ()):
-            index = item.get("index")
-            choice = self.reply.choice(index if isinstance(index, int) else position)
-            said = item.get("delta") or item.get("message") or {}
-            text = text_of(said.get("content") or item.get("text"))
-            if text:
-                choice.parts.append(text)
-            if text or any(map(said.get, _OTHER_OUTPUT)):
-                self.reply.mark(choice, now)
-            if said.get("reasoning_content") or said.get("reasoning"):
-                choice.has_reasoning = True
-            choice.refusal += text_of(said.get("refusal"))
-            choice.tool_calls += said.get("tool_calls") or ()
-            choice.finish_reason = item.get("finish_reason") or choice.finish_reason
+        if event.get("usage"):
+            self.reply.usage = {**event["usage"]}
+        if event.get("choices"):
+            for position, item in enumerate(event["choices"]):
+                self._read_choice(item, position, now)
+        elif isinstance(event.get("data"), list):
+            in_order = sorted(event["data"], key=lambda item: item.get("index", 0))
+            self.reply.embeddings = [item["embedding"] for item in in_order]
+
+    def _read_choice(self, item: Any, position: int, now: float) -> None:
+        index = item.get("index")
+        choice = self.reply.choice(index if isinstance(index, int) else position)
+        message = item.get("delta") or item.get("message") or {}
+        text = text_of(message.get("content") or item.get("text"))
+        if text:
+            choice.parts.append(text)
+        if text or any(map(message.get, _OTHER_OUTPUT)):
+            self.reply.record_tokens(choice, now)
+        if message.get("reasoning_content") or message.get("reasoning"):
+            choice.has_reasoning = True
+        choice.refusal += text_of(message.get("refusal"))
+        choice.tool_calls += message.get("tool_calls") or ()
+        choice.finish_reason = item.get("finish_reason") or choice.finish_reason
 
     def _complete(self) -> bool:
-        reasons, usage = self.reply.finish_reasons, self.reply.usage
+        reasons = self.reply.finish_reasons
+        usage = self.reply.usage
         if "error" in reasons or "abort" in reasons:
             return False
-        ended = self.decoder.done or not self._streamed
+        has_ended = self.decoder.done or not self._streamed
         if all(reasons):
-            return ended or usage is not None
+            return has_ended or usage is not None
         # Some servers name no reason. Ollama does so when it gives up, and then counts zero tokens.
-        return ended and all(self.reply.texts) and (usage or {}).get("completion_tokens") != 0
+        gave_up = usage is not None and usage.get("completion_tokens") == 0
+        return has_ended and all(self.reply.texts) and not gave_up
 
 
 class OpenAIStyle:

@@ -31,7 +31,7 @@ class JobUnsettled(RequestFailed):
     """The job may still be running, so sending the request again could pay for it twice."""
 
     @property
-    def passing(self) -> bool:
+    def is_transient(self) -> bool:
         return False
 
 
@@ -56,7 +56,7 @@ class QueueDialect:
         reader = OpenAIReader(reply, streamed)
         if streamed:
             await self._follow(job, reader)
-        # Asked of a stream too: only this route has the delay, and `/stream` can hide a failure.
+        # The status is read after a stream too: only it has the delay, and `/stream` can hide a failure.
         status = await self.wait(job)
         if status.get("retries") and reply.response is not None:
             message = f"Job {job} started over on another worker, so its stream may hold two answers."
@@ -89,13 +89,15 @@ class QueueDialect:
     async def _submit(self, job_input: Body, on_job: OnJob | None) -> str:
         async def post() -> str:
             answer = await self._transport.json("/run", {"input": job_input})
-            if not isinstance(job := answer.get("id"), str):
+            job = answer.get("id")
+            if not isinstance(job, str):
                 raise errors.from_server(answer)
             self.outstanding.add(job)
             if on_job:
                 on_job(job)
             return job
 
+        # A cancelled caller must not cancel the post, or the id of a job that runs could be lost.
         task = asyncio.create_task(post())
         self._submitting.add(task)
         task.add_done_callback(self._submitted)
@@ -118,11 +120,19 @@ class QueueDialect:
 
     async def wait(self, job: str) -> Body:
         """The status of the job once it has completed. Raises for any other end."""
-        seen, since = None, time.monotonic()
-        while (state := (status := await self._ask("status", job)).get("status")) not in _FINAL:
-            if state != seen:
-                seen, since = state, time.monotonic()
-            await self._pause(job, since, min((time.monotonic() - since) / 10, MAX_PAUSE_S))
+        last_state = None
+        changed_at = time.monotonic()
+        while True:
+            status = await self._ask("status", job)
+            state = status.get("status")
+            if state in _FINAL:
+                break
+            if state != last_state:
+                last_state = state
+                changed_at = time.monotonic()
+            # The longer the job has been in this state, the less often it is polled.
+            pause_s = min((time.monotonic() - changed_at) / 10, MAX_PAUSE_S)
+            await self._pause(job, changed_at, pause_s)
         self.outstanding.discard(job)
         if status.get("error"):
             raise errors.from_server(status["error"])
@@ -131,26 +141,29 @@ class QueueDialect:
         return status
 
     async def _follow(self, job: str, reader: OpenAIReader) -> None:
-        since = time.monotonic()
+        changed_at = time.monotonic()
         while True:
             answer = await self._ask("stream", job)
             items = answer.get("stream") or []
             _feed_outputs([item.get("output") if isinstance(item, dict) else item for item in items], reader)
             if answer.get("status") in _FINAL and (reader.decoder.done or not items):
                 return
-            since = time.monotonic() if items else since
-            await self._pause(job, since, 0)
+            if items:
+                changed_at = time.monotonic()
+            await self._pause(job, changed_at, 0)
 
-    async def _pause(self, job: str, since: float, wanted_s: float) -> None:
+    async def _pause(self, job: str, changed_at: float, wanted_s: float) -> None:
+        """Wait before the next poll, or give up on a job that has not changed for too long."""
         timeout_s = self._transport.timeout_s
-        if time.monotonic() - since > timeout_s:
+        if time.monotonic() - changed_at > timeout_s:
             raise JobUnsettled(f"Job {job} made no progress for {timeout_s:g} s (--timeout).", errors.TIMEOUT)
         await asyncio.sleep(max(wanted_s, self.least_pause_s(len(self.outstanding))))
 
     def least_pause_s(self, jobs: int) -> float:
         """The time between two polls of one job, with this many being polled."""
-        limited = self._transport.target.at("runpod.ai")
-        return max(MIN_PAUSE_S, jobs / RUNPOD_POLLS_PER_S if limited else 0)
+        if self._transport.target.at("runpod.ai"):
+            return max(MIN_PAUSE_S, jobs / RUNPOD_POLLS_PER_S)
+        return MIN_PAUSE_S
 
 
 def _feed_outputs(output: Any, reader: OpenAIReader) -> None:

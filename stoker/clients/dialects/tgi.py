@@ -12,22 +12,26 @@ _NOT_PARAMETERS = ("prompt", "model", "n", "stream", "stream_options", "paramete
 class _TGIReader(Reader):
     def __init__(self, reply: Reply, index: int, stop: list[str]) -> None:
         super().__init__(reply)
-        self._index, self._stop = index, stop
+        self._index = index
+        self._stop = stop
         self._ended = False
         self.details: dict[str, Any] = {}
 
     def _read(self, event: Any, now: float) -> None:
-        choice, token = self.reply.choice(self._index), event.get("token") or {}
+        choice = self.reply.choice(self._index)
+        token = event.get("token") or {}
         if token.get("text") and not token.get("special"):
             choice.parts.append(text_of(token["text"]))
-            self.reply.mark(choice, now)
+            self.reply.record_tokens(choice, now)
         if token and event.get("generated_text") is None:
             return
-        text, self._ended = text_of(event["generated_text"]), True
+        text = text_of(event["generated_text"])
+        self._ended = True
         self.details = {**(event.get("details") or {})}
         reason = self.details.get("finish_reason")
         if reason == "stop_sequence":  # TGI leaves the stop string in; the other dialects take it out
-            text = text.removesuffix(next((s for s in self._stop if text.endswith(s)), ""))
+            matched = next((stop for stop in self._stop if text.endswith(stop)), "")
+            text = text.removesuffix(matched)
         choice.parts = [text]
         choice.finish_reason = "stop" if reason in ("eos_token", "stop_sequence") else reason
 
@@ -36,7 +40,11 @@ class _TGIReader(Reader):
 
 
 def _parameters(body: Body) -> Body:
-    found = {_RENAMED.get(k, k): v for k, v in body.items() if k not in _NOT_PARAMETERS and v is not None}
+    found = {
+        _RENAMED.get(name, name): value
+        for name, value in body.items()
+        if name not in _NOT_PARAMETERS and value is not None
+    }
     # TGI refuses the values that mean "off" elsewhere.
     for name, off in (("temperature", (0,)), ("top_p", (1,)), ("top_k", (0, -1))):
         if found.get(name) in off:
@@ -47,14 +55,17 @@ def _parameters(body: Body) -> Body:
     if isinstance(found.get("stop"), str):
         found["stop"] = [found["stop"]]
     defaults = {"details": True, "return_full_text": False, "do_sample": "temperature" in found}
-    own = body.get("parameters")
-    return {**defaults, **found, **(own if isinstance(own, dict) else {})}
+    if isinstance(body.get("parameters"), dict):
+        found.update(body["parameters"])
+    return {**defaults, **found}
 
 
 async def send_tgi(transport: Transport, body: Body, reply: Reply) -> None:
     """TGI has no `n`, so each choice is a request of its own, and `response` lists their replies."""
     route = "/generate_stream" if body.get("stream") else "/generate"
-    parameters, responses, counts = _parameters(body), [], []
+    parameters = _parameters(body)
+    responses = []
+    counts: list[Any] = []
     for index in range(body.get("n") or 1):
         reader = _TGIReader(reply, index, parameters.get("stop") or [])
         headers = await transport.request(
@@ -67,9 +78,13 @@ async def send_tgi(transport: Transport, body: Body, reply: Reply) -> None:
             parameters = {**parameters, "seed": parameters["seed"] + 1}
     reply.response = responses if len(responses) > 1 else responses[0]
     if all(isinstance(count, int) for count in counts):
-        reply.usage = {"completion_tokens": sum(count or 0 for count in counts)}
-        read = str(reader.details.get("input_length", headers.get("x-prompt-tokens")))
-        if read.isdecimal():
-            reply.usage.update(
-                prompt_tokens=int(read), total_tokens=int(read) + reply.usage["completion_tokens"]
-            )
+        prompt_tokens = reader.details.get("input_length", headers.get("x-prompt-tokens"))
+        reply.usage = _usage(str(prompt_tokens), sum(counts))
+
+
+def _usage(prompt_tokens: str, completion_tokens: int) -> Body:
+    usage = {"completion_tokens": completion_tokens}
+    if prompt_tokens.isdecimal():
+        usage["prompt_tokens"] = int(prompt_tokens)
+        usage["total_tokens"] = int(prompt_tokens) + completion_tokens
+    return usage

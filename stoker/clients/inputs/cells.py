@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 MISSING: Any = object()
 CONTINUED = re.compile(r"(.*) \(continued \d+\)", re.DOTALL)
 
+_STRAY_START = re.compile(r"\A(\s*\n|[ \xa0](?=\S))")
 _FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
 _NUMBER = re.compile(r"[+-]?[$€£¥]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)? ?[%$€£¥]?")
 
@@ -30,7 +31,7 @@ class Shown:
     value: Any
     number_format: str
     is_error: bool = False  # such as #N/A
-    problem: str | None = None  # why what it shows is not known
+    problem: str | None = None  # why the cell has no value that can be used
 
 
 class ColumnLayout(NamedTuple):
@@ -43,44 +44,50 @@ def plain_value(cell: Any) -> Any:
 
 
 def continued_name(name: str, part: int) -> str:
-    """Of a column that holds more of a text that is too long for one cell."""
+    """The name of a column that holds the next part of a text that is too long for one cell."""
     return f"{name} (continued {part})"
 
 
 def without_stray_spaces(text: str) -> str:
-    """Indentation stays. Blank space at the end goes, and so do blank lines or a single space in front."""
-    return re.sub(r"\A(\s*\n|[ \xa0](?=\S))", "", text.rstrip()) if text[:1].isspace() else text.rstrip()
+    """Remove blank space at the end, and blank lines or a single space in front. Indentation stays."""
+    text = text.rstrip()
+    return _STRAY_START.sub("", text) if text[:1].isspace() else text
 
 
-def guarded(text: str) -> str:
-    """With a `'` in front, if a spreadsheet would take it for a formula or `unguarded` would change it."""
+def escape_formula(text: str) -> str:
+    """Put a `'` before text that a spreadsheet would run as a formula, or that looks escaped already."""
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
-def unguarded(text: str) -> str:
-    return text[1:] if text.startswith("'") and guarded(text[1:]) == text else text
+def unescape_formula(text: str) -> str:
+    return text[1:] if text.startswith("'") and escape_formula(text[1:]) == text else text
 
 
 def plain_name(name: object) -> str:
-    """Without the differences that people do not see: letter case, and how words are joined."""
+    """The name in lower case and with `_` between its words, for comparing it with others."""
     return re.sub(r"[\s_-]+", "_", as_text(name).strip().casefold())
 
 
 def distinct(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
     """The names, with a number after each that is taken already or is empty."""
-    used, result = {name.casefold() for name in taken}, []
+    used = {name.casefold() for name in taken}
+    result = []
     for place, given in enumerate(names, 1):
-        name, count = given or f"column_{place}", 1
-        while (candidate := name if count == 1 else f"{name}_{count}").casefold() in used:
+        stem = given or f"column_{place}"
+        name = stem
+        count = 1
+        while name.casefold() in used:
             count += 1
-        used.add(candidate.casefold())
-        result.append(candidate)
+            name = f"{stem}_{count}"
+        used.add(name.casefold())
+        result.append(name)
     return result
 
 
 def look_up(record: Any, path: str) -> Any:
     """The value of a column, or of nested keys such as `a.b[0]`; else MISSING."""
-    if (value := _step(record, path)) is not MISSING:
+    value = _step(record, path)
+    if value is not MISSING:
         return value
     for step in re.findall(r"[^.\[\]]+", path) or [""]:
         record = _step(record, step)
@@ -98,12 +105,9 @@ def _step(holder: Any, name: str) -> Any:
             return holder[name]
         wanted = plain_name(name)
         return next((value for key, value in holder.items() if plain_name(key) == wanted), MISSING)
-    if (
-        isinstance(holder, list)
-        and re.fullmatch(r"-?\d{1,9}", name)
-        and -len(holder) <= int(name) < len(holder)
-    ):
-        return holder[int(name)]
+    if isinstance(holder, list) and re.fullmatch(r"-?\d{1,9}", name):
+        with contextlib.suppress(IndexError):
+            return holder[int(name)]
     return MISSING
 
 
@@ -127,4 +131,5 @@ def as_text(value: Any) -> str:
 
 
 def writable_text(value: Any) -> str:
+    """As `as_text`, without the NULs and undecodable bytes that no table can hold."""
     return re.sub("[\ud800-\udfff\0]", "\ufffd", as_text(value))

@@ -6,7 +6,7 @@ from typing import IO
 
 from stoker.clients.client import log
 from stoker.clients.errors import ClientError
-from stoker.clients.inputs.lines import DEBRIS
+from stoker.clients.inputs.lines import STRAY_MARKS
 
 SAMPLE_BYTES = 10_000_000
 MAX_SMALL_BYTES = 1_000_000
@@ -51,7 +51,7 @@ def read_small(path: Path, flag: str) -> str:
             raise ClientError(f"{path} ({flag}) is larger than the limit of {MAX_SMALL_BYTES:,} bytes.")
         encoding = detect(content, str(path), "save it as UTF-8")
         content.seek(0)
-        return io.TextIOWrapper(content, encoding).read().strip(DEBRIS)
+        return io.TextIOWrapper(content, encoding).read().strip(STRAY_MARKS)
     except OSError as error:
         raise ClientError(f"Cannot read {path} ({flag}): {error.strerror}.") from None
     except UnicodeError:

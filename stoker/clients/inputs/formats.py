@@ -29,7 +29,7 @@ _BUILT_IN = {
     32: "h:mm",
     33: "h:mm:ss",
 }
-# Excel shows these as each reader's computer is set, so the model gets the form that nobody misreads.
+# Excel shows these as each reader's computer is set, so the model gets the unambiguous ISO form.
 _LOCAL_DATES = {BUILTIN_FORMATS[14]: "yyyy-mm-dd", BUILTIN_FORMATS[22]: "yyyy-mm-dd hh:mm"}
 # From here General gives 1.23457E+11, which would spoil a barcode or a phone number.
 _SHOWN_IN_FULL_FROM = 1e11
@@ -66,7 +66,8 @@ def shown(stored: Any, number_format: str, epoch: datetime.datetime) -> Any:
 def _text_as_shown(text: str, number_format: str) -> str:
     if number_format != GENERAL:
         formatted = str(format_value(text, number_format)).strip()
-        text = text if formatted == text.strip() else formatted
+        if formatted != text.strip():  # a format that only pads would cost the indentation
+            text = formatted
     return without_stray_spaces(text)
 
 
@@ -79,7 +80,7 @@ def _typed(stored: Any, number_format: str, epoch: datetime.datetime) -> Any:
 
 
 def _number_as_shown(stored: Any, number_format: str, epoch: datetime.datetime) -> str | None:
-    """None where the plain value says more, or the format cannot show it."""
+    """None if the plain value should be used: General would round it, or the format cannot show it."""
     if number_format.lower() in ("general", "@") and not isinstance(stored, bool):
         if not isinstance(stored, float) or abs(stored) >= _SHOWN_IN_FULL_FROM:
             return None
@@ -115,6 +116,9 @@ def _truncated(days: Any, date_format: str) -> Any:
     codes = re.sub(_LITERAL, "", date_format.lower())
     if "s" in codes or type(days) is not float:
         return days
-    step_s = 60 if re.search(r"h\W*m|\[m", codes) else 3600
     seconds = round(days * _DAY_S)
-    return (seconds - seconds % step_s) / _DAY_S if seconds >= 0 else days
+    if seconds < 0:
+        return days
+    shows_minutes = re.search(r"h\W*m|\[m", codes)
+    step_s = 60 if shows_minutes else 3600
+    return (seconds - seconds % step_s) / _DAY_S

@@ -30,14 +30,16 @@ def is_frame(rows: object) -> TypeGuard[Any]:
 
 def frame_rows(frame: Any) -> Iterable[Cells]:
     names = [str(name) for name in frame.columns]
-    for values in frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None):
-        plain = (value.tolist() if hasattr(value, "tolist") else value for value in values)  # from NumPy's
+    without_gaps = frame.astype(object).where(frame.notna(), None)
+    for values in without_gaps.itertuples(index=False, name=None):
+        # `tolist` turns NumPy's arrays and scalars into Python's.
+        plain = (value.tolist() if hasattr(value, "tolist") else value for value in values)
         yield Cells(zip(names, plain, strict=True))
 
 
 def without_nan(row: dict[str, Any]) -> dict[str, Any]:
-    """pandas has NaN for an empty cell."""
-    return (Cells if isinstance(row, Cells) else dict)(
-        (name, None if isinstance(value, float) and math.isnan(value) else value)
-        for name, value in row.items()
-    )
+    """With None in place of NaN, which pandas has for an empty cell."""
+    cleaned = {
+        name: None if isinstance(value, float) and math.isnan(value) else value for name, value in row.items()
+    }
+    return Cells(cleaned) if isinstance(row, Cells) else cleaned

@@ -3,8 +3,8 @@
 import csv
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby, islice
-from typing import IO
+from itertools import dropwhile, groupby, islice
+from typing import IO, NamedTuple
 
 from stoker.clients.errors import ClientError
 from stoker.clients.inputs.cells import plain_name
@@ -30,7 +30,7 @@ class Header:
         return [plain_name(cell) for cell in self.cells]
 
     @property
-    def alone(self) -> bool:
+    def has_one_cell(self) -> bool:
         return len(self.cells) == 1
 
     @property
@@ -46,12 +46,18 @@ class Header:
     def is_remark(self) -> bool:
         """A comment, a code fence or Excel's `sep=`."""
         first = self.cells[0] if self.cells else ""
-        return first.startswith(("# ", "sep=")) or bool(FENCE.fullmatch(first))
+        return first.lower().startswith(("# ", "sep=")) or bool(FENCE.fullmatch(first))
 
 
-def top_lines(text: IO[str], separators: str = ",\t;|", *, as_released: bool = False) -> list[Header]:
-    """The first lines of a text, each cut at each of the separators."""
-    most_lines = 1 if as_released else _MOST_HEADER_LINES
+class Match(NamedTuple):
+    """A line that names a wanted column."""
+
+    rank: int  # the column's place among the wanted ones: 0 is the best
+    header: Header
+
+
+def top_lines(text: IO[str], separators: str = ",\t;|", most_lines: int = _MOST_HEADER_LINES) -> list[Header]:
+    """The first lines of a text, each cut at each of the separators. A header may span `most_lines`."""
     top = [
         (number, line)
         for number, line in islice(numbered(text), HEADER_WITHIN_LINES)
@@ -71,38 +77,53 @@ def top_lines(text: IO[str], separators: str = ",\t;|", *, as_released: bool = F
     return headers
 
 
-def best_header(top: Sequence[Header], wanted: Sequence[str], *, as_released: bool = False) -> Header | None:
-    """The first line that names the most wanted column. A title or Excel's `sep=` may come before it.
+def best_header(top: Sequence[Header], wanted: Sequence[str]) -> Header | None:
+    """The first line that names a wanted column. A title or Excel's `sep=` may come before it."""
+    first, following = first_matches(top, wanted)
+    if not first:
+        return None
+    # `prompt` alone is always the header: a line such as `prompt, in short` below it is a prompt.
+    may_be_title = first.header.has_one_cell and first.header.names != ["prompt"]
+    if may_be_title and following and (following.rank < first.rank or not following.header.has_one_cell):
+        return following.header
+    return first.header
 
-    `as_released` finds the header that the first release did, whose results count the rows below it.
-    """
+
+def first_matches(top: Sequence[Header], wanted: Sequence[str]) -> tuple[Match | None, Match | None]:
+    """The match of the first line that names a wanted column, and that of the next line with any text."""
     names = [plain_name(name) for name in wanted]
-    best = None
-    filled = (header for header in top if header.filled)
-    for _, readings in groupby(filled, lambda header: header.line):
-        found = [
-            (rank, header) for header in readings for rank, name in enumerate(names) if name in header.names
-        ]
-        here = min(found, key=lambda one: (one[0], -len(one[1].cells)), default=None)
-        if best:  # a word on its own is a title, if a better header follows it
-            return here[1] if here and (here[0] < best[0] or not (here[1].alone or as_released)) else best[1]
-        # Under `prompt` alone, a line such as `prompt, in short` is a prompt.
-        if here and (here[0] == 0 if as_released else not here[1].alone or here[1].names == ["prompt"]):
-            return here[1]
-        best = here
-    return best and best[1]
+    lines = groupby((header for header in top if header.filled), lambda header: header.line)
+    matches = (_best_match(list(readings), names) for _, readings in lines)
+    matches_from_first = dropwhile(lambda match: match is None, matches)
+    return next(matches_from_first, None), next(matches_from_first, None)
+
+
+def _best_match(readings: list[Header], names: list[str]) -> Match | None:
+    """Of one line cut at each separator: the reading with the best name, and then with the most cells."""
+    for rank, name in enumerate(names):
+        naming = [header for header in readings if name in header.names]
+        if naming:
+            return Match(rank, max(naming, key=lambda header: len(header.cells)))
+    return None
+
+
+def wanted_name_in(header: Header, reading: Reading) -> str:
+    """The wanted column by which the header was found."""
+    return next(name for name in map(plain_name, reading.wanted) if name in header.names)
 
 
 def check_header(header: Header, top: Sequence[Header], reading: Reading, name: str) -> None:
     """Refuse a header that may be a row of data, or that has a needed column twice."""
     known = {plain_name(column) for column in reading.known_columns}
-    if len(known.intersection(header.names)) < 2 and (rival := _rival(header, top)):
-        word = next(word for word in map(plain_name, reading.wanted) if word in header.names)
+    is_certain = len(known.intersection(header.names)) >= 2
+    other = None if is_certain else _other_header(header, top)
+    if other:
         raise ClientError(
-            f"{no_column(name, rival, reading)} Line {header.line} has `{word}` too, but may be a row of "
-            "data: if it is the header, delete the lines above it."
+            f"{no_column(name, other, reading)} Line {header.line} has `{wanted_name_in(header, reading)}` "
+            "too, but may be a row of data: if it is the header, delete the lines above it."
         )
-    for column in map(plain_name, reading.template.fields if reading.template else reading.wanted):
+    needed = reading.template.fields if reading.template else reading.wanted
+    for column in map(plain_name, needed):
         if header.names.count(column) > 1:
             raise ClientError(f"{name}, line {header.line}, has two `{column}` columns.")
 
@@ -115,36 +136,48 @@ def no_column(name: str, header: Header, reading: Reading) -> str:
 
 
 def likely_header(top: Sequence[Header]) -> Header | None:
-    """For a message: the first line that is about as wide as the lines of the table."""
-    lines = [line for line in top if line.filled and not line.is_remark]
-    several = [line for line in lines if len(line.filled) > 1]
-    if not lines:
+    """The line whose cells an error lists as the columns, when no line names a wanted one."""
+    filled = [line for line in top if line.filled and not line.is_remark]
+    if not filled:
         return None
-    if len({line.line for line in several}) * 2 < len({line.line for line in lines}):
-        return lines[0]
-    return max((line for line in several if line.line == several[0].line), key=lambda line: line.width)
+    wide = [line for line in filled if len(line.filled) > 1]
+    has_one_column = len({line.line for line in wide}) * 2 < len({line.line for line in filled})
+    if has_one_column:
+        return filled[0]
+    readings_of_first = [line for line in wide if line.line == wide[0].line]
+    return max(readings_of_first, key=lambda line: line.width)
 
 
-def _rival(header: Header, top: Sequence[Header]) -> Header | None:
+def _other_header(header: Header, top: Sequence[Header]) -> Header | None:
     """A line above `header` that could be the header instead. A title is narrower, or stands apart."""
     above = [line for line in top if line.line < header.line and line.filled and not line.is_remark]
     if not above:
         return None
-    widths = {line.separator: line.width for line in top if line.line == header.line}
+    # A blank line before the header sets the table apart, unless the file has one between all its rows.
     blank_lines = {line.line for line in top if not line.filled}
     stands_apart = header.line - 1 in blank_lines and header.line + header.lines not in blank_lines
     for line in above:
-        width = widths[line.separator]
-        # Where cells are written out, a table's lines all have as many, and a title need not.
+        # In CSV all lines of a table have the same number of cells, and a title need not.
         is_title = stands_apart and line.separator and len(line.cells) != len(header.cells)
-        is_comparable = line.separator == header.separator or width > 1 or header.alone
-        if len(line.filled) > 1 and line.width >= width and is_comparable and not is_title:
+        if not is_title and _is_as_wide(line, header, top):
             return line
-    if header.width == 1:
-        return None if stands_apart else above[0]
-    # In a table of one column, a row may have a comma in it.
-    below = [line for line in top if line.line > header.line and line.separator == header.separator]
-    single = [line for line in below if line.filled and line.alone and not line.is_remark]
-    if header.separator and not stands_apart and len(single) > sum(line.width > 1 for line in below):
+    if not stands_apart and _is_in_one_column(header, top):
         return above[0]
     return None
+
+
+def _is_as_wide(line: Header, header: Header, top: Sequence[Header]) -> bool:
+    """Whether `line` has several cells, and no fewer than the header's line cut at the same separator."""
+    width = next(one.width for one in top if one.line == header.line and one.separator == line.separator)
+    is_comparable = line.separator == header.separator or width > 1 or header.has_one_cell
+    return is_comparable and len(line.filled) > 1 and line.width >= width
+
+
+def _is_in_one_column(header: Header, top: Sequence[Header]) -> bool:
+    """Whether the table has one column, so that `header` may be a row of it, perhaps with a comma."""
+    if header.width == 1:
+        return True
+    below = [line for line in top if line.line > header.line and line.separator == header.separator]
+    narrow = [line for line in below if line.filled and line.has_one_cell and not line.is_remark]
+    wide = [line for line in below if line.width > 1]
+    return bool(header.separator) and len(narrow) > len(wide)

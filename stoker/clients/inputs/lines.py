@@ -12,7 +12,7 @@ Values = Iterator[tuple[int, Any]]
 """What a reader yields: the line that each row starts on, and its value or a BadRow."""
 
 # Joined files have byte-order marks inside them, and old editors end a file with Ctrl-Z.
-DEBRIS = "\ufeff\x1a\x00"
+STRAY_MARKS = "\ufeff\x1a\x00"
 # Files copied from a chat come inside a Markdown code block.
 FENCE = re.compile(r"\s*```\w*\s*")
 
@@ -26,7 +26,7 @@ def numbered(text: IO[str]) -> Iterator[tuple[int, str | BadRow]]:
     while line := text.readline(MAX_ROW_CHARS + 1):
         number += 1
         if len(line) <= MAX_ROW_CHARS or line.endswith("\n"):
-            yield number, line.strip(DEBRIS)
+            yield number, line.strip(STRAY_MARKS)
             continue
         while line and not line.endswith("\n"):
             line = text.readline(1 << 20)

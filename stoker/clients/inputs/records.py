@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 from stoker.clients.inputs.cells import without_stray_spaces
-from stoker.clients.inputs.lines import DEBRIS
+from stoker.clients.inputs.lines import STRAY_MARKS
 from stoker.clients.inputs.rows import MAX_ROW_CHARS
 
 _PIECE_CHARS = 1 << 20
@@ -22,10 +22,11 @@ class Record(NamedTuple):
 
 def records(text: IO[str], separator: str, first_line: int) -> Iterator[Record]:
     """`text` stands at the start of the line with that number."""
+    # Each match is a quoted cell. Its group is the closing quote, and is empty if the cell is still open.
     quoted = re.compile(rf'(?:\A|{re.escape(separator)}) *"{_INSIDE_QUOTES}("?)')
     line = first_line
     while start := text.readline(_PIECE_CHARS):
-        piece = start.lstrip(DEBRIS)
+        piece = start.lstrip(STRAY_MARKS)
         pieces = []
         size = 0
         last_line = line
@@ -42,7 +43,7 @@ def records(text: IO[str], separator: str, first_line: int) -> Iterator[Record]:
                     break
                 last_line += 1
             piece = text.readline(_PIECE_CHARS)
-        whole = "".join(pieces).replace("\0", "").strip(DEBRIS).removesuffix("\n")
+        whole = "".join(pieces).replace("\0", "").strip(STRAY_MARKS).removesuffix("\n")
         yield Record(line, last_line, whole if size <= MAX_ROW_CHARS else None, not in_quotes)
         line = last_line + 1
 

@@ -47,7 +47,7 @@ def _read_cells(row: Row, cells: Cells, reading: Reading) -> dict[str, Any]:
         prompt: str | list[Any] = reading.template.fill(cells)
     else:
         prompt = _prompt_in_cells(cells, reading)
-    system = _text_in(_system_in(cells, reading)).strip()
+    system = _text_in(_system_in(cells, reading) or None).strip()
     return {"prompt": prompt, "system": system or None}
 
 
@@ -149,7 +149,7 @@ def _prompt_in_cells(cells: Cells, reading: Reading) -> str | list[Any]:
 def _system_in(record: dict[str, Any], reading: Reading) -> Any:
     if not reading.system_column or plain_name(reading.system_column) == plain_name(reading.column):
         return None
-    return _value_of(record, reading.system_column) or None
+    return _value_of(record, reading.system_column)
 
 
 def _value_of(record: dict[str, Any], name: str) -> Any:

@@ -36,7 +36,8 @@ class Source:
     values: Callable[[], Values]
 
     def __init__(self, name: str, reading: Reading) -> None:
-        self.name, self.reading = name, reading
+        self.name = name
+        self.reading = reading
         self.digest = ""  # SHA-256 of the file's bytes
         self.arrow_types: dict[str, Any] = {}  # of a Parquet file's columns
         self.layouts: dict[str, ColumnLayout] = {}  # of a workbook's columns
@@ -45,7 +46,7 @@ class Source:
         self._said: set[str] = set()
 
     def rows(self) -> Iterator[Row]:
-        """Start again from the top."""
+        """All rows, from the first. It may be called again."""
         try:
             for index, (line, value) in enumerate(self.values()):
                 if index == 0 and isinstance(value, Cells):
@@ -57,13 +58,13 @@ class Source:
             raise ClientError(f"{self.name} is damaged or in another encoding: {error}.") from None
 
     def count_quickly(self, most: int) -> int:
-        """Up to `most`. It may come out low for a damaged file."""
+        """The number of rows, up to `most`. It may come out low for a damaged file."""
         with contextlib.suppress(UnicodeError):  # `rows` reports it
             return sum(1 for _ in itertools.islice(self.each_row(), most))
         return 0
 
     def notice(self, text: str) -> None:
-        """Say it once, though the rows are read several times."""
+        """Log a warning once, though the rows are read several times."""
         if text not in self._said and len(self._said) < MOST_NOTICES:
             self._said.add(text)
             log.warning("%s: %s.", self.name, text)
@@ -91,39 +92,51 @@ def open_source(
     reading: Reading,
     form: Format | None,
     named_encoding: str | None,
-    *,
-    as_released: bool = False,
+    text_reader: type[TextFile] = TextFile,
 ) -> Iterator[Source]:
-    """`as_released` finds the same rows as the first release did, whose results count them."""
     with contextlib.ExitStack() as stack:
-        copy: IO[bytes] = stack.enter_context(tempfile.TemporaryFile())
+
+        def scratch_file() -> IO[bytes]:
+            return stack.enter_context(tempfile.TemporaryFile())
+
+        copy = scratch_file()
         if not isinstance(given, str | os.PathLike):
             yield _of_memory(given, copy, reading)
             return
-        path = Path(given)
-        source = Source("Standard input" if str(given) == "-" else str(path), reading)
-        try:
-            with contextlib.nullcontext(sys.stdin.buffer) if str(given) == "-" else path.open("rb") as file:
-                shutil.copyfileobj(file, copy)
-        except OSError as error:
-            raise ClientError(f"Cannot read {path}: {error.strerror}.") from None
-        source.digest = digest_of(copy)
+        source = _of_file(given, copy, reading)
         if _starts_with(copy, b"\x1f\x8b"):
-            copy = _unpacked(copy, stack.enter_context(tempfile.TemporaryFile()), source.name)
-        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+            copy = _unpacked(copy, scratch_file(), source.name)
+        suffix = Path(Path(given).name.lower().removesuffix(".gz")).suffix
         if _starts_with(copy, b"PK\x03\x04"):
-            _open_workbook(source, copy, stack.enter_context(tempfile.TemporaryFile()))
-        elif _starts_with(copy, b"PAR1\x15") or (_starts_with(copy, b"PAR1") and suffix == ".parquet"):
+            _open_workbook(source, copy, scratch_file())
+        elif _starts_with(copy, b"PAR1" if suffix == ".parquet" else b"PAR1\x15"):  # text may begin PAR1
             _open_parquet(source, copy)
         else:
-            name = named_encoding or encoding.detect(copy, source.name, "name its encoding with --encoding")
+            codec = named_encoding or encoding.detect(copy, source.name, "name its encoding with --encoding")
             copy.seek(0)
-            text = stack.enter_context(io.TextIOWrapper(copy, name, errors="surrogateescape"))
-            file_of_text = TextFile(text, source.name, suffix, source.reading, source.notice, as_released)
-            form = form or file_of_text.form()
-            source.values = lambda: file_of_text.values(form)
-            source.each_row = lambda: file_of_text.each_row(form)
+            text = stack.enter_context(io.TextIOWrapper(copy, codec, errors="surrogateescape"))
+            _open_text(source, text_reader(text, source.name, suffix, reading, source.notice), form)
         yield source
+
+
+def _of_file(given: str | os.PathLike[str], copy: IO[bytes], reading: Reading) -> Source:
+    """Copy the file, or standard input for `-`. The source has no reader yet."""
+    path = Path(given)
+    is_stdin = str(given) == "-"
+    try:
+        with contextlib.nullcontext(sys.stdin.buffer) if is_stdin else path.open("rb") as file:
+            shutil.copyfileobj(file, copy)
+    except OSError as error:
+        raise ClientError(f"Cannot read {path}: {error.strerror}.") from None
+    source = Source("Standard input" if is_stdin else str(path), reading)
+    source.digest = digest_of(copy)
+    return source
+
+
+def _open_text(source: Source, file: TextFile, named_form: Format | None) -> None:
+    form = named_form or file.form()
+    source.values = lambda: file.values(form)
+    source.each_row = lambda: file.each_row(form)
 
 
 def _open_workbook(source: Source, file: IO[bytes], scratch: IO[bytes]) -> None:
@@ -149,8 +162,10 @@ def _of_memory(rows: Iterable[Any], copy: IO[bytes], reading: Reading) -> Source
         raise ClientError(
             "The input must be a file's name, a list or other iterable of rows, or a DataFrame."
         )
+    if frames.is_frame(rows):
+        rows = frames.frame_rows(rows)
     count = 0
-    for count, row in enumerate(frames.frame_rows(rows) if frames.is_frame(rows) else rows, 1):
+    for count, row in enumerate(rows, 1):
         try:
             pickle.dump(frames.without_nan(row) if isinstance(row, dict) else row, copy)
         except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:

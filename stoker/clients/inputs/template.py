@@ -13,19 +13,24 @@ class Template:
     """`{{` and `}}` stand for one brace. Braces around quoted text, as in an example of JSON, are text."""
 
     def __init__(self, source: str) -> None:
-        self._texts, self.fields = [""], list[str]()  # there is a text before and after each field
-        at = doubled = 0
-        while piece := _PIECE.search(source, at):
+        self.fields: list[str] = []
+        self._texts = [""]  # there is one before and after each field
+        at = 0
+        open_doubles = 0  # without a `{{` before it, `}}` ends two nested objects of JSON and stays as it is
+        for piece in _PIECE.finditer(source):
             self._texts[-1] += source[at : piece.start()]
             at = piece.end()
             if piece[1]:
                 self.fields.append(piece[1])
                 self._texts.append("")
-            elif piece[0] == "{{" or doubled:
-                self._texts[-1] += piece[0][0]
-                doubled += 1 if piece[0] == "{{" else -1
+            elif piece[0] == "{{":
+                self._texts[-1] += "{"
+                open_doubles += 1
+            elif open_doubles:
+                self._texts[-1] += "}"
+                open_doubles -= 1
             else:
-                self._texts[-1] += piece[0]
+                self._texts[-1] += "}}"
         self._texts[-1] += source[at:]
         if not self.fields:
             raise ValueError("it names no column; write one in single braces, such as {title}")

@@ -43,7 +43,7 @@ class Workbook:
         }
 
     def values(self) -> Values:
-        is_hidden = False
+        is_hidden = False  # of the row that `as_cells` took last, which is the one that it yields
 
         def numbered() -> Iterator[tuple[int, list[object]]]:
             nonlocal is_hidden
@@ -75,9 +75,7 @@ class Workbook:
         refusals = []
         for sheet, header in found.items():
             sheet.store(self._scratch)
-            # Text that is merged across columns is a title, or names a group of columns.
-            titles = {area.top for area in sheet.merges if area.right > area.left and area.top < header.line}
-            top = [Header(line.line, "", []) if line.line in titles else line for line in tops[sheet]]
+            top = _without_merged_titles(tops[sheet], header, sheet)
             try:
                 check_header(header, top, self._reading, f"{self._name}, sheet {sheet.title!r},")
             except ClientError as refusal:
@@ -104,7 +102,7 @@ class Workbook:
             self._notice(f"the hidden sheet {sheet.title!r} is read, since no visible one has the column")
 
     def _with_merged_names(self, header: Header, sheet: Worksheet) -> Header:
-        """In a header of two rows, the name of a column that is not divided is merged down from the upper."""
+        """A header may have two rows. A name that is merged over both is stored only in the upper one."""
         names = list(header.cells)
         top = _top_lines(stored_rows(self._scratch))
         for area in sheet.merges:
@@ -135,9 +133,16 @@ def _top_lines(rows: Iterable[SheetRow]) -> list[Header]:
     ]
 
 
+def _without_merged_titles(top: list[Header], header: Header, sheet: Worksheet) -> list[Header]:
+    """Above the header, text that is merged across columns is a title or names a group of columns."""
+    titles = {area.top for area in sheet.merges if area.right > area.left and area.top < header.line}
+    return [Header(line.line, "", []) if line.line in titles else line for line in top]
+
+
 def _join_long_texts(row: Cells, continued: list[str]) -> None:
     """Put together a text that `stoker batch` wrote into several columns."""
     for column in continued:
         first = CONTINUED.sub(r"\1", column)
-        if first in row and (rest := row.pop(column)):
+        rest = row.pop(column) if first in row else None
+        if rest:
             row[first] = as_text(plain_value(row[first])) + as_text(plain_value(rest))

@@ -61,7 +61,7 @@ class Worksheet:
     def __init__(self, sheet: Any, was_calculated: bool) -> None:
         self.title: str = sheet.title
         self.is_hidden: bool = sheet.sheet_state != "visible"
-        # The file has these two after the rows, so they are known once `parse` has ended.
+        # These two are known only once `parse` has read the whole sheet.
         self.merges: list[Merge] = []
         self._columns: list[dict[str, str]] = []
         self._sheet = sheet
@@ -116,7 +116,7 @@ def with_merges_filled(rows: Iterator[SheetRow], merges: list[Merge], width: int
         for area, content in open_areas.items():
             for column in range(area.left, min(area.right, width) + 1):
                 cells[column - 1] = content
-        # With nothing of its own, it is blank, or the lower part of a record that is several rows high.
+        # A row with no cell of its own is blank, or the lower part of a record that is several rows high.
         if row.cells:
             yield row._replace(cells=cells)
 

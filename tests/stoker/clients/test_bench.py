@@ -11,7 +11,7 @@ from aiohttp import web
 from stoker.clients import Client, ClientError, Reply, RequestFailed, arun_bench, format_report, load_report
 from stoker.clients.bench import advice
 from stoker.clients.bench.load import Load, Measured, Sample, arrivals
-from stoker.clients.bench.metrics import level_record, spread
+from stoker.clients.bench.metrics import distribution, level_record
 from stoker.clients.bench.prompts import WORDS, synthetic
 from tests.stoker.clients.servers import MockGenerate, refusal, run_stoker, sse
 from tests.support.fake_engine import words
@@ -30,7 +30,7 @@ def streamed(*deltas):
 def timed(due, text_times, ended, tokens=5, failure=None):
     reply = Reply(usage={"prompt_tokens": 15, "completion_tokens": tokens})
     for at in text_times:
-        reply.mark(reply.choice(0), at)
+        reply.record_tokens(reply.choice(0), at)
     return Sample(due, due, ended, reply, failure)
 
 
@@ -54,7 +54,9 @@ def test_figures_follow_from_known_timings():
 def test_percentiles_agree_with_the_standard_library():
     values = [(i * 37) % 101 for i in range(57)]
     cuts = statistics.quantiles(values, n=100, method="inclusive")
-    assert [spread(values)[f"p{p}"] for p in (50, 90, 99)] == pytest.approx([cuts[49], cuts[89], cuts[98]])
+    assert [distribution(values)[f"p{p}"] for p in (50, 90, 99)] == pytest.approx(
+        [cuts[49], cuts[89], cuts[98]]
+    )
 
 
 def test_the_lightest_level_that_is_nearly_the_fastest_is_recommended():
@@ -77,7 +79,9 @@ def test_the_lightest_level_that_is_nearly_the_fastest_is_recommended():
 def test_a_level_that_never_reached_its_concurrency_says_so(most, warned):
     level = load_report(Path(__file__).with_name("samples") / "bench-v1.json")["levels"][0]
     level.update(concurrency=8, most_in_flight=most, requests=level["requests"] * 8)
-    assert any(f"at most {most} requests were in" in said for said in advice.cautions(level, None)) == warned
+    assert (
+        any(f"at most {most} requests were in" in said for said in advice.warnings_for(level, None)) == warned
+    )
 
 
 def test_synthetic_prompts_are_seeded_and_share_no_prefix():
@@ -123,12 +127,12 @@ async def test_a_late_request_is_timed_from_when_it_was_due_and_the_client_owns_
     last = level["requests"][-1]
     assert last["due_ms"] == pytest.approx(list(itertools.islice(arrivals(1000, 0), 4))[-1] * 1000, abs=0.01)
     assert last["ttft_ms"] > last["send_lag_ms"] > 380
-    assert "itself a bottleneck" in next(advice.cautions(level, None))
+    assert "itself a bottleneck" in next(advice.warnings_for(level, None))
 
 
 def test_an_idle_client_gives_no_warning():
     level = level_record(Measured([timed(0, [1, 2], 2)], 1, 0.2, [0.001] * 20), None)
-    assert list(advice.cautions({"concurrency": 1, "rate": None, **level}, 5)) == []
+    assert list(advice.warnings_for({"concurrency": 1, "rate": None, **level}, 5)) == []
 
 
 async def test_counts_come_from_usage_and_empty_events_are_not_tokens(server):

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker.clients import ClientError
+from stoker.clients.batch.first_release import FirstReleaseTextFile
 from stoker.clients.batch.options import BatchOptions
 from stoker.clients.inputs import json_rows
 from stoker.clients.inputs.headers import best_header, top_lines
@@ -235,5 +236,5 @@ def test_what_the_csv_module_writes_is_read_back(prompts, separator):
 def test_first_release_results_find_the_rows_that_they_counted(name, text, column, released):
     """They know a row only by its number, so another header would hand answers to the wrong rows."""
     Path(name).write_text(text)
-    with Options(column=column).open(Path(name), as_released=True) as source:
+    with Options(column=column).open(Path(name), FirstReleaseTextFile) as source:
         assert outline(source.rows()) == released

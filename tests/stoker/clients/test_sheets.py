@@ -210,7 +210,7 @@ async def test_too_many_rows_are_refused_before_they_are_read(server, name, monk
     assert (await arun_batch(name, server.url, "fits.xlsx", dry_run=True)).rows == 3
     save_prompts(name, 4)
     assert (await arun_batch(name, server.url, "trial.xlsx", dry_run=True, limit=3)).rows == 3
-    monkeypatch.delattr(run, "survey")
+    monkeypatch.delattr(run, "scan_input")
     with pytest.raises(ClientError, match="at most 3 rows"):
         await arun_batch(name, server.url, "out.xlsx")
 

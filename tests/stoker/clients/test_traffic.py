@@ -63,7 +63,7 @@ async def test_embeddings_are_measured_in_arrays(server):
 @pytest.mark.parametrize(("latency_s", "is_warned"), [(1.8, False), (0.1, True)])
 def test_lateness_is_judged_beside_the_latency(latency_s, is_warned):
     level = level_record(Measured([timed(0, [0.05, latency_s], latency_s)], 1, 0.2, [0.011] * 20), None)
-    assert bool(list(advice.cautions({"concurrency": 1, "rate": None, **level}, None))) is is_warned
+    assert bool(list(advice.warnings_for({"concurrency": 1, "rate": None, **level}, None))) is is_warned
 
 
 def test_a_wrong_key_in_every_row_takes_a_few_lines(caplog):
