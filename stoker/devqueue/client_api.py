@@ -66,9 +66,10 @@ class ClientApi:
     async def _body(self, request: web.Request, limit_bytes: int) -> dict[str, Any]:
         """Large uploads take turns, so that many at once cannot exhaust memory."""
         length = request.content_length
-        if length is not None and (
-            length > limit_bytes or (length <= SMALL_BODY_BYTES and "Content-Encoding" not in request.headers)
-        ):
+        is_refused_unread = length is not None and length > limit_bytes
+        is_compressed = "Content-Encoding" in request.headers
+        is_small = length is not None and length <= SMALL_BODY_BYTES and not is_compressed
+        if is_refused_unread or is_small:
             return await read_json(request, limit_bytes)
         async with self._large_bodies:
             return await read_json(request, limit_bytes)
@@ -84,15 +85,18 @@ class ClientApi:
         return self._queue.store.get(request.match_info["job"])
 
     async def _run(self, request: web.Request) -> web.Response:
-        return json_reply((await self._submit(request, sync=False)).receipt())
+        job = await self._submit(request, sync=False)
+        return json_reply(job.receipt())
 
     async def _runsync(self, request: web.Request) -> web.Response:
         wait_s = _wait_s(request)
-        return await _outcome(await self._submit(request, sync=True), wait_s)
+        job = await self._submit(request, sync=True)
+        return await _outcome(job, wait_s)
 
     async def _status(self, request: web.Request) -> web.Response:
         job = self._job(request)
-        if ttl_s := _duration_s(request, "ttl", 1, submission.WEEK_MS):
+        ttl_s = _duration_s(request, "ttl", 1, submission.WEEK_MS)
+        if ttl_s:
             self._queue.set_ttl(job, ttl_s)
         return json_reply(job.status_object())
 
@@ -106,11 +110,13 @@ class ClientApi:
         return json_reply({"status": job.status.value, "stream": chunks})
 
     async def _cancel(self, request: web.Request) -> web.Response:
-        self._queue.cancel(job := self._job(request))
+        job = self._job(request)
+        self._queue.cancel(job)
         return json_reply(job.receipt())
 
     async def _retry(self, request: web.Request) -> web.Response:
-        self._queue.retry(job := self._job(request))
+        job = self._job(request)
+        self._queue.retry(job)
         return json_reply(job.receipt())
 
     async def _purge(self, request: web.Request) -> web.Response:
@@ -132,9 +138,12 @@ class ClientApi:
 
     async def _openai(self, request: web.Request) -> web.StreamResponse:
         job, streamed = await self._submit_openai(request)
-        return await (gateway.stream(request, self._queue, job) if streamed else gateway.answer(job))
+        if streamed:
+            return await gateway.stream(request, self._queue, job)
+        return await gateway.answer(job)
 
     async def _submit_openai(self, request: web.Request) -> tuple[Job, bool]:
+        """The job, and whether it asks for a stream. The parsed body is freed before the job is awaited."""
         job_input: dict[str, Any] = {"openai_route": f"/{request.match_info['route']}"}
         if request.method == "POST":
             job_input["openai_input"] = await self._body(request, SYNC_LIMIT_BYTES)
@@ -152,7 +161,8 @@ def _wait_s(request: web.Request) -> float:
 
 
 def _duration_s(request: web.Request, name: str, least_ms: int, most_ms: int) -> float | None:
-    if (given := request.query.get(name)) is None:
+    given = request.query.get(name)
+    if given is None:
         return None
     number = int(given) if given.isdecimal() and len(given) < 20 else None
     return submission.seconds(number, name, least_ms, most_ms)

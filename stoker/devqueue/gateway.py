@@ -12,7 +12,7 @@ from utils.errors import StokerError
 
 
 async def answer(job: Job) -> web.Response:
-    """The job's one yield, bare. Whatever made a job fail, even the caller's own mistake, is a 500."""
+    """The job's output, and of a list of one, that item. Any failure is a 500, even a caller's mistake."""
     await job.changes.until(lambda: job.finished)
     if job.status is not Status.COMPLETED:
         cause = f": {jsonio.loads(job.error)}" if job.error else "."
@@ -20,7 +20,7 @@ async def answer(job: Job) -> web.Response:
     output = jsonio.loads(job.output or b"null")
     if isinstance(output, list) and len(output) == 1:
         output = output[0]
-    return web.Response(body=_wire(output), content_type="application/json")
+    return web.Response(body=_as_bytes(output), content_type="application/json")
 
 
 async def stream(request: web.Request, queue: LocalQueue, job: Job) -> web.StreamResponse:
@@ -35,7 +35,7 @@ async def stream(request: web.Request, queue: LocalQueue, job: Job) -> web.Strea
         while job.attempt is attempt:
             if job.finished and not job.chunks:
                 return response
-            await response.write(b"".join(_wire(jsonio.loads(chunk)) for chunk in queue.drain(job)))
+            await response.write(b"".join(_as_bytes(jsonio.loads(chunk)) for chunk in queue.drain(job)))
             await job.changes.until(lambda: job.chunks or job.finished or job.attempt is not attempt)
     # The job starts over on another worker, and two answers must not be spliced into one.
     if request.transport:
@@ -43,5 +43,5 @@ async def stream(request: web.Request, queue: LocalQueue, job: Job) -> web.Strea
     return response
 
 
-def _wire(value: Any) -> bytes:
+def _as_bytes(value: Any) -> bytes:
     return value.encode(errors="replace") if isinstance(value, str) else jsonio.dumps(value)

@@ -16,6 +16,7 @@ log = logging.getLogger("stoker.dev")
 
 STOP_GRACE_S = 5
 STEADY_AFTER_S = 10
+FIRST_PAUSE_S = 0.25
 LONGEST_PAUSE_S = 30
 STDERR = 2
 
@@ -30,7 +31,7 @@ class Workers:
         self._ever_ready = False
 
     async def run(self, workers: Sequence[Worker], on_ready: Callable[[], None]) -> None:
-        """Keep a process running in each worker's place until cancelled.
+        """Keep a process running for each worker until cancelled.
 
         Raises ConfigError if one ends before any has asked for a job: starting it again would not help.
         """
@@ -39,7 +40,7 @@ class Workers:
             await self._queue.changes.until(lambda: any(w.has_polled for w in self._queue.workers.values()))
             self._ever_ready = True
             on_ready()
-            await asyncio.Future()
+            await asyncio.Future()  # never return, or `first_of` would stop the workers
 
         await first_of(announce(), *map(self._keep_running, workers))
 
@@ -47,20 +48,20 @@ class Workers:
         pause_s = 0.0
         while True:
             started_at = time.monotonic()
-            ending = await self._live(worker)
+            ending = await self._run_process(worker)
             if not (self._ever_ready or worker.has_polled):
                 raise ConfigError(
                     f"The worker {ending} before it asked for a job. Anything that it printed is above."
                 )
             steady = worker.has_finished_a_job or time.monotonic() - started_at > STEADY_AFTER_S
-            pause_s = 0 if steady else min(2 * pause_s or 0.25, LONGEST_PAUSE_S)
+            pause_s = 0 if steady else min(max(2 * pause_s, FIRST_PAUSE_S), LONGEST_PAUSE_S)
             log.warning("Worker %s %s. Starting another%s.", worker.id, ending, _after(pause_s))
             worker = self._queue.add_worker()
             worker.unhealthy = True
             await asyncio.sleep(pause_s)
             worker.unhealthy = False
 
-    async def _live(self, worker: Worker) -> str:
+    async def _run_process(self, worker: Worker) -> str:
         """Run one process to its end, and say how it ended."""
         process = await self._start(worker)
         unwatch = reaper.watch(process.pid)
@@ -97,6 +98,7 @@ class Workers:
         self._queue.retire(worker)
         reaper.signal_group(process.pid, signal.SIGTERM)
         deadline = time.monotonic() + STOP_GRACE_S
+        # Signal 0 only asks whether the group still has a process.
         while reaper.signal_group(process.pid, 0) and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
 

@@ -1,4 +1,4 @@
-"""A job's life: the only code that changes its status. No call here waits, so none can interleave."""
+"""The only code that changes a job's status. No call here waits, so none can interleave."""
 
 import logging
 import secrets
@@ -28,7 +28,7 @@ class LocalQueue:
         self.workers: dict[str, Worker] = {}
         self.counts: Counter[str] = Counter()
         self.changes = Changes(clock)  # a job is waiting, or a worker has come or is going
-        self.on_failure: Callable[[str], None] = lambda error: None  # as a worker reports it
+        self.on_failure: Callable[[str], None] = lambda error: None  # gets a failed job's error
         self._on_finish = on_finish
 
     # For callers
@@ -62,7 +62,7 @@ class LocalQueue:
 
     def drain(self, job: Job) -> list[bytes]:
         """The chunks that nobody has read yet."""
-        chunks, job.chunks, job.chunk_bytes = job.chunks, [], 0
+        chunks = job.take_chunks()
         if self.store.holds(job):
             self.store.save(job)
         return chunks
@@ -87,33 +87,35 @@ class LocalQueue:
 
     def take(self, worker: Worker, count: int) -> list[Job]:
         jobs: list[Job] = []
-        size, now = 0, self.clock.time()
+        size = 0
+        now = self.clock.time()
         while self.waiting and not worker.retiring and len(jobs) < count and size < MAX_BATCH_BYTES:
             _, job = self.waiting.popitem(last=False)
-            job.status, job.attempt = Status.IN_PROGRESS, Attempt(worker, now, now)
+            job.status = Status.IN_PROGRESS
+            job.attempt = Attempt(worker, started_at=now, heard_at=now)
             worker.jobs[job.id] = job
-            worker.jobs_to_stop.discard(job.id)  # meant for an earlier attempt
+            worker.jobs_to_stop.discard(job.id)  # a stop that is still pending was for an earlier attempt
             self._changed(job)
             jobs.append(job)
             size += job.size
         return jobs
 
     def heard_of(self, worker: Worker, job_id: str) -> Job | None:
-        """The job, if this worker still has it. Being named keeps it from counting as lost."""
+        """The job, if this worker still has it. A job that its worker names does not count as lost."""
         job = worker.jobs.get(job_id)
         if job and job.attempt:
             job.attempt.heard_at = self.clock.time()
         return job
 
     def add_chunk(self, job: Job, chunk: bytes) -> None:
-        if self._has_room(job, len(chunk)):
+        if self._check_room(job, len(chunk)):
             job.chunks.append(chunk)
             job.chunk_bytes += len(chunk)
             self.store.save(job)
             job.changes.notify()
 
     def set_progress(self, job: Job, output: bytes) -> None:
-        if self._has_room(job, len(output)):
+        if self._check_room(job, len(output)):
             job.output = output
             self.store.save(job)
 
@@ -126,7 +128,8 @@ class LocalQueue:
 
     def _admit(self, job: Job) -> None:
         self.store.admit(job)
-        job.submitted_at, job.was_lost = self.clock.time(), False
+        job.submitted_at = self.clock.time()
+        job.was_lost = False
         job.expires_at = job.submitted_at + job.submission.ttl_s
         self._enqueue(job)
 
@@ -134,8 +137,11 @@ class LocalQueue:
         if job.status is not Status.IN_QUEUE:
             job.retries += 1
             self.counts["retried"] += 1
-        job.status, job.attempt = Status.IN_QUEUE, None
-        job.output, job.error, job.chunks, job.chunk_bytes = b"", b"", [], 0
+        job.status = Status.IN_QUEUE
+        job.attempt = None
+        job.output = b""
+        job.error = b""
+        job.take_chunks()
         self.waiting[job.id] = job
         self._changed(job)
         self.changes.notify()
@@ -154,13 +160,14 @@ class LocalQueue:
             self._enqueue(job)
             self.waiting.move_to_end(job.id, last=False)
 
-    def _has_room(self, job: Job, more_bytes: int) -> bool:
-        """Without room the job fails, since an answer with a hole in it would look whole."""
-        if not (room := self.store.has_room(more_bytes)):
-            job.chunks, job.chunk_bytes = [], 0
-            budget = self.store.budget_bytes
-            self._abort(job, Status.FAILED, f"stoker dev holds at most {budget:,} bytes of unread output")
-        return room
+    def _check_room(self, job: Job, more_bytes: int) -> bool:
+        """Whether the bytes fit. If not, the job fails, since an answer with a gap would look whole."""
+        if self.store.has_room(more_bytes):
+            return True
+        job.take_chunks()
+        budget = self.store.budget_bytes
+        self._abort(job, Status.FAILED, f"stoker dev holds at most {budget:,} bytes of unread output")
+        return False
 
     def _abort(self, job: Job, status: Status, error: str | None = None) -> None:
         if job.attempt:
@@ -170,7 +177,9 @@ class LocalQueue:
     def _end(self, job: Job, status: Status, output: bytes, error: str | None) -> None:
         self.waiting.pop(job.id, None)
         self._release(job)
-        job.status, job.output, job.error = status, output, pack(error) if error else b""
+        job.status = status
+        job.output = output
+        job.error = pack(error) if error else b""
         job.expires_at = self.clock.time() + job.retention_s
         if status is not Status.CANCELLED:
             self.counts["completed" if status is Status.COMPLETED else "failed"] += 1
@@ -178,7 +187,8 @@ class LocalQueue:
         self._on_finish(job)
 
     def _release(self, job: Job) -> None:
-        if attempt := job.attempt:
+        attempt = job.attempt
+        if attempt:
             attempt.ended_at = self.clock.time()
             del attempt.worker.jobs[job.id]
             attempt.worker.changes.notify()
@@ -197,7 +207,8 @@ class LocalQueue:
         job.changes.notify()
 
     def _check_deadlines(self, job: Job) -> None:
-        now, running = self.clock.time(), None if job.finished else job.attempt
+        now = self.clock.time()
+        running = None if job.finished else job.attempt
         if now >= job.expires_at and job.status is Status.IN_QUEUE:
             self._abort(job, Status.TIMED_OUT)
         elif now >= job.expires_at:

@@ -25,7 +25,7 @@ class Status(str, enum.Enum):
 
 @dataclass(eq=False)
 class Worker:
-    """One life of a worker process. A process that is started again gets a new record and id."""
+    """One run of a worker process. A process that is started again gets a new record and id."""
 
     id: str
     changes: Changes
@@ -75,13 +75,21 @@ class Job:
         chunks = self.chunk_bytes + CHUNK_OVERHEAD_BYTES * len(self.chunks)
         return JOB_OVERHEAD_BYTES + self.submission.size + len(self.output) + len(self.error) + chunks
 
+    def take_chunks(self) -> list[bytes]:
+        """Remove the unread chunks, and return them."""
+        chunks = self.chunks
+        self.chunks = []
+        self.chunk_bytes = 0
+        return chunks
+
     def receipt(self) -> dict[str, Any]:
         return {"id": self.id, "status": self.status.value}
 
     def status_object(self) -> dict[str, Any]:
         """The reply to /status. A field appears only once it applies."""
         shown = self.receipt()
-        if attempt := self.attempt:
+        attempt = self.attempt
+        if attempt:
             shown["delayTime"] = round((attempt.started_at - self.submitted_at) * 1000)
             shown["workerId"] = attempt.worker.id
             if attempt.ended_at is not None:

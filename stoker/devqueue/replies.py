@@ -13,7 +13,8 @@ async def refusals(request: web.Request, handler: Handler) -> web.StreamResponse
     try:
         return await handler(request)
     except web.HTTPMethodNotAllowed as wrong:
-        allowed = headers["Allow"] = ", ".join(sorted(wrong.allowed_methods))
+        allowed = ", ".join(sorted(wrong.allowed_methods))
+        headers["Allow"] = allowed
         error: StokerError = InvalidRequest(f"This route takes {allowed}, not {wrong.method}.", status=405)
     except web.HTTPNotFound:
         message = "There is no such route. Try POST /runsync, or /openai/v1 as an OpenAI client's base URL."

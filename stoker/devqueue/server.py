@@ -53,17 +53,18 @@ def run(
     """Serve until interrupted, or raise StokerError. `command` replaces Stoker's worker and its engine."""
     if not 1 <= workers <= MAX_WORKERS:
         raise ConfigError(f"There must be from 1 to {MAX_WORKERS} workers, not {workers}.")
-    life, server = Lifecycle(lifecycle.prepare(), runs_handler=False), ServerSettings.load()
+    life = Lifecycle(lifecycle.prepare(), runs_handler=False)
+    server = ServerSettings.load()
 
     async def serve() -> None:
         address = (host or server.host or LOOPBACK, server.port if port is None else port)
         async with serving(*address, server, latency_ms=latency_ms) as site:
             log.info("The queue is open at %s. Jobs wait there until a worker is ready.", site.url)
-            places = [site.queue.add_worker() for _ in range(workers)]
+            records = [site.queue.add_worker() for _ in range(workers)]
 
             async def run_workers(program: Sequence[str], extra: Mapping[str, str]) -> None:
                 processes = Workers(site.queue, program, functools.partial(_environment, extra, site))
-                await processes.run(places, lambda: print(_banner(site.url, server), flush=True))
+                await processes.run(records, lambda: print(_banner(site.url, server), flush=True))
 
             if command:  # at the SDK's default level, it would log every answer
                 await run_workers(command, {"RUNPOD_LOG_LEVEL": os.environ.get("RUNPOD_LOG_LEVEL", "INFO")})
@@ -125,10 +126,10 @@ def _own_worker(handler_file: Path | None) -> list[str]:
 
 def _environment(extra: Mapping[str, str], site: Site, worker: Worker) -> dict[str, str]:
     env = {"PYTHONUNBUFFERED": "1", **os.environ}
-    # The heartbeat would go to the user's proxy, and long jobs would count as lost.
-    bypass = ",".join(filter(None, (env.get("no_proxy") or env.get("NO_PROXY"), LOOPBACK)))
-    if bypass != f"*,{LOOPBACK}":
-        env["no_proxy"] = env["NO_PROXY"] = bypass
+    # Keep the heartbeat away from the user's proxy, or long jobs would count as lost.
+    bypass = env.get("no_proxy") or env.get("NO_PROXY")
+    if bypass != "*":  # which means every host, but only when it stands alone
+        env["no_proxy"] = env["NO_PROXY"] = f"{bypass},{LOOPBACK}" if bypass else LOOPBACK
     # The SDK's checks dial a public address and ask for 4 GB of free memory.
     skips = {"RUNPOD_SKIP_AUTO_SYSTEM_CHECKS": "true", "RUNPOD_SKIP_GPU_CHECK": "true"}
     return {**env, **extra, **site.worker_variables(worker), **skips}

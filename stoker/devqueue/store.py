@@ -25,14 +25,16 @@ class Store:
         return self._unfinished.total + self._finished.total
 
     def get(self, job_id: str) -> Job:
-        if (job := self._jobs.get(job_id)) is None:
+        job = self._jobs.get(job_id)
+        if job is None:
             message = "There is no such job: the id is wrong, or the job has expired."
             raise InvalidRequest(message, status=404, type="job_not_found")
         return job
 
     def admit(self, job: Job) -> None:
         """Raise Overloaded unless the job may join the queue."""
-        if self._unfinished.total + job.size > (limit := self.budget_bytes // 2):
+        limit = self.budget_bytes // 2
+        if self._unfinished.total + job.size > limit:
             raise Overloaded(
                 f"The queue is full: unfinished jobs may hold {limit:,} bytes. "
                 "Wait for some to finish, or call /purge-queue."
@@ -44,10 +46,15 @@ class Store:
     def save(self, job: Job) -> None:
         """Add a job, or note its new size and status."""
         self._jobs[job.id] = job
-        (self._unfinished if job.finished else self._finished).drop(job.id)
-        (self._finished if job.finished else self._unfinished).put(job.id, job.size)
+        if job.finished:
+            self._unfinished.drop(job.id)
+            self._finished.put(job.id, job.size)
+        else:
+            self._finished.drop(job.id)
+            self._unfinished.put(job.id, job.size)
         while self.used_bytes > self.budget_bytes and self._finished.by_id:
-            self.forget(self._jobs[next(iter(self._finished.by_id))])
+            oldest = next(iter(self._finished.by_id))
+            self.forget(self._jobs[oldest])
 
     def holds(self, job: Job) -> bool:
         return job.id in self._jobs

@@ -10,10 +10,12 @@ from utils.errors import InvalidRequest
 
 WEEK_MS = 7 * 24 * 3600 * 1000
 MAX_WEBHOOK_LENGTH = 8192
+DEFAULT_EXECUTION_TIMEOUT_S = 600
+DEFAULT_TTL_S = 24 * 3600
 
 
 def pack(value: Any) -> bytes:
-    """JSON to keep. orjson leaves kilobytes of slack behind a short result, which the copy sheds."""
+    """JSON to keep in memory. It is copied, since orjson allocates kilobytes even for a short result."""
     return bytes(memoryview(jsonio.dumps(value)))
 
 
@@ -24,8 +26,8 @@ class Submission:
     input: bytes
     webhook: str | None = None
     s3_config: bytes = b""
-    execution_timeout_s: float = 600
-    ttl_s: float = 24 * 3600
+    execution_timeout_s: float = DEFAULT_EXECUTION_TIMEOUT_S
+    ttl_s: float = DEFAULT_TTL_S
 
     @property
     def size(self) -> int:
@@ -36,20 +38,25 @@ def parse(body: dict[str, Any]) -> Submission:
     """Read the body of /run or /runsync, or raise InvalidRequest."""
     if not isinstance(body.get("input"), dict):
         raise InvalidRequest('`input` must be an object, as in {"input": {"prompt": "Hi"}}.', param="input")
-    policy, s3_config = _object(body, "policy"), _object(body, "s3Config")
+    policy = _object(body, "policy")
+    s3_config = _object(body, "s3Config")
     if not isinstance(policy.get("lowPriority"), bool | None):
         raise InvalidRequest("`policy.lowPriority` must be true or false.", param="policy.lowPriority")
-    durations = {
-        field: seconds(policy[key], f"policy.{key}", least_ms, WEEK_MS)
-        for field, key, least_ms in (
-            ("execution_timeout_s", "executionTimeout", 5000),
-            ("ttl_s", "ttl", 10_000),
-        )
-        if policy.get(key) is not None
-    }
+    execution_timeout_s = _policy_seconds(policy, "executionTimeout", 5000)
+    ttl_s = _policy_seconds(policy, "ttl", 10_000)
     return Submission(
-        pack(body["input"]), _webhook(body.get("webhook")), pack(s3_config) if s3_config else b"", **durations
+        input=pack(body["input"]),
+        webhook=_webhook(body.get("webhook")),
+        s3_config=pack(s3_config) if s3_config else b"",
+        execution_timeout_s=execution_timeout_s or DEFAULT_EXECUTION_TIMEOUT_S,
+        ttl_s=ttl_s or DEFAULT_TTL_S,
     )
+
+
+def _policy_seconds(policy: dict[str, Any], key: str, least_ms: int) -> float | None:
+    if policy.get(key) is None:
+        return None
+    return seconds(policy[key], f"policy.{key}", least_ms, WEEK_MS)
 
 
 def seconds(value: Any, name: str, least_ms: int, most_ms: int) -> float:

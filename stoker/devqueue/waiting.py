@@ -1,4 +1,4 @@
-"""Time, and waiting for a change, behind a clock that tests can turn by hand."""
+"""Time, and waiting for a change, behind a clock that tests can replace."""
 
 import asyncio
 from collections.abc import Callable
@@ -18,7 +18,7 @@ class Clock(Protocol):
 
 
 class Changes:
-    """Lets tasks wait for a condition that is checked again at each `notify()`, first come first."""
+    """Lets tasks wait for a condition that is checked again at each `notify()`, in order of arrival."""
 
     __slots__ = ("_clock", "_waiters")
 

@@ -37,14 +37,14 @@ class Webhooks:
             log.warning("The webhook of job %s is dropped: too many are waiting to be delivered.", job.id)
             return
 
-        def settle(task: asyncio.Task[None]) -> None:
+        def release(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
             self._free_bytes += cost
 
         self._free_bytes -= cost
         task = asyncio.create_task(self._deliver(job.id, job.submission.webhook, body))
         self._tasks.add(task)
-        task.add_done_callback(settle)
+        task.add_done_callback(release)
 
     async def aclose(self) -> None:
         await aio.cancel(*self._tasks)
@@ -55,7 +55,8 @@ class Webhooks:
             if await self._post(url, body) is None:
                 return
             await waiting.sleep(self._clock, gap_s)
-        if failure := await self._post(url, body):
+        failure = await self._post(url, body)
+        if failure:
             log.warning("The webhook of job %s failed %d times; last: %s.", job_id, len(GAPS_S) + 1, failure)
 
     async def _post(self, url: str, body: bytes) -> str | None:

@@ -29,7 +29,7 @@ RETIRED_PAUSE_S = 0.05
 
 
 class WorkerApi:
-    """Workers prove themselves by a token in their URLs.
+    """Workers are authenticated by a token in their URLs.
 
     RunPod reads the Authorization header, but there the SDK sends the key in ~/.runpod/config.toml if the
     user has one. Hiding that file behind another HOME would also hide their caches and credentials.
@@ -53,7 +53,8 @@ class WorkerApi:
 
     def variables(self, url: str, worker: Worker) -> dict[str, str]:
         """What RunPod sets in a worker's container. `url` is where `app()` is served."""
-        base, query = f"{url}/v2/{ENDPOINT_ID}", f"?token={self._token}"
+        base = f"{url}/v2/{ENDPOINT_ID}"
+        query = f"?token={self._token}"
         return {
             "RUNPOD_ENDPOINT_ID": ENDPOINT_ID,
             "RUNPOD_POD_ID": worker.id,
@@ -84,7 +85,8 @@ class WorkerApi:
         return worker
 
     async def _poll(self, request: web.Request, count: int) -> list[dict[str, Any]]:
-        queue, worker = self._queue, self._worker(request)
+        queue = self._queue
+        worker = self._worker(request)
         if not worker.has_polled:
             worker.has_polled = True
             queue.changes.notify()
@@ -109,7 +111,8 @@ class WorkerApi:
         await worker.changes.until(
             lambda: worker.jobs_to_stop or (worker.retiring and not worker.jobs), POLL_HOLD_S
         )
-        job_ids, worker.jobs_to_stop = list(worker.jobs_to_stop), set()
+        job_ids = list(worker.jobs_to_stop)
+        worker.jobs_to_stop.clear()
         return json_reply({"jobsToStop": job_ids}) if job_ids else web.Response(status=204)
 
     async def _ping(self, request: web.Request) -> web.Response:
@@ -136,7 +139,8 @@ class WorkerApi:
     async def _stream(self, request: web.Request) -> web.Response:
         body = await self._body(request)
         for chunk in _chunks(body.get("output")):
-            if job := self._job(request):
+            job = self._job(request)  # looked up for each chunk, since one that does not fit ends the job
+            if job:
                 self._queue.add_chunk(job, chunk)
         return json_reply({})
 
@@ -144,10 +148,12 @@ class WorkerApi:
         try:
             body = await self._body(request)
         except InvalidRequest:
-            if (job := self._job(request)) and job.attempt:
+            job = self._job(request)
+            if job and job.attempt:
                 job.attempt.result_refused = True
             raise
-        if job := self._job(request):
+        job = self._job(request)
+        if job:
             self._record(job, body)
         if body.get("status") != "IN_PROGRESS":
             worker = self._worker(request)
@@ -158,9 +164,10 @@ class WorkerApi:
 
     def _record(self, job: Job, result: dict[str, Any]) -> None:
         output = b"" if result.get("output") is None else pack(result["output"])
+        error = result.get("error")
         if result.get("status") == "IN_PROGRESS":
             self._queue.set_progress(job, output)
-        elif isinstance(error := result.get("error"), str | None):
+        elif isinstance(error, str | None):
             self._queue.finish(job, output, error)
         else:
             log.warning("Job %s ends COMPLETED and empty, as on RunPod: its `error` is not a string.", job.id)
@@ -169,7 +176,8 @@ class WorkerApi:
 
 def _chunks(output: Any) -> Iterator[bytes]:
     """One yield as chunks of JSON. Only text can be split; it is cut between characters."""
-    if not isinstance(output, str) or len(raw := output.encode(errors="replace")) <= CHUNK_LIMIT_BYTES:
+    raw = output.encode(errors="replace") if isinstance(output, str) else b""
+    if len(raw) <= CHUNK_LIMIT_BYTES:
         yield pack(output)
         return
     while raw:
