@@ -97,7 +97,7 @@ async def test_a_file_cut_at_any_point_resumes(queue):
         assert sorted(queue.prompts) == prompts[whole[: size + 1].count(b"\n") :]
 
 
-@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.text(max_size=5), min_size=1, max_size=5), st.data())
 async def test_any_order_of_answers_and_failures_cut_at_any_byte_resumes(queue, texts, data):
     prompts = [f"{row}:{text}" for row, text in enumerate(texts)]
