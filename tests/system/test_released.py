@@ -1,4 +1,4 @@
-"""What a release offered keeps working. These lists only ever grow."""
+"""What the user docs of a release show keeps working."""
 
 import functools
 import importlib
@@ -20,22 +20,32 @@ NAMES = [
     line for line in Path(__file__).with_name("released_names.txt").read_text().splitlines() if line[0] != "#"
 ]
 SETTINGS = """
-    MODEL_NAME MODEL_REVISION HF_TOKEN SERVED_MODEL_NAME LORA_ADAPTERS TRUST_REMOTE_CODE MAX_MODEL_LEN ENGINE
-    ENGINE_COMMAND ENGINE_ARGS ENGINE_URL ENGINE_API_KEY MAX_CONCURRENCY PREFETCH DEFAULT_MAX_TOKENS
-    EXTRA_ROUTES STARTUP_TIMEOUT STALL_TIMEOUT REQUEST_TIMEOUT POST_TIMEOUT SHUTDOWN_TIMEOUT MAX_RESTARTS
-    REPORT_STARTUP_ERROR WORKER_LOOP STOKER_CACHE LOG_LEVEL LOG_CONTENT OUTPUT_FORMAT GENERATE_DELIMITER
-    API_KEY ALLOW_NO_KEY HOST PORT ENDPOINT_TYPE PORT_HEALTH HEALTH_CHECK_PATH CORS_ORIGINS MAX_WAITING
-    WAIT_TIMEOUT MAX_BODY_MB ERROR_LINGER VAST_MAX_QUEUE_TIME VAST_TGI_MAX_QUEUE_TIME VAST_DEFAULT_WORKLOAD
-    VAST_MAX_WORKLOAD VAST_BENCHMARK_ROUTE VAST_BENCHMARK_WORDS VAST_BENCHMARK_TOKENS
+    MODEL_NAME EMBEDDING_MODEL RERANK_MODEL MODEL_REVISION HF_TOKEN SERVED_MODEL_NAME LORA_ADAPTERS
+    TRUST_REMOTE_CODE MAX_MODEL_LEN GPU_MEMORY_GB ALLOW_CPU ENGINE ENGINE_COMMAND ENGINE_ARGS ENGINE_URL
+    EMBEDDING_ARGS EMBEDDING_URL RERANK_ARGS RERANK_URL ENGINE_API_KEY MAX_CONCURRENCY SHARE_PREFIXES
+    NGRAM_SPECULATION PRELOAD_WEIGHTS PREFETCH MAX_POLLS DEFAULT_MAX_TOKENS EXTRA_ROUTES ALLOWED_ROUTES
+    OUTPUT_FORMAT GENERATE_DELIMITER STARTUP_TIMEOUT STALL_TIMEOUT REQUEST_TIMEOUT POST_TIMEOUT
+    SHUTDOWN_TIMEOUT MAX_RESTARTS REPORT_STARTUP_ERROR WORKER_LOOP STOKER_CACHE LOG_LEVEL LOG_FORMAT
+    LOG_CONTENT API_KEY ALLOW_NO_KEY HOST PORT ENDPOINT_TYPE PORT_HEALTH HEALTH_CHECK_PATH CORS_ORIGINS
+    MAX_WAITING WAIT_TIMEOUT KEEP_ALIVE MAX_BODY_MB ERROR_LINGER VAST_MAX_QUEUE_TIME VAST_TGI_MAX_QUEUE_TIME
+    VAST_DEFAULT_WORKLOAD VAST_MAX_WORKLOAD VAST_BENCHMARK_ROUTE VAST_BENCHMARK_WORDS VAST_BENCHMARK_TOKENS
     VAST_BENCHMARK_CONCURRENCY VAST_BENCHMARK_RUNS VAST_LOG_FILE VAST_LOG_LOAD VAST_LOG_ERROR VAST_LOG_INFO
 """
-CLIENT_FLAGS = "--chat --extra-body --model --api-key --dialect --timeout --format --column --encoding"
+CLIENT_FLAGS = (
+    "--chat --embed --extra-body --model --api-key --dialect --timeout --format --column --encoding"
+)
 COMMANDS = {
-    "batch": f"{CLIENT_FLAGS} --url --output -o --concurrency --system --n --max-tokens --temperature --stop "
-    "--retries",
-    "bench": f"{CLIENT_FLAGS} --concurrency --rate --requests --input-tokens --output-tokens --prompts "
-    "--seed --warmup --ignore-eos --best-of --logprobs --max-ttft-ms --price-per-hour --json --plot",
-    "check": "",
+    "batch": f"{CLIENT_FLAGS} --url --output -o --template --schema --choices --id-column --limit "
+    "--dry-run --concurrency --system --system-column --n --max-tokens --temperature --stop "
+    "--batch-size --openai-batch --price-per-hour --price-per-million --keep-going --retries",
+    "bench": f"{CLIENT_FLAGS} --concurrency --rate --requests --input-tokens --output-tokens "
+    "--length-spread --shared-prefix-tokens --prefixes --batch-size --prompts --seed --warmup "
+    "--ignore-eos --best-of --logprobs --max-ttft-ms --max-tpot-ms --price-per-hour --json "
+    "--plot --compare",
+    "check": "--gpu --json --all --handler",
+    "deploy": "--image --name --gpu --gpu-count --max-workers --disk --min-cuda --registry --env "
+    "--send-hf-token --hf-secret --no-test --timeout --yes -y --dry-run --status --delete "
+    "--api-url",
     "dev": "--host --port --workers --latency-ms --command --handler",
     "fetch": "--token-file",
     "run": "--chat --stream --handler",
@@ -46,16 +56,17 @@ COMMANDS = {
 HANDLER_FLAGS = "--test_input --rp_serve_api --rp_api_host --rp_api_port --rp_api_concurrency --rp_log_level"
 POSTS = """
     /v1/chat/completions /v1/completions /v1/embeddings /v1/responses /v1/messages /v1/messages/count_tokens
-    /v1/rerank /rerank /tokenize /generate /generate_stream /
+    /v1/rerank /rerank /v2/rerank /tokenize /generate /generate_stream /
 """
 GETS = "/v1/models /info /health /ping /metrics /"
 METRICS = """
     requests_total prompt_tokens_total completion_tokens_total wait_seconds_count first_token_seconds_count
     request_seconds_count requests_active requests_waiting slots engine_ready engine_restarts_total
+    model_slots model_running model_ready model_restarts_total
 """
 TARGETS = """
     run test lint docs pins test-conformance test-dialects lint-dockerfile image-test bench soak test-vast
-    test-vllm
+    test-vllm test-offload test-frameworks bench-bare
 """
 
 
