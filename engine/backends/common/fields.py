@@ -36,7 +36,8 @@ _VLLM_SAMPLING = ("best_of", "use_beam_search", "min_tokens", "bad_words", "allo
 _VLLM_PROMPTS = ("prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens")
 VLLM_ONLY = (*_VLLM_SAMPLING, *_VLLM_PROMPTS, "stop_token_ids", "include_stop_str_in_output")
 GUIDED = ("guided_regex", "guided_grammar", "structured_outputs")
-CONSTRAINTS = ("response_format", "json_schema", "format", "grammar", "guided_choice", *GUIDED)
+OF_GGUF_ENGINES = ("json_schema", "format", "grammar")  # llama.cpp's and Ollama's own constraints
+CONSTRAINTS = ("response_format", *OF_GGUF_ENGINES, "guided_choice", *GUIDED)
 
 _MAX_WINDOW_TOKENS = 1 << 20
 

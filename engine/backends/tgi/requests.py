@@ -29,8 +29,9 @@ def translate(request: Request) -> None:
         fields.normalise(request, penalty="repetition_penalty")
         if request.budget:
             raise request.budget.refusal("by TGI.")
-        if (name := fields.constraint(body)) in ("grammar", "json_schema", "format"):
-            fields.refuse(request, "TGI", str(name), hint="Use `response_format`.")
+        constraint = fields.constraint(body)
+        if constraint in fields.OF_GGUF_ENGINES:
+            fields.refuse(request, "TGI", constraint, hint="Use `response_format`.")
         _translate_sampling(request)
         (_translate_chat if request.path == CHAT else _translate_completion)(request)
         request.default_limit = True  # TGI refuses a limit past the context, so ask again with what fits

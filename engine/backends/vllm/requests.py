@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from engine.backends.common import fields, loosening, turns
+from engine.backends.vllm.patterns import matching_anywhere
 from engine.calls.request import Request
 from utils.routes import CHAT, COMPLETIONS, TOKENIZE
 
@@ -18,8 +19,11 @@ def translate(request: Request, reads_guided: bool, reads: Collection[str] | Non
     if not request.generates:
         return
     fields.normalise(request, penalty="repetition_penalty")
-    if (name := fields.constraint(body)) in ("grammar", "json_schema", "format"):
-        fields.refuse(request, "vLLM", str(name), hint="Use `response_format` or `guided_grammar`.")
+    constraint = fields.constraint(body)
+    if constraint in fields.OF_GGUF_ENGINES:
+        fields.refuse(request, "vLLM", constraint, hint="Use `response_format` or `guided_grammar`.")
+    if constraint in ("response_format", "structured_outputs"):
+        body[constraint] = matching_anywhere(body[constraint])
     if request.path == COMPLETIONS:
         body.setdefault("max_tokens", None)  # left out, it would mean 16
     request.default_limit = True  # vLLM refuses a limit past the context, so ask again with what fits
@@ -40,7 +44,7 @@ def translate(request: Request, reads_guided: bool, reads: Collection[str] | Non
 
 
 def _translate_chat(body: dict[str, Any], reads: Collection[str] | None) -> None:
-    if reads is not None:  # a model of several senses has parts of vLLM's own
+    if reads is not None:  # leave a multimodal model's messages alone: vLLM has content types of its own
         body["messages"] = turns.tidied(body["messages"], reads)
     if isinstance(body.get("tool_choice"), dict) and "allowed_tools" in body["tool_choice"]:
         fields.narrow_tools(body)
@@ -49,6 +53,13 @@ def _translate_chat(body: dict[str, Any], reads: Collection[str] | None) -> None
         body.pop("stop", None)  # which could only cut the call
         with fields.reading("tools"):
             body["tools"] = [_held_to_its_schema(tool) for tool in body["tools"]]
+    if body.get("tools"):
+        with fields.reading("tools"):
+            body["tools"] = [matching_anywhere(tool) if _is_strict(tool) else tool for tool in body["tools"]]
+
+
+def _is_strict(tool: dict[str, Any]) -> bool:
+    return bool((tool.get("function") or {}).get("strict"))
 
 
 def _held_to_its_schema(tool: dict[str, Any]) -> dict[str, Any]:

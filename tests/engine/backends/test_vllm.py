@@ -1,6 +1,7 @@
 """The vLLM backend's own logic. test_vllm_real.py and the conformance suite run it on a real vLLM."""
 
 import logging
+import re
 
 import pytest
 
@@ -149,3 +150,20 @@ async def test_a_call_that_the_limit_or_the_context_cut_ends_with_length(limit, 
 
     events = Vllm(Settings()).finish(ask, request, Profile({}, 1, context))
     assert [event.data["choices"][0]["finish_reason"] async for event in events] == reasons
+
+
+@pytest.mark.parametrize(
+    "pattern", ["@", r"\S", r"\.com$", "^jane", "^(jane|joe)@", "^x|[|^$]|com$", r"^\w+@[^$]+$", r"\$|@"]
+)
+def test_a_pattern_may_match_anywhere_though_vllm_matches_the_whole_string(pattern):
+    schema = {"properties": {"pattern": {"type": "string", "pattern": pattern}}}
+    tool = {"function": {"name": "f", "strict": True, "parameters": schema}}
+    body = translated(guided_json=schema, tools=[tool])
+    for sent in (
+        body["response_format"]["json_schema"]["schema"],
+        body["tools"][0]["function"]["parameters"],
+    ):
+        for text in ("jane@example.com", "x jane", "", "com."):
+            whole = re.fullmatch(sent["properties"]["pattern"]["pattern"], text)
+            assert bool(whole) == bool(re.search(pattern, text)), text
+    assert schema["properties"]["pattern"]["pattern"] == pattern

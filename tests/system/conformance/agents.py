@@ -318,8 +318,8 @@ async def one_entry():
     assert (await failure(call("/v1/models/other"))).status == 404
 
 
-@feature("Thoughts, as `reasoning` and as `reasoning_content`", setup="thinking")
-async def thoughts():
+@feature("Reasoning, as `reasoning` and as `reasoning_content`", setup="thinking")
+async def reasoning_fields():
     for how in (call, joined):
         said = (await chat(how, reasoning_effort="high", max_tokens=4))["choices"][0]["message"]
         assert said["reasoning"] == said["reasoning_content"] != ""
