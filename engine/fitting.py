@@ -6,20 +6,27 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from engine.models.model_info import ModelInfo
-from engine.models.needs import Layout, Model, Need, Size
+from engine.models.needs import Layout, Model, Need, Size, total
 from engine.runtime.machine import Gpu
 from utils.errors import FaultyHost, OutOfMemory, StartupError
 
 log = logging.getLogger("stoker.engine")
 
 GB = 1 << 30  # as cards are sold: one of 24 GB has 24 x 1024 MiB
-FIRST_CONTEXT, LEAST_CONTEXT, LONG_CONTEXT = 8192, 4096, 32768
-FIRST_SLOTS, MOST_SLOTS = 8, 32
+# As memory allows, a plan grows from one slot of FIRST_CONTEXT to FIRST_SLOTS, LONG_CONTEXT and MOST_SLOTS.
+FIRST_CONTEXT = 8192
+FIRST_SLOTS = 8
+LONG_CONTEXT = 32768
+MOST_SLOTS = 32
+LEAST_CONTEXT = 4096  # where not even one slot of FIRST_CONTEXT fits
 _CONTEXT_STEP = 1024
-_SIDE_SLOTS, _SIDE_CONTEXTS, _SIDE_SHARE = 4, (512, 2048, 4096, 8192), 0.25
+_SIDE_SLOTS = 4
+_SIDE_CONTEXTS = (512, 2048, 4096, 8192)
+_SIDE_SHARE = 0.25  # of the free memory, beyond which a side model's context does not grow
 _SHRINK_BY = (2, 4)  # after running out of memory once, and again
 _CARDS = (8, 12, 16, 20, 24, 32, 48, 80, 96, 141, 180)
-_SEVERAL = ((2, 141), (4, 80), (4, 141), (8, 80), (8, 141), (8, 180))
+_SEVERAL_CARDS = ((2, 141), (4, 80), (4, 141), (8, 80), (8, 141), (8, 180))  # count, and GB of each
+_MOST_LISTED = 20
 
 Fits = Callable[[ModelInfo, Sequence[Gpu]], bool]
 
@@ -31,10 +38,10 @@ class Constraints(NamedTuple):
     context: int | None = None
     total_context: int | None = None  # of all the slots together
     longest: int | None = None  # the context that the model can use
-    own_cache_type: bool = False
+    own_cache_type: bool = False  # the cache may not be changed to q8_0
     may_spill: bool = False  # the user lets the engine put on the CPU what does not fit
     named: tuple[str, ...] = ()  # the settings behind these, for a refusal
-    beside: bool = False  # it is a side model, which leaves the memory to the main one
+    is_side_model: bool = False  # it takes little, and leaves the memory to the main model
 
 
 class Fit(NamedTuple):
@@ -70,44 +77,64 @@ def fit(
     usual_slots: int,
     shrinks: int,
 ) -> Fit:
-    """The largest size that fits, less a step for each of `shrinks`. With no GPU, sizes end at the usual."""
+    """The largest size that fits, made smaller for each of `shrinks`.
+
+    Without a GPU, or without the model's dimensions, it is `usual_slots` of the first context.
+    """
     model = _model(info, layout, warn=bool(gpus))
     if model and not model.takes_small_cache:
         constraints = constraints._replace(own_cache_type=True)
-    sizes = _sizes(constraints, None if model and gpus else usual_slots)
-    if constraints.beside:
+    if constraints.is_side_model:
         sizes = _side_sizes(constraints, usual_slots)
+        modest = sizes[0]
+    else:
+        sizes = _sizes(constraints, most_slots=None if model and gpus else usual_slots)
+        modest = _sizes(constraints, most_slots=1)[-1]
 
-    def holds(model: Model, size: Size, gpus: Sequence[Gpu]) -> bool:
-        needs = model.needs(size, [gpu.free for gpu in gpus])
-        return all(sum(need) <= gpu.free for need, gpu in zip(needs, gpus, strict=True))
+    def fits(other: ModelInfo, other_gpus: Sequence[Gpu]) -> bool:
+        return bool(_that_fit(sizes[:2], Model(other, layout), other_gpus))
 
-    def described(size: Size) -> Fit:
-        if model is None:
-            return Fit(*size, gpus=tuple(gpus))
-        need = Need(*map(sum, zip(*model.needs(size, [gpu.free for gpu in gpus] or [1]), strict=True)))
-        return Fit(
-            *size, need if gpus else need._replace(margin=0), tuple(gpus), model.checkpoint_bytes(size)
-        )
-
-    def fits(info: ModelInfo, gpus: Sequence[Gpu]) -> bool:
-        other = Model(info, layout)
-        return any(holds(other, size, gpus) for size in sizes[:2])
-
-    roomy = [size for size in sizes if holds(model, size, gpus)] if model and gpus else sizes
-    if not roomy and not constraints.may_spill:
-        raise refusal(info, described(sizes[0]), fits, constraints.named)
-    usual = sizes[0] if constraints.beside else _sizes(constraints, 1)[-1]
-    if constraints.beside and model and gpus:
-        share = [gpu._replace(free=int(gpu.free * _SIDE_SHARE)) for gpu in gpus]
-        roomy = [size for size in roomy if holds(model, size, share)]
-    chosen = roomy[-1] if roomy else usual
+    candidates = sizes
+    if model and gpus:
+        candidates = _that_fit(sizes, model, gpus)
+        if not candidates and not constraints.may_spill:
+            raise refusal(info, _described(sizes[0], model, gpus), fits, constraints.named)
+        if constraints.is_side_model:
+            share = [gpu._replace(free=int(gpu.free * _SIDE_SHARE)) for gpu in gpus]
+            candidates = _that_fit(candidates, model, share)
+    chosen = candidates[-1] if candidates else modest
     for divisor in _SHRINK_BY[:shrinks]:
-        chosen = [sizes[0], *(size for size in sizes if _volume(size) * divisor <= _volume(chosen))][-1]
-    result = described(chosen)
-    if _volume(chosen) < _volume(usual):
+        chosen = _shrunk(chosen, divisor, sizes)
+    result = _described(chosen, model, gpus)
+    if _cache_tokens(chosen) < _cache_tokens(modest):
         log.warning("Memory is so short that the engine gets only %s. A larger GPU would give more.", result)
     return result
+
+
+def _that_fit(sizes: Sequence[Size], model: Model, gpus: Sequence[Gpu]) -> list[Size]:
+    free = [gpu.free for gpu in gpus]
+    found = []
+    for size in sizes:
+        needs = model.needs(size, free)
+        if all(sum(need) <= room for need, room in zip(needs, free, strict=True)):
+            found.append(size)
+    return found
+
+
+def _shrunk(size: Size, divisor: int, sizes: Sequence[Size]) -> Size:
+    """The largest of `sizes` whose cache is `divisor` times smaller, or else the smallest."""
+    smaller = [other for other in sizes if _cache_tokens(other) * divisor <= _cache_tokens(size)]
+    return smaller[-1] if smaller else sizes[0]
+
+
+def _described(size: Size, model: Model | None, gpus: Sequence[Gpu]) -> Fit:
+    if model is None:
+        return Fit(*size, gpus=tuple(gpus))
+    if gpus:
+        need = total(model.needs(size, [gpu.free for gpu in gpus]))
+    else:  # main memory counts as one device, with no driver to leave a margin for
+        need = total(model.needs(size, [1]))._replace(margin=0)
+    return Fit(*size, need=need, gpus=tuple(gpus), checkpoint_bytes=model.checkpoint_bytes(size))
 
 
 def summed(need: Need) -> str:
@@ -127,33 +154,47 @@ def refusal(info: ModelInfo, smallest: Fit, fits: Fits, named: Sequence[str]) ->
     """Say what is missing, and what would do. `fits` judges other weights on other GPUs."""
     assert smallest.need
     gpus = smallest.gpus
-    message = f"The model needs {sum(smallest.need) / GB:.1f} GB of GPU memory, and {present(gpus)} is free."
-    if claimed := sum(gpu.claimed for gpu in gpus):
-        message = f"{message[:-1]} after {claimed / GB:.1f} GB for the worker's other models."
+    needed = sum(smallest.need)
+    claimed = sum(gpu.claimed for gpu in gpus)
+    after = f" after {claimed / GB:.1f} GB for the worker's other models" if claimed else ""
+    message = f"The model needs {needed / GB:.1f} GB of GPU memory, and {present(gpus)} is free{after}."
     unshared = [gpu._replace(free=gpu.total - gpu.claimed) for gpu in gpus]
     if any(gpu.is_shared for gpu in gpus) and fits(info, unshared):
         held = sum(gpu.total - gpu.free - gpu.claimed for gpu in gpus)
         return FaultyHost(f"{message} It would fit, but another program holds {held / GB:.1f} GB.")
     message += f" That is for {smallest}: {summed(smallest.need)}"
-    if sum(smallest.need) <= sum(gpu.free for gpu in gpus):
+    if needed <= sum(gpu.free for gpu in gpus):
         message += " Its layers cannot be shared out so that each GPU holds its part."
-    for count, size in (*((1, size) for size in _CARDS), *_SEVERAL):
-        first, *rest = cards([size] * count)
-        if fits(info, [first._replace(free=max(first.free - claimed, 0), claimed=claimed), *rest]):
-            card = f"{count} x {size}" if count > 1 else size
-            message += f" The smallest card that would do is {card} GB."
-            break
-    smaller = {ending: count for ending, count in info.others.items() if count < info.weights_bytes}
-    if smaller:
-        largest_first = sorted(smaller, key=lambda ending: -smaller[ending])
-        endings = [ending for ending in largest_first if fits(_resized(info, smaller[ending]), gpus)]
-        listed = f"End MODEL_NAME with one that fits: {', '.join(endings[:20])}." if endings else "None fits."
-        message += f" The repository has other quantisations. {listed}"
+    message += _advice_on_cards(info, fits, claimed)
+    message += _advice_on_quantisations(info, fits, gpus)
     if named:
         message += f" Stoker keeps what you set, so less in {' or '.join(named)} may help."
     error = DoesNotFit(message)
     error.fit = smallest
     return error
+
+
+def _advice_on_cards(info: ModelInfo, fits: Fits, claimed: int) -> str:
+    single_cards = [(1, size) for size in _CARDS]
+    for count, size in (*single_cards, *_SEVERAL_CARDS):
+        gpus = cards([size] * count)
+        gpus[0] = gpus[0]._replace(free=max(gpus[0].free - claimed, 0), claimed=claimed)
+        if fits(info, gpus):
+            card = f"{count} x {size}" if count > 1 else size
+            return f" The smallest card that would do is {card} GB."
+    return ""
+
+
+def _advice_on_quantisations(info: ModelInfo, fits: Fits, gpus: Sequence[Gpu]) -> str:
+    smaller = {ending: count for ending, count in info.others.items() if count < info.weights_bytes}
+    if not smaller:
+        return ""
+    largest_first = sorted(smaller, key=lambda ending: -smaller[ending])
+    endings = [ending for ending in largest_first if fits(_resized(info, smaller[ending]), gpus)]
+    if not endings:
+        return " The repository has other quantisations. None fits."
+    listed = ", ".join(endings[:_MOST_LISTED])
+    return f" The repository has other quantisations. End MODEL_NAME with one that fits: {listed}."
 
 
 def _model(info: ModelInfo, layout: Layout, warn: bool) -> Model | None:
@@ -175,32 +216,42 @@ def _model(info: ModelInfo, layout: Layout, warn: bool) -> Model | None:
 
 def _sizes(constraints: Constraints, most_slots: int | None) -> list[Size]:
     """Every size that keeps the constraints, in the order of growth. With `most_slots`, only slots grow."""
-    first = constraints.context or min(constraints.longest or FIRST_CONTEXT, FIRST_CONTEXT)
+    longest = constraints.longest or FIRST_CONTEXT
+    context = constraints.context or min(longest, FIRST_CONTEXT)
     slots = constraints.slots or 1
-    if total := constraints.total_context:
-        slots = constraints.slots or most_slots or min(max(total // first, 1), MOST_SLOTS)
-        first = max(total // slots, 1)
-    fixed_context, fixed_slots = bool(total or constraints.context), bool(total or constraints.slots)
-    least = first if fixed_context else min(first, LEAST_CONTEXT)
-    sizes = [Size(slots, least, not constraints.own_cache_type), Size(slots, least), Size(slots, first)]
-    if not fixed_slots:
-        sizes += [Size(count, first) for count in range(2, (most_slots or FIRST_SLOTS) + 1)]
-    if not (fixed_context or most_slots):
-        longest = min(constraints.longest or FIRST_CONTEXT, LONG_CONTEXT)
-        sizes += [Size(sizes[-1].slots, n) for n in (*range(first, longest, _CONTEXT_STEP), longest)]
-    if not (fixed_slots or most_slots):
-        sizes += [Size(count, sizes[-1].context) for count in range(FIRST_SLOTS, MOST_SLOTS + 1)]
+    slots_may_grow = not (constraints.total_context or constraints.slots)
+    context_is_free = not (constraints.total_context or constraints.context)
+    if constraints.total_context:
+        whole_contexts = min(max(constraints.total_context // context, 1), MOST_SLOTS)
+        slots = constraints.slots or most_slots or whole_contexts
+        context = max(constraints.total_context // slots, 1)
+
+    least = min(context, LEAST_CONTEXT) if context_is_free else context
+    last_resort = Size(slots, least, small_cache=not constraints.own_cache_type)
+    sizes = [last_resort, Size(slots, least), Size(slots, context)]
+    if slots_may_grow:
+        sizes += [Size(count, context) for count in range(2, (most_slots or FIRST_SLOTS) + 1)]
+    if not most_slots:
+        if context_is_free:
+            longest = min(longest, LONG_CONTEXT)
+            lengths = [*range(context, longest, _CONTEXT_STEP), longest]
+            sizes += [Size(sizes[-1].slots, length) for length in lengths]
+        if slots_may_grow:
+            sizes += [Size(count, sizes[-1].context) for count in range(FIRST_SLOTS, MOST_SLOTS + 1)]
     return list(dict.fromkeys(sizes))
 
 
 def _side_sizes(constraints: Constraints, usual_slots: int) -> list[Size]:
     slots = constraints.slots or min(usual_slots, _SIDE_SLOTS)
-    if context := constraints.context or (constraints.total_context or 0) // slots:
+    context = constraints.context or (constraints.total_context or 0) // slots
+    if context:
         return [Size(slots, context)]
-    return list(dict.fromkeys(Size(slots, min(size, constraints.longest or size)) for size in _SIDE_CONTEXTS))
+    sizes = [Size(slots, min(length, constraints.longest or length)) for length in _SIDE_CONTEXTS]
+    return list(dict.fromkeys(sizes))
 
 
-def _volume(size: Size) -> float:
+def _cache_tokens(size: Size) -> float:
+    """A measure of the cache's memory, in which a token in q8_0 counts half."""
     return size.slots * size.context / (2 if size.small_cache else 1)
 
 

@@ -73,7 +73,10 @@ class Flags:
         found = []
         for i in self._positions(names):
             _, equals, value = self.words[i].partition("=")
-            found += [value] if equals else self.words[i + 1 : i + 2]
+            if equals:
+                found.append(value)
+            elif i + 1 < len(self.words):
+                found.append(self.words[i + 1])
         return found
 
     def value(self, *names: str) -> str | None:
@@ -88,10 +91,13 @@ class Flags:
             log.warning("%s in ENGINE_ARGS is ignored: Stoker chooses where the engine listens.", names[0])
 
     def take(self, *names: str) -> str | None:
-        """Remove a flag and return its value."""
-        value = (self.value(*names) or "") if self.has(*names) else None
+        """Remove a flag and return its value. None if the flag is not there."""
+        if not self.has(*names):
+            return None
+        value = self.value(*names) or ""
         for i in reversed(self._positions(names)):
-            del self.words[i : i + (1 if "=" in self.words[i] else 2)]
+            length = 1 if "=" in self.words[i] else 2
+            del self.words[i : i + length]
         return value
 
     def unless_given(self, names: str, *values: object) -> list[str]:
@@ -113,12 +119,12 @@ class Planner:
     shrinks: int = 0  # how often the engine has run out of memory
     text_only: bool = False  # the engine has refused the model's projector
     cache: dict[Any, Any] = field(default_factory=dict)  # see `once`
-    task: Task | None = None  # set for an embedding or reranking model that stands beside the main one
+    task: Task | None = None  # set for a side model: one that embeds or reranks beside the main one
     claim: Claim = field(default_factory=Claim)
     variables: Mapping[str, str] | None = None  # of the machine that the plan is for, if it is another
 
     def once(self, key: object, find_out: Callable[[], T]) -> T:
-        """For what is slow to find out, and holds when the same start is planned again."""
+        """Cache a result that is slow to get, and stays true when the same start is planned again."""
         if key not in self.cache:
             self.cache[key] = find_out()
         return cast(T, self.cache[key])
@@ -127,14 +133,14 @@ class Planner:
         """The GPUs to fit the model to: as GPU_MEMORY_GB states, else `listed`, else the driver's."""
         if self.fetching:
             return []
-        if stated := self.settings.gpu_memory_gb:
-            listed = cards(stated)
+        if self.settings.gpu_memory_gb:
+            listed = cards(self.settings.gpu_memory_gb)
         elif listed is None or (listed and self.machine.gpu_shares_main_memory):
             listed = self._measured_gpus()
         return self.claim.left_of(listed)
 
     def driver_gpus(self) -> list[Gpu]:
-        """For an engine that cannot list its GPUs: one whose memory nobody tells is refused."""
+        """`gpus`, for an engine that cannot list them itself. A GPU of unknown memory is refused."""
         gpus = self.gpus()
         if self.fetching:
             return gpus
@@ -147,7 +153,7 @@ class Planner:
     def _measured_gpus(self) -> list[Gpu]:
         return self.claim.measured("driver", self.machine.memory)
 
-    def keep(self, fit: Fit) -> None:
+    def reserve(self, fit: Fit) -> None:
         """Set a side model's memory aside. The main model's plan waits for this, so call it early."""
         if self.task and fit.gpus:
             self.claim.make(fit.gpus[0], sum(fit.need) if fit.need else _UNSIZED_CLAIM)
@@ -180,8 +186,9 @@ class Planner:
 
     def preload(self, name: str, *, gguf: bool, may_copy: bool = False) -> bool:
         """Begin to read weights that are on disk already. False if they are not."""
-        with contextlib.suppress(StartupError):  # for `weights` or the engine to report
-            if found := models.locate(name, self.settings, gguf=gguf):
+        with contextlib.suppress(StartupError):  # `weights` raises it later, or else the engine reports it
+            found = models.locate(name, self.settings, gguf=gguf)
+            if found:
                 self._preloading(found, may_copy)
                 return True
         return False
@@ -197,7 +204,8 @@ class Planner:
             missing = Weights(Path(f"<{name}>"), None, "not on disk: it would be downloaded")
             return models.locate(name, settings, gguf=gguf) or missing
         weights = models.find_gguf(name, settings) if gguf else models.find_folder(name, settings)
-        weights = weights if adapter else self._preloading(weights, may_copy).weights()
+        if not adapter:
+            weights = self._preloading(weights, may_copy).weights()
         return replace(weights, projector=None) if self.text_only else weights
 
     def adapters(self, *, gguf: bool) -> dict[str, Path]:
@@ -206,13 +214,14 @@ class Planner:
 
     def program(self, name: str, package: str | None = None) -> list[str]:
         """ENGINE_COMMAND, else `name` on PATH, else conda-forge's `package` in the cache."""
-        if command := self.settings.engine_command:
-            if not shutil.which(os.path.expanduser(command[0])):
-                raise ConfigError(
-                    f"ENGINE_COMMAND names {command[0]!r}, which is not a program that can run."
-                )
-            return [os.path.expanduser(command[0]), *command[1:]]
-        if found := shutil.which(name):
+        if self.settings.engine_command:
+            first, *rest = self.settings.engine_command
+            path = os.path.expanduser(first)
+            if not shutil.which(path):
+                raise ConfigError(f"ENGINE_COMMAND names {first!r}, which is not a program that can run.")
+            return [path, *rest]
+        found = shutil.which(name)
+        if found:
             return [found]
         if self.dry_run:  # a missing engine is a note, so that an endpoint can be checked on a laptop
             if package is None:

@@ -20,7 +20,8 @@ _MAIN_ONLY = ("model_revision", "served_model_name", "lora_adapters", "max_model
 
 
 class Role(NamedTuple):
-    settings: Settings  # a side model stands in them as MODEL_NAME and ENGINE_ARGS, _URL and _API_KEY
+    # For a side model, MODEL_NAME, ENGINE_ARGS, ENGINE_URL and ENGINE_API_KEY hold its own values.
+    settings: Settings
     task: Task | None = None  # None for the main model, which may be of any kind
     claim: Claim | None = None  # None if it has the GPUs to itself
 
@@ -32,7 +33,7 @@ class Role(NamedTuple):
         return Planner(self.settings, machine, port, on_platform, task=self.task, claim=self.claim or Claim())
 
     def named(self, text: str) -> str:
-        """A text about the main model's settings, as one about this role's."""
+        """Replace the names of the main model's settings in a text by those of this role's."""
         if self.task is None:
             return text
         prefix = self.task.name
@@ -43,7 +44,8 @@ class Role(NamedTuple):
     def reworded(self, error: StokerError) -> StokerError:
         if self.task is None:
             return error
-        error, message = copy.copy(error), self.named(error.message)
+        message = self.named(error.message)
+        error = copy.copy(error)
         error.message = message if self.task.value in message[:200] else f"{self.task.value}: {message}"
         error.args = (error.message,)
         return error
@@ -69,20 +71,24 @@ def roles(settings: Settings) -> list[Role]:
     found: list[Role] = []
     claim = None
     for task in (Task.EMBEDDING, Task.RERANK):
-        model, args, url = (getattr(settings, f"{task.label}_{part}") for part in ("model", "args", "url"))
-        if model or url:
-            own = {name: Settings.model_fields[name].default for name in _MAIN_ONLY}
-            own |= {"model_name": model, "engine_args": args, "engine_url": url}
-            own["engine_api_key"] = getattr(settings, f"{task.label}_api_key")
-            if url and url == settings.engine_url:  # one server for both
-                own["engine_api_key"] = own["engine_api_key"] or settings.engine_api_key
-            claim = claim if url else Claim(claim)
-            found.append(Role(settings.model_copy(update=own), task, None if url else claim))
-    if (
-        not found
-        or settings.model_name
-        or settings.engine_url
-        or backends.configured(settings).names_a_model()
-    ):
-        found.append(Role(settings, None, claim and Claim(claim)))
+        own = _side_settings(settings, task)
+        if own.engine_url:
+            found.append(Role(own, task))
+        elif own.model_name:
+            claim = Claim(after=claim)
+            found.append(Role(own, task, claim))
+    is_main_named = settings.model_name or settings.engine_url
+    if not found or is_main_named or backends.configured(settings).names_a_model():
+        found.append(Role(settings, None, Claim(after=claim) if claim else None))
     return found
+
+
+def _side_settings(settings: Settings, task: Task) -> Settings:
+    own = {name: Settings.model_fields[name].default for name in _MAIN_ONLY}
+    own["model_name"] = getattr(settings, f"{task.label}_model")
+    for part in ("args", "url", "api_key"):
+        own[f"engine_{part}"] = getattr(settings, f"{task.label}_{part}")
+    is_main_server = settings.engine_url and own["engine_url"] == settings.engine_url
+    if is_main_server and not own["engine_api_key"]:
+        own["engine_api_key"] = settings.engine_api_key
+    return settings.model_copy(update=own)

@@ -99,7 +99,8 @@ def commands_page() -> str:
     lines = ["# Commands", "", NOTICE, "", COMMANDS_INTRO]
     for name, context in contexts.items():
         lines += ["", f"## `stoker {name}`", "", *_wrapped(_description(context))]
-        if own := shared.pop((name,), None):
+        own = shared.pop((name,), None)
+        if own:
             lines += ["", *_option_lines(own)]
     lines += ["", "## Shared options"]
     for takers, common in shared.items():

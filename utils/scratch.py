@@ -1,4 +1,4 @@
-"""Private folders on the local disk, which go when this process does, however it ends.
+"""Private folders on the local disk, which are deleted when this process ends, however it ends.
 
 Anything may empty the temporary folder meanwhile, so what is kept here must be replaceable.
 """
@@ -43,6 +43,7 @@ def restore(folder: Path) -> None:
 
 
 def holds(path: Path) -> bool:
+    """Whether `path` lies in one of these folders. Asking makes none."""
     return _root.cache_info().currsize > 0 and path.is_relative_to(_root())
 
 

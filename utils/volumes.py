@@ -14,7 +14,7 @@ log = logging.getLogger("stoker.models")
 
 @functools.cache
 def is_safe_to_write(folder: Path) -> bool:
-    """False if the folder's file system lacks something that a cache relies on. It is tried once.
+    """False if the folder's file system lacks something that a cache relies on. Each is tried only once.
 
     A folder that cannot be written at all counts as safe: whoever writes there reports that error.
     """

@@ -51,7 +51,8 @@ def install(package: str, program: str, prefix: str, cuda: bool) -> None:
         with atomic(target / MARKER) as draft:
             draft.write_text(json.dumps({"prefix": prefix, "build": build, "cuda": "cuda" in build}))
         log.info("Installed %s in %.1f s", build, time.monotonic() - started)
-        if (tested := TESTED.get(package)) and tested != str(record.version):
+        tested = TESTED.get(package)
+        if tested and tested != str(record.version):
             log.warning(
                 "Stoker is tested with %s %s, which has no such build for this machine", package, tested
             )
@@ -60,11 +61,17 @@ def install(package: str, program: str, prefix: str, cuda: bool) -> None:
 def attempts(package: str, *, cuda: bool) -> Iterator[tuple[str, list[str], bool]]:
     """What to ask the solver for, best first: a spec, constraints, and whether it may see the driver."""
     name, _, version = package.partition(" ")
-    versions = [version] if version else [f"=={TESTED[name]}", "*"] if name in TESTED else ["*"]
-    for wanted in versions if cuda else ():
-        # A CUDA 12 build also runs on newer drivers, which matters when machines share a volume.
-        yield f"{name} {wanted} cuda*", ["cuda-version <13"], True
-        yield f"{name} {wanted} cuda*", [], True
+    if version:
+        versions = [version]
+    elif name in TESTED:
+        versions = [f"=={TESTED[name]}", "*"]
+    else:
+        versions = ["*"]
+    if cuda:
+        for wanted in versions:
+            # A CUDA 12 build also runs on newer drivers, which matters when machines share a volume.
+            yield f"{name} {wanted} cuda*", ["cuda-version <13"], True
+            yield f"{name} {wanted} cuda*", [], True
     for wanted in versions:
         # On a Mac the solver's own choice is the build that uses Metal.
         if name in TESTED and sys.platform != "darwin":
@@ -111,7 +118,8 @@ async def _install(package: str, prefix: Path, downloads: Path, cuda: bool) -> r
 
 class _Progress(InstallerReporter):
     def __init__(self, meter: Meter) -> None:
-        self._meter, self._ids = meter, itertools.count()
+        self._meter = meter
+        self._ids = itertools.count()
         self._arrived: dict[int, int] = {}
 
     def on_download_start(self, cache_entry: int) -> int:

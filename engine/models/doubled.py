@@ -1,4 +1,4 @@
-"""A copy of a BERT GGUF whose vocabulary stands in it twice, which makes up for what the engines lack.
+"""A copy of a BERT GGUF that holds its vocabulary twice, to work around a gap in each engine.
 
 llama.cpp gives every token the segment id 0. In a reranker's copy, the second vocabulary has segment 1 built
 into its embeddings. Ollama takes no token ids. In the second vocabulary, each id is spelled as a plain word.

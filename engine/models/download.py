@@ -53,33 +53,37 @@ def download(
     wanted: list[Download], scratch: Path, headers: dict[str, str], label: str, verifier: Verifier
 ) -> None:
     """Fetch the files that are not there yet. A target appears only whole and checked. Call under a lock."""
-    if not (wanted := [item for item in wanted if not _is_there(item, verifier)]):
+    missing = [item for item in wanted if not _is_there(item, verifier)]
+    if not missing:
         return
     scratch.mkdir(parents=True, exist_ok=True)
-    files = [_Partial(item, scratch, headers) for item in wanted]
-    total, done = sum(item.size for item in wanted), sum(file.bytes_done for file in files)
+    files = [_Partial(item, scratch, headers) for item in missing]
+    total = sum(item.size for item in missing)
+    done = sum(file.bytes_done for file in files)
     require_space(scratch, total - done, f"download {label}")
-    log.info("Downloading %s: %s%s", label, size(total), f", resuming after {size(done)}" if done else "")
+    resuming = f", resuming after {size(done)}" if done else ""
+    log.info("Downloading %s: %s%s", label, size(total), resuming)
     meter = Meter(f"Downloading {label}", total, done)
 
-    # A failure ends the process, so nothing then waits for the other threads.
-    pieces, whole = _Connections(done), ThreadPoolExecutor(CONNECTIONS)
-    running = {whole.submit(file.complete, pieces, meter, verifier) for file in files}
+    # The pools are not shut down after a failure: it ends the process, and their threads with it.
+    connections = _Connections(done)
+    file_threads = ThreadPoolExecutor(CONNECTIONS)
+    running = {file_threads.submit(file.complete, connections, meter, verifier) for file in files}
     while running:
         finished, running = wait(running, _SAVE_EVERY_S, FIRST_EXCEPTION)
-        pieces.adapt(sum(file.bytes_done for file in files))
+        connections.adapt(sum(file.bytes_done for file in files))
         for file in files:
             file.save()
         for future in finished:
             future.result()
-    whole.shutdown()
-    pieces.shutdown()
+    file_threads.shutdown()
+    connections.shutdown()
     with contextlib.suppress(OSError):  # another quantisation may be half fetched
         scratch.rmdir()
 
 
 def _is_there(item: Download, verifier: Verifier) -> bool:
-    """A damaged file is removed, to make room for the new one."""
+    """Whether the target exists and is intact. A damaged one is removed, to make room for the new one."""
     if not item.target.is_file():
         return False
     verdict = verifier.check(item.target)
@@ -91,64 +95,80 @@ def _is_there(item: Download, verifier: Verifier) -> bool:
 
 
 class _Connections(ThreadPoolExecutor):
-    """Doubles the transfers that run at once while that pays, and halves them if the server objects."""
+    """Doubles the transfers that run at once while that is faster, and halves them at a 429 or 503."""
 
     def __init__(self, bytes_done: int) -> None:
         super().__init__(MOST_CONNECTIONS)
-        self._allowed, self._running, self._turns = CONNECTIONS, 0, threading.Condition()
-        self._looked = time.monotonic(), bytes_done  # when, and the bytes done by then
-        self._rate_before = 0.0  # bytes a second, with half as many
+        self._allowed = CONNECTIONS
+        self._running = 0
+        self._changed = threading.Condition()
+        self._sampled_at = time.monotonic()
+        self._sampled_bytes = bytes_done
+        self._rate_before = 0.0  # bytes a second, before the last doubling
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        """For one request."""
-        with self._turns:
-            self._turns.wait_for(lambda: self._running < self._allowed)
+    def connection(self) -> Iterator[None]:
+        """Around one request. Waits until another is allowed."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._running < self._allowed)
             self._running += 1
         try:
             yield
         except Exception as error:
             if status_of(error) in (429, 503):
-                self._allowed, self._rate_before = max(self._allowed // 2, _FEWEST_CONNECTIONS), math.inf
+                self._allowed = max(self._allowed // 2, _FEWEST_CONNECTIONS)
+                self._rate_before = math.inf  # never double again
             raise
         finally:
-            with self._turns:
+            with self._changed:
                 self._running -= 1
-                self._turns.notify()
+                self._changed.notify()
 
     def adapt(self, bytes_done: int) -> None:
-        (then, before), now = self._looked, time.monotonic()
-        if now - then < _SAVE_EVERY_S / 2:
+        now = time.monotonic()
+        elapsed_s = now - self._sampled_at
+        if elapsed_s < _SAVE_EVERY_S / 2:
             return
-        self._looked, rate = (now, bytes_done), (bytes_done - before) / (now - then)
-        with self._turns:
+        rate = (bytes_done - self._sampled_bytes) / elapsed_s
+        self._sampled_at = now
+        self._sampled_bytes = bytes_done
+        with self._changed:
             if rate > _WORTH_DOUBLING * self._rate_before and self._allowed < MOST_CONNECTIONS:
-                self._allowed, self._rate_before = 2 * self._allowed, rate
-                self._turns.notify_all()
+                self._allowed *= 2
+                self._rate_before = rate
+                self._changed.notify_all()
 
 
 class _Partial:
-    """A file on its way. Every write has a fixed offset, so two workers that share it do no harm."""
+    """A file being downloaded. Every write has a fixed offset, so two workers that share it do no harm."""
 
     def __init__(self, item: Download, scratch: Path, headers: dict[str, str]) -> None:
         key = hashlib.sha256(item.url.encode()).hexdigest()[:16]
-        self.item, self._headers = item, {**headers, "Accept-Encoding": "identity"}
-        self._data, self._journal = scratch / f"{key}.part", scratch / f"{key}.done"
+        self.item = item
+        self._headers = {**headers, "Accept-Encoding": "identity"}
+        self._data = scratch / f"{key}.part"
+        self._journal = scratch / f"{key}.done"
         self._journal_lock = threading.Lock()
-        self._link: str | None = None  # where the Hub last sent a request on to
-        step = min(PIECE_BYTES, max(_MIN_PIECE_BYTES, -(-item.size // MOST_CONNECTIONS)))
-        # A piece is known by its first byte.
+        self._link: str | None = None  # where the Hub last redirected a request to
+        step = min(PIECE_BYTES, max(_MIN_PIECE_BYTES, math.ceil(item.size / MOST_CONNECTIONS)))
+        # Each piece is keyed by the offset of its first byte.
         self._ends = {start: min(start + step, item.size) for start in range(0, item.size, step)}
         self._reached = {start: start for start in self._ends}
         if not self._data.exists():
             self._journal.unlink(missing_ok=True)
         with contextlib.suppress(FileNotFoundError):
-            for span in re.findall(rb" (\d+)-(\d+);", self._journal.read_bytes()):
-                first, reached = map(int, span)  # it may have been written with other pieces
-                for start in range(first // step * step, reached if reached <= item.size else 0, step):
-                    if first <= self._reached[start] < reached:
-                        self._reached[start] = min(reached, self._ends[start])
+            self._resume(self._journal.read_bytes(), step)
         self._saved = dict(self._reached)
+
+    def _resume(self, journal: bytes, step: int) -> None:
+        """An earlier start may have used another piece size, so one span can cover several pieces."""
+        for span in re.findall(rb" (\d+)-(\d+);", journal):
+            first, reached = map(int, span)
+            if reached > self.item.size:
+                continue
+            for start in range(first // step * step, reached, step):
+                if first <= self._reached[start] < reached:
+                    self._reached[start] = min(reached, self._ends[start])
 
     @property
     def bytes_done(self) -> int:
@@ -157,13 +177,15 @@ class _Partial:
     def save(self) -> None:
         """Add to the journal how far each piece has come."""
         with self._journal_lock:
-            if moved := {start: at for start, at in self._reached.items() if at != self._saved[start]}:
+            moved = {start: at for start, at in self._reached.items() if at != self._saved[start]}
+            if moved:
                 with self._journal.open("a") as journal:
                     journal.write("".join(f" {start}-{at};" for start, at in moved.items()))
                 self._saved.update(moved)
 
     def complete(self, pool: _Connections, meter: Meter, verifier: Verifier) -> None:
-        name, resumed = self.item.target.name, self.bytes_done > 0
+        name = self.item.target.name
+        resumed = self.bytes_done > 0
         # The file stays open after a failure: threads may still write, so its number must not be reused.
         fd = os.open(self._data, os.O_RDWR | os.O_CREAT, 0o666)
         digest = self._fill(fd, pool, meter)
@@ -182,7 +204,7 @@ class _Partial:
         self.item.target.parent.mkdir(parents=True, exist_ok=True)
         try:
             self._data.replace(self.item.target)
-        except FileNotFoundError:  # a worker that the lock did not stop has moved it
+        except FileNotFoundError:  # on a volume that ignores locks, another worker may have moved it
             if not self.item.target.is_file():
                 raise
         else:
@@ -195,16 +217,16 @@ class _Partial:
             self._journal.unlink(missing_ok=True)
 
     def _fill(self, fd: int, pool: _Connections, meter: Meter) -> str:
-        """Fetch what is missing, hashing behind it. Returns the file's SHA-256."""
+        """Fetch the missing pieces, and hash them in order as they arrive. Returns the file's SHA-256."""
         missing = [start for start, end in self._ends.items() if self._reached[start] < end]
         pending: dict[int, Future[None]] = {}
 
         def fetch(start: int, on_range: Callable[[], None] = lambda: None) -> None:
-            retrying(
-                pool.turn()(lambda: self._fetch(fd, start, meter, on_range)),
-                attempts=5,
-                progress=lambda: self._reached[start],
-            )
+            def attempt() -> None:
+                with pool.connection():
+                    self._fetch(fd, start, meter, on_range)
+
+            retrying(attempt, attempts=5, progress=lambda: self._reached[start])
 
         def fan_out() -> None:
             later = [start for start in missing[1:] if start not in pending]
@@ -225,10 +247,12 @@ class _Partial:
         end = self._ends[start]
         offset = min(self._reached[start], end - 1)
         with self._open(f"bytes={offset}-{end - 1}") as response:
-            if ranged := is_ranged(response, offset):
+            ranged = is_ranged(response, offset)
+            if ranged:
                 on_range()
             else:
-                offset, end = 0, self.item.size
+                offset = 0
+                end = self.item.size
             try:
                 for block in response.iter_bytes():
                     _write(fd, block[: max(end - offset, 0)], offset)
@@ -237,7 +261,8 @@ class _Partial:
                     if ranged:
                         self._reached[start] = min(offset, end)
             except Exception:
-                meter.add(0 if ranged else -offset)
+                if not ranged:  # the next attempt starts from the beginning
+                    meter.add(-offset)
                 raise
         if offset != end:
             raise ValueError(f"{self.item.target.name} does not have the size that the Hub lists")
@@ -246,7 +271,8 @@ class _Partial:
     def _open(self, wanted: str) -> Iterator[Any]:
         """The Hub counts each request against its rate limit, so its signed link is used until that fails."""
         stream = functools.partial(get_session().stream, "GET", follow_redirects=True)
-        if link := self._link:
+        link = self._link  # another thread may clear it
+        if link:
             headers = {
                 name: value for name, value in self._headers.items() if name.lower() != "authorization"
             }
@@ -263,4 +289,5 @@ class _Partial:
 def _write(fd: int, block: bytes, offset: int) -> None:
     while block:
         written = os.pwrite(fd, block, offset)
-        block, offset = block[written:], offset + written
+        block = block[written:]
+        offset += written

@@ -33,9 +33,9 @@ def locate(name: str, settings: Settings, *, gguf: bool) -> Weights | None:
 
 
 def read_model_info(name: str, settings: Settings, *, gguf: bool, stub: Path | None = None) -> ModelInfo:
-    """What the name's weights are made of. Those that are not on disk cost a few megabytes of download.
+    """Describe the name's weights. If they are not on disk, this downloads a few megabytes of their header.
 
-    The header of such a GGUF is saved as `stub`, for an engine to try.
+    The header of such a GGUF is also saved as `stub`, so that an engine can be asked whether it loads it.
     """
     ref = _reference(name, settings)
     found = Search(ref, settings, gguf=gguf, may_write=False).best()
@@ -43,10 +43,13 @@ def read_model_info(name: str, settings: Settings, *, gguf: bool, stub: Path | N
         return replace(model_info.of_disk(found.path, found.projector), others=_others(ref, found.path))
     from engine.models import task_runner
 
-    request: dict[str, Any] = {"gguf": gguf, "token": settings.hf_token, "stub": stub and str(stub)}
+    request: dict[str, Any]
     if found:
+        function = "engine.models.remote:of_conversion"
         request = {"folder": str(found.folder), "weights": model_info.of_disk(found.folder).tensors}
-    function = f"engine.models.remote:{'of_conversion' if found else 'of_hub'}"
+    else:
+        function = "engine.models.remote:of_hub"
+        request = {"gguf": gguf, "token": settings.hf_token, "stub": str(stub) if stub else None}
     return ModelInfo(**task_runner.run(function, f"read {ref.name}", reference=asdict(ref), **request))
 
 
@@ -89,7 +92,8 @@ def _download(ref: Reference, settings: Settings, search: Search) -> store.Snaps
             commit=search.inspection.commit,
         )
     except StartupError as error:
-        if damaged := search.inspection.damaged:
+        damaged = search.inspection.damaged
+        if damaged:
             raise HostError(f"{damaged} is damaged, and cannot be fetched again. {error}") from None
         if search.refusal and isinstance(error, HostError):
             raise HostError(f"{error} The copy on disk does not do: {search.refusal}") from None
@@ -116,5 +120,5 @@ def _convert(ref: Reference, settings: Settings, conversion: Conversion, inspect
         log.warning("%s could not be verified. %s", conversion.unverified.path, error.message)
         inspection.adopt(conversion.unverified.path)
         return conversion.unverified
-    integrity.note_written(conversion.target)
+    integrity.note_audited(conversion.target)
     return Weights(conversion.target, None, "a new conversion to GGUF")

@@ -14,9 +14,10 @@ from typing import Any
 MAGIC = b"GGUF"
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 _MAX_KEPT_ITEMS = 1024  # an array with an item for each layer is kept, and a vocabulary only counted
-_BITS = {0: 32, 1: 16, 8: 8.5}  # a weight, in the types that Stoker converts to: F32, F16 and Q8_0
+_BITS = {0: 32, 1: 16, 8: 8.5}  # per weight, in the types that Stoker converts to: F32, F16 and Q8_0
 _ALIGNMENT = 32
 _DAMAGED = (OSError, ValueError, KeyError, OverflowError)
 
@@ -27,7 +28,7 @@ class CutShort(ValueError):
 
 @dataclass
 class Header:
-    keys: dict[str, Any] = field(default_factory=dict)  # a long array stands here as its length
+    keys: dict[str, Any] = field(default_factory=dict)  # a long array is replaced by its length
     tensors: dict[str, int] = field(default_factory=dict)  # name -> bytes
     types: set[int] = field(default_factory=set)  # ggml's numbers for the tensors' types
     is_whole: bool = True  # the file reaches the end of its last tensor, as far as that type's size is known
@@ -36,18 +37,24 @@ class Header:
 
 def parse(start: bytes | mmap.mmap, file_bytes: int) -> Header:
     """`start` is the beginning of a file of `file_bytes`. Raises ValueError if it holds no whole header."""
-    reader, header = _Reader(start), Header()
+    reader = _Reader(start)
+    header = Header()
+    offsets = {}  # of each tensor, from the start of the data
+    data_bytes = 0.0
     try:
         header.keys = dict(reader.entries(keep_all=False))
-        header.keys_end, offsets, data_end = reader.at, {}, 0.0
+        header.keys_end = reader.at
         for _ in range(reader.tensor_count):
-            name, dimensions = reader.value(_STRING), reader.unpack("I")[0]
-            *shape, kind, offsets[name] = reader.unpack(f"{dimensions}QIQ")
-            data_end = max(data_end, offsets[name] + math.prod(shape) * _BITS.get(kind, 0) / 8)
+            name = reader.value(_STRING)
+            (dimensions,) = reader.unpack("I")
+            *shape, kind, offset = reader.unpack(f"{dimensions}QIQ")
+            offsets[name] = offset
+            data_bytes = max(data_bytes, offset + math.prod(shape) * _BITS.get(kind, 0) / 8)
             header.types.add(kind)
     except (KeyError, OverflowError) as error:
         raise ValueError("the header is damaged") from error
-    header.is_whole = -(-reader.at // _ALIGNMENT) * _ALIGNMENT + data_end <= file_bytes
+    data_start = math.ceil(reader.at / _ALIGNMENT) * _ALIGNMENT
+    header.is_whole = data_start + data_bytes <= file_bytes
     # A tensor ends where the next begins, which holds for types that are newer than this code too.
     places = [*sorted(offsets.items(), key=lambda item: item[1]), ("", file_bytes - reader.at)]
     header.tensors = {name: max(end - at, 0) for (name, at), (_, end) in itertools.pairwise(places)}
@@ -71,11 +78,11 @@ def is_whole(path: Path) -> bool:
 
 @functools.lru_cache(maxsize=8)
 def _is_whole(path: Path, version_of_file: object) -> bool:
-    """Remembered, because a start asks several times and the answer takes a walk through the vocabulary."""
+    """Cached, because a start asks several times and each answer reads through the whole vocabulary."""
     with path.open("rb") as file:
         start = file.read(8)
     if start.startswith(MAGIC) and int.from_bytes(start[4:], "little") > 3:
-        return True  # a format that Stoker cannot read is the engine's to judge
+        return True  # a newer version than Stoker reads, so only the engine can tell
     return read(path).is_whole
 
 
@@ -92,7 +99,8 @@ def entries(path: Path, *, past_tokenizer: bool = True) -> Iterator[tuple[str, A
 
 def without_tensors(start: bytes, header: Header) -> bytes:
     """A file with this header's keys and an empty tensor of each type: an engine reads it, then gives up."""
-    keys = start[24 : header.keys_end].replace(b"split.count", b"split.COUNT")  # it stands alone
+    # Renaming this key keeps the engine from looking for the other shards.
+    keys = start[24 : header.keys_end].replace(b"split.count", b"split.COUNT")
     tensors = [struct.pack("<Q4sIQIQ", 4, b"t%03d" % (kind % 1000), 1, 0, kind, 0) for kind in header.types]
     counts = struct.pack("<Q", len(tensors)) + start[16:24]
     return start[:8] + counts + keys + b"".join(tensors) + bytes(64)
@@ -106,14 +114,16 @@ def _mapped(path: Path) -> Iterator[mmap.mmap]:
 
 class _Reader:
     def __init__(self, content: bytes | mmap.mmap) -> None:
-        self._content, self.at = content, 0
+        self._content = content
+        self.at = 0
         magic, version, self.tensor_count, self._key_count = self.unpack("4sIQQ")
         if magic != MAGIC or version not in (2, 3):
             raise ValueError("it is not a GGUF file of version 2 or 3")
 
     def entries(self, *, keep_all: bool, past_tokenizer: bool = True) -> Iterator[tuple[str, Any]]:
         for _ in range(self._key_count):
-            key, (kind,) = self.value(_STRING), self.unpack("I")
+            key = self.value(_STRING)
+            (kind,) = self.unpack("I")
             if kind == _ARRAY and key.startswith("tokenizer.") and not past_tokenizer:
                 return
             yield key, self._array(keep_all) if kind == _ARRAY else self.value(kind)
@@ -139,7 +149,9 @@ class _Reader:
             self._skip(count * struct.calcsize(_SCALARS[kind]))
             return int(count)
         # A start walks up to a million strings here, so the loop does the least that it can.
-        at, content, length_at = self.at, self._content, struct.Struct("<Q").unpack_from
+        at = self.at
+        content = self._content
+        length_at = struct.Struct("<Q").unpack_from
         try:
             for _ in range(count):
                 at += 8 + length_at(content, at)[0]
@@ -150,7 +162,8 @@ class _Reader:
 
     def _skip(self, count: int) -> int:
         """Move on by `count` bytes, and return where they began."""
-        start, self.at = self.at, self.at + count
+        start = self.at
+        self.at += count
         if self.at > len(self._content):
             raise CutShort
         return start

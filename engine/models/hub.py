@@ -68,7 +68,7 @@ def digests(reference: dict[str, Any], commit: str, token: str | None) -> dict[s
 def fetch(reference: dict[str, Any], cache: str, gguf: bool, token: str | None, commit: str) -> str:
     """Download what `reference` needs into the cache, and return the snapshot's folder.
 
-    `commit` is set to mend a copy, so that damage does not also move a branch on to other weights.
+    `commit` is set to mend a damaged copy: it gets the same weights again, even if its branch has moved on.
     """
     ref = Reference(**reference)
     with explained(ref, token):
@@ -84,16 +84,17 @@ def fetch(reference: dict[str, Any], cache: str, gguf: bool, token: str | None, 
 
 def _fetch(ref: Reference, cache: Path, gguf: bool, remote: Listing, *, is_mending: bool) -> Path:
     repo = store.repo_folder(cache, ref.repo)
-    commit, listing = remote.commit, remote.files
+    commit = remote.commit
+    listing = remote.files
     plan = make_plan(ref, listing, gguf=gguf)
     snapshot = repo / "snapshots" / commit
 
     def get(names: list[str]) -> None:
         wanted = []
         for name in names:
-            file, url = listing[name], remote.url(name)
+            file = listing[name]
             digest = file.lfs.sha256 if file.lfs else None
-            wanted.append(Download(url, snapshot / name, file.size, digest, file.blob_id))
+            wanted.append(Download(remote.url(name), snapshot / name, file.size, digest, file.blob_id))
         download(wanted, repo / "partial" / commit, remote.headers, ref.repo, Verifier(cache))
 
     with locked(repo / "download.lock", f"download {ref.repo}"):

@@ -33,7 +33,7 @@ class Inspection:
         self._token = token
         self._digests: dict[str, dict[str, str]] = {}  # by commit, then by file
         self._hub_failure = ""
-        self.damaged: Path | None = None  # the first such file that was met
+        self.damaged: Path | None = None  # the first damaged file that was found
         self.commit = ""  # of the snapshot that has to be mended or completed
 
     def check_files(self, snapshot: Snapshot, files: list[str]) -> Verdict:
@@ -74,9 +74,11 @@ class Inspection:
         """For a snapshot with no listing: whether the Hub has files that the model needs and it lacks."""
         saved = self._verifier.cache / "verified" / f"{snapshot.commit}.files.json"
         files = store.read_json(saved).get("files")
-        if not files and self._verifier.may_write and (files := list(self._hub_digests(snapshot))):
-            with contextlib.suppress(OSError):
-                store.write_json(saved, {"files": files})
+        if not files and self._verifier.may_write:
+            files = list(self._hub_digests(snapshot))
+            if files:
+                with contextlib.suppress(OSError):
+                    store.write_json(saved, {"files": files})
         if not files:
             return False
         needed = make_plan(self._ref, files, gguf=gguf).files
@@ -99,17 +101,19 @@ class Inspection:
         return self._verifier.check(path, untouched=True)
 
     def _is_as_downloaded(self, path: Path) -> bool:
-        """For a file with no record, where none can be kept: hashing it would slow every start.
+        """Judge by its time a file in a read-only cache, where no record can be saved to spare the next hash.
 
-        Stoker checked it and then moved it into its folder, so only a later write makes it the newer one.
+        Stoker checked the file and then moved it into its folder. It is newer than that folder only if
+        something has written to it since.
         """
         home = self._verifier.read_only_home(path)
-        if home in (None, self._verifier.volume):  # workers may once have written to that volume together
+        # On a volume without locks, workers of an earlier release may have damaged it as they wrote.
+        if home in (None, self._verifier.volume):
             return False
         return path.stat().st_mtime_ns <= path.parent.stat().st_mtime_ns
 
     def _check_local(self, folder: Path, files: list[str]) -> Verdict:
-        """A user's own files have no right digest. A path into the cache, as `stoker fetch` prints, has."""
+        """Only a path into a cache, as `stoker fetch` prints, is checked: other files have no record."""
         caches = (self._verifier.cache, self._verifier.volume, store.BAKED)
         if not any(cache and folder.is_relative_to(cache) for cache in caches):
             return Verdict.INTACT
@@ -155,7 +159,7 @@ class Inspection:
 
 
 def _is_untouched_blob(link: Path) -> bool:
-    """A blob is written and moved into its folder before it is linked, so only a later write is newer."""
+    """A blob is complete before it is linked, so it is newer than its link only after a later write."""
     if link.is_relative_to(store.RUNPOD_CACHE):  # the host may move or link its files, which changes ctime
         filled_ns = max(link.lstat().st_mtime_ns, link.resolve().parent.stat().st_mtime_ns)
         return link.stat().st_mtime_ns <= filled_ns

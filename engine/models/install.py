@@ -34,7 +34,8 @@ def ensure_program(package: str, program: str, cache: Path, *, cuda: bool) -> Pa
 
         request = {"package": package, "program": program, "prefix": str(prefix), "cuda": cuda}
         task_runner.run("engine.models.conda:install", f"install {package}", **request)
-        if (marker := read_marker(prefix, program)) is None:
+        marker = read_marker(prefix, program)
+        if marker is None:
             if (prefix / MARKER).exists() and not (prefix / "bin" / program).exists():
                 raise ConfigError(f"conda-forge's {package} has no program {program}. Set ENGINE_COMMAND.")
             raise HostError(f"{program} cannot be run from {prefix}. Set STOKER_CACHE to another disk.")

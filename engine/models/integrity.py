@@ -26,7 +26,7 @@ _GIT_DIGEST_LENGTH = 40
 _SLOW_TO_HASH_BYTES = 100_000_000
 
 _audited: ContextVar[set[Path] | None] = ContextVar("audited", default=None)
-# A start looks for the same weights several times, and some of those looks may not write a record.
+# A start searches for the same weights several times, and some of those searches write no record.
 _digests: dict[tuple[Path, "Stamp", bool], str] = {}
 
 
@@ -76,9 +76,10 @@ def audit() -> Iterator[set[Path]]:
         _audited.reset(token)
 
 
-def note_written(path: Path) -> None:
-    """Count a file that was hashed as it was written among the audited ones."""
-    if (audited := _audited.get()) is not None:
+def note_audited(path: Path) -> None:
+    """Add a file to those that the running audit has checked, if one is running."""
+    audited = _audited.get()
+    if audited is not None:
         audited.add(path)
 
 
@@ -95,24 +96,29 @@ class Verifier:
     may_write: bool = True
 
     def check(self, path: Path, digest: str | None = None, *, untouched: bool = False) -> Verdict:
-        """`digest` and `untouched` are what the file's place tells of it, for a file that has no record."""
+        """Judge a file by its times if they settle it, and else by its hash.
+
+        For a file that has no record, the caller may know its right `digest`, or that it is `untouched`
+        since it was downloaded.
+        """
+        note_audited(path)
         own = read_record(self.cache, path)
         home = self.read_only_home(path)
         shipped = read_record(home, path) if home else None
-        if (audited := _audited.get()) is not None:
-            audited.add(path)
-        elif own and own.stamp == Stamp.of(path):
-            return own.verdict
-        elif home and shipped:
-            if _is_as_shipped(path, shipped, record_path(home, path)):
-                return shipped.verdict
-        elif own and _came_in_an_image(path, own):
-            return self._save(path, replace(own, stamp=Stamp.of(path), inode=path.stat().st_ino))
-        elif untouched:
-            return Verdict.INTACT
+        if not is_auditing():
+            if own and own.stamp == Stamp.of(path):
+                return own.verdict
+            if home and shipped:
+                if _is_as_shipped(path, shipped, record_path(home, path)):
+                    return shipped.verdict
+            elif own and _came_in_an_image(path, own):
+                return self._save(path, replace(own, stamp=Stamp.of(path), inode=path.stat().st_ino))
+            elif untouched:
+                return Verdict.INTACT
         if digest:
             return self.compare(path, digest)
-        if record := shipped or own:
+        record = shipped or own
+        if record:
             return self.compare(path, record.digest, confirmed=record.confirmed)
         return Verdict.UNRECORDED
 
@@ -129,7 +135,7 @@ class Verifier:
         return self._save(path, Record(digest, confirmed, intact, stamp, path.stat().st_ino))
 
     def adopt(self, path: Path) -> Verdict:
-        """Record a file whose right digest cannot be learnt now, so that later changes are noticed."""
+        """Record a file whose right digest is not known now, so that later changes are noticed."""
         return self.compare(path, digest_of(path), confirmed=False)
 
     def vouch(self, path: Path, digest: str, *, confirmed: bool = True) -> None:
@@ -178,7 +184,10 @@ def digest_of(path: Path, *, as_git: bool = False) -> str:
 
 
 def _is_as_shipped(path: Path, record: Record, record_file: Path) -> bool:
-    """For an image or object storage. Each machine sees other times there, so only their order counts."""
+    """Whether a file in an image or on object storage is unchanged since its record was written.
+
+    Each machine sees other inodes and times there, so the file only has to be no newer than its record.
+    """
     status = path.stat()
     is_same_file = (status.st_ino, status.st_mtime_ns) == (record.inode, record.stamp.mtime_ns)
     if is_same_file:
@@ -187,7 +196,10 @@ def _is_as_shipped(path: Path, record: Record, record_file: Path) -> bool:
 
 
 def _came_in_an_image(path: Path, record: Record) -> bool:
-    """For a cache that a Dockerfile filled. A layer makes new files, with times in whole seconds."""
+    """Whether a file differs from its record only as unpacking an image's layer makes it differ.
+
+    That gives it a new inode, and cuts its time to whole seconds.
+    """
     status = path.stat()
     whole_seconds_ns = record.stamp.mtime_ns // 10**9 * 10**9
     is_as_packed = (status.st_size, status.st_mtime_ns) == (record.stamp.size, whole_seconds_ns)

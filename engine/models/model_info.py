@@ -1,4 +1,4 @@
-"""What a model is made of, learnt without loading or downloading its weights."""
+"""A model's header and the size of its tensors, read without loading or downloading its weights."""
 
 import os
 from collections.abc import Iterable
@@ -18,8 +18,8 @@ class ModelInfo:
     tensors: dict[str, int] = field(default_factory=dict)  # bytes, by tensor; for a folder, by file
     projector_bytes: int = 0
     is_gguf: bool = True
-    others: dict[str, int] = field(default_factory=dict)  # a name's other endings -> their weights' bytes
-    unread: str = ""  # why nothing is known, if so
+    others: dict[str, int] = field(default_factory=dict)  # bytes of each quantisation on offer, as ":Q8_0"
+    unread: str = ""  # why the header could not be read; empty if it was
     source_bytes: int = 0  # of the weights that a conversion would start from
 
     def number(self, name: str) -> int | None:
@@ -50,6 +50,5 @@ def of_disk(path: Path, projector: Path | None = None) -> ModelInfo:
         shards = [header.read(path.with_name(name)) for name in quants.all_shards(path.name)]
         return of_headers(shards, os.path.getsize(projector) if projector else 0)
     except (OSError, ValueError) as error:
-        return ModelInfo(
-            unread=f"The header of {path.name} cannot be read ({str(error) or 'it is cut short'})."
-        )
+        cause = str(error) or "it is cut short"
+        return ModelInfo(unread=f"The header of {path.name} cannot be read ({cause}).")

@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import parse_qs, unquote
 
@@ -33,7 +33,8 @@ class Reference:
 
     @property
     def names_file(self) -> bool:
-        return self.inner.lower().endswith(".gguf") or os.path.isfile(self.folder and self.local_path)
+        is_local_file = bool(self.folder) and os.path.isfile(self.local_path)
+        return is_local_file or self.inner.lower().endswith(".gguf")
 
     @property
     def local_path(self) -> Path:
@@ -46,44 +47,54 @@ class Reference:
 def parse(name: str, revision: str | None = None, setting: str = "MODEL_NAME") -> Reference:
     """Read a name. What exists on disk wins over a repository that is spelled the same."""
     blank = Reference(name, setting)
-    if local := _local(name):
-        path, quant = local
-        if not os.path.exists(path):
-            raise blank.refuse("there is no such file or folder. Check the path, and that it is mounted.")
-        folder, inner = (path, "") if path.is_dir() else (path.parent, path.name)
-        return Reference(name, setting, folder=str(folder), inner=inner, quant=quant)
+    local = _local(name)
+    if not local:
+        return _parse_repository(blank, revision or "")
+    path, quant = local
+    if not os.path.exists(path):
+        raise blank.refuse("there is no such file or folder. Check the path, and that it is mounted.")
+    if path.is_dir():
+        return replace(blank, folder=str(path), quant=quant)
+    return replace(blank, folder=str(path.parent), inner=path.name, quant=quant)
 
-    text = name
-    if link := _LINK.match(name):
-        text, linked_revision = _read_link(name[link.end() :])
+
+def _parse_repository(blank: Reference, revision: str) -> Reference:
+    """Fill in a reference that has only its name and setting."""
+    text = blank.name
+    link = _LINK.match(text)
+    if link:
+        text, linked_revision = _read_link(text[link.end() :])
         revision = revision or linked_revision
     text, own_revision = _without_revision(text)
-    revision = _agreed(blank, _in_usual_case(own_revision), _in_usual_case(revision or ""))
+    revision = _agreed(blank, _in_usual_case(own_revision), _in_usual_case(revision))
     text, _, quant = text.partition(":")
     parts = text.removesuffix("/").split("/")
-    if quant.lower().endswith(".gguf") and "/" in text:
-        parts, quant = parts + quant.split("/"), ""
-    repo = "/".join(parts[:2])
-    if quant and re.fullmatch(r"[\w.-]+:[\w.-]+", name):
+    if quant.lower().endswith(".gguf") and "/" in text:  # owner/repository:file.gguf
+        parts += quant.split("/")
+        quant = ""
+    if quant and re.fullmatch(r"[\w.-]+:[\w.-]+", blank.name):
         raise blank.refuse(f"it looks like an Ollama name, which needs ENGINE=ollama. Otherwise use {FORMS}.")
+    repo = "/".join(parts[:2])
     valid = _REPOSITORY.fullmatch(repo) and not re.search(r"--|\.\.", repo) and is_inside("/".join(parts))
     if not valid or "/" in quant or (own_revision and not is_inside(own_revision)):
         raise blank.refuse(f"it is not a model name. Use {FORMS}.")
     if revision and not is_inside(revision):
         raise ConfigError(f"MODEL_REVISION={revision!r} is not accepted: it must be a branch, tag or commit.")
     quant = "" if quant.lower() == "latest" else quant.strip()
-    return Reference(name, setting, repo, inner="/".join(parts[2:]), quant=quant, revision=revision)
+    return replace(blank, repo=repo, inner="/".join(parts[2:]), quant=quant, revision=revision)
 
 
 def public_name(name: str) -> str:
     """The name that clients see by default: the configured one without a revision, and never a path."""
-    if not (local := _local(name)):
+    local = _local(name)
+    if not local:
         link = _LINK.match(name)
         text, revision = _without_revision(name[link.end() :] if link else name)
-        # Without an owner, or with a host, the name may be Ollama's, and the ending its tag.
+        # A name with no owner, or with a host, may be Ollama's. Its ending is then a tag, and is kept.
         return text if revision and re.match(r"[\w-]+/", text) else name
     path, _ = local
-    if cached := _CACHED.search(path.as_posix()):
+    cached = _CACHED.search(path.as_posix())
+    if cached:
         return cached[1].replace("--", "/")
     return GGUF_ENDING.sub("", path.name) or "model"
 
@@ -95,22 +106,25 @@ def is_inside(path: str) -> bool:
 
 def _without_revision(text: str) -> tuple[str, str]:
     """Take out `:main` or `:COMMIT`, as RunPod writes them, or the `@REVISION` of an hf:// path."""
-    if found := _AT_REVISION.match(text):
+    found = _AT_REVISION.match(text)
+    if found:
         return found[1] + text[found.end() :], unquote(found[2])
-    if found := _COLON_REVISION.search(text):
-        return text[: found.start()] + text[found.end() :], found[1] if "/" in found[1] else found[1].lower()
+    found = _COLON_REVISION.search(text)
+    if found:
+        revision = found[1] if "/" in found[1] else found[1].lower()
+        return text[: found.start()] + text[found.end() :], revision
     return text, ""
 
 
 def _in_usual_case(revision: str) -> str:
-    """Other branches and tags keep their case, which Git tells apart."""
-    return (
-        revision.lower() if re.fullmatch(r"main|master|[0-9a-f]{7,40}", revision, re.IGNORECASE) else revision
-    )
+    """Lower `main`, `master` and commits. Other branches and tags keep their case, which Git tells apart."""
+    if re.fullmatch(r"main|master|[0-9a-f]{7,40}", revision, re.IGNORECASE):
+        return revision.lower()
+    return revision
 
 
 def _agreed(ref: Reference, own: str, configured: str) -> str:
-    """The name's revision or MODEL_REVISION. `main` yields, because forms fill it in unasked."""
+    """The name's revision or MODEL_REVISION. Either beats `main`, which web forms fill in by themselves."""
     if own in ("", "main"):
         return configured or own
     if configured in ("", "main"):
@@ -124,11 +138,14 @@ def _agreed(ref: Reference, own: str, configured: str) -> str:
 def _read_link(address: str) -> tuple[str, str]:
     """The name and the revision in a Hub link, from its path on."""
     path, _, query = address.partition("#")[0].partition("?")
-    parts, revision = path.removesuffix("/").split("/"), ""
+    parts = path.removesuffix("/").split("/")
+    revision = ""
     if len(parts) > 3 and parts[2] in ("blob", "resolve", "tree"):
-        revision, parts = unquote(parts[3]), parts[:2] + parts[4:]
-    # A click on a quantisation opens its details over the same page.
-    if GGUF_ENDING.search(shown := parse_qs(query).get("show_file_info", [""])[0]):
+        revision = unquote(parts[3])
+        del parts[2:4]
+    # After a click on a quantisation, the Hub's page names that file in its query.
+    shown = parse_qs(query).get("show_file_info", [""])[0]
+    if GGUF_ENDING.search(shown):
         return "/".join([*parts[:2], shown]), revision
     return unquote("/".join(parts)), revision
 

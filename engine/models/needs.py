@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ MARGIN = 1 << 30  # on each GPU, for the driver's context, kernels and scratch s
 ELEMENT_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32}
 ELEMENT_BYTES |= {"q4_1": 20 / 32, "q4_0": 18 / 32, "iq4_nl": 18 / 32}
 
-# Which layers slide is in llama.cpp's code, unless the header lists them: here, all but every nth.
+# In these architectures every nth layer has full attention, and the others a sliding window. The figures are
+# from llama.cpp's code, and a header may override them.
 _FULL_EVERY = {"gemma2": 2, "gpt-oss": 2, "gemma3n": 5, "gemma3": 6, "gemma4": 6}
 _FULL_EVERY |= dict.fromkeys(("cohere2", "olmo2", "exaone4", "exaone-moe", "afmoe", "llama4"), 4)
 _FIXED_WINDOWS = {"gemma2": 4096, "llama4": 8192}
@@ -71,11 +72,12 @@ class Model:
     """Raises ValueError for a header that lacks the model's dimensions."""
 
     def __init__(self, info: ModelInfo, layout: Layout) -> None:
-        self._info, self._layout = info, layout
-        self.architecture = name = str(info.keys.get("general.architecture"))
-        tables = (*_FULL_EVERY, *_ATTEND_EVERY_FOURTH, *_RECURRENT_WITHOUT_HEADS, *_ALL_RECURRENT, *_LATENT)
-        self.is_known = bool(name in tables or _GROUPED.fullmatch(name) or _NO_CACHE.fullmatch(name))
-        self._count, self._width = self._most("block_count"), self._most("embedding_length")
+        self._info = info
+        self._layout = layout
+        self.architecture = str(info.keys.get("general.architecture"))
+        self.is_known = _is_known(self.architecture)
+        self._count = self._most("block_count")
+        self._width = self._most("embedding_length")
         if not (0 < self._count <= 4096 and self._width):
             raise ValueError("its header gives no layers or no width")
         self._layers = [self._layer(index) for index in range(self._count)]
@@ -90,68 +92,82 @@ class Model:
 
     def needs(self, size: Size, free: Sequence[int]) -> list[Need]:
         """What each GPU has to hold. `free` is the memory of each, by which the layers are shared out."""
-        layout, places = self._layout, self._count + 1  # the output counts as a last layer
-        on_gpu = places if layout.gpu_layers is None else min(layout.gpu_layers, places)
-        shares = [*layout.shares, *[0] * len(free)][: len(free)] if any(layout.shares) else free
-        bounds = [part / (sum(shares) or 1) for part in itertools.accumulate(shares)]
-        weights, cache = [0] * len(free), [0] * len(free)
-        weights[0] = layout.extra_bytes + self._info.projector_bytes
-        for turn, index in enumerate(range(places - on_gpu, places)):
-            gpu = min(bisect.bisect(bounds, turn / on_gpu), len(free) - 1)
+        weights = [0] * len(free)
+        cache = [0] * len(free)
+        weights[0] = self._layout.extra_bytes + self._info.projector_bytes
+        for index, gpu in self._placement(free).items():
             weights[gpu] += self._weights[index]
-            if index < self._count and layout.cache_on_gpu:
+            if index < self._count and self._layout.cache_on_gpu:
                 cache[gpu] += self._cache(self._layers[index], size)
-        last = max((gpu for gpu, held in enumerate(weights) if held), default=0)
-        needs = [
-            Need(held, cache[gpu], self._buffers(size, gpu == last, gpu == 0, len(free) > 1), MARGIN)
-            if held
-            else Need()
-            for gpu, held in enumerate(weights)
-        ]
-        drafts = self._draft.needs(size._replace(small_cache=False), free) if self._draft else ()
-        for gpu, draft in enumerate(drafts):
-            both = Need(*map(sum, zip(needs[gpu], draft, strict=True)))
-            needs[gpu] = both._replace(margin=min(both.margin, MARGIN))  # they are one process
+
+        needs = [Need()] * len(free)
+        used = [gpu for gpu, held in enumerate(weights) if held]
+        for gpu in used:
+            buffers = self._buffers(
+                size, has_output=gpu == used[-1], has_projector=gpu == 0, pipelined=len(free) > 1
+            )
+            needs[gpu] = Need(weights[gpu], cache[gpu], buffers, MARGIN)
+        if self._draft:
+            for gpu, draft in enumerate(self._draft.needs(size._replace(small_cache=False), free)):
+                both = total([needs[gpu], draft])
+                needs[gpu] = both._replace(margin=min(both.margin, MARGIN))  # one process has one margin
         return needs
+
+    def _placement(self, free: Sequence[int]) -> dict[int, int]:
+        """The GPU of each layer that is on one, by the layer's index. The output counts as a last layer."""
+        layout = self._layout
+        layers = self._count + 1
+        on_gpu = layers if layout.gpu_layers is None else min(layout.gpu_layers, layers)
+        shares: Sequence[float] = free
+        if any(layout.shares):
+            shares = [layout.shares[gpu] if gpu < len(layout.shares) else 0 for gpu in range(len(free))]
+        bounds = [part / (sum(shares) or 1) for part in itertools.accumulate(shares)]
+        placement = {}
+        for position, index in enumerate(range(layers - on_gpu, layers)):
+            placement[index] = min(bisect.bisect(bounds, position / on_gpu), len(free) - 1)
+        return placement
 
     def checkpoint_bytes(self, size: Size) -> int:
         """Of one saved copy of a slot's sliding and recurrent layers, which cannot be rewound."""
-        fixed = (layer for layer in self._layers if layer.window or layer.state)
-        one = size._replace(slots=1)
-        return sum(self._cache(layer, one) if layer.window else layer.state for layer in fixed)
+        one_slot = size._replace(slots=1)
+        return sum(self._cache(layer, one_slot) if layer.window else layer.state for layer in self._layers)
 
     def _cache(self, layer: _Layer, size: Size) -> int:
         layout = self._layout
         tokens = _padded(size.context)
         if layer.window and not layout.full_windows:
             tokens = _padded(min(tokens, layer.window + self._batch(size)))
-        key, value = ("q8_0", "q8_0") if size.small_cache else (layout.key_type, layout.value_type)
-        per_token = layer.keys * ELEMENT_BYTES.get(key, 2) + layer.values * ELEMENT_BYTES.get(value, 2)
+        key_bytes = ELEMENT_BYTES.get("q8_0" if size.small_cache else layout.key_type, 2)
+        value_bytes = ELEMENT_BYTES.get("q8_0" if size.small_cache else layout.value_type, 2)
+        per_token = layer.keys * key_bytes + layer.values * value_bytes
         return round(size.slots * (tokens * per_token + layer.state * (1 + layout.rollbacks)))
 
     def _batch(self, size: Size) -> int:
         return self._layout.batch or size.context
 
-    def _buffers(self, size: Size, has_output: bool, has_projector: bool, pipelined: bool) -> int:
+    def _buffers(self, size: Size, *, has_output: bool, has_projector: bool, pipelined: bool) -> int:
         """An upper bound: llama.cpp lets some of these share their memory."""
-        batch, keys, context = self._batch(size), self._info.keys, _padded(size.context)
+        context = _padded(size.context)
         experts = self._most("expert_used_count") * (self._most("expert_feed_forward_length") + self._width)
         inner = max(self._most("feed_forward_length"), experts, 4 * self._most("ssm.inner_size"))
-        floats = 4 * inner + 8 * self._width
+        floats = 4 * inner + 8 * self._width  # for each token of a batch
         if has_output and not _NO_CACHE.fullmatch(self.architecture):
-            tokens = keys.get("tokenizer.ggml.tokens", 0)
-            words = self._most("vocab_size") or (len(tokens) if isinstance(tokens, list) else tokens)
-            # Older builds keep a copy of the logits, which a batch of the whole context cannot afford.
-            floats += words * (2 if self._layout.batch else 1)
+            # Older builds keep a copy of the logits, unless the batch is the whole context.
+            floats += self._vocabulary_size() * (2 if self._layout.batch else 1)
         floats += 2 * context * (4 if pipelined else 1)  # the attention mask
         if not self._layout.flash_attention:
             floats += 2 * context * self._most("attention.head_count")  # the scores, and their softmax
-        total = 4 * batch * floats + 3 * size.slots * max(layer.state for layer in self._layers)
+        count = 4 * self._batch(size) * floats
+        count += 3 * size.slots * max(layer.state for layer in self._layers)
         if size.small_cache or ELEMENT_BYTES.get(self._layout.key_type, 2) < 2:  # a layer is unpacked to f16
-            total += 2 * size.slots * context * max(layer.keys + layer.values for layer in self._layers)
+            count += 2 * size.slots * context * max(layer.keys + layer.values for layer in self._layers)
         if has_projector:  # an image's activations, which llama.cpp sizes only as it loads
-            total += self._info.projector_bytes // 2
-        return total
+            count += self._info.projector_bytes // 2
+        return count
+
+    def _vocabulary_size(self) -> int:
+        tokens = self._info.keys.get("tokenizer.ggml.tokens", 0)  # a long list is replaced by its length
+        return self._most("vocab_size") or (len(tokens) if isinstance(tokens, list) else tokens)
 
     def _weights_by_layer(self) -> list[int]:
         """The input's embeddings go with the output: they may be one tensor, which the GPU then holds."""
@@ -159,22 +175,21 @@ class Model:
         for name, count in self._info.tensors.items():
             if not any(re.search(pattern, name) for pattern in self._layout.on_cpu):
                 found = re.match(r"blk\.(\d+)\.", name)
-                weights[min(int(found[1]), self._count) if found else self._count] += count
+                index = min(int(found[1]), self._count) if found else self._count
+                weights[index] += count
         return weights
 
     def _layer(self, index: int) -> _Layer:
+        if not self.is_known:
+            return self._largest_layer()
         name = self.architecture
         heads = self._at("attention.head_count_kv", index, self._at("attention.head_count", index))
-        if not self.is_known:  # every layer gets the largest cache and state that the header could mean
-            heads = self._most("attention.head_count_kv") or self._most("attention.head_count")
+        draft_layers = self._most("nextn_predict_layers")
+        if index >= self._count - draft_layers and self._layout.rollbacks:
             key, value = self._head_sizes("")
-            indexed, passes = self._most("attention.indexer.key_length"), self._most("num_loops") or 1
-            return _Layer((heads * key + indexed) * passes, heads * value * passes, state=self._state())
-        drafting = self._most("nextn_predict_layers")
-        if index >= self._count - drafting and self._layout.rollbacks:
-            return _Layer(*(heads * size for size in self._head_sizes("")))
-        spare = drafting + self._most("attention.shared_kv_layers")
-        if index >= self._count - spare or _NO_CACHE.fullmatch(name):
+            return _Layer(heads * key, heads * value)
+        uncached_layers = draft_layers + self._most("attention.shared_kv_layers")
+        if index >= self._count - uncached_layers or _NO_CACHE.fullmatch(name):
             return _Layer()
         if self._is_recurrent(index, heads):
             is_feed_forward = name.startswith("nemotron_h") and self._at("feed_forward_length", index)
@@ -184,6 +199,14 @@ class Model:
         if name in _LATENT and self._most("attention.key_length_mla"):
             value = 0  # the keys hold the compressed values too
         return _Layer(heads * key, heads * value, window, self._state() if name == "falcon-h1" else 0)
+
+    def _largest_layer(self) -> _Layer:
+        """For an unknown architecture: the largest cache and state that the header could mean."""
+        heads = self._most("attention.head_count_kv") or self._most("attention.head_count")
+        key, value = self._head_sizes("")
+        indexer = self._most("attention.indexer.key_length")
+        passes = self._most("num_loops") or 1
+        return _Layer((heads * key + indexer) * passes, heads * value * passes, state=self._state())
 
     def _is_recurrent(self, index: int, heads: int) -> bool:
         if self.architecture in _ATTEND_EVERY_FOURTH:
@@ -199,27 +222,31 @@ class Model:
         if window and self.architecture == "llama4":
             window = _FIXED_WINDOWS["llama4"]
         pattern = self._key("attention.sliding_window_pattern") or _FULL_EVERY[self.architecture]
-        listed = isinstance(pattern, list)
-        slides = self._at("attention.sliding_window_pattern", index) if listed else (index + 1) % pattern
+        if isinstance(pattern, list):
+            slides = bool(self._at("attention.sliding_window_pattern", index))
+        else:
+            slides = (index + 1) % pattern != 0
         return window if window and slides else None
 
     def _head_sizes(self, suffix: str) -> tuple[int, int]:
+        """The lengths of a key and of a value. `suffix` is "_swa" for a sliding layer."""
         usual = self._width // (self._most("attention.head_count") or self._width)
-        key, value = (
-            self._most(f"attention.{part}_length{suffix}") or self._most(f"attention.{part}_length") or usual
-            for part in ("key", "value")
-        )
-        return key, value
+        key = self._most(f"attention.key_length{suffix}") or self._most("attention.key_length")
+        value = self._most(f"attention.value_length{suffix}") or self._most("attention.value_length")
+        return key or usual, value or usual
 
     def _state(self) -> int:
+        """Of one recurrent layer for one slot, in float32."""
         most = self._most
-        if head := most("wkv.head_size"):
-            return 4 * self._width * (head + (most("token_shift_count") or 2))
-        if reach := most("shortconv.l_cache"):
-            return 4 * self._width * (reach - 1)
-        if head := most("kda.head_dim"):
+        if most("wkv.head_size"):  # RWKV
+            return 4 * self._width * (most("wkv.head_size") + (most("token_shift_count") or 2))
+        if most("shortconv.l_cache"):  # LFM2
+            return 4 * self._width * (most("shortconv.l_cache") - 1)
+        head = most("kda.head_dim")
+        if head:  # Kimi's delta attention
             return 4 * most("attention.head_count") * head * (head + 3 * max(most("ssm.conv_kernel") - 1, 3))
-        inner, state = most("ssm.inner_size"), most("ssm.state_size")
+        inner = most("ssm.inner_size")
+        state = most("ssm.state_size")
         convolved = max(most("ssm.conv_kernel") - 1, 0) * (inner + 2 * most("ssm.group_count") * state)
         return 4 * (convolved + inner * state)
 
@@ -230,14 +257,29 @@ class Model:
 
     def _at(self, name: str, index: int, default: int = 0) -> int:
         """A key may hold one number for all layers, or one for each."""
-        if isinstance(value := self._key(name), list):
+        value = self._key(name)
+        if isinstance(value, list):
             value = value[index] if index < len(value) else None
         return default if value is None else int(value)
 
     def _most(self, name: str) -> int:
+        """A key's largest value over all layers; 0 if the header lacks it."""
         value = self._key(name) or 0
         return int(max(value) if isinstance(value, list) else value)
 
 
+def total(needs: Iterable[Need]) -> Need:
+    """Add them up, part by part."""
+    return Need(*(sum(parts) for parts in zip(*needs, strict=True)))
+
+
+def _is_known(architecture: str) -> bool:
+    listed = (*_FULL_EVERY, *_ATTEND_EVERY_FOURTH, *_RECURRENT_WITHOUT_HEADS, *_ALL_RECURRENT, *_LATENT)
+    return architecture in listed or bool(
+        _GROUPED.fullmatch(architecture) or _NO_CACHE.fullmatch(architecture)
+    )
+
+
 def _padded(tokens: int) -> int:
-    return -(-tokens // 256) * 256
+    """llama.cpp rounds a cache up to a multiple of 256 tokens."""
+    return (tokens + 255) // 256 * 256

@@ -40,11 +40,7 @@ def make_plan(ref: Reference, files: Collection[str], *, gguf: bool) -> Plan:
     prefix = f"{ref.inner}/" if ref.inner else ""
     below = [file.removeprefix(prefix) for file in files if file.startswith(prefix)]
     is_folder = any(name in below for name in CONFIGS) and bool(weights_in(below))
-    # With nothing else to serve, `choose` also explains GGUF files that are of no use.
-    has_gguf = bool(quants.models_in(below)) if is_folder else quants.has_gguf(below)
-    names_file = ref.names_file or quants.PART_ENDING.search(ref.inner)
-
-    if names_file or (has_gguf and (gguf or ref.quant or not is_folder)):
+    if _means_gguf_file(ref, below, is_folder=is_folder, gguf=gguf):
         shards = quants.choose(ref, files)
         projector = quants.projector(ref, shards[0], files)
         return Plan("gguf", [*shards, projector] if projector else shards, projector)
@@ -61,10 +57,23 @@ def make_plan(ref: Reference, files: Collection[str], *, gguf: bool) -> Plan:
     return Plan("convert" if gguf else "folder", [prefix + file for file in _folder_files(below)])
 
 
+def _means_gguf_file(ref: Reference, files: list[str], *, is_folder: bool, gguf: bool) -> bool:
+    """`is_folder` says that the files also hold a model in Transformers' form."""
+    if ref.names_file or quants.PART_ENDING.search(ref.inner):
+        return True
+    if not is_folder:  # any GGUF counts, so that `quants.choose` can say why it is of no use
+        return quants.has_gguf(files)
+    return bool(quants.models_in(files)) and (gguf or bool(ref.quant))
+
+
 def weights_in(files: Collection[str]) -> list[str]:
     """The weights at the top of a folder, in the best form that it has."""
     top = sorted(file for file in files if "/" not in file)
-    return next((found for form in _WEIGHTS if (found := [f for f in top if re.fullmatch(form, f)])), [])
+    for form in _WEIGHTS:
+        found = [file for file in top if re.fullmatch(form, file)]
+        if found:
+            return found
+    return []
 
 
 def _folder_files(files: list[str]) -> list[str]:

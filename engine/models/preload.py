@@ -47,7 +47,7 @@ class Preload:
         self._may_copy = may_copy
         self._copied: Weights | None = None
         self._stamps: dict[Path, Stamp] = {}  # of the originals before the copy, and of the copies after it
-        self._is_settled = threading.Event()  # where the engine will find the weights
+        self._is_settled = threading.Event()  # set once it is known whether the engine gets a copy
         if mode == "off" or (mode == "auto" and not is_remote(weights.path)):
             self._is_settled.set()
         else:
@@ -63,17 +63,20 @@ class Preload:
         return self._weights
 
     def _run(self) -> None:
-        began, memory = time.monotonic(), int(ram_bytes() * _SHARE_OF_MEMORY)
+        began = time.monotonic()
+        memory = int(ram_bytes() * _SHARE_OF_MEMORY)
         try:
             sizes = {path: path.stat().st_size for path in _files(self._weights)}
             total = sum(sizes.values())
-            is_kept, wants_copy = True, self._may_copy and self._mode == "copy"
-            if self._mode == "auto" and sizes and not _is_cached(first := next(iter(sizes))):
-                is_kept = _is_cached(first)  # that look has read the page
-                wants_copy = self._may_copy and (not is_kept or _file_system(first).startswith("fuse"))
-            if wants_copy and total <= memory and self._copy(sizes):
+            keeps_cache = True
+            wants_copy = self._mode == "copy"
+            first = next(iter(sizes), None)
+            if self._mode == "auto" and first and not _is_cached(first):
+                keeps_cache = _is_cached(first)  # the first call has read the page into the cache
+                wants_copy = not keeps_cache or _file_system(first).startswith("fuse")
+            if self._may_copy and wants_copy and total <= memory and self._copy(sizes):
                 done = f"{total / 1e9:.2f} GB of weights copied to the local disk"
-            elif is_kept:
+            elif keeps_cache:
                 self._is_settled.set()
                 _in_parallel(_pieces(sizes, memory), dict.fromkeys(sizes))
                 done = f"{min(total, memory) / 1e9:.2f} GB of weights read ahead"
@@ -90,10 +93,12 @@ class Preload:
 
     def _copy(self, sizes: dict[Path, int]) -> bool:
         """False if there is no room, or it fails."""
-        folder, total = None, sum(sizes.values())
+        folder = None
+        total = sum(sizes.values())
         try:
             with _one_copy_at_a_time:  # or two engines could count on the same room
-                disk = shutil.disk_usage(folder := scratch.new_folder())
+                folder = scratch.new_folder()
+                disk = shutil.disk_usage(folder)
                 if disk.free - total < _SHARE_OF_DISK_KEPT * disk.total or is_remote(folder):
                     return False
                 copies = {path: folder / path.name for path in sizes}
@@ -105,10 +110,8 @@ class Preload:
             if folder:
                 shutil.rmtree(folder, ignore_errors=True)
             return False
-        projector = self._weights.projector
-        self._copied = replace(
-            self._weights, path=copies[self._weights.path], projector=projector and copies[projector]
-        )
+        projector = copies[self._weights.projector] if self._weights.projector else None
+        self._copied = replace(self._weights, path=copies[self._weights.path], projector=projector)
         return True
 
 
@@ -122,12 +125,15 @@ def _file_system(path: Path) -> str:
     except OSError:
         return ""
     real = Path(os.path.realpath(path))
-    kinds = {re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), row[1]): row[2] for row in mounts}
+    kinds = {}
+    for _, escaped, kind, *_ in mounts:
+        mount_point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped)  # \040 is a space
+        kinds[mount_point] = kind
     return next((kinds[str(above)] for above in (real, *real.parents) if str(above) in kinds), "")
 
 
 def _is_cached(path: Path) -> bool:
-    """Whether a page in the middle of the file is in memory. Looking reads it."""
+    """Whether a page in the middle of the file was in memory. This reads that page."""
     if sys.platform != "linux" or not path.stat().st_size:
         return True
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as content:
@@ -143,7 +149,8 @@ def _files(weights: Weights) -> list[Path]:
     path = weights.path
     if path.is_dir():
         return [path / name for name in sorted(weights_in(store.files_in(path, depth=1)))]
-    return [*map(path.with_name, quants.all_shards(path.name)), *filter(None, [weights.projector])]
+    shards = [path.with_name(name) for name in quants.all_shards(path.name)]
+    return [*shards, weights.projector] if weights.projector else shards
 
 
 def _pieces(sizes: dict[Path, int], most_bytes: int) -> Sequence[tuple[Path, int, int]]:
@@ -157,7 +164,8 @@ def _pieces(sizes: dict[Path, int], most_bytes: int) -> Sequence[tuple[Path, int
 
 def _in_parallel(pieces: Sequence[tuple[Path, int, int]], copies: Mapping[Path, Path | None]) -> None:
     """Read the pieces, and write each to its file's copy, if it has one."""
-    waiting, failures = iter(pieces), list[OSError]()
+    waiting = iter(pieces)  # shared by the threads
+    failures: list[OSError] = []
 
     def read() -> None:
         with mmap.mmap(-1, PIECE_BYTES) as buffer, memoryview(buffer) as view:  # aligned, for O_DIRECT
@@ -175,7 +183,8 @@ def _in_parallel(pieces: Sequence[tuple[Path, int, int]], copies: Mapping[Path, 
     with contextlib.ExitStack() as stack:
 
         def opened(path: Path, flags: int) -> int:
-            stack.callback(os.close, fd := os.open(path, flags, 0o600))
+            fd = os.open(path, flags, 0o600)
+            stack.callback(os.close, fd)
             return fd
 
         sources = {path: opened(path, os.O_RDONLY) for path in copies}

@@ -15,34 +15,44 @@ log = logging.getLogger("stoker.models")
 
 def size(count: float) -> str:
     """A number of bytes in words."""
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.{0 if count >= 1e7 else 1}f} MB"
+    if count >= 1e9:
+        return f"{count / 1e9:.1f} GB"
+    if count >= 1e7:
+        return f"{count / 1e6:.0f} MB"
+    return f"{count / 1e6:.1f} MB"
 
 
 class Display:
     def __init__(self) -> None:
         self._label: str | None = None
         self._bar: Progress | None = None
-        self._logged = (0.0, 0)
+        self._logged_at = 0.0
+        self._logged_bytes = 0
 
     def update(self, label: str, done: int, total: int) -> None:
         """Report `done` of `total` bytes. A new label starts a new bar."""
         now = time.monotonic()
         if label != self._label:
             self.close()
-            self._label, self._logged = label, (now, done)
+            self._label = label
+            self._logged_at = now
+            self._logged_bytes = done
             if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
                 self._bar = _start_bar(label)
+        elapsed_s = now - self._logged_at
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=done, total=total)
-        elif (elapsed := now - self._logged[0]) >= LOG_EVERY_S and elapsed:
-            speed = size(max(done - self._logged[1], 0) / elapsed)
+        elif elapsed_s and elapsed_s >= LOG_EVERY_S:
+            speed = size(max(done - self._logged_bytes, 0) / elapsed_s)
             log.info("%s: %s of %s, %s/s", label, size(done), size(total), speed)
-            self._logged = (now, done)
+            self._logged_at = now
+            self._logged_bytes = done
 
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
-        self._label = self._bar = None
+        self._label = None
+        self._bar = None
 
 
 def _start_bar(label: str) -> "Progress":

@@ -41,7 +41,7 @@ _MAX_LISTED = 40
 class _Identity(NamedTuple):
     """What tells a model's file from another's. The same model whole and split has one identity."""
 
-    folders: tuple[str, ...]  # those that say more than the file's own name
+    folders: tuple[str, ...]  # those above the file whose names are no part of its own
     family: str
     tags: tuple[str, ...]
     packing_words: int
@@ -81,48 +81,65 @@ def variants(ref: Reference, files: Collection[str]) -> dict[str, list[str]]:
 
     A `ref` that names a folder limits them to that folder; one that names a file does not.
     """
-    folder, everywhere = "" if ref.names_file else ref.inner, models_in(_offered("", files))
+    folder = "" if ref.names_file else ref.inner
+    all_models = models_in(_offered("", files))
     found: dict[str, list[str]] = {}
     for file in _offered(folder, files):
-        shards, tag = all_shards(file), quant_of(file)
+        tag = quant_of(file)
         if PART_ENDING.search(file) or tag in _WITHDRAWN or not _is_whole(file, files):
             continue
-        tagged = None
-        with contextlib.suppress(ConfigError):  # the tag is ambiguous
-            if tag and (matches := _matching(tag, everywhere)):
-                tagged = _one_of(ref, matches, files)
-        if tagged == file:
+        shards = all_shards(file)
+        matches = _matching(tag, all_models) if tag else []
+        selected = None  # the file that this tag alone would select
+        if matches:
+            with contextlib.suppress(ConfigError):  # the tag is ambiguous
+                selected = _one_of(ref, matches, files)
+        is_same_model = selected and _identity(selected) == _identity(file)  # once whole, and once split
+        if selected == file:
             found[f":{tag}"] = shards
-        elif not (tagged and _identity(tagged) == _identity(file) and not folder):  # whole and split
+        elif folder or not is_same_model:
             found[f"/{shards[0]}"] = shards
     return found
 
 
 def projector(ref: Reference, model: str, files: Collection[str]) -> str | None:
     """The vision projector that belongs to `model`."""
-    folder, family, models = posixpath.dirname(model), _family(model), models_in(files)
-    found = [file for file in sorted(files) if GGUF_ENDING.search(file) and _is_projector(file)]
-    if own := [file for file in found if _family(file) == family and family]:
-        found = own
-    elif ref.folder and "/snapshots/" not in ref.folder:
-        # People keep unrelated models in one folder, and another model's projector stops the engine.
-        alone = len({_family(file) for file in models if posixpath.dirname(file) == folder}) == 1
-        found = [f for f in found if alone and not _family(f) and posixpath.dirname(f) in ("", folder)]
-    else:
-        found = [file for file in found if not _serves_another(file, model, models)]
+    folder = posixpath.dirname(model)
+    family = _family(model)
 
     def rank(file: str) -> tuple[bool, int, bool, int]:
-        above = f"{folder}/".startswith(f"{posixpath.dirname(file)}/".lstrip("/"))
+        """Best is one beside the model, then the most like it by name, one above it, and F16."""
+        own_folder = posixpath.dirname(file)
+        is_above = f"{folder}/".startswith(f"{own_folder}/".lstrip("/"))
         likeness = len(_family(file)) if _family(file) in family else -1
         precision = (*_PROJECTORS, quant_of(file)).index(quant_of(file))
-        return posixpath.dirname(file) != folder, -likeness, not above, precision
+        return own_folder != folder, -likeness, not is_above, precision
 
-    return min(found, key=rank, default=None)
+    return min(_possible_projectors(ref, model, files), key=rank, default=None)
+
+
+def _possible_projectors(ref: Reference, model: str, files: Collection[str]) -> list[str]:
+    projectors = [file for file in sorted(files) if GGUF_ENDING.search(file) and _is_projector(file)]
+    family = _family(model)
+    named_alike = [file for file in projectors if _family(file) == family]
+    if family and named_alike:
+        return named_alike
+    models = models_in(files)
+    is_repository = not ref.folder or "/snapshots/" in ref.folder
+    if is_repository:
+        return [file for file in projectors if not _serves_another(file, model, models)]
+    # People keep unrelated models in one folder, and another model's projector stops the engine.
+    folder = posixpath.dirname(model)
+    families_here = {_family(file) for file in models if posixpath.dirname(file) == folder}
+    if len(families_here) != 1:
+        return []
+    return [file for file in projectors if not _family(file) and posixpath.dirname(file) in ("", folder)]
 
 
 def _serves_another(projector: str, model: str, models: list[str]) -> bool:
     """Whether a projector is named after another model of the repository, or lies in its folder."""
-    family, folder = _family(projector), posixpath.dirname(projector)
+    family = _family(projector)
+    folder = posixpath.dirname(projector)
     if family not in _family(model) and family in map(_family, models):
         return True
     if not folder or model.startswith(f"{folder}/"):
@@ -143,9 +160,10 @@ def _models(files: Iterable[str]) -> list[str]:
         if not GGUF_ENDING.search(name) or _is_projector(name) or _is_calibration(name):
             continue
         if not _COMPANION_PREFIX.match(name) and not _COMPANION_FOLDER.search(file):
-            marks[file] = 2 * bool(_COMPANION_WORD.search(name)) + bool(_MTP_WORD.search(file))
-    fewest = min(marks.values(), default=0)
-    return [file for file, count in marks.items() if count == fewest]
+            # A word such as "draft" is a stronger sign of a companion than "mtp" is.
+            marks[file] = (bool(_COMPANION_WORD.search(name)), bool(_MTP_WORD.search(file)))
+    fewest = min(marks.values(), default=None)
+    return [file for file, own in marks.items() if own == fewest]
 
 
 def _is_projector(file: str) -> bool:
@@ -161,7 +179,7 @@ def _is_calibration(name: str) -> bool:
 
 
 def _offered(folder: str, files: Collection[str]) -> list[str]:
-    """The first file of each model in `folder`, whose own name marks nothing as a companion."""
+    """The first file of each model in `folder`. The user chose that folder, so it may be called `draft`."""
     prefix = f"{folder}/" if folder else ""
     below = _models(file.removeprefix(prefix) for file in files if file.startswith(prefix))
     return _firsts(prefix + file for file in below)
@@ -177,9 +195,12 @@ def _others(folder: str, files: Collection[str]) -> list[str]:
 
 
 def _firsts(files: Iterable[str]) -> list[str]:
+    """One file for each model: the first of its shards or parts."""
     firsts: dict[tuple[str, bool], str] = {}
     for file in sorted(files):
-        firsts.setdefault((all_shards(PART_ENDING.sub("", file))[0], bool(PART_ENDING.search(file))), file)
+        first_shard = all_shards(PART_ENDING.sub("", file))[0]
+        is_part = bool(PART_ENDING.search(file))
+        firsts.setdefault((first_shard, is_part), file)
     return list(firsts.values())
 
 
@@ -187,11 +208,12 @@ def _firsts(files: Iterable[str]) -> list[str]:
 
 
 def _named(ref: Reference, files: Collection[str]) -> str:
-    same = (
-        [ref.inner] if ref.inner in files else [file for file in files if file.lower() == ref.inner.lower()]
-    )
-    if same and not PART_ENDING.search(ref.inner):
-        return same[0]
+    if not PART_ENDING.search(ref.inner):
+        if ref.inner in files:
+            return ref.inner
+        for file in files:
+            if file.lower() == ref.inner.lower():
+                return file
     whole = PART_ENDING.sub("", ref.inner)
     if any(PART_ENDING.sub("", file).lower() == whole.lower() for file in files if PART_ENDING.search(file)):
         problem = _in_parts(whole)
@@ -211,20 +233,25 @@ def _matching(quant: str, models: list[str]) -> list[str]:
 
 
 def _default(models: list[str], *, alone: bool) -> list[str]:
-    """Nothing if the user has to choose. Models are `alone` if no others are stored in parts."""
+    """The files of the default quantisation; none if the user has to choose.
+
+    `alone` says that the repository has no further models, stored in parts.
+    """
     if alone and len({_stem(file) for file in models}) == 1:
         return models
     tags = {quant_of(file).removeprefix("UD-") for file in models} - {"", *_WITHDRAWN}
     quantised = tags - {*_UNQUANTISED}
     # Under 4 bits a model is visibly worse, so that is never chosen unasked.
-    rest = sorted(
-        (tag for tag in quantised if _bits(tag) >= 4), key=lambda tag: (_bits(tag), "I" in tag, tag)
-    )
+    rest = [tag for tag in quantised if _bits(tag) >= 4]
+    rest.sort(key=lambda tag: (_bits(tag), "I" in tag, tag))
     tag = next((tag for tag in (*PREFERRED, *rest, *_UNQUANTISED) if tag in tags), None)
-    found = _matching(tag, models) if tag else []
-    # Nor is a model so large that it is split, if the publisher offers smaller ones.
-    huge = tag in _UNQUANTISED and quantised and all(len(all_shards(file)) > 1 for file in found)
-    return [] if huge else found
+    if not tag:
+        return []
+    found = _matching(tag, models)
+    # Nor is an unquantised model so large that it is split, if the publisher offers smaller ones.
+    if tag in _UNQUANTISED and quantised and all(len(all_shards(file)) > 1 for file in found):
+        return []
+    return found
 
 
 def _one_of(ref: Reference, found: list[str], files: Collection[str]) -> str:
@@ -232,33 +259,42 @@ def _one_of(ref: Reference, found: list[str], files: Collection[str]) -> str:
     known = {file: _identity(file) for file in found}
     nearest = min((identity.folders for identity in known.values()), key=len)
     rivals = {identity.folders for identity in known.values() if len(identity.folders) == len(nearest)}
-    if len(rivals) == len({(identity.family, identity.tags) for identity in known.values()}) == 1:
+    distinct_models = {(identity.family, identity.tags) for identity in known.values()}
+    if len(rivals) == 1 and len(distinct_models) == 1:
         same = [file for file in found if known[file].folders == nearest]
         return min(same, key=lambda f: (not _is_whole(f, files), known[f].packing_words, len(f), f))
     raise ref.refuse(f"several files match. End the name with a slash and one of: {_listed(found)}.")
 
 
 def _no_match(ref: Reference, files: Collection[str]) -> str:
-    parts = [file for file in _offered(ref.inner, files) if PART_ENDING.search(file)]
-    others, suffixes = _others(ref.inner, files), variants(ref, files)
-    if cut := _matching(ref.quant, parts) if ref.quant else parts:
-        problem = _in_parts(_listed(quant_of(file) or file for file in cut))
-    elif not models_in(_offered(ref.inner, files)) and not parts:
-        problem = "none of its GGUF files is a model."
-    elif ref.quant:
-        problem = f"it has no quantisation {ref.quant}."
-    else:
-        problem = "it has several quantisations."
-    sentences = [problem]
+    """Why no model was chosen, and what there is to choose from."""
+    sentences = [_why_no_match(ref, files)]
+    suffixes = variants(ref, files)
     for mark, word in ((":", "colon"), ("/", "slash")):
-        if choices := [suffix[1:] for suffix in suffixes if suffix[0] == mark]:
+        choices = [suffix[1:] for suffix in suffixes if suffix[0] == mark]
+        if choices:
             sentences.append(f"End the name with a {word} and one of: {_listed(choices)}.")
-    drafts = _matching(ref.quant, others) if ref.quant else others
-    if drafts and (ref.quant or not suffixes):
+    companions = _others(ref.inner, files)
+    if ref.quant:
+        companions = _matching(ref.quant, companions)
+    if companions and (ref.quant or not suffixes):
         sentences.append(
-            f"Taken for a draft or another companion, and used only if named: {_listed(drafts)}."
+            f"Taken for a draft or another companion, and used only if named: {_listed(companions)}."
         )
     return " ".join(sentences)
+
+
+def _why_no_match(ref: Reference, files: Collection[str]) -> str:
+    offered = _offered(ref.inner, files)
+    parts = [file for file in offered if PART_ENDING.search(file)]
+    wanted_parts = _matching(ref.quant, parts) if ref.quant else parts
+    if wanted_parts:
+        return _in_parts(_listed(quant_of(file) or file for file in wanted_parts))
+    if not models_in(offered) and not parts:
+        return "none of its GGUF files is a model."
+    if ref.quant:
+        return f"it has no quantisation {ref.quant}."
+    return "it has several quantisations."
 
 
 def _in_parts(what: str) -> str:
@@ -267,7 +303,8 @@ def _in_parts(what: str) -> str:
 
 def _shards(ref: Reference, file: str, files: Collection[str]) -> list[str]:
     shards = all_shards(file)
-    if missing := [shard for shard in shards if shard not in files]:
+    missing = [shard for shard in shards if shard not in files]
+    if missing:
         shown = ", ".join(missing[:5]) + (" and more" if len(missing) > 5 else "")
         raise ref.refuse(f"the model is split into {len(shards)} shards, and these are missing: {shown}.")
     return shards
@@ -280,7 +317,8 @@ def all_shards(file: str) -> list[str]:
     ending = GGUF_ENDING.search(file)
     if not ending or not ending[2]:
         return [file]
-    before, after = file[: ending.start(1)], file[ending.end(1) :]
+    before = file[: ending.start(1)]
+    after = file[ending.end(1) :]
     return [f"{before}{number:05}{after}" for number in range(1, int(ending[2]) + 1)] or [file]
 
 
@@ -307,9 +345,11 @@ def _family(file: str) -> str:
 
 
 def _identity(file: str) -> _Identity:
-    name, family = posixpath.basename(_stem(file)), _family(file)
+    name = posixpath.basename(_stem(file))
+    family = _family(file)
     folders = tuple(own for own in map(_family, file.split("/")[:-1]) if own not in family)
-    return _Identity(folders, family, (*map(_normal, _QUANT.findall(name)),), len(_PACKING.findall(name)))
+    tags = tuple(_normal(tag) for tag in _QUANT.findall(name))
+    return _Identity(folders, family, tags, len(_PACKING.findall(name)))
 
 
 def _listed(items: Iterable[str]) -> str:

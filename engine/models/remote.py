@@ -13,7 +13,7 @@ from engine.models import header, hub, model_info, quants
 from engine.models.download import CONNECTIONS
 from engine.models.model_info import ModelInfo
 from engine.models.names import Reference
-from engine.models.plan import make_plan, weights_in
+from engine.models.plan import Plan, make_plan, weights_in
 from engine.models.retries import is_ranged, retrying
 from utils.errors import StartupError
 
@@ -23,7 +23,7 @@ _READ_BYTES = 1 << 22
 
 
 def of_hub(reference: dict[str, Any], gguf: bool, token: str | None, stub: str | None) -> dict[str, Any]:
-    """`stub` is where to save a GGUF's header. A Hub that tells nothing gives a ModelInfo that says so."""
+    """`stub` is where to save a GGUF's header. A failure of the Hub is not raised, but put in `unread`."""
     ref = Reference(**reference)
     try:
         with hub.explained(ref, token):
@@ -35,20 +35,13 @@ def of_hub(reference: dict[str, Any], gguf: bool, token: str | None, stub: str |
     try:
         with hub.explained(ref, token):
             if plan.kind == "gguf":
-                shards = {listing.url(name): sizes[name] for name in plan.files if name != plan.projector}
-                found = of_urls(shards, listing.headers, sizes.get(plan.projector or "", 0), stub)
-                others = quants.variants(ref, sizes).items()
-                found.others = {end: sum(map(sizes.__getitem__, files)) for end, files in others}
-                return dataclasses.asdict(found)
-            files = {name.removeprefix(f"{ref.inner}/"): name for name in plan.files}
-            weights = {name: sizes[files[name]] for name in weights_in(files)}
-            wanted = (
-                files.keys() - weights.keys() if plan.kind == "convert" else files.keys() & {"config.json"}
-            )
-            small = {
-                name: _start(listing.url(files[name]), listing.headers, 0, sizes[files[name]])
-                for name in wanted
-            }
+                return dataclasses.asdict(_of_gguf(ref, listing, plan, sizes, stub))
+            paths = {path.removeprefix(f"{ref.inner}/"): path for path in plan.files}
+            weights = {name: sizes[paths[name]] for name in weights_in(paths)}
+            small = {}
+            for name, path in paths.items():
+                if name == "config.json" or (plan.kind == "convert" and name not in weights):
+                    small[name] = _read_range(listing.url(path), listing.headers, 0, sizes[path])
     except StartupError as error:
         return dataclasses.asdict(ModelInfo(unread=error.message))
     with tempfile.TemporaryDirectory() as folder:
@@ -60,11 +53,22 @@ def of_hub(reference: dict[str, Any], gguf: bool, token: str | None, stub: str |
         return dataclasses.asdict(dataclasses.replace(model_info.of_disk(Path(folder)), tensors=weights))
 
 
+def _of_gguf(
+    ref: Reference, listing: hub.Listing, plan: Plan, sizes: dict[str, int], stub: str | None
+) -> ModelInfo:
+    shards = {listing.url(name): sizes[name] for name in plan.files if name != plan.projector}
+    projector_bytes = sizes[plan.projector] if plan.projector else 0
+    info = of_urls(shards, listing.headers, projector_bytes, stub)
+    for ending, files in quants.variants(ref, sizes).items():
+        info.others[ending] = sum(sizes[file] for file in files)
+    return info
+
+
 def of_conversion(reference: dict[str, Any], folder: str, weights: dict[str, int]) -> dict[str, Any]:
     """What a conversion would give. Raises ConfigError if there can be none."""
     from engine.models import convert
 
-    return dataclasses.asdict(convert.foresee(Reference(**reference), Path(folder), weights))
+    return dataclasses.asdict(convert.predict(Reference(**reference), Path(folder), weights))
 
 
 def of_urls(
@@ -84,10 +88,12 @@ def of_urls(
 
 
 def _header(url: str, size: int, headers: dict[str, str]) -> tuple[bytes, header.Header]:
-    start, most = b"", min(size, MAX_HEADER_BYTES)
+    """Read more and more of a file's beginning, until it holds the whole header. Returns both."""
+    start = b""
+    most = min(size, MAX_HEADER_BYTES)
     while True:
         more = max(_READ_BYTES, len(start) // 2) if start else _FIRST_READ_BYTES
-        start += _start(url, headers, len(start), min(len(start) + more, most))
+        start += _read_range(url, headers, len(start), min(len(start) + more, most))
         try:
             return start, header.parse(start, size)
         except header.CutShort:
@@ -95,13 +101,14 @@ def _header(url: str, size: int, headers: dict[str, str]) -> tuple[bytes, header
                 raise
 
 
-def _start(url: str, headers: dict[str, str], first: int, end: int) -> bytes:
-    """A file's bytes from `first` up to `end`. A server that ignores ranges is hung up on there."""
+def _read_range(url: str, headers: dict[str, str], first: int, end: int) -> bytes:
+    """A file's bytes from `first` up to `end`. If the server ignores the range, reading stops at `end`."""
 
     def read() -> bytes:
         ranged = {**headers, "Accept-Encoding": "identity", "Range": f"bytes={first}-{end - 1}"}
         with get_session().stream("GET", url, headers=ranged, follow_redirects=True) as response:
-            offset, content = first if is_ranged(response, first) else 0, bytearray()
+            offset = first if is_ranged(response, first) else 0
+            content = bytearray()
             for block in response.iter_bytes():
                 content += block
                 if offset + len(content) >= end:

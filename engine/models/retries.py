@@ -38,25 +38,22 @@ def is_from_cdn(error: Exception) -> bool:
     return bool(getattr(response, "history", None)) and "X-Error-Code" not in getattr(response, "headers", ())
 
 
-def retrying(call: Callable[[], T], attempts: int, progress: Callable[[], int] = int) -> T:
+def retrying(call: Callable[[], T], attempts: int, progress: Callable[[], int] = lambda: 0) -> T:
     """Call again after a failure of the network or the server; not after a refusal or a disk's error.
 
     `attempts` counts failures in a row with no `progress`. A rate limit that names its end is waited out.
     """
-    failures, waited_s = 0, 0
+    failures = 0
+    waited_s = 0
     while True:
         before = progress()
         try:
             return call()
         except Exception as error:
-            status = status_of(error) or 500
-            local = isinstance(error, StartupError) or (isinstance(error, OSError) and error.errno)
-            if local or (
-                status < 500 and status not in (408, 429) and not (status == 403 and is_from_cdn(error))
-            ):
+            if not _may_pass(error):
                 raise
             asked_s = _asked_pause_s(error)
-            if status == 429 and asked_s and waited_s + asked_s <= MAX_RATE_LIMIT_WAIT_S:
+            if status_of(error) == 429 and asked_s and waited_s + asked_s <= MAX_RATE_LIMIT_WAIT_S:
                 log.warning(
                     "The Hub limits the rate of requests; waiting %d s. HF_TOKEN raises the limit.", asked_s
                 )
@@ -69,10 +66,21 @@ def retrying(call: Callable[[], T], attempts: int, progress: Callable[[], int] =
             time.sleep(min(asked_s, _MAX_PAUSE_S) or 0.125 * 2**failures)
 
 
+def _may_pass(error: Exception) -> bool:
+    is_local = isinstance(error, StartupError) or (isinstance(error, OSError) and error.errno)
+    if is_local:
+        return False
+    status = status_of(error)
+    if status == 403:  # from the CDN, this means that a signed link has expired
+        return is_from_cdn(error)
+    return not status or status >= 500 or status in (408, 429)
+
+
 def _asked_pause_s(error: Exception) -> int:
-    """By `Retry-After`, or by the Hub's `RateLimit: "api";r=0;t=55`, which every reply of its carries."""
+    """By `Retry-After`, or after a 429 by the Hub's `RateLimit: "api";r=0;t=55`. 0 if there is neither."""
     headers = getattr(getattr(error, "response", None), "headers", {})
-    if (seconds := headers.get("Retry-After", "")).isdecimal():
+    seconds = headers.get("Retry-After", "")
+    if seconds.isdecimal():
         return int(seconds)
     resets = re.findall(r"\bt=(\d+)", headers.get("RateLimit", "")) if status_of(error) == 429 else []
     return min(map(int, resets)) + 1 if resets else 0

@@ -36,7 +36,7 @@ Found = Weights | Conversion | None
 
 
 class Search:
-    """One look through the disk. Unless it `may_write`, it takes on trust what only the Hub could verify."""
+    """One search of the disk. Unless it `may_write`, it accepts files that only the Hub could verify."""
 
     def __init__(self, ref: Reference, settings: Settings, *, gguf: bool, may_write: bool) -> None:
         self._ref = ref
@@ -58,8 +58,9 @@ class Search:
             except ConfigError as error:
                 if ref.folder:
                     raise
-                # The Hub may have gained what this copy lacks.
-                self.refusal = self.refusal or (None if snapshot.partial else error)
+                # Not raised yet, because the Hub may by now have what this copy lacks.
+                if not self.refusal and not snapshot.partial:
+                    self.refusal = error
             except OSError as error:
                 if ref.folder:
                     raise HostError(f"Cannot read {ref.name!r} ({ref.setting}): {error}.") from None
@@ -74,7 +75,8 @@ class Search:
         ref = self._ref
         folder = snapshot.folder
         listing = snapshot.listing() if ref.repo else None
-        files = listing or store.files_in(folder, depth=1 if ref.folder and ref.inner else 3)
+        names_local_file = ref.folder and ref.inner
+        files = listing or store.files_in(folder, depth=1 if names_local_file else 3)
         plan = make_plan(ref, files, gguf=self.gguf)
         may_lack_files = snapshot.partial and not listing
         if may_lack_files and (not _looks_whole(ref, plan) or self._lacks_files(snapshot, plan)):
@@ -94,7 +96,7 @@ class Search:
         return not plan.projector and self.inspection.lacks_files(snapshot, gguf=self.gguf)
 
     def _check_files(self, snapshot: Snapshot, plan: Plan) -> Verdict | None:
-        """None if some are missing."""
+        """The verdict on the plan's files; None if some are missing."""
         present = [file for file in plan.files if os.path.isfile(snapshot.folder / file)]
         if len(present) == len(plan.files):
             return self.inspection.check_files(snapshot, present)
@@ -125,7 +127,7 @@ class Search:
         return Conversion(snapshot.folder / ref.inner, self._cache / converted, is_confirmed, earlier)
 
     def _earlier_conversion(self, snapshot: Snapshot, converted: Path) -> tuple[Weights | None, Verdict]:
-        """The best one that is not known to be damaged."""
+        """An intact conversion from any cache; failing that, one that is not known to be damaged."""
         best: tuple[Weights | None, Verdict] = (None, Verdict.UNRECORDED)
         for root, source in store.caches(self._cache, self._volume).items():
             path = root / converted
@@ -145,7 +147,7 @@ def _can_verify(
     """Whether converting again would tell more about a doubtful conversion than is known."""
     if source is not Verdict.UNCONFIRMED:
         return source is Verdict.INTACT
-    # With no digest of either, the one that was written last is the one to doubt.
+    # Neither file has a known digest. If the source was written after the conversion, it may be the bad one.
     source_written = max((snapshot.folder / file).stat().st_mtime for file in plan.files)
     return verdict is Verdict.UNRECORDED and source_written <= converted.stat().st_mtime
 
@@ -153,7 +155,7 @@ def _can_verify(
 def _looks_whole(ref: Reference, plan: Plan) -> bool:
     """Judge a snapshot that another program fetched, where a missing file leaves no trace."""
     if plan.kind == "gguf":
-        # What happens to be here must not stand in for the default that the Hub would give.
+        # Unless the name picks it, only the first choice counts: the Hub may have a better one than is here.
         return bool(ref.quant or ref.inner) or quants.quant_of(plan.files[0]) == quants.PREFERRED[0]
     names = {file.removeprefix(f"{ref.inner}/") for file in plan.files}
     is_split = any("-of-" in name for name in weights_in(names))
@@ -179,5 +181,6 @@ def _check_shards(ref: Reference, folder: Path) -> None:
         places = store.read_json(folder / index).get("weight_map")
         shards = set(map(str, places.values())) if isinstance(places, dict) else set()
         # An index that names none of the files in use describes another form of the weights.
-        if shards & used and (missing := sorted(shards - used)):
+        missing = sorted(shards - used)
+        if shards & used and missing:
             raise ref.refuse(f"these shards, listed in {index}, are missing: {', '.join(missing)}.")

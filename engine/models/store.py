@@ -90,6 +90,7 @@ def snapshots(ref: Reference, cache: Path, volume: Path | None) -> Iterator[Snap
     if ref.folder:
         yield Snapshot(Path(ref.folder), "the local disk")
         return
+    # Each place is a folder, its name for the log, and whether its snapshots may lack files.
     baked, *others = [(root / "hub", source, True) for root, source in caches(cache, volume).items()]
     runpods = (RUNPOD_CACHE, "RunPod's model cache", False)
     users = (_user_cache(), "the Hugging Face cache", True)
@@ -104,11 +105,13 @@ def snapshots(ref: Reference, cache: Path, volume: Path | None) -> Iterator[Snap
 def atomic(target: Path, *, locked: bool = True) -> Iterator[Path]:
     """Yield a path to write, which becomes `target` only once whole.
 
-    The caller that has `locked` out other writers also clears away the drafts of killed ones.
+    `locked` says that the caller holds a lock against other writers, so drafts that are left over from
+    killed ones are deleted.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
-    for abandoned in target.parent.glob(f".{glob.escape(target.name)}.*.tmp") if locked else ():
-        abandoned.unlink(missing_ok=True)
+    if locked:
+        for abandoned in target.parent.glob(f".{glob.escape(target.name)}.*.tmp"):
+            abandoned.unlink(missing_ok=True)
     # The name is unique because some network volumes grant every lock.
     draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
     try:
@@ -186,6 +189,7 @@ def _children(folder: Path) -> list[Path]:
 
 
 def _revisions(repo: Path, revision: str, *, guess: bool) -> list[Path]:
+    """The snapshots of a revision, best first. With `guess`, any may be `main` if no ref says which is."""
     present = {folder.name: folder for folder in _children(repo / "snapshots") if os.path.isdir(folder)}
     named = [present[commit] for commit in commits(repo, revision) if commit in present]
     if named:

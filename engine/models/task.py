@@ -51,7 +51,9 @@ class Meter:
     """Counts bytes, from any thread, for the parent's display."""
 
     def __init__(self, label: str, total: int, done: int = 0) -> None:
-        self._label, self._total, self._done = label, total, done
+        self._label = label
+        self._total = total
+        self._done = done
         self._sent_at = 0.0
         self._lock = threading.Lock()
         self.add(0)
@@ -59,7 +61,8 @@ class Meter:
     def add(self, count: int) -> None:
         with self._lock:
             self._done += count
-            if (now := time.monotonic()) - self._sent_at >= 0.1:
+            now = time.monotonic()
+            if now - self._sent_at >= 0.1:
                 self._sent_at = now
                 _send(progress=[self._label, self._done, self._total])
 
@@ -106,7 +109,7 @@ def require_space(folder: Path, needed: int, purpose: str) -> None:
 
 
 def _percent_to_keep_free(folder: Path) -> float:
-    """What the SDK's fitness check demands of the disk of `folder`. It runs on the queue, and looks at /."""
+    """What the SDK's fitness check demands of the disk of `folder`. Only queue workers check, and only /."""
     env = lenient_environment()
     load_balanced = env.get("ENDPOINT_TYPE", "").lower().startswith("l")  # it has several spellings
     on_queue = bool(env.get("RUNPOD_WEBHOOK_GET_JOB")) and not load_balanced

@@ -18,7 +18,7 @@ from utils.settings.environ import environment
 # Starts a message, in a stream that also carries whatever libraries print.
 MARK = "\x1e"
 
-# The child imports from the parent's path, and so never a `utils` that lies in the working folder.
+# The child takes the parent's import path, so a `utils` in the working folder cannot hide Stoker's.
 _START = "import sys; sys.path[:] = sys.argv[1:]; from engine.models.task import main; main()"
 
 log = logging.getLogger("stoker.models")
@@ -62,7 +62,8 @@ def run(function: str, purpose: str, /, **arguments: Any) -> Any:
 def _relay(lines: Iterable[bytes], display: Display, tail: deque[str]) -> dict[str, Any] | None:
     for line in lines:
         text, _, payload = line.decode(errors="replace").partition(MARK)
-        if text := text.strip():
+        text = text.strip()
+        if text:
             tail.append(text)
             log.debug("%s", text)
         if not payload.endswith("\n"):

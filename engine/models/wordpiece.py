@@ -86,7 +86,7 @@ class WordPiece:
         return text
 
     def _word_tokens(self, word: str) -> list[int]:
-        """The longest piece that fits, again and again."""
+        """Split a word greedily, taking the longest known piece each time."""
         if len(word) > _MAX_WORD_CHARS:
             return [self.unknown]
         tokens = []

@@ -15,27 +15,33 @@ class Claim:
     def __init__(self, after: "Claim | None" = None) -> None:
         self._earlier: list[Claim] = [*after._earlier, after] if after else []
         self._readings: dict[str, Any] = after._readings if after else {}
-        self._reading: threading.Lock = after._reading if after else threading.Lock()
+        self._readings_lock: threading.Lock = after._readings_lock if after else threading.Lock()
         self._made = threading.Event()
-        self._gpu, self._bytes = "", 0
+        self._gpu = ""
+        self._bytes = 0
 
     def measured(self, what: str, measure: Callable[[], T]) -> T:
         """One reading for all the engines, taken before any of them has started to fill the GPUs."""
-        with self._reading:
+        with self._readings_lock:
             if what not in self._readings:
                 self._readings[what] = measure()
             return cast(T, self._readings[what])
 
     def left_of(self, gpus: Sequence[Gpu]) -> list[Gpu]:
-        """Waits for the earlier claims, which are made before any download."""
+        """The GPUs less the earlier claims. It waits for those, which are made before any download."""
         left = []
         for gpu in gpus:
-            claimed = sum(c._bytes for c in self._earlier if c._made.wait() and c._gpu == gpu.name)
+            claimed = sum(claim._bytes_on(gpu) for claim in self._earlier)
             left.append(gpu._replace(free=max(gpu.free - claimed, 0), claimed=claimed))
         return left
 
+    def _bytes_on(self, gpu: Gpu) -> int:
+        self._made.wait()
+        return self._bytes if self._gpu == gpu.name else 0
+
     def make(self, gpu: Gpu | None = None, count: int = 0) -> None:
-        """Only the first call counts. Every plan must end with one, if only for nothing."""
+        """Claim `count` bytes. Only the first call counts. Later plans wait for it, even for 0 bytes."""
         if not self._made.is_set():
-            self._gpu, self._bytes = gpu.name if gpu else "", count
+            self._gpu = gpu.name if gpu else ""
+            self._bytes = count
             self._made.set()

@@ -123,20 +123,22 @@ def find_cause(output: Sequence[str], patterns: Patterns) -> tuple[Cause, str] |
     lines = [line for line in output if not first_match(patterns.notes, [line])]
     for cause in Cause:
         signs = [pattern for meaning, pattern in (*_ANY_ENGINE, *patterns.causes) if meaning is cause]
-        if telling := first_match(signs, lines):
-            return cause, telling
+        line = first_match(signs, lines)
+        if line:
+            return cause, line
     return None
 
 
 def diagnose(name: str, code: int, output: Sequence[str], patterns: Patterns) -> StartupError:
     opening = f"{name} {ending(code)} while starting."
-    killed = (Cause.MEMORY, "") if code in (-9, 137) else None  # the kernel's killer leaves no message
-    if found := find_cause(output, patterns) or killed:
-        cause, telling = found
-        return _KINDS.get(cause, ConfigError)(
-            f"{opening} Likely cause: {cause.value}. {_evidence(telling, output)}"
-        )
-    return HostError(f"{opening} {_evidence(first_match(patterns.exceptions, output), output)}")
+    found = find_cause(output, patterns)
+    if not found and code in (-9, 137):  # the kernel's out-of-memory killer leaves no message
+        found = (Cause.MEMORY, "")
+    if not found:
+        return HostError(f"{opening} {_evidence(first_match(patterns.exceptions, output), output)}")
+    cause, line = found
+    kind = _KINDS.get(cause, ConfigError)
+    return kind(f"{opening} Likely cause: {cause.value}. {_evidence(line, output)}")
 
 
 class NoGpu(str):
@@ -144,13 +146,16 @@ class NoGpu(str):
 
     def refusal(self, output: Sequence[str]) -> StartupError:
         found = find_cause(output, Patterns())
-        fault = found[1] if found and found[0] in (Cause.DRIVER, Cause.BUSY) else None
-        said = f" It said: {fault.strip()}" if fault else ""
         message = f"The engine cannot use this machine's GPU: {self}. To run on the CPU, set ALLOW_CPU=true."
-        return (FaultyHost if fault else ConfigError)(message + said)
+        if found:
+            cause, line = found
+            if cause in (Cause.DRIVER, Cause.BUSY):
+                return FaultyHost(f"{message} It said: {line.strip()}")
+        return ConfigError(message)
 
 
-def _evidence(telling: str | None, output: Sequence[str]) -> str:
-    """In an engine of several processes, the tracebacks of the others push the cause out of the tail."""
-    earlier = telling and telling not in list(output)[-_TAIL_LINES:]
-    return f"It said:\n  {telling}\n{last_output(output)}" if earlier else last_output(output)
+def _evidence(line: str | None, output: Sequence[str]) -> str:
+    """The last output, after the `line` with the cause if other processes' tracebacks have pushed it out."""
+    if line and line not in list(output)[-_TAIL_LINES:]:
+        return f"It said:\n  {line}\n{last_output(output)}"
+    return last_output(output)

@@ -12,7 +12,7 @@ from engine.runtime import cgroups, nvidia
 from utils.errors import ConfigError, FaultyHost, StartupError
 
 CPUS = Path("/sys/devices/system/cpu")
-_OWN_USE = 2 << 30  # a driver, and the context of whoever asks, take less than this
+_OWN_USE = 2 << 30  # the driver, and the CUDA context of the program that measures, take less than this
 _GPUS_SHARE_OF_MAIN_MEMORY = 0.75  # where they have none of their own; the rest is for everything else
 
 
@@ -87,7 +87,8 @@ def _installed_ram_bytes() -> int:
 
 def _available_ram_bytes() -> int:
     with contextlib.suppress(OSError):
-        if found := re.search(r"MemAvailable: +(\d+) kB", Path("/proc/meminfo").read_text()):
+        found = re.search(r"MemAvailable: +(\d+) kB", Path("/proc/meminfo").read_text())
+        if found:
             return int(found[1]) << 10
     return _installed_ram_bytes()
 
@@ -101,7 +102,8 @@ def thread_limit() -> int | None:
     if sys.platform != "linux":
         return None
     threads = len({_core_of(cpu) for cpu in os.sched_getaffinity(0)})
-    if quota := cgroups.cpu_quota():
+    quota = cgroups.cpu_quota()
+    if quota:
         threads = min(threads, max(int(quota), 1))
     host_cores = len({_core_of(cpu) for cpu in range(os.cpu_count() or 1)})
     return threads if threads < host_cores else None

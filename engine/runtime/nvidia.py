@@ -50,14 +50,17 @@ def present() -> Listing:
     """Where nvidia-smi is missing or fails, the device files and the variables still show a GPU."""
     failure = ""
     try:
-        if devices := _listed(_nvidia_smi("-L")):
+        devices = _listed(_nvidia_smi("-L"))
+        if devices:
             return Listing(devices)
     except HostError as error:
         failure = error.message
     count = len(list(DEVICE_FILES.glob("nvidia[0-9]*")))
     if failure and not count:
         assigned = re.findall(r"(?:^|,)\s*(?:GPU|MIG)-", os.environ.get("NVIDIA_VISIBLE_DEVICES", ""))
-        count = len(assigned) or (0 if _NO_GPU.search(failure) else 1)
+        count = len(assigned)
+        if not assigned and not _NO_GPU.search(failure):  # a driver that is there, but broken
+            count = 1
     return Listing([Device("NVIDIA GPU", str(index)) for index in range(count)], failure)
 
 
@@ -66,21 +69,24 @@ def _listed(output: str) -> list[Device]:
     devices: list[Device] = []
     card = None
     for line in output.splitlines():
-        if found := _CARD.match(line):
-            card = Device(found["name"], found["index"], found["uuid"] or "")
+        as_card = _CARD.match(line)
+        as_slice = _SLICE.match(line)
+        if as_card:
+            card = Device(as_card["name"], as_card["index"], as_card["uuid"] or "")
             devices.append(card)
-        elif card and (found := _SLICE.match(line)):
+        elif card and as_slice:
             if card in devices:
                 devices.remove(card)
-            name = f"{card.name} MIG {found['profile']}"
-            devices.append(Device(name, card.card_index, card.uuid, found["index"], found["uuid"]))
+            name = f"{card.name} MIG {as_slice['profile']}"
+            devices.append(Device(name, card.card_index, card.uuid, as_slice["index"], as_slice["uuid"]))
     return devices
 
 
 def usable(devices: Sequence[Device]) -> list[Device]:
     """Those that CUDA_VISIBLE_DEVICES leaves. With MIG that is one slice: a model cannot span several."""
     visible = list(devices)
-    if devices and (names := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    names = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if devices and names is not None:
         visible = []
         for name in names.split(","):
             device = _named(name.strip(), devices)
@@ -144,7 +150,8 @@ def _slice_memory(device: Device) -> Memory | None:
 
 
 def _profile_memory(device: Device) -> Memory | None:
-    if found := re.search(r" MIG \S*\.(\d+)gb", device.name):
+    found = re.search(r" MIG \S*\.(\d+)gb", device.name)
+    if found:
         least = int((int(found[1]) << 30) * _LEAST_SHARE_OF_PROFILE)
         return Memory(least, least)
     return None
@@ -152,7 +159,8 @@ def _profile_memory(device: Device) -> Memory | None:
 
 def _nvidia_smi(*arguments: str) -> str:
     """Its output, which is empty if it is not installed. Raises HostError if it fails."""
-    if not (program := shutil.which("nvidia-smi")):
+    program = shutil.which("nvidia-smi")
+    if not program:
         return ""
     command = [program, *arguments]
     try:

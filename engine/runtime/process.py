@@ -50,7 +50,7 @@ class EarlyProcess:
     """An engine's program, started early. It reads its arguments and variables from stdin, as JSON."""
 
     def __init__(self, command: Sequence[str], env: dict[str, str], program_words: int) -> None:
-        """`program_words` is how much of the later command this process stands for."""
+        """`program_words` counts the words of the later command that name the program, and are not sent."""
         self._child = _spawn(command, env, subprocess.PIPE)
         self._program_words = program_words
         self._release = reaper.watch(self._child.pid)
@@ -59,10 +59,13 @@ class EarlyProcess:
     def begin(
         self, command: Sequence[str], env: dict[str, str]
     ) -> "tuple[subprocess.Popen[bytes], Callable[[], None]] | None":
-        """The process, and what calls off its guard. None after the first time, or if it has died."""
-        was_used, self._is_used = self._is_used, True
-        if was_used or not self._child.stdin:
+        """Send the command. Returns the process, and the function that releases it from the reaper.
+
+        None if it has been used before, or has died.
+        """
+        if self._is_used or not self._child.stdin:
             return None
+        self._is_used = True
         try:
             with self._child.stdin as pipe:
                 pipe.write(json.dumps([command[self._program_words :], env]).encode() + b"\n")
@@ -89,7 +92,8 @@ class Process:
         self.log_line: Callable[[str], tuple[int, str]] = lambda line: (logging.INFO, line)
         self._secrets = logs.secrets_in(command, env)
         log.info("Starting the %s: %s", label, logs.masked_command(command, env))
-        if begun := early and early.begin(command, env):
+        begun = early.begin(command, env) if early else None
+        if begun:
             self._child, self._release = begun
         else:
             self._child = _spawn(command, env, subprocess.DEVNULL)
@@ -127,9 +131,10 @@ class Process:
     def _read(self) -> None:
         assert self._child.stdout
         with self._child.stdout as pipe:
-            whole = True
+            line_has_ended = True
             while raw := pipe.readline(_MAX_LINE_BYTES):
-                starts_line, whole = whole, raw.endswith(b"\n")
+                starts_line = line_has_ended  # the rest of an overlong line is dropped
+                line_has_ended = raw.endswith(b"\n")
                 # A progress bar redraws itself after carriage returns; its last state is enough.
                 line = _COLOUR.sub("", raw.decode(errors="replace")).rstrip().rpartition("\r")[2]
                 if line and starts_line:

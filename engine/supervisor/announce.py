@@ -8,6 +8,7 @@ from engine.launch import Launch
 from engine.link import Link
 from engine.runtime.diagnosis import NoGpu
 from engine.runtime.machine import Machine
+from utils.settings import Settings
 
 log = logging.getLogger("stoker.engine")
 
@@ -21,30 +22,39 @@ def announce(
     needs_gpu: bool,
 ) -> None:
     """`launch` is None for a server that Stoker did not start. With `needs_gpu`, an unused GPU is raised."""
-    profile, backend, settings = link.profile, link.backend, link.settings
+    profile = link.profile
     assert profile
-    where, on_cpu = f"at {link.client.url}", None
+    why_on_cpu = None
+    where = f"at {link.client.url}"
     if launch:
-        measured = launch.fit and launch.fit.gpus and not settings.gpu_memory_gb
-        where = "on the GPU" if measured else "on the CPU (no NVIDIA GPU found)"
-        if advice := backend.advice(output):
+        advice = link.backend.advice(output)
+        if advice:
             log.warning("%s", advice)
-        if machine.gpus:
-            hidden = None if machine.usable_gpus else why_hidden()
-            on_cpu = hidden or backend.why_on_cpu(launch, output, profile)
-            if isinstance(on_cpu, NoGpu) and needs_gpu:
-                raise on_cpu.refusal(output)
-            names = ", ".join(device.name for device in machine.devices)
-            where = "NOT fully on the GPU" if on_cpu else f"on the GPU ({names})"
+        if machine.usable_gpus:
+            why_on_cpu = link.backend.why_on_cpu(launch, output, profile)
+        elif machine.gpus:
+            why_on_cpu = why_hidden()
+        if isinstance(why_on_cpu, NoGpu) and needs_gpu:
+            raise why_on_cpu.refusal(output)
+        where = "NOT fully on the GPU" if why_on_cpu else _device(launch, machine, link.settings)
     context = f"context {profile.context} tokens per request" if profile.context else "context unknown"
     facts = f"{profile.served}, {profile.slots} slots, {context}, {where}"
-    log.info("Start-up: %s ready in %.2f s: %s", backend.name, seconds, facts)
-    if on_cpu:
+    log.info("Start-up: %s ready in %.2f s: %s", link.backend.name, seconds, facts)
+    if why_on_cpu:
         warning = "THE MODEL RUNS WHOLLY OR PARTLY ON THE CPU, though this machine has a GPU"
-        log.warning("*** %s: %s ***", warning, on_cpu)
-    wanted, given = settings.max_model_len, profile.context
-    if wanted and given and given < wanted:
-        log.warning("MAX_MODEL_LEN is %d, but the engine gives a request only %d.", wanted, given)
+        log.warning("*** %s: %s ***", warning, why_on_cpu)
+    wanted = link.settings.max_model_len
+    if wanted and profile.context and profile.context < wanted:
+        log.warning("MAX_MODEL_LEN is %d, but the engine gives a request only %d.", wanted, profile.context)
+
+
+def _device(launch: Launch, machine: Machine, settings: Settings) -> str:
+    if machine.gpus:
+        names = ", ".join(device.name for device in machine.devices)
+        return f"on the GPU ({names})"
+    if launch.fit and launch.fit.gpus and not settings.gpu_memory_gb:  # the engine listed another maker's
+        return "on the GPU"
+    return "on the CPU (no NVIDIA GPU found)"
 
 
 def why_hidden() -> str:

@@ -1,4 +1,4 @@
-"""Plans an engine's start, plans it again after a failure that has a cure, and remembers what worked."""
+"""Plans an engine's start, replans after a failure that another plan may avoid, and remembers what worked."""
 
 import contextlib
 import dataclasses
@@ -25,6 +25,7 @@ _4_GIB = str(4 << 30)  # the most that the driver allows for its cache
 _ON_THE_GPU = re.compile(
     r"cudaMalloc|CUDA( error:)? out of memory|OutOfDeviceMemory|Free memory on|ALLOC_FAILED"
 )
+# The settings that change how much memory a start needs or has.
 _DECISIVE = {"engine", "engine_command", "engine_args", "model_name", "model_revision", "lora_adapters"}
 _DECISIVE |= {"max_model_len", "max_concurrency", "gpu_memory_gb", "embedding_model", "rerank_model"}
 
@@ -34,7 +35,7 @@ class SuspectedOutOfMemory(OutOfMemory):
 
 
 class Planning:
-    """Its methods block. `launch` is the plan that stands."""
+    """Its methods block. `launch` is the current plan."""
 
     def __init__(self, backend: Backend, planner: Planner) -> None:
         self._backend = backend
@@ -55,7 +56,8 @@ class Planning:
             kept = {"CUDA_CACHE_PATH": str(planner.settings.cache_dir / "cuda"), "CUDA_CACHE_MAXSIZE": _4_GIB}
             launch.env = {name: value for name, value in kept.items() if name not in os.environ} | launch.env
         # Every program here can reach a loopback port, and so can every web page that its user opens.
-        if variable := self._backend.key_variable:
+        variable = self._backend.key_variable
+        if variable:
             launch.api_key = launch.api_key or self._api_key
             launch.env = launch.env | {variable: launch.api_key}
             launch.command = [*launch.command, *self._backend.key_flags]
@@ -65,7 +67,8 @@ class Planning:
         self._planner = planner
         self.launch = launch
         self._temporary = _temporary_paths(launch)
-        if (fit := launch.fit) and fit.need and fit.gpus:
+        fit = launch.fit
+        if fit and fit.need and fit.gpus:
             log.info("Fitted to %s: %s; %s", fitting.present(fit.gpus), fit, fitting.summed(fit.need))
 
     def renew(self) -> None:
@@ -87,8 +90,9 @@ class Planning:
             notice = "The engine cannot load the model's vision projector, so only text is served."
         elif isinstance(error, OutOfMemory) and planner.shrinks < MAX_SHRINKS:
             planner = dataclasses.replace(planner, shrinks=planner.shrinks + 1)
-            doubt = "crashed as if it " if isinstance(error, SuspectedOutOfMemory) else ""
-            notice = f"The engine {doubt}ran out of memory, and is started smaller."
+            notice = "The engine ran out of memory, and is started smaller."
+            if isinstance(error, SuspectedOutOfMemory):
+                notice = "The engine crashed as if it ran out of memory, and is started smaller."
         else:
             return False
         launch = self._plan(planner)
@@ -99,7 +103,7 @@ class Planning:
         return True
 
     def verdict(self, error: StartupError) -> StartupError:
-        """The error to report once there is no cure."""
+        """The error to report once `replan` has nothing more to try."""
         if isinstance(error, OutOfMemory) and self._shares_a_gpu and _ON_THE_GPU.search(error.message):
             return FaultyHost(f"Another program holds some of the GPU's memory. {error.message}")
         if isinstance(error, OutOfMemory) and self._planner.shrinks:
@@ -109,7 +113,7 @@ class Planning:
         return error
 
     def remember(self) -> None:
-        """The plan has worked. One that made room for another program says nothing about the next machine."""
+        """Save a plan that has worked, unless it only had to shrink because another program holds memory."""
         if self._planner.shrinks != self._saved and not self._shares_a_gpu:
             self._saved = self._planner.shrinks
             with contextlib.suppress(OSError), store.atomic(self._record, locked=False) as draft:
@@ -117,7 +121,8 @@ class Planning:
 
     @property
     def _shares_a_gpu(self) -> bool:
-        return any(gpu.is_shared for gpu in (self.launch.fit.gpus if self.launch.fit else ()))
+        fit = self.launch.fit
+        return fit is not None and any(gpu.is_shared for gpu in fit.gpus)
 
 
 def _temporary_paths(launch: Launch) -> list[Path]:
@@ -132,7 +137,7 @@ def _temporary_paths(launch: Launch) -> list[Path]:
 
 
 def _key(backend: Backend, planner: Planner) -> str:
-    """Differs for any start that may need, or have, another amount of memory."""
+    """Names a record in fitted/, a stored format. It differs for starts that need or have other memory."""
     prefixes = backend.variable_prefixes
     variables = {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
     settings = planner.settings.model_dump(include=_DECISIVE)

@@ -36,7 +36,7 @@ class Plan(NamedTuple):
     launch: Launch | None = None  # None if it is refused
     fit: Fit | None = None  # if it is refused, the smallest that was tried
     refusal: str = ""
-    beside: "Mapping[str, Plan]" = MappingProxyType({})  # the worker's other models, by their settings
+    beside: "Mapping[str, Plan]" = MappingProxyType({})  # the side models' plans, by their setting's name
     is_unsized: bool = False  # it is refused because the GPU's memory is not known
 
     @property
@@ -113,7 +113,7 @@ def _plan_starts(found: Findings, gpu_gb: Sequence[float]) -> None:
     for size in CARDS:
         with _collected_log() as notes_on_largest:
             found.cards[size] = _plan(_on_cards(planner, [size]))
-    if found.plan.fits is None:  # what stands in the way of sizing is said only where there is a GPU
+    if found.plan.fits is None:  # only a plan for a GPU logs why the model cannot be sized
         notes += notes_on_largest
     found.cards = {size: plan for size, plan in found.cards.items() if plan.fits is not None}
     found.notes += dict.fromkeys(record.getMessage() for record in notes)
@@ -132,7 +132,7 @@ def _on_cards(planner: Planner, gpu_gb: Sequence[float]) -> Planner:
 
 
 def _plan(planner: Planner) -> Plan:
-    """The main model's, or with none the last that Stoker would start."""
+    """The main model's plan, with the others `beside` it. Without a main model, the last side model's."""
     plans: dict[str, Plan] = {}
     for role in roles(planner.settings):
         if role.settings.engine_url:
@@ -152,7 +152,8 @@ def _plan(planner: Planner) -> Plan:
         except StokerError as error:
             raise role.reworded(error) from None
         plans[(role.task or Task.GENERATION).value] = Plan(launch, launch.fit)
-    return plans.popitem()[1]._replace(beside=plans)
+    _, last = plans.popitem()
+    return last._replace(beside=plans)
 
 
 def misspelt(env: Mapping[str, str]) -> Iterator[str]:
@@ -168,7 +169,7 @@ def misspelt(env: Mapping[str, str]) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _printing_to_stderr() -> Iterator[None]:
-    """What a handler prints as it loads, and what its programs do, would spoil the JSON."""
+    """Whatever a handler or its subprocesses print as it loads would spoil the JSON on stdout."""
     stdout = os.dup(1)
     os.dup2(2, 1)
     try:
@@ -181,9 +182,11 @@ def _printing_to_stderr() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _collected_log() -> Iterator[list[logging.LogRecord]]:
-    """What planning would log."""
-    logger, collector = logging.getLogger("stoker"), logging.handlers.BufferingHandler(sys.maxsize)
-    level, handlers = logger.level, logger.handlers
+    """Yields the records that Stoker logs meanwhile, which are not printed."""
+    logger = logging.getLogger("stoker")
+    collector = logging.handlers.BufferingHandler(sys.maxsize)
+    level = logger.level
+    handlers = logger.handlers
     logger.setLevel(logging.INFO)
     logger.handlers = [collector]
     try:

@@ -1,6 +1,7 @@
 """The findings as text for a person, or as JSON."""
 
 import json
+import math
 import os
 import shlex
 from collections.abc import Mapping
@@ -32,9 +33,8 @@ def as_text(found: Findings, *, every_setting: bool) -> str:
     blocks = [[answer(found)], _listed("Problems", found.problems), _cards(found.cards)]
     blocks += [_listed(title, [f"{name:{width}}  {text}" for name, text in rows]) for title, rows in sections]
     blocks.append(_listed("Notes", found.notes))
-    return "\n\n".join(
-        "\n".join(printable(found.masked(line)) for line in block) for block in blocks if block
-    )
+    paragraphs = ["\n".join(printable(found.masked(line)) for line in block) for block in blocks if block]
+    return "\n\n".join(paragraphs)
 
 
 def as_json(found: Findings) -> str:
@@ -61,7 +61,8 @@ def refusal_as_json(message: str) -> str:
 
 
 def answer(found: Findings) -> str:
-    plan, fit = found.plan, found.plan.fit
+    plan = found.plan
+    fit = plan.fit
     if plan == Plan():
         return "There is nothing to fit: ENGINE_URL names a running server."
     if plan.is_unsized:
@@ -74,27 +75,37 @@ def answer(found: Findings) -> str:
         beside = f" That is what {' and '.join(plan.beside)} would leave." if plan.beside else ""
         return f"{verdict} {fitting.present(fit.gpus)}: {fit}; {fitting.summed(fit.need)}{beside}"
     if not found.cards:
-        return "Whether it fits cannot be told: " + (
-            "see the notes." if fit else "Stoker does not size this engine."
-        )
-    size, card = next((item for item in found.cards.items() if item[1].fits), [*found.cards.items()][-1])
-    if not card.fits:
-        return f"It fits none of the common cards. {card.refusal}"
+        reason = "see the notes" if fit else "Stoker does not size this engine"
+        return f"Whether it fits cannot be told: {reason}."
+    return _answer_by_cards(found)
+
+
+def _answer_by_cards(found: Findings) -> str:
+    """For a machine that has no GPU to plan for."""
+    large_enough = [size for size, plan in found.cards.items() if plan.fits]
+    if not large_enough:
+        return f"It fits none of the common cards. {found.cards[max(found.cards)].refusal}"
+    size = min(large_enough)
     here = "Here it would run on the CPU: name a card with --gpu."
     if found.machine.usable_gpus:
         here = "The engine here does not list this machine's GPU: name its size with --gpu or GPU_MEMORY_GB."
-    return f"It fits a card of {size} GB, with {card.fit}. {here}"
+    return f"It fits a card of {size} GB, with {found.cards[size].fit}. {here}"
 
 
 def _figures(plan: Plan) -> dict[str, Any]:
-    fit, launch = plan.fit, plan.launch
-    parts = fit.need._asdict().items() if fit and fit.need else ()
+    fit = plan.fit
+    if not fit:
+        slots = plan.launch.slots if plan.launch else None
+        return {"fits": plan.fits, "slots": slots, "context": None, "gpu_share": None, "memory_mib": None}
+    memory_mib = None
+    if fit.need:
+        memory_mib = {name: math.ceil(count / _MIB) for name, count in fit.need._asdict().items()}
     return {
         "fits": plan.fits,
-        "slots": fit.slots if fit else launch and launch.slots,
-        "context": fit and fit.context,
-        "gpu_share": fit and fit.share,
-        "memory_mib": {name: -(-count // _MIB) for name, count in parts} or None,
+        "slots": fit.slots,
+        "context": fit.context,
+        "gpu_share": fit.share,
+        "memory_mib": memory_mib,
     }
 
 
@@ -106,24 +117,27 @@ def _cards(cards: Mapping[int, Plan]) -> list[str]:
     lines = []
     for size, plan in cards.items():
         assert plan.fit and plan.fit.need
-        needed = f"{(sum(plan.fit.need) + sum(gpu.claimed for gpu in plan.fit.gpus)) / fitting.GB:.1f} GB"
-        lines.append(
-            f"{size:3} GB  " + (f"{plan.fit}, in {needed}" if plan.fits else f"too small: it needs {needed}")
-        )
+        side_models = sum(gpu.claimed for gpu in plan.fit.gpus)
+        needed = f"{(sum(plan.fit.need) + side_models) / fitting.GB:.1f} GB"
+        outcome = f"{plan.fit}, in {needed}" if plan.fits else f"too small: it needs {needed}"
+        lines.append(f"{size:3} GB  {outcome}")
     return _listed("On common cards", lines)
 
 
 def _settings(group: SettingsGroup, env: Mapping[str, str], every_setting: bool) -> Rows:
-    rows, borrowed = [], group.borrowed(env)
+    rows = []
+    borrowed = group.borrowed(env)
     for name, field in type(group).model_fields.items():
         value = getattr(group, name)
         if name in group.model_fields_set and value is not None:
             text = _shown(value, secret=not field.repr)
-            text += f"  (from {borrowed[name][0]})" if name in borrowed else ""
+            if name in borrowed:
+                text += f"  (from {borrowed[name][0]})"
         elif not every_setting:
             continue
-        elif isinstance(extra := field.json_schema_extra, dict):
-            text = f"(default: {str(extra['default']).replace('`', '')})"
+        elif isinstance(field.json_schema_extra, dict):
+            worded = str(field.json_schema_extra["default"]).replace("`", "")
+            text = f"(default: {worded})"
         else:
             text = "(not set)" if value in (None, ()) else f"(default: {_shown(value, secret=False)})"
         rows.append((name.upper(), text))
@@ -141,11 +155,11 @@ def _shown(value: Any, *, secret: bool) -> str:
 
 
 def _start(found: Findings) -> Rows:
-    settings, machine = found.settings, found.machine
+    settings = found.settings
+    machine = found.machine
     if found.plan == Plan():
-        return [
-            ("Engine", f"none is started: jobs go to {settings.engine_url or 'the servers that are named'}")
-        ]
+        servers = settings.engine_url or "the servers that are named"
+        return [("Engine", f"none is started: jobs go to {servers}")]
     if found.plan.launch is None:
         return []
     gpus = "no NVIDIA GPU found"
@@ -154,18 +168,23 @@ def _start(found: Findings) -> Rows:
     if machine.driver_failure:
         gpus += f"; {machine.driver_failure}"
     rows = [("GPUs here", gpus)]
-    if threads := thread_limit():
+    threads = thread_limit()
+    if threads:
         rows.append(("Cores here", f"{threads}, under a quota or an affinity mask"))
     return [*rows, ("Cache", str(settings.cache_dir)), *_engine(found.plan)]
 
 
 def _engine(plan: Plan) -> Rows:
-    launch, fit = plan.launch, plan.fit
+    launch = plan.launch
     assert launch
+    rows = [("Model", _model(launch))]
+    fit = plan.fit
+    if fit and fit.need and fit.gpus:
+        rows.append(("Memory", f"{fit}; {fitting.summed(fit.need)}"))
+    if launch.slots:
+        rows.append(("Slots", str(launch.slots)))
     return [
-        ("Model", _model(launch)),
-        *([("Memory", f"{fit}; {fitting.summed(fit.need)}")] if fit and fit.need and fit.gpus else []),
-        *([("Slots", str(launch.slots))] if launch.slots else []),
+        *rows,
         ("Engine variables", _variables(launch.env)),
         ("Engine command", shlex.join(plan.command)),
         ("", "(a free port takes the place of 0)"),
@@ -185,5 +204,5 @@ def _variables(env: Mapping[str, str]) -> str:
 
 
 def printable(line: str) -> str:
-    """A value's line breaks and terminal codes are shown, not obeyed."""
+    """Escape line breaks and terminal codes, so that the terminal shows them and does not act on them."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line).rstrip()

@@ -92,7 +92,16 @@ def _matching(
     "--api-url", metavar="URL", default="https://api.runpod.io", show_default=True, help="RunPod's API."
 )
 @reports_errors()
-def command(model: str | None, name: str | None, api_url: str, yes: bool, **given: Any) -> None:
+def command(
+    model: str | None,
+    name: str | None,
+    api_url: str,
+    yes: bool,
+    status: bool,
+    delete: bool,
+    no_test: bool,
+    **given: Any,
+) -> None:
     """Create or update a RunPod endpoint on the cheapest GPUs that fit, and test it.
 
     \b
@@ -102,19 +111,16 @@ def command(model: str | None, name: str | None, api_url: str, yes: bool, **give
     It needs RUNPOD_API_KEY, and sends the worker's settings from the environment and .env. MODEL defaults to
     MODEL_NAME. It has never run against RunPod itself.
     """
-    status, delete, test = given.pop("status"), given.pop("delete"), not given.pop("no_test")
-    if (status and delete) or (given["send_hf_token"] and given["hf_secret"]):
-        both = "--status and --delete" if status and delete else "--send-hf-token and --hf-secret"
-        raise click.UsageError(f"Give only one of {both}.")
+    if status and delete:
+        raise click.UsageError("Give only one of --status and --delete.")
+    if given["send_hf_token"] and given["hf_secret"]:
+        raise click.UsageError("Give only one of --send-hf-token and --hf-secret.")
     if not (status or delete or given["image"]):
         raise click.UsageError("Name the worker's image with --image.")
     from stoker.clients.errors import ClientError
     from stoker.deploy import actions, api, options, plan, screen, variables
 
-    if model is not None and not environ.clean(model):  # as from a script's unset variable
-        raise click.UsageError("MODEL is blank. Name a model, or leave it out to use MODEL_NAME.")
-    environ.export_dotenv()
-    env = environ.environment() | ({"MODEL_NAME": model} if (model := environ.clean(model)) else {})
+    env = _environment(model)
     first = variables.first_model(env)
     if not (first or (name and (status or delete))):
         raise click.UsageError("Name a MODEL, such as a Hugging Face repository.")
@@ -130,9 +136,22 @@ def command(model: str | None, name: str | None, api_url: str, yes: bool, **give
             deployment.delete(dry_run=given["dry_run"])
         else:
             with _signals_as_ctrl_c():
-                deployment.deploy(env, options.Options(test=test, **given))
+                deployment.deploy(env, options.Options(test=not no_test, **given))
     except (ClientError, StokerError) as error:
-        raise ConfigError("\n".join(map(out.safe, out.masked(str(error)).split("\n")))) from None
+        lines = out.masked(str(error)).split("\n")
+        raise ConfigError("\n".join(out.safe(line) for line in lines)) from None
+
+
+def _environment(model: str | None) -> dict[str, str]:
+    """The variables from the environment and .env, with the MODEL argument as MODEL_NAME."""
+    name = environ.clean(model)
+    if model is not None and not name:  # as from a script's unset variable
+        raise click.UsageError("MODEL is blank. Name a model, or leave it out to use MODEL_NAME.")
+    environ.export_dotenv()
+    env = environ.environment()
+    if name:
+        env["MODEL_NAME"] = name
+    return env
 
 
 @contextlib.contextmanager

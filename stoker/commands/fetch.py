@@ -35,26 +35,32 @@ def command(model: str | None, token_file: Path | None) -> None:
 
     MODEL defaults to MODEL_NAME. It goes into STOKER_CACHE in the form that ENGINE reads, with
     its adapters, EMBEDDING_MODEL and RERANK_MODEL, and with llama.cpp or Ollama if the machine
-    lacks it. Prints the path of each model's weights.
+    lacks it. Files that are there already are verified, and mended if they are damaged. Prints
+    the path of each model's weights.
     """
     if model is not None:
         if not environ.clean(model):
             raise click.UsageError("MODEL is blank. Name a model, or leave it out to use MODEL_NAME.")
         os.environ["MODEL_NAME"] = model
-    if token_file and (token := _read_token(token_file)):
+    token = _read_token(token_file) if token_file else None
+    if token:
         os.environ["HF_TOKEN"] = token
     settings = lifecycle.prepare(prints_answers=True)
     started = [role for role in roles(settings) if not role.settings.engine_url]
     if not started:
         raise ConfigError("ENGINE_URL is set, so the weights are that server's. Unset it to fetch a model.")
     with integrity.audit() as verified:
-        paths = [_fetch(role) for role in sorted(started, key=lambda role: role.task is not None)]
+        main_first = sorted(started, key=lambda role: role.task is not None)
+        paths = [_fetch(role) for role in main_first]
     cache = settings.cache_dir
     volume = settings.read_only_cache
     if volume:
         publish(verified, cache, volume)
     for path in filter(None, paths):
-        click.echo(volume / path.relative_to(cache) if volume and path.is_relative_to(cache) else path)
+        if volume and path.is_relative_to(cache):
+            click.echo(volume / path.relative_to(cache))
+        else:
+            click.echo(path)
 
 
 def _fetch(role: Role) -> Path | None:

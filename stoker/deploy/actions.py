@@ -22,14 +22,17 @@ _MOST_LOGS = 2
 
 class Deployment:
     def __init__(self, name: str, api: Api, screen: Screen, *, yes: bool) -> None:
-        self._name, self._api, self._screen, self._yes = name, api, screen, yes
+        self._name = name
+        self._api = api
+        self._screen = screen
+        self._yes = yes
         self._say = screen.say
 
     def deploy(self, env: Mapping[str, str], options: Options) -> None:
         existing = next(iter(self._find()), None)
         plan = plans.make(self._name, env, options, self._api, existing)
         request = plans.changes(existing, plan.body) if existing else plan.body
-        self._screen.learn(plan.body["env"])
+        self._screen.hide_secrets_of(plan.body["env"])
         self._show(plan, existing, request)
         if not options.dry_run:
             self._apply(plan, existing, request, options)
@@ -41,20 +44,21 @@ class Deployment:
             self._confirm("Update it" if existing else "Create it")
         endpoint = existing or self._create(request)
         queue = self._api.queue(endpoint)
-        trial, route, model = Trial(queue, self._api.key), plan.routes[0], None
+        trial = Trial(queue, self._api.key)
         was_live = bool(existing and existing["workers"]["max"])
+        route = plan.routes[0]
+        model = None
         try:
-            if existing and request:
+            if not existing:
+                self._say(f"Created {self._name} as {endpoint['id']}.")
+            elif request:
                 self._api.update(endpoint, request)
-            if request:
-                self._say(f"{'Updated' if existing else 'Created'} {self._name} as {endpoint['id']}.")
+                self._say(f"Updated {self._name} as {endpoint['id']}.")
             if options.test and (request or self._agrees("Send a test job")):
-                if was_live and not request:  # this may finish a run that ended before its test
+                # An earlier run may have ended before its test. Its endpoint is not live until it is used.
+                if was_live and not request:
                     was_live = trial.queue_has_users()
-                timeout_s = options.timeout_s or int(plan.body["env"][INIT_TIMEOUT]) + _PULL_S
-                self._say(f"Sending a test job, which starts a worker. Waiting for up to {timeout_s} s.")
-                route, model = trial.run(plan.routes, timeout_s)
-                self._say("The test job was answered.")
+                route, model = self._test(trial, plan, options)
             else:
                 self._say("No test job was sent.")
         except BaseException as error:
@@ -68,9 +72,18 @@ class Deployment:
             self._say("Workers that were already running keep the old settings until RunPod replaces them.")
         self._say(f"Base URL: {queue.base}/openai/v1", "", snippet(queue, route, model), answer=True)
 
+    def _test(self, trial: Trial, plan: plans.Plan, options: Options) -> tuple[str, str | None]:
+        """The route that answered the test job, and the model's name."""
+        timeout_s = options.timeout_s or int(plan.body["env"][INIT_TIMEOUT]) + _PULL_S
+        self._say(f"Sending a test job, which starts a worker. Waiting for up to {timeout_s} s.")
+        answered = trial.run(plan.routes, timeout_s)
+        self._say("The test job was answered.")
+        return answered
+
     def status(self) -> None:
         for endpoint in self._find(required=True):
-            gpu, limits = endpoint.get("gpu") or {}, endpoint["workers"]
+            gpu = endpoint.get("gpu") or {}
+            limits = endpoint["workers"]
             stopped = "" if limits["max"] else ": it is stopped, and `stoker deploy` starts it again"
             rows = [
                 ("Base URL", f"{self._api.queue(endpoint).base}/openai/v1"),
@@ -86,18 +99,18 @@ class Deployment:
     def delete(self, *, dry_run: bool) -> None:
         found = self._find(required=True)
         if dry_run:
-            return self._say(*(f"DELETE {self._api.target.base}{path_of(one)}" for one in found), answer=True)
-        self._say(
-            f"Deleting {self._name} ({', '.join(one['id'] for one in found)}) cancels its jobs, for good."
-        )
+            for endpoint in found:
+                self._say(f"DELETE {self._api.target.base}{path_of(endpoint)}", answer=True)
+            return
+        ids = ", ".join(endpoint["id"] for endpoint in found)
+        self._say(f"Deleting {self._name} ({ids}) cancels its jobs, for good.")
         self._confirm("Delete it")
         for endpoint in found:
             self._api.delete(endpoint)
             self._say(f"Deleted {endpoint['id']}.")
-        return None
 
     def _find(self, *, required: bool = False) -> list[Json]:
-        """The endpoints of this name that carry the mark, oldest first."""
+        """The endpoints of this name that `stoker deploy` has made, oldest first."""
         named = self._api.named(self._name)
         own = [endpoint for endpoint in named if plans.MARK in (endpoint.get("env") or {})]
         if named and not own:
@@ -108,8 +121,8 @@ class Deployment:
         if required and not own:
             raise ClientError(f"There is no endpoint named {self._name}.")
         for endpoint in own:
-            self._screen.learn(endpoint["env"])
-        if own[1:]:
+            self._screen.hide_secrets_of(endpoint["env"])
+        if len(own) > 1:
             self._say(f"Warning: {len(own)} endpoints have this name. An update goes to the oldest alone.")
         return own
 
@@ -126,7 +139,8 @@ class Deployment:
         for attempt in range(RETRIES):
             time.sleep(retries.FIRST_DELAY_S * 2**attempt)
             try:
-                if found := self._find():
+                found = self._find()
+                if found:
                     return found[0]
             except ClientError as error:
                 self._say(str(error))
@@ -137,7 +151,7 @@ class Deployment:
         )
 
     def _recover(self, endpoint: Json, trial: Trial, *, was_live: bool, is_new: bool) -> str:
-        """Ends the spending, and says how the endpoint is left. Nothing is printed until that is done."""
+        """After a failure, stop what costs money, and only then print. Returns how the endpoint is left."""
         lines: list[str] = []
 
         def attempt(what: str, step: Callable[[], object]) -> bool:
@@ -151,18 +165,19 @@ class Deployment:
         def read_logs() -> None:
             took = trial.worker()
             workers = [took] if took else [worker["id"] for worker in self._api.workers(endpoint)]
-            lines.extend([] if workers else ["No worker has started, so there is no log."])
+            if not workers:
+                lines.append("No worker has started, so there is no log.")
             for worker in workers[:_MOST_LOGS]:
                 log = self._api.log(endpoint, worker)
                 lines.extend([f"The log of worker {worker}:", *(f"  | {line}" for line in log)])
 
-        if trial.job:  # first, because a log goes with its worker
+        if trial.job:  # first, because stopping a worker deletes its log
             attempt("read the worker's log", read_logs)
         stop = {"workers": {"min": 0, "max": 0}}
         stopped = not was_live and attempt("stop the endpoint", lambda: self._api.update(endpoint, stop))
         attempt(f"cancel job {trial.job}", trial.cancel)
         # Only a new endpoint's queue is sure to hold nobody else's jobs.
-        if trial.may_have_twins and not (is_new and attempt("empty its queue", trial.purge)):
+        if trial.may_have_duplicates and not (is_new and attempt("empty its queue", trial.purge)):
             lines.append("A reply was lost, so another test job may wait in the queue until it expires.")
         self._say(*lines)
         if was_live:
@@ -180,7 +195,8 @@ class Deployment:
         if existing and not request:
             self._say(f"Nothing to change: {existing['id']} is as planned.")
         elif existing:
-            old, new = existing["env"], plan.body["env"]
+            old = existing["env"]
+            new = plan.body["env"]
             said = [f"sets {name}" for name in new if old.get(name) != new[name]]
             said += [f"removes {name}" for name in old if name not in new]
             said += [
@@ -195,9 +211,11 @@ class Deployment:
         return [f"  {label:9} {text}" for label, text in rows]
 
     def _print_request(self, existing: Json | None, request: Json) -> None:
-        method, path = ("PATCH", path_of(existing)) if existing else ("POST", ENDPOINTS)
-        body = request | ({"env": self._screen.shown(request["env"])} if "env" in request else {})
-        self._say(f"{method} {self._api.target.base}{path}")
+        base = self._api.target.base
+        self._say(f"PATCH {base}{path_of(existing)}" if existing else f"POST {base}{ENDPOINTS}")
+        body = dict(request)
+        if "env" in body:
+            body["env"] = self._screen.shown(body["env"])
         self._say(*json.dumps(body, indent=2).splitlines(), answer=True)
 
     def _agrees(self, question: str) -> bool:

@@ -24,7 +24,9 @@ RETRIES = 6
 TIMEOUT_S = 60
 _PUBLIC_QUEUE = "https://api.runpod.ai"
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
-_LOG_LINES, _LOG_WAIT_S, _LOG_QUIET_S = 60, 10, 1
+_LOG_LINES = 60
+_LOG_WAIT_S = 10
+_LOG_QUIET_S = 1
 
 
 class Unsettled(ClientError):
@@ -56,7 +58,8 @@ class _Transport(PlainTransport):
 class Api:
     def __init__(self, url: str, key: str, masked: Callable[[str], str]) -> None:
         self.target = Target.parse(url.strip().rstrip("/").removesuffix("/v2"), "queue")
-        self.key, self._masked = self.target.key(key), masked
+        self.key = self.target.key(key)
+        self._masked = masked
         self._is_local = bool(_LOOPBACK.fullmatch(self.target.host))
         if not (self._is_local or self.target.base.startswith("https:")):
             raise ClientError("--api-url must start with https://, or the key would travel unencrypted.")
@@ -95,9 +98,9 @@ class Api:
             decoder = Decoder()
             async with self._open("GET", path) as response:
                 with contextlib.suppress(asyncio.TimeoutError):
-                    while chunk := await asyncio.wait_for(
-                        response.content.readany(), _LOG_QUIET_S if events else None
-                    ):
+                    while not response.content.at_eof():
+                        quiet_s = _LOG_QUIET_S if events else None
+                        chunk = await asyncio.wait_for(response.content.readany(), quiet_s)
                         events.extend(decoder.feed(chunk))
 
         with contextlib.suppress(asyncio.TimeoutError):
@@ -108,13 +111,16 @@ class Api:
         """Where the endpoint takes jobs. An API on loopback cannot send the key off this machine."""
         with contextlib.suppress(ClientError):
             reported = Target.parse((endpoint.get("requestUrls") or {}).get("run", ""), "queue")
-            if _LOOPBACK.fullmatch(reported.host) if self._is_local else reported.base.startswith("https:"):
+            if self._is_local and _LOOPBACK.fullmatch(reported.host):
+                return reported
+            if not self._is_local and reported.base.startswith("https:"):
                 return reported
         origin = _PUBLIC_QUEUE if self.target.at("runpod.io") else self.target.base
         return Target.parse(f"{origin}/v2/{quote(endpoint['id'], safe='')}/run", "queue")
 
     def _list(self, path: str, key: str) -> list[Json]:
-        if not isinstance(found := self._call("GET", path).get(key), list):
+        found = self._call("GET", path).get(key)
+        if not isinstance(found, list):
             raise ClientError(f"{self.target.base}{path} lists no {key}: check --api-url.")
         return found
 
@@ -124,7 +130,8 @@ class Api:
                 async with self._open(method, path, body) as response:
                     raw = b"{}" if method == "DELETE" else await response.read()
                 with contextlib.suppress(ValueError):
-                    if isinstance(reply := json.loads(raw), dict):
+                    reply = json.loads(raw)
+                    if isinstance(reply, dict):
                         return reply
                 raise RequestFailed(
                     f"{self.target.base}{path} did not answer with JSON.", errors.INVALID_RESPONSE
@@ -146,21 +153,17 @@ def path_of(endpoint: Json) -> str:
 
 def was_refused(failure: RequestFailed) -> bool:
     """Whether the request has certainly had no effect."""
-    return failure.type == errors.UNREACHABLE or (
-        300 <= (failure.status or 0) < 500 and failure.status != 408
-    )
+    status = failure.status or 0
+    return failure.type == errors.UNREACHABLE or (300 <= status < 500 and status != 408)
 
 
 def _explained(failure: RequestFailed, method: str) -> ClientError:
     status = failure.status or 0
     if method == "POST" and not was_refused(failure):
         return Unsettled(failure.message)
-    # A PATCH or a DELETE may be what ends the spending, so it is tried again all the same.
-    if (
-        status == 429
-        and method in ("GET", "POST")
-        and (wait_s := failure.retry_after_s or 0) > retries.MAX_DELAY_S
-    ):
+    # A PATCH or a DELETE may be what stops an endpoint's bill, so those are retried despite a long limit.
+    wait_s = failure.retry_after_s or 0
+    if status == 429 and method in ("GET", "POST") and wait_s > retries.MAX_DELAY_S:
         return ClientError(f"RunPod's rate limit is used up: try again in {wait_s:.0f} s.")
     if status in (401, 403):
         return ClientError(f"{failure.message} RUNPOD_API_KEY must be a key that may manage endpoints.")

@@ -4,13 +4,14 @@ import contextlib
 import hashlib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from engine.models import names
 from stoker.deploy import pools, trial, variables
 from stoker.deploy.api import Api, Json
 from stoker.deploy.options import Options
+from stoker.deploy.pools import Pool
 from stoker.deploy.sizing import Sizer
 from utils import logs
 from utils.errors import ConfigError
@@ -38,9 +39,11 @@ class Plan:
 def default_name(model: str) -> str:
     """The same for each spelling of one model, whatever its revision."""
     with contextlib.suppress(ConfigError):  # an Ollama name, or one that the plan refuses
-        if (ref := names.parse(model)).repo:
+        ref = names.parse(model)
+        if ref.repo:
             model = f"{ref.repo} {ref.inner} {ref.quant}"
-    name = "-".join(["stoker", *re.findall(r"[a-z0-9_.]+", logs.masked(model, ()).partition("?")[0].lower())])
+    without_secrets = logs.masked(model, ()).partition("?")[0]
+    name = "-".join(["stoker", *re.findall(r"[a-z0-9_.]+", without_secrets.lower())])
     if len(name) <= _NAME_CHARS:
         return name
     return f"{name[: _NAME_CHARS - 9]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
@@ -52,45 +55,21 @@ def make(name: str, env: Mapping[str, str], options: Options, api: Api, existing
     warnings = list(variables.warnings(env, sent))
     sizer = Sizer(sent, Settings.load(env).hf_token, options.gpu_count or 1)
     settings = sizer.settings
-    if sizer.locked and not sizer.unread and "HF_TOKEN" not in sent:
-        warnings.append(
-            f"{', '.join(sizer.locked)} is gated or private, and no token will be sent: unless the image "
-            "holds the weights, the worker will fail. Add --send-hf-token or --hf-secret NAME."
-        )
-
     cuda = options.min_cuda or CUDA.get(settings.engine, CUDA["llama.cpp"])
-    if options.gpus:
-        count = options.gpu_count or 1
-        chosen = pools.named(options.gpus, api.cards(count), sizer, cuda, count)
-    else:
-        in_use = ((existing or {}).get("gpu") or {}).get("pools", ())
-        chosen = pools.cheapest(api.cards, sizer, cuda, options.gpu_count, in_use)
-    starts = [pool.plan(sizer) for pool in chosen]
-    warnings += [f"{pool.id} is out of stock now." for pool in chosen if not pool.in_stock(cuda)]
-    if sizer.unread or not all(start.fits for start in starts):
-        warnings.append(f"Whether the model fits is not known. {sizer.unread}")
-    if any(start.fit and start.fit.small_cache for start in starts):
-        warnings.append("The model only just fits, with a q8_0 cache. --gpu can name a larger card.")
-    if any(start.fit and start.fit.short_context for start in starts):
-        warnings.append("The model only just fits, with a short context. --gpu can name a larger card.")
+    chosen = _choose_pools(options, api, sizer, cuda, existing)
 
     weights_bytes = sizer.disk_bytes + (_UNSIZED_BYTES if sizer.unread else 0)
     disk_gb = options.disk_gb or math.ceil((weights_bytes / 1e9 + _SPARE_DISK_GB) / _USABLE_DISK_SHARE)
-    if sizer.disk_bytes / 1e9 > disk_gb * _USABLE_DISK_SHARE:
-        warnings.append(f"--disk {disk_gb} is too small for {sizer.disk_bytes / 1e9:.1f} GB of downloads.")
     # Longer than STARTUP_TIMEOUT, so that Stoker reports a stuck engine before RunPod ends the worker.
-    start_s = 60 * (math.ceil((settings.startup_timeout + weights_bytes / _SLOW_BYTES_PER_S) / 60) + 1)
-    sent = {variables.INIT_TIMEOUT: str(start_s), **sent, MARK: "1"}
-    slots = min((start.launch and start.launch.slots) or settings.max_concurrency or 1 for start in starts)
-    gpu = {"pools": [pool.id for pool in chosen], "count": chosen[0].count, "minCudaVersion": cuda}
-    if excluded := sorted(card for pool in chosen for card in pool.excluded):
-        gpu["excludedTypes"] = excluded
+    start_minutes = math.ceil((settings.startup_timeout + weights_bytes / _SLOW_BYTES_PER_S) / 60) + 1
+    sent = {variables.INIT_TIMEOUT: str(60 * start_minutes), **sent, MARK: "1"}
+    slots = min(_slots(pool, sizer) for pool in chosen)
     body = {
         "name": name,
         "type": "QUEUE",
         "image": options.image,
         **({"registry": options.registry} if options.registry else {}),
-        "gpu": gpu,
+        "gpu": _gpu_field(chosen, cuda),
         "disk": disk_gb,
         # A second worker starts only when the first one's slots are full. This scaler takes no idleTimeout.
         "scaling": {"type": "REQUEST_COUNT", "requestCount": slots},
@@ -99,21 +78,76 @@ def make(name: str, env: Mapping[str, str], options: Options, api: Api, existing
         "timeout": round(1000 * max(_JOB_TIMEOUT_S, settings.request_timeout or 0)),
         "env": dict(sorted(sent.items())),
     }
+    warnings += _warnings(body, chosen, sizer, cuda)
+    routes = trial.routes_for(sizer.tasks(), settings.allowed_routes)
+    return Plan(body, _rows(body, chosen, sizer, cuda), warnings, routes)
 
-    rows = [("Image", f"{options.image}, taken to hold {settings.engine} (ENGINE); CUDA {cuda} or newer")]
-    for pool, start in zip(chosen, starts, strict=True):
+
+def _choose_pools(options: Options, api: Api, sizer: Sizer, cuda: str, existing: Json | None) -> list[Pool]:
+    if options.gpus:
+        count = options.gpu_count or 1
+        return pools.named(options.gpus, api.cards(count), sizer, cuda, count)
+    current = (existing or {}).get("gpu") or {}
+    return pools.cheapest(api.cards, sizer, cuda, options.gpu_count, in_use=current.get("pools", ()))
+
+
+def _slots(pool: Pool, sizer: Sizer) -> int:
+    launch = pool.plan(sizer).launch
+    if launch and launch.slots:
+        return launch.slots
+    return sizer.settings.max_concurrency or 1
+
+
+def _gpu_field(chosen: list[Pool], cuda: str) -> Json:
+    gpu = {"pools": [pool.id for pool in chosen], "count": chosen[0].count, "minCudaVersion": cuda}
+    excluded = sorted(card for pool in chosen for card in pool.excluded)
+    if excluded:
+        gpu["excludedTypes"] = excluded
+    return gpu
+
+
+def _warnings(body: Json, chosen: list[Pool], sizer: Sizer, cuda: str) -> Iterator[str]:
+    if sizer.locked and not sizer.unread and "HF_TOKEN" not in body["env"]:
+        yield (
+            f"{', '.join(sizer.locked)} is gated or private, and no token will be sent: unless the image "
+            "holds the weights, the worker will fail. Add --send-hf-token or --hf-secret NAME."
+        )
+    for pool in chosen:
+        if not pool.in_stock(cuda):
+            yield f"{pool.id} is out of stock now."
+    starts = [pool.plan(sizer) for pool in chosen]
+    if sizer.unread or not all(start.fits for start in starts):
+        yield f"Whether the model fits is not known. {sizer.unread}"
+    if any(start.fit and start.fit.small_cache for start in starts):
+        yield "The model only just fits, with a q8_0 cache. --gpu can name a larger card."
+    if any(start.fit and start.fit.short_context for start in starts):
+        yield "The model only just fits, with a short context. --gpu can name a larger card."
+    if sizer.disk_bytes / 1e9 > body["disk"] * _USABLE_DISK_SHARE:
+        yield f"--disk {body['disk']} is too small for {sizer.disk_bytes / 1e9:.1f} GB of downloads."
+
+
+def _rows(body: Json, chosen: list[Pool], sizer: Sizer, cuda: str) -> list[tuple[str, str]]:
+    """The request as a table for the user."""
+    engine = sizer.settings.engine
+    rows = [("Image", f"{body['image']}, taken to hold {engine} (ENGINE); CUDA {cuda} or newer")]
+    for pool in chosen:
+        start = pool.plan(sizer)
         cards = ", ".join(card["name"] for card in pool.cards)
         fit = f": {start.fit}" if start.fits else ""
         rows.append(("GPU", f"{pool.count} x {pool.id} ({cards}) at ${pool.price:.2f} an hour{fit}"))
+    workers = body["workers"]["max"]
+    slots = body["scaling"]["requestCount"]
     dearest = max(pool.price for pool in chosen)
-    most = dearest * options.max_workers
-    weights = "weights of unknown size" if sizer.unread else f"{weights_bytes / 1e9:.1f} GB of weights"
-    rows += [
-        ("Workers", f"0 to {options.max_workers}, one for every {slots} jobs, with FlashBoot"),
-        ("Price", f"up to ${dearest:.2f} an hour while a worker runs, and ${most:.2f} while all do"),
-        ("Disk", f"{disk_gb} GB, for {weights}"),
+    weights = "weights of unknown size" if sizer.unread else f"{sizer.disk_bytes / 1e9:.1f} GB of weights"
+    return [
+        *rows,
+        ("Workers", f"0 to {workers}, one for every {slots} jobs, with FlashBoot"),
+        (
+            "Price",
+            f"up to ${dearest:.2f} an hour while a worker runs, and ${dearest * workers:.2f} while all do",
+        ),
+        ("Disk", f"{body['disk']} GB, for {weights}"),
     ]
-    return Plan(body, rows, warnings, trial.routes_for(sizer.tasks(), settings.allowed_routes))
 
 
 def changes(existing: Json, body: Json) -> Json:
@@ -122,7 +156,7 @@ def changes(existing: Json, body: Json) -> Json:
     if _placement(existing.get("gpu") or {}) == _placement(body["gpu"]):
         has["gpu"] = body["gpu"]
     changed = {key: value for key, value in body.items() if key != "type" and has.get(key) != value}
-    if "gpu" in changed:  # a list of versions from the console cannot stand beside a floor
+    if "gpu" in changed:  # the console may have set this list, which RunPod refuses beside minCudaVersion
         changed["gpu"] = body["gpu"] | {"allowedCudaVersions": []}
     return changed
 

@@ -26,7 +26,7 @@ class Pool:
         return self.count * max(float(card["price"].get("serverless") or 0) for card in self.cards)
 
     def plan(self, sizer: Sizer) -> Plan:
-        """The start on a card that is too small, else on the smallest."""
+        """The plan for this pool's worst card: one that the model does not fit, or else the smallest."""
         plans = [sizer.on(size, self.count) for size in sorted({card["memory"] for card in self.cards})]
         return next((plan for plan in plans if not plan.fits), plans[0])
 
@@ -54,7 +54,10 @@ def cheapest(
     count: int | None,
     in_use: Collection[str],
 ) -> list[Pool]:
-    """With as few GPUs as will do. Pools `in_use` count as in stock, or each run would follow the stock."""
+    """The cheapest pools that fit, with as few GPUs as will do.
+
+    Pools `in_use` count as in stock, so that a passing shortage does not move an endpoint at each run.
+    """
     refusal = f"No NVIDIA pool with CUDA {cuda} or newer is in stock."
     for gpus in [count] if count else _COUNTS:
         pools = [pool for pool in _pools(catalogue(gpus), gpus) if not pool.obstacle(cuda)]
@@ -62,44 +65,53 @@ def cheapest(
             cause = sizer.unread or f"Stoker cannot size this model on {sizer.settings.engine}."
             raise ConfigError(f"{cause} To deploy it without a fit, name a pool with --gpu.")
         fitting = [pool for pool in pools if pool.plan(sizer).fits]
-        if stocked := [pool for pool in fitting if pool.in_stock(cuda) or pool.id in in_use]:
-            dearest = stocked[0].price * _DEAREST_FALLBACK
-            return [pool for pool in stocked[:_MOST_POOLS] if pool.price <= dearest]
         if fitting:
-            raise ConfigError(
-                f"The pools that fit are out of stock: {', '.join(pool.id for pool in fitting)}. "
-                "Try later, name one with --gpu to wait for it, or raise --gpu-count."
-            )
+            return _cheapest_in_stock(fitting, cuda, in_use)
         if pools:
             largest = max(pools, key=lambda pool: min(card["memory"] for card in pool.cards))
             refusal = f"It fits no pool. On {gpus} x {largest.id}: {largest.plan(sizer).refusal}"
     raise ConfigError(refusal)
 
 
+def _cheapest_in_stock(pools: list[Pool], cuda: str, in_use: Collection[str]) -> list[Pool]:
+    stocked = [pool for pool in pools if pool.in_stock(cuda) or pool.id in in_use]
+    if not stocked:
+        raise ConfigError(
+            f"The pools that fit are out of stock: {', '.join(pool.id for pool in pools)}. "
+            "Try later, name one with --gpu to wait for it, or raise --gpu-count."
+        )
+    dearest = stocked[0].price * _DEAREST_FALLBACK
+    return [pool for pool in stocked[:_MOST_POOLS] if pool.price <= dearest]
+
+
 def named(names: Sequence[str], cards: list[Json], sizer: Sizer, cuda: str, count: int) -> list[Pool]:
     """The pools that `--gpu` names, in its order. A card's name leaves out the rest of its pool."""
-    pools = {pool.id: pool for pool in _pools(cards, count)}
-    wanted: list[Json] = []
-    for name in names:
-        matches = [
-            c for c in cards if c["pool"] and _folded(name) in map(_folded, (c["pool"], c["id"], c["name"]))
-        ]
-        if not matches:
-            known = (
-                f"{pool.id} ({', '.join(card['name'] for card in pool.cards)})" for pool in pools.values()
-            )
-            raise ConfigError(f"--gpu {name} is no serverless pool or card. There are {', '.join(known)}.")
-        wanted += matches
+    wanted = [card for name in names for card in _cards_named(name, cards)]
     chosen = []
-    for whole in map(pools.__getitem__, dict.fromkeys(card["pool"] for card in wanted)):
-        others = sorted(card["id"] for card in whole.cards if card not in wanted)
-        pool = Pool(whole.id, [card for card in whole.cards if card in wanted], count, others)
-        if obstacle := pool.obstacle(cuda):
+    for pool_id in dict.fromkeys(card["pool"] for card in wanted):
+        members = [card for card in cards if card["pool"] == pool_id]
+        excluded = sorted(card["id"] for card in members if card not in wanted)
+        pool = Pool(pool_id, [card for card in members if card in wanted], count, excluded)
+        obstacle = pool.obstacle(cuda)
+        if obstacle:
             raise ConfigError(f"{pool.id} (--gpu) {obstacle}.")
-        if refusal := pool.plan(sizer).refusal:
+        refusal = pool.plan(sizer).refusal
+        if refusal:
             raise ConfigError(f"It does not fit {count} x {pool.id} (--gpu, --gpu-count). {refusal}")
         chosen.append(pool)
     return chosen
+
+
+def _cards_named(name: str, cards: list[Json]) -> list[Json]:
+    """By their pool's id, or by their own id or name."""
+    matches = []
+    for card in cards:
+        if card["pool"] and _folded(name) in map(_folded, (card["pool"], card["id"], card["name"])):
+            matches.append(card)
+    if not matches:
+        known = [f"{pool.id} ({', '.join(card['name'] for card in pool.cards)})" for pool in _pools(cards, 1)]
+        raise ConfigError(f"--gpu {name} is no serverless pool or card. There are {', '.join(known)}.")
+    return matches
 
 
 def _pools(cards: list[Json], count: int) -> list[Pool]:

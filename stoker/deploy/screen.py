@@ -33,9 +33,10 @@ class Screen:
     def __init__(self, env: Mapping[str, str]) -> None:
         self._secrets: set[str] = set()
         self._add(logs.secrets_in([], env))
-        self.learn({name: value for name, value in env.items() if name in _PLAIN or flags_in(name, value)})
+        known = {name: value for name, value in env.items() if name in _PLAIN or flags_in(name, value)}
+        self.hide_secrets_of(known)
 
-    def learn(self, variables: Mapping[str, str]) -> None:
+    def hide_secrets_of(self, variables: Mapping[str, str]) -> None:
         """Mask the secrets in an endpoint's variables from now on."""
         self._add(logs.secrets_in([], variables))
         for name, value in variables.items():
@@ -62,13 +63,14 @@ class Screen:
             click.echo(self.safe(line), err=not answer)
 
     def _add(self, secrets: set[str]) -> None:
-        """An error that quotes the request has each secret as JSON spells it."""
+        """Each is also added as JSON spells it, since an error may quote the request."""
         secrets = {secret for secret in secrets if not _REFERENCE.fullmatch(secret)}
         self._secrets |= secrets | {json.dumps(secret)[1:-1] for secret in secrets}
 
 
 def _is_opaque(name: str, value: str) -> bool:
     """Whether a value is masked whole. A variable that Stoker does not know may hold anything."""
-    if words := flags_in(name, value):  # shell quoting may spell a secret so that no search finds it
+    words = flags_in(name, value)
+    if words:  # shell quoting may spell a secret so that no search finds it
         return any(len(one) < _SHORTEST_MASKED or one not in value for one in logs.secrets_in(words, {}))
     return name not in _PLAIN and not _REFERENCE.fullmatch(value)

@@ -21,7 +21,7 @@ _AMPLE_GB = 1000
 
 
 class Sizer:
-    """Reads each header once. It changes this process's environment, where the planning looks."""
+    """Reads each header once. Building it changes this process's environment, which the planning reads."""
 
     def __init__(self, sent: Mapping[str, str], hub_token: str | None, gpu_count: int) -> None:
         # A new worker's disk is empty, so the Hub is asked even for weights that this machine has.
@@ -37,14 +37,14 @@ class Sizer:
         self._plans: dict[tuple[int, int], Plan] = {}
 
         # Asking first with no token shows which models a worker cannot fetch without one.
-        self.infos = self._read_info(gpu_count)
+        self.infos = self._read_infos(gpu_count)
         self.locked = [name for name, info in self.infos.items() if "HF_TOKEN" in info.unread]
         if self.locked:
             del os.environ["HF_HUB_DISABLE_IMPLICIT_TOKEN"]
             self._planner.settings = self.settings.model_copy(update={"hf_token": hub_token})
             cache = self._planner.cache
             self._planner.cache = {key: one for key, one in cache.items() if not getattr(one, "unread", "")}
-            self.infos = self._read_info(gpu_count)
+            self.infos = self._read_infos(gpu_count)
 
     def on(self, card_gb: int, count: int) -> Plan:
         if (card_gb, count) not in self._plans:
@@ -54,10 +54,12 @@ class Sizer:
     @property
     def unread(self) -> str:
         """Why the size of some weights is not known, if so."""
-        reworders = {role.settings.model_name: role.named for role in roles(self.settings)}
-        return " ".join(
-            reworders.get(name, str)(one.unread) for name, one in self.infos.items() if one.unread
-        )
+        role_of = {role.settings.model_name: role for role in roles(self.settings)}
+        reasons = []
+        for name, info in self.infos.items():
+            if info.unread:
+                reasons.append(role_of[name].named(info.unread) if name in role_of else info.unread)
+        return " ".join(reasons)
 
     @property
     def disk_bytes(self) -> int:
@@ -75,7 +77,8 @@ class Sizer:
         ranks = "ForSequenceClassification" in str(info.keys.get("architectures"))
         return [Task.RERANK] if ranks else [task for task in Task if not beside.get(task)]
 
-    def _read_info(self, gpu_count: int) -> dict[str, ModelInfo]:
+    def _read_infos(self, gpu_count: int) -> dict[str, ModelInfo]:
+        """By model name. A plan for ample GPUs reads every header that the engine needs into the cache."""
         plan_on_cards(self._planner, [_AMPLE_GB] * gpu_count)
         found = {key[1]: one for key, one in self._planner.cache.items() if isinstance(one, ModelInfo)}
         adapters = adapter_sources(self.settings).values()

@@ -33,24 +33,24 @@ _POLL_RETRIES = 1000  # the start is being paid for, so only the time-out ends t
 
 def routes_for(tasks: Sequence[Task], allowed: Sequence[str]) -> list[str]:
     usable = [route for route in _BODIES if route in (allowed or _BODIES)]
-    return (
-        [route for task in tasks for route in usable if ROUTES[route].task is task] or usable[:1] or [MODELS]
-    )
+    suited = [route for task in tasks for route in usable if ROUTES[route].task is task]
+    return suited or usable[:1] or [MODELS]
 
 
 def snippet(queue: Target, route: str, model: str | None) -> str:
     words = ["curl", shlex.quote(f"{queue.base}/openai{route}"), '-H "Authorization: Bearer $RUNPOD_API_KEY"']
     if route in _BODIES:
-        body = json.dumps(({"model": model} if model else {}) | _BODIES[route])
-        words += ["-H 'Content-Type: application/json' -d", shlex.quote(body)]
+        body = {"model": model, **_BODIES[route]} if model else _BODIES[route]
+        words += ["-H 'Content-Type: application/json' -d", shlex.quote(json.dumps(body))]
     return " ".join(words)
 
 
 class Trial:
     def __init__(self, queue: Target, key: str | None) -> None:
-        self._queue, self._key = queue, key
+        self._queue = queue
+        self._key = key
         self.job: str | None = None
-        self.may_have_twins = False  # a submission failed in a way that may have queued it
+        self.may_have_duplicates = False  # a submission failed in a way that may have queued it
 
     def run(self, routes: Sequence[str], timeout_s: int) -> tuple[str, str | None]:
         """The route that answered, and the model's name. A route that is refused gives way to the next."""
@@ -65,7 +65,7 @@ class Trial:
         raise refusals[0]
 
     def queue_has_users(self) -> bool:
-        """Whether it has completed a job, or holds one. In doubt it has: a live endpoint must not stop."""
+        """Whether it has completed a job, or holds one. True in doubt: a live endpoint must not stop."""
         with contextlib.suppress(ClientError, KeyError, TypeError):
             jobs = self._call("/health", None, RETRIES)["jobs"]
             return any(jobs[count] for count in ("completed", "inProgress", "inQueue"))
@@ -93,7 +93,8 @@ class Trial:
             try:
                 return await transport.json("/run", request)
             except RequestFailed as failure:
-                self.may_have_twins |= not was_refused(failure)
+                if not was_refused(failure):
+                    self.may_have_duplicates = True
                 raise
 
         async def ask(transport: PlainTransport) -> Any:
@@ -102,7 +103,8 @@ class Trial:
             except RequestFailed as failure:
                 cause = failure.status or failure.type
                 raise ClientError(f"The queue did not take the test job ({cause}): {failure}") from None
-            if not isinstance(job := queued.get("id"), str):
+            job = queued.get("id")
+            if not isinstance(job, str):
                 raise errors.from_server(queued)
             self.job = job
             status = await asyncio.wait_for(QueueDialect(transport, _POLL_RETRIES).wait(job), timeout_s)

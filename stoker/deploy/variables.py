@@ -21,7 +21,8 @@ from stoker.platforms.http.settings import EndpointSettings
 from utils.errors import ConfigError
 from utils.settings import Settings, environ, shell
 
-KEY, INIT_TIMEOUT = "RUNPOD_API_KEY", "RUNPOD_INIT_TIMEOUT"
+KEY = "RUNPOD_API_KEY"
+INIT_TIMEOUT = "RUNPOD_INIT_TIMEOUT"
 # These describe this machine. So do the other groups of settings, which are for servers that listen.
 _LOCAL = {"stoker_cache", "gpu_memory_gb", "engine_command", "engine_url", "hf_token", "private_media_hosts"}
 _HUB_TOKEN = re.compile(r"""(--hf[-_]token|-hft|HF_TOKEN|HUB_TOKEN)[\s=]+["']?[^\s$"']""")
@@ -31,46 +32,62 @@ def to_send(env: Mapping[str, str], options: Options) -> dict[str, str]:
     """The worker's settings as the user wrote them, and whatever else `options` ask for."""
     if EndpointSettings.load(env).load_balanced:
         raise ConfigError("This command makes queue endpoints: unset ENDPOINT_TYPE, or use RunPod's console.")
-    settings, borrowed = Settings.load(env), Settings.borrowed(env)
-    fields = settings.model_fields_set - _LOCAL
-    fields -= {name for name in fields if name.endswith("_url") and _is_nearby(getattr(settings, name))}
-    urls_kept_here = {name for name in settings.model_fields_set - fields if name.endswith("_url")}
-    fields -= {name.replace("_url", "_api_key") for name in urls_kept_here}  # each is for that server alone
-    wanted = {borrowed[name][0] if name in borrowed else name.upper() for name in fields}
-    if "LLAMA_CACHED_MODEL" in wanted:  # the two together name the model
-        wanted.add("LLAMA_CACHED_GGUF_PATH")
-    if unset := [name for name in options.extra_variables if name not in env]:
-        raise ConfigError(
-            f"--env takes the name of a variable that is set, and {unset[0].partition('=')[0]} is not."
-        )
-    sent = {
-        name: env[name] for name in sorted({*wanted, *options.extra_variables, INIT_TIMEOUT} & env.keys())
-    }
+    settings = Settings.load(env)
+    for name in options.extra_variables:
+        if name not in env:
+            shown = name.partition("=")[0]  # what follows may be a secret
+            raise ConfigError(f"--env takes the name of a variable that is set, and {shown} is not.")
+    wanted = {*_workers_variables(settings, env), *options.extra_variables, INIT_TIMEOUT}
+    sent = {name: env[name] for name in sorted(wanted) if name in env}
     if not re.fullmatch(r"[1-9][0-9]{0,6}", sent.get(INIT_TIMEOUT, "1")):
         raise ConfigError(f"{INIT_TIMEOUT} is not accepted: it must be a whole number of seconds.")
-    for name, value in sent.items():
-        if env[KEY] in value:
-            raise ConfigError(f"{name} holds your RunPod key, which no worker needs: it is never sent.")
-        has_token = _HUB_TOKEN.search(value) or (settings.hf_token and settings.hf_token in value)
-        if has_token and not options.send_hf_token:
-            raise ConfigError(f"{name} holds a Hub token, which is sent only with --send-hf-token.")
+    _refuse_secrets(sent, env[KEY], settings, options)
     if options.hf_secret:
         sent["HF_TOKEN"] = f"{{{{ RUNPOD_SECRET_{options.hf_secret} }}}}"
     elif options.send_hf_token:
         if not settings.hf_token:
             raise ConfigError("--send-hf-token has nothing to send: set HF_TOKEN.")
         sent["HF_TOKEN"] = settings.hf_token
-    if "ENGINE_URL" in sent or not (models := model_names(Settings.load(sent))):
+    _check_models(sent)
+    return sent
+
+
+def _workers_variables(settings: Settings, env: Mapping[str, str]) -> set[str]:
+    """The variables behind the settings that are set, without those that are for this machine."""
+    fields = settings.model_fields_set - _LOCAL
+    for name in settings.model_fields_set:
+        if name.endswith("_url") and (name in _LOCAL or _is_nearby(getattr(settings, name))):
+            fields -= {name, name.replace("_url", "_api_key")}  # a key goes only where its server's URL does
+    borrowed = Settings.borrowed(env)
+    variables = {borrowed[name][0] if name in borrowed else name.upper() for name in fields}
+    if "LLAMA_CACHED_MODEL" in variables:  # the two together name the model
+        variables.add("LLAMA_CACHED_GGUF_PATH")
+    return variables
+
+
+def _refuse_secrets(sent: Mapping[str, str], runpod_key: str, settings: Settings, options: Options) -> None:
+    for name, value in sent.items():
+        if runpod_key in value:
+            raise ConfigError(f"{name} holds your RunPod key, which no worker needs: it is never sent.")
+        has_token = _HUB_TOKEN.search(value) or (settings.hf_token and settings.hf_token in value)
+        if has_token and not options.send_hf_token:
+            raise ConfigError(f"{name} holds a Hub token, which is sent only with --send-hf-token.")
+
+
+def _check_models(sent: Mapping[str, str]) -> None:
+    """The worker must have a model, and be able to fetch each one."""
+    models = [] if "ENGINE_URL" in sent else model_names(Settings.load(sent))
+    if not models:
         raise ConfigError(
             "The worker would run no model of its own: such an endpoint is made in the console."
         )
     for name in models:
-        if place := _local_place(name):
+        place = _local_place(name)
+        if place:
             raise ConfigError(
                 f"{name!r} is {place}, which RunPod's workers cannot read. "
                 "Upload the model to the Hugging Face Hub, and name its repository."
             )
-    return sent
 
 
 def first_model(env: Mapping[str, str]) -> str | None:
@@ -103,8 +120,9 @@ def _held_back(env: Mapping[str, str], sent: Mapping[str, str]) -> list[str]:
 
 def warnings(env: Mapping[str, str], sent: Mapping[str, str]) -> Iterator[str]:
     yield from misspelt(env)
-    if kept := _held_back(env, sent):
-        token = ", and --send-hf-token the token" * ("HF_TOKEN" in kept)
+    kept = _held_back(env, sent)
+    if kept:
+        token = ", and --send-hf-token the token" if "HF_TOKEN" in kept else ""
         yield f"Set here, and not sent: {', '.join(kept)}. --env NAME sends one{token}."
     for name, value in sent.items():
         for path in (word.rpartition("=")[2] for word in flags_in(name, value)):

@@ -41,7 +41,8 @@ def token_count(value: Any) -> Any:
     """vLLM's spellings of a context: 8k is 8,000, 8K is 8,192, and auto, 0 or -1 leave it to the engine."""
     if not isinstance(value, str):
         return value
-    if short := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", value):
+    short = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", value)
+    if short:
         return int(float(short[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[short[2]])
     if re.fullmatch(r"\d{1,3}(,\d{3})+", value):  # as Stoker prints it
         return value.replace(",", "")
@@ -70,7 +71,8 @@ def _level_name(value: str) -> str:
 
 
 def _side_arguments(value: Any) -> Any:
-    if isinstance(value, str) and (assigned := shell.variables(value)):
+    assigned = shell.variables(value) if isinstance(value, str) else None
+    if assigned:
         names = ", ".join(assigned)
         raise ValueError(f"it cannot set a variable ({names}) for one engine alone. Use the engine's flag")
     return shell.arguments(value)
@@ -256,7 +258,7 @@ class Settings(SettingsGroup):
     @field_validator("extra_routes")
     @classmethod
     def _paths(cls, routes: tuple[str, ...]) -> tuple[str, ...]:
-        """An engine's own routes are in lower case, but the name of a model in one may not be."""
+        """Each route is kept as typed, as it may hold a model's name, and in the engines' lower case."""
         check_items(routes, _PATH.fullmatch, "an exact path such as /detokenize")
         spellings = (spelling for route in routes for spelling in (route, route.lower()))
         return tuple(dict.fromkeys(spellings))
@@ -291,7 +293,9 @@ class Settings(SettingsGroup):
     @property
     def reply_timeout(self) -> float:
         """Seconds to wait for a reply that is not streamed, during which silence is normal."""
-        return self.request_timeout or (self.stall_timeout if self.is_set("stall_timeout") else 3600)
+        if self.request_timeout:
+            return self.request_timeout
+        return self.stall_timeout if self.is_set("stall_timeout") else 3600
 
     @property
     def delimiter(self) -> str:

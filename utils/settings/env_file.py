@@ -21,13 +21,15 @@ def parse(text: str) -> dict[str, str]:
     variables = {}
     position = 0
     while position < len(text):
-        if skipped := _NO_ENTRY.match(text, position):
+        skipped = _NO_ENTRY.match(text, position)
+        if skipped:
             position = skipped.end()
             continue
         named = _NAME.match(text, position)
         if not named:
             raise _refusal(text, position, "is not NAME=value: mend it or start it with #")
-        variables[named["name"].upper()], position = _value(text, named)
+        value, position = _value(text, named)
+        variables[named["name"].upper()] = value
     return variables
 
 
@@ -37,7 +39,8 @@ def _value(text: str, named: re.Match[str]) -> tuple[str, int]:
         bare = _BARE.match(text, named.start("gap"))
         assert bare
         return bare["value"].strip(), bare.end()
-    if quoted := _QUOTED.match(text, named.end()):
+    quoted = _QUOTED.match(text, named.end())
+    if quoted:
         return quoted["value"][1:-1], quoted.end()
     raise _refusal(
         text,

@@ -18,13 +18,14 @@ G = TypeVar("G", bound="SettingsGroup")
 Borrowed = dict[str, tuple[str, Any]]  # field -> the variable that stands in for it, and the value
 
 _SHOWN_AS_UNSET = re.compile(r"\(not set\)|\(default: .*\)")  # by `stoker check --all`
+_IN_QUOTES = re.compile(r""""[^"]*"|'[^']*'""")
 _ENGINE_KEYS = ("LLAMA_API_KEY", "VLLM_API_KEY")
 
 
 def clean(value: str | None) -> str | None:
     """Undo what web forms add: spaces, one pair of quotes, and the spellings of "unset"."""
     value = (value or "").strip()
-    if len(value) >= 2 and value[0] == value[-1] and value[0] in "'\"" and value[0] not in value[1:-1]:
+    if _IN_QUOTES.fullmatch(value):
         value = value[1:-1].strip()
     if value.lower() in ("", "none", "null") or _SHOWN_AS_UNSET.fullmatch(value):
         return None
@@ -55,12 +56,16 @@ def environment() -> dict[str, str]:
     does not: `host` or `port` may be any script's.
     """
     in_other_case = [(name.upper(), value) for name, value in os.environ.items() if "_" in name]
-    pairs = (*in_other_case, *dotenv().items(), *os.environ.items())
-    return {name: value for name, raw in pairs if (value := _clean_variable(name, raw)) is not None}
+    variables = {}
+    for name, raw in (*in_other_case, *dotenv().items(), *os.environ.items()):
+        value = _clean_variable(name, raw)
+        if value is not None:
+            variables[name] = value
+    return variables
 
 
 def lenient_environment() -> dict[str, str]:
-    """`environment()`, or with a broken .env the process's own. Each way in reports that file later."""
+    """`environment()`, or with a broken .env the process's own. Each entry point reports that file later."""
     try:
         return environment()
     except ConfigError:
@@ -149,12 +154,15 @@ class SettingsGroup(BaseModel):
     def load(cls: type[G], env: Mapping[str, str] | None = None) -> G:
         """Read the group from `env`, by default the environment and then .env."""
         env = environment() if env is None else env
-        given = {name: value for name in cls.model_fields if (value := clean(env.get(name.upper())))}
-        borrowed = cls.borrowed(env)
-        given |= {name: value for name, (_, value) in borrowed.items()}
-        variables = {
-            name: borrowed[name][0] if name in borrowed else name.upper() for name in cls.model_fields
-        }
+        variables = {name: name.upper() for name in cls.model_fields}  # where each field is read from
+        given: dict[str, Any] = {}
+        for name, variable in variables.items():
+            value = clean(env.get(variable))
+            if value:
+                given[name] = value
+        for name, (variable, value) in cls.borrowed(env).items():
+            variables[name] = variable
+            given[name] = value
         for name, value in given.items():
             _refuse_masked(variables[name], value)
         for name in _ENGINE_KEYS:

@@ -63,8 +63,11 @@ def _shares_one_context(line: str) -> bool:
 
 def _llama_flags(line: str, _: Mapping[str, str]) -> list[str]:
     """Split as inference-worker splits it: at spaces, with quotes as plain characters."""
-    # There, one request could use all of --ctx-size. Slots would each get only a part of it.
-    return line.split() + (["--parallel", "1"] if _shares_one_context(line) else [])
+    words = line.split()
+    # On that worker one request could use all of --ctx-size, and several slots would each get only a part.
+    if _shares_one_context(line):
+        words += ["--parallel", "1"]
+    return words
 
 
 def _lora_modules(text: str, _: Mapping[str, str]) -> list[str]:
@@ -102,13 +105,12 @@ ALIASES = frozenset(_ALIASES)
 
 def borrowed(env: Mapping[str, str], engine: str) -> Borrowed:
     """The settings that other workers' variables give, where Stoker's own variable is not set."""
-    return {
-        field: (name, read(value, env) if read else value)
-        for name, (field, meant_for, read) in _ALIASES.items()
-        if (value := clean(env.get(name)))
-        and meant_for in (None, engine)
-        and not clean(env.get(field.upper()))
-    }
+    found: Borrowed = {}
+    for name, (field, meant_for, read) in _ALIASES.items():
+        value = clean(env.get(name))
+        if value and meant_for in (None, engine) and not clean(env.get(field.upper())):
+            found[field] = (name, read(value, env) if read else value)
+    return found
 
 
 def notices(env: Mapping[str, str], engine: str) -> Iterator[str]:
@@ -131,4 +133,5 @@ def notices(env: Mapping[str, str], engine: str) -> Iterator[str]:
     for advice, names in _RETIRED.items():
         found = [n for n in names.split() if n in env and env[n].lower() not in _HARMLESS.get(n, ())]
         if found:
-            yield f"{', '.join(found)} {'are' if found[1:] else 'is'} retired and ignored: {advice}."
+            verb = "are" if len(found) > 1 else "is"
+            yield f"{', '.join(found)} {verb} retired and ignored: {advice}."

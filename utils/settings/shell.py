@@ -8,10 +8,19 @@ _PROGRAM = re.compile(r"(.*/)?(llama-server(\.exe)?|llama|vllm|ollama|text-gener
 _ASSIGNMENT = re.compile(r"[A-Z_][A-Z0-9_]*=")
 # A web form turns the line break after a backslash into a space, or drops it.
 _CONTINUATION = re.compile(r"\\[ \t]*\r?\n|(?<!\S)\\(?=\s|--|$)")
-_PIECE = re.compile(
-    rf"""(?P<joint>{_CONTINUATION.pattern})|(?P<gap>\s+)|(?P<comment>(?<!\S)\#.*)|'(?P<single>[^']*)'"""
-    r"""|"(?P<double>(?:\\[\s\S]|[^"\\])*)"|\\(?P<escaped>.)|(?P<end>;(?!\S))|(?P<bare>(?:[^\s'"\\;]|;(?=\S))+)|(?P<open>.)"""
-)
+_PIECE_KINDS = {
+    "continuation": _CONTINUATION.pattern,
+    "space": r"\s+",
+    "comment": r"(?<!\S)\#.*",
+    "single_quoted": r"'[^']*'",
+    "double_quoted": r'"(?:\\[\s\S]|[^"\\])*"',
+    "escaped": r"\\.",
+    "semicolon": r";(?!\S)",
+    "bare": r"""(?:[^\s'"\\;]|;(?=\S))+""",
+    "unclosed_quote": r".",
+}
+_PIECE = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _PIECE_KINDS.items()))
+_PREFIXES = ("$", "export", "env", "exec", "nohup")
 _IN_QUOTES = re.compile(r"""\\([$`"\\\n])|\$\w+|\$\{\w+\}""")
 _ENDS_THE_COMMAND = re.compile(r"&|&&|\|\|?|[12&]?>.*")
 
@@ -41,44 +50,71 @@ def split_program(command: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str,
 
 
 def _command(text: str) -> tuple[dict[str, str], list[str]]:
-    """The first command that runs an engine, else the first of all."""
+    """The variables and the flags of the first command that runs an engine, else of the first of all."""
     commands = _commands(text)
     assigned: dict[str, str] = {}
     for words in commands:
-        while words and (words[0] in ("$", "export", "env", "exec", "nohup") or _ASSIGNMENT.match(words[0])):
+        while words and (words[0] in _PREFIXES or _ASSIGNMENT.match(words[0])):
             name, equals, value = words.pop(0).partition("=")
-            assigned |= {name: value} if equals else {}
+            if equals:
+                assigned[name] = value
         if words and _PROGRAM.fullmatch(words[0]):
-            runs_module = "python" in words.pop(0).rpartition("/")[2] and words[:1] == ["-m"]
-            return assigned, words[2 if runs_module else words[:1] in (["serve"], ["server"]) :]
-        if words[:1] and words[0].startswith("-"):
+            return assigned, _after_program(words)
+        if words and words[0].startswith("-"):
             return assigned, words
     return assigned, commands[0]
 
 
+def _after_program(words: list[str]) -> list[str]:
+    program, *rest = words
+    if "python" in os.path.basename(program) and rest[:1] == ["-m"]:
+        return rest[2:]
+    if rest[:1] in (["serve"], ["server"]):
+        return rest[1:]
+    return rest
+
+
 def _commands(text: str) -> list[list[str]]:
-    words: list[str] = []
-    commands = [words]
+    """The words of each command. A word is made of the pieces that follow each other with no space."""
+    commands: list[list[str]] = [[]]
     in_word = False
     for piece in _PIECE.finditer(text):
-        kind = piece.lastgroup or ""
-        said = piece[kind]
-        if kind == "open":
+        kind = piece.lastgroup
+        words = commands[-1]
+        if kind == "unclosed_quote":
             raise ValueError("it is split as a shell would split it (no closing quotation)")
-        if kind in ("joint", "gap", "comment"):
-            in_word = in_word and kind == "joint"
+        if kind == "continuation":
             continue
-        if kind == "end" or (kind == "bare" and not in_word and words and _ENDS_THE_COMMAND.fullmatch(said)):
-            commands.append(words := [])
+        is_operator = kind == "bare" and not in_word and words and _ENDS_THE_COMMAND.fullmatch(piece[0])
+        if kind in ("space", "comment"):
             in_word = False
-            continue
-        if kind == "bare":
-            said = os.path.expandvars(said if in_word else os.path.expanduser(said))
-        elif kind == "double":
-            said = _IN_QUOTES.sub(
-                lambda one: one[1].strip("\n") if one[1] else os.path.expandvars(one[0]), said
-            )
-        words += [] if in_word else [""]
-        words[-1] += said
-        in_word = True
+        elif kind == "semicolon" or is_operator:
+            commands.append([])
+            in_word = False
+        elif in_word:
+            words[-1] += _expanded(piece, starts_word=False)
+        else:
+            words.append(_expanded(piece, starts_word=True))
+            in_word = True
     return commands
+
+
+def _expanded(piece: re.Match[str], *, starts_word: bool) -> str:
+    """The text that a piece adds to its word."""
+    text = piece[0]
+    if piece.lastgroup == "escaped":
+        return text[1:]
+    if piece.lastgroup == "single_quoted":
+        return text[1:-1]
+    if piece.lastgroup == "double_quoted":
+        return _IN_QUOTES.sub(_expanded_in_quotes, text[1:-1])
+    if starts_word:
+        text = os.path.expanduser(text)
+    return os.path.expandvars(text)
+
+
+def _expanded_in_quotes(found: re.Match[str]) -> str:
+    escaped = found[1]
+    if escaped:
+        return "" if escaped == "\n" else escaped
+    return os.path.expandvars(found[0])

@@ -26,65 +26,75 @@ log = logging.getLogger("stoker.engine")
 
 NO_GPU = NoGpu("this llama-server found no GPU: it may be a CPU build, or the driver may be too old")
 _MAIN_MODELS_OWN = re.compile(r"LLAMA_ARG_(?!THREADS|DEVICE|MAIN_GPU)")
-_USUAL_CACHE_MIB, _USUAL_CHECKPOINTS = 8192, 32  # llama-server's own defaults
+# llama-server's own defaults
+_USUAL_CACHE_MIB = 8192
+_USUAL_CHECKPOINTS = 32
 
 
 def plan(planner: Planner) -> tuple[Launch, bool]:
     """The launch, and whether the program has said that it sees no GPU."""
-    settings = planner.settings
     withheld = tuple(name for name in os.environ if planner.task and _MAIN_MODELS_OWN.match(name))
-    options = Options(settings.engine_args, Launch([], withheld=withheld).environment)
+    options = _users_options(planner, withheld)
+    program = planner.program("llama-server", package="llama.cpp")
+    if options.flags.has(*OLD_LOAD_FLAGS) and planner.once("load", lambda: probe.has_load_mode(program)):
+        options.use_load_mode()
+    named_by_flags = options.named_model()
+    name = named_by_flags or planner.model_name()
+    if not named_by_flags or options.value("MODEL"):
+        planner.preload(name, gguf=True, may_copy=not named_by_flags)
+
+    # The model is fitted before its download, so that one which is too large costs no time.
+    gpus, sees_none = _gpus(program, options, planner)
+    info = _model_info(name, program, options, planner, has_gpu=bool(gpus))
+    suitability.check(name, info, options, planner.task)
+    fit = _fit(info, options, gpus, sees_none, planner)
+    planner.reserve(fit)
+
+    weights = None if named_by_flags else planner.weights(name, gguf=True, may_copy=True)
+    if weights and not info.keys:  # its header was not read before the download, or could not be
+        if (gpus or planner.task) and weights.path.is_file():
+            info = model_info.of_disk(weights.path, weights.projector)
+        else:
+            info = _brief_info(weights.path, options)
+        suitability.check(name, info, options, planner.task)
+        if info.keys:
+            fit = _fit(info, options, gpus, sees_none, planner)
+
+    own = _model_flags(name, weights, info, options, planner)
+    own += _sizing_flags(info, options, fit, planner)
+    own += _feature_flags(info, options, planner)
+    copies = _folder_for_copies(info, options, fit, planner)
+    if copies:
+        own += ["--slot-save-path", str(copies)]
+    launch = Launch(
+        command=[*program, *own, *options.flags.words, "--host", LOOPBACK, "--port", str(planner.port)],
+        env=_environment(options, fit, planner),
+        api_key=_users_key(options),
+        weights=weights,
+        slots=fit.slots,
+        fit=fit,
+        withheld=withheld,
+        scratch=copies,
+    )
+    return launch, sees_none
+
+
+def _users_options(planner: Planner, withheld: tuple[str, ...]) -> Options:
+    """The user's flags and variables, without those that Stoker has to set itself."""
+    options = Options(planner.settings.engine_args, Launch([], withheld=withheld).environment)
     options.flags.forbid("--host")
     options.flags.forbid("--port")
     if _has_adapters(options, planner) and options.flags.take("--cache-ram", "-cram") is not None:
         log.warning("--cache-ram in ENGINE_ARGS is ignored: that cache would mix up the adapters' prompts.")
     if not planner.fetching:
         options.check_files()
-    program = planner.program("llama-server", package="llama.cpp")
-    if options.flags.has(*OLD_LOAD_FLAGS) and planner.once("load", lambda: probe.has_load_mode(program)):
-        options.use_load_mode()
-    named = options.named_model()
-    name = named or planner.model_name()
-    if not named or options.value("MODEL"):
-        planner.preload(name, gguf=True, may_copy=not named)
-    gpus, sees_none = _gpus(program, options, planner)
-    info = (
-        _named_info(options, planner, bool(gpus))
-        if named
-        else _read_info(name, program, options, planner, bool(gpus))
-    )
-    if planner.text_only or options.has("MMPROJ") or options.flags.has("--no-mmproj", "--no-mmproj-offload"):
-        info = dataclasses.replace(info, projector_bytes=0)
-    suitability.check(name, info, options, planner.task)
-    fit = _fit(info, options, gpus, sees_none, planner)
-    planner.keep(fit)
+    return options
 
-    weights = None if named else planner.weights(name, gguf=True, may_copy=True)
-    if weights and not info.keys:  # it was not looked at before its download, or could not be
-        is_sized = (gpus or planner.task) and weights.path.is_file()
-        info = (
-            model_info.of_disk(weights.path, weights.projector) if is_sized else _brief(weights.path, options)
-        )
-        suitability.check(name, info, options, planner.task)
-        fit = _fit(info, options, gpus, sees_none, planner) if info.keys else fit
-    own = _model_flags(name, weights, info, options, planner)
-    if weights and weights.projector and not options.flags.has("--no-mmproj"):
-        own += options.default("MMPROJ", weights.projector)
-    own += options.default("ALIAS", planner.served_name(settings.model_name or name))
-    own += _sizing_flags(info, options, fit, planner)
-    own += options.default("JINJA")
-    for path in planner.adapters(gguf=True).values():
-        own += ["--lora", str(path)]
-    if settings.ngram_speculation and not (options.embeds(info) or options.has("SPEC_DRAFT_MODEL")):
-        own += options.default("SPEC_TYPE", "ngram-simple")
-    if copies := _folder_for_copies(info, options, fit, planner):
-        own += ["--slot-save-path", str(copies)]
 
-    key = options.flags.value("--api-key") or os.environ.get("LLAMA_API_KEY")
-    command = [*program, *own, *options.flags.words, "--host", LOOPBACK, "--port", str(planner.port)]
-    env = _environment(options, fit, planner)
-    key = key and key.split(",")[0]
-    return Launch(command, env, key, weights, fit.slots, fit, withheld, copies), sees_none
+def _users_key(options: Options) -> str | None:
+    """The first of the keys that the user has given the engine."""
+    keys = options.flags.value("--api-key") or os.environ.get("LLAMA_API_KEY")
+    return keys.split(",")[0] if keys else None
 
 
 def _has_adapters(options: Options, planner: Planner) -> bool:
@@ -94,22 +104,40 @@ def _has_adapters(options: Options, planner: Planner) -> bool:
 def _model_flags(
     name: str, weights: Weights | None, info: ModelInfo, options: Options, planner: Planner
 ) -> list[str]:
-    """A BERT reranker runs from a copy that has segment ids, also if the user's flags name its file."""
+    path = weights.path if weights else None
+    # A BERT reranker runs from a copy that has segment ids, also if the user's flags name its file.
     if options.task(info) is Task.RERANK and bert.has_wordpiece(info.keys) and not planner.dry_run:
-        # The copy is found by its source's path, which a preloaded file does not keep.
-        stored = weights and (models.locate(name, planner.settings, gguf=True) or weights)
-        source = stored.path if stored else options.value("MODEL")
+        source = _stored_path(name, weights, planner) if weights else options.value("MODEL")
         if source:
             options.flags.take("-m", "--model")
-            return ["-m", str(doubled.copy_of(Path(source), planner.settings.cache_dir))]
-    return ["-m", str(weights.path)] if weights else []
+            path = doubled.copy_of(Path(source), planner.settings.cache_dir)
+    own = ["-m", str(path)] if path else []
+    if weights and weights.projector and not options.flags.has("--no-mmproj"):
+        own += options.default("MMPROJ", weights.projector)
+    return own + options.default("ALIAS", planner.served_name(planner.settings.model_name or name))
+
+
+def _stored_path(name: str, weights: Weights, planner: Planner) -> Path:
+    """Where the weights are kept. `weights` may be a preloaded copy, whose path differs at each start."""
+    stored = models.locate(name, planner.settings, gguf=True)
+    return (stored or weights).path
+
+
+def _feature_flags(info: ModelInfo, options: Options, planner: Planner) -> list[str]:
+    own = options.default("JINJA")
+    for path in planner.adapters(gguf=True).values():
+        own += ["--lora", str(path)]
+    if planner.settings.ngram_speculation and not (options.embeds(info) or options.has("SPEC_DRAFT_MODEL")):
+        own += options.default("SPEC_TYPE", "ngram-simple")
+    return own
 
 
 def _sizing_flags(info: ModelInfo, options: Options, fit: Fit, planner: Planner) -> list[str]:
     # Without -np the slots share one context, and when that fills every running request fails.
     own = options.default("N_PARALLEL", fit.slots)
     own += options.default("CTX_SIZE", fit.slots * (fit.context or 0))
-    own += [] if options.lets_engine_place_layers() else options.default("N_GPU_LAYERS", 999)
+    if not options.lets_engine_place_layers():
+        own += options.default("N_GPU_LAYERS", 999)
     if fit.small_cache:
         own += [*options.default("CACHE_TYPE_K", "q8_0"), *options.default("CACHE_TYPE_V", "q8_0")]
     if planner.task and planner.machine.usable_gpus > 1:  # each further GPU would cost another margin
@@ -121,7 +149,7 @@ def _sizing_flags(info: ModelInfo, options: Options, fit: Fit, planner: Planner)
 
 
 def _folder_for_copies(info: ModelInfo, options: Options, fit: Fit, planner: Planner) -> Path | None:
-    """None if no prefix is to be shared. A saved slot does not say which adapter computed it."""
+    """Where slots are saved to share prefixes. None with adapters: a saved slot does not name its own."""
     settings = planner.settings
     is_wanted = settings.share_prefixes and fit.slots > 1 and not (planner.dry_run or planner.fetching)
     has_adapters = _has_adapters(options, planner)
@@ -136,41 +164,69 @@ def _folder_for_copies(info: ModelInfo, options: Options, fit: Fit, planner: Pla
 
 def _gpus(program: list[str], options: Options, planner: Planner) -> tuple[list[Gpu], bool]:
     """The GPUs that the engine will use, and whether it sees none of those that the machine has."""
-    settings, machine = planner.settings, planner.machine
+    settings = planner.settings
     if options.wants_cpu() and planner.dry_run:
         log.info("ENGINE_ARGS keeps the model on the CPU, so there is nothing to fit.")
     if planner.fetching or options.wants_cpu():
         return [], False
-    imagined = planner.dry_run and settings.gpu_memory_gb
-    listed = None if imagined else planner.claim.measured("devices", lambda: probe.devices(program, machine))
-    sees_none = bool(listed and not listed.gpus and machine.usable_gpus)
+    listed = None
+    is_for_another_machine = planner.dry_run and settings.gpu_memory_gb
+    if not is_for_another_machine:
+        listed = planner.claim.measured("devices", lambda: probe.devices(program, planner.machine))
+    sees_none = bool(listed and not listed.gpus and planner.machine.usable_gpus)
     if listed and sees_none and planner.on_platform and not settings.allow_cpu:
         raise NO_GPU.refusal(listed.output)
-    chosen = (options.value("DEVICE") or "").split(",")
-    measured = listed and (
-        [listed.gpus[name] for name in chosen if name in listed.gpus] or [*listed.gpus.values()]
-    )
+    return _chosen_gpus(listed, options, planner), sees_none
+
+
+def _chosen_gpus(listed: probe.Devices | None, options: Options, planner: Planner) -> list[Gpu]:
+    """Apply --device, --main-gpu and --split-mode."""
+    devices = options.value("DEVICE") or ""
+    measured = None
+    if listed:
+        named = [listed.gpus[name] for name in devices.split(",") if name in listed.gpus]
+        measured = named or list(listed.gpus.values())
     gpus = planner.gpus(measured)
-    if settings.gpu_memory_gb:  # stated GPUs are known only by their numbers
-        gpus = [gpu for gpu in gpus if gpu.name in re.findall(r"\d+", ",".join(chosen))] or gpus
+    if planner.settings.gpu_memory_gb:  # stated GPUs are known only by their numbers
+        numbers = re.findall(r"\d+", devices)
+        gpus = [gpu for gpu in gpus if gpu.name in numbers] or gpus
     main = options.number("MAIN_GPU") or 0
     if gpus and main >= len(gpus):
         raise ConfigError(
             f"--main-gpu {main} in ENGINE_ARGS is not accepted: the last GPU is {len(gpus) - 1}."
         )
-    on_one = options.value("SPLIT_MODE") == "none" or planner.task
-    return gpus[main : main + 1] if on_one else gpus, sees_none
+    if options.value("SPLIT_MODE") == "none" or planner.task:
+        return gpus[main : main + 1]
+    return gpus
 
 
-def _read_info(name: str, program: list[str], options: Options, planner: Planner, has_gpu: bool) -> ModelInfo:
+def _model_info(
+    name: str, program: list[str], options: Options, planner: Planner, has_gpu: bool
+) -> ModelInfo:
+    if options.named_model():
+        info = _info_by_flags(options, planner, has_gpu)
+    else:
+        info = _info_by_name(name, program, options, planner, has_gpu)
+    if planner.text_only or options.has("MMPROJ") or options.flags.has("--no-mmproj", "--no-mmproj-offload"):
+        return dataclasses.replace(info, projector_bytes=0)
+    return info
+
+
+def _info_by_name(
+    name: str, program: list[str], options: Options, planner: Planner, has_gpu: bool
+) -> ModelInfo:
     """Before a download, the engine is shown the header: it may be too old for the model."""
     on_disk = models.locate(name, planner.settings, gguf=True)
-    if planner.fetching or (on_disk and not (has_gpu or planner.dry_run or planner.task)):
-        return _brief(on_disk.path, options) if on_disk else ModelInfo()
+    needs_sizes = has_gpu or planner.dry_run or planner.task
+    if on_disk and (planner.fetching or not needs_sizes):
+        return _brief_info(on_disk.path, options)
+    if planner.fetching:
+        return ModelInfo()
     with tempfile.TemporaryDirectory() as folder:
         stub = Path(folder, "header.gguf")
         info = planner.model_info(name, gguf=True, stub=stub)
-        if stub.exists() and (complaint := probe.too_old_for(program, stub)):
+        complaint = probe.too_old_for(program, stub) if stub.exists() else None
+        if complaint:
             message = f"Cannot use {name!r}: {Cause.TOO_OLD.value}. It said: {complaint.strip()}"
             if not planner.dry_run:
                 raise ConfigError(message)
@@ -178,24 +234,27 @@ def _read_info(name: str, program: list[str], options: Options, planner: Planner
     return info
 
 
-def _named_info(options: Options, planner: Planner, has_gpu: bool) -> ModelInfo:
+def _info_by_flags(options: Options, planner: Planner, has_gpu: bool) -> ModelInfo:
     """For a model that the engine's own options name, and that the engine may fetch itself."""
-    if path := options.value("MODEL"):
+    path = options.value("MODEL")
+    if path:
         if planner.dry_run and not (planner.settings.engine_command or os.path.isfile(path)):
             raise ConfigError(f"There is no file {path!r} (--model in ENGINE_ARGS, or LLAMA_ARG_MODEL).")
-        return model_info.of_disk(Path(path)) if has_gpu or planner.dry_run else _brief(Path(path), options)
-    if has_gpu and (repository := options.value("HF_REPO")):
+        if has_gpu or planner.dry_run:
+            return model_info.of_disk(Path(path))
+        return _brief_info(Path(path), options)
+    repository = options.value("HF_REPO")
+    if has_gpu and repository:
         file = options.flags.value("-hff", "--hf-file") or options.env.get("LLAMA_ARG_HF_FILE")
+        name = f"{repository.partition(':')[0]}/{file}" if file else repository
         try:
-            return planner.model_info(
-                f"{repository.partition(':')[0]}/{file}" if file else repository, gguf=True
-            )
+            return planner.model_info(name, gguf=True)
         except ConfigError as error:
             return ModelInfo(unread=error.message)
     return ModelInfo(unread="The engine fetches the model itself.")
 
 
-def _brief(path: Path, options: Options) -> ModelInfo:
+def _brief_info(path: Path, options: Options) -> ModelInfo:
     """With no GPU to fit, the keys before the vocabulary are enough, and take no time to read.
 
     A model that may be a reranker is judged by its tensors, so its whole header is read.
@@ -207,27 +266,29 @@ def _brief(path: Path, options: Options) -> ModelInfo:
 
 
 def _fit(info: ModelInfo, options: Options, gpus: list[Gpu], sees_none: bool, planner: Planner) -> Fit:
-    sources = adapter_sources(planner.settings).values() if gpus else ()
-    adapter_bytes = sum(
-        planner.model_info(source, gguf=True, adapter=True).weights_bytes for source in sources
-    )
-    constraints = options.constraints(planner.settings, info)
-    layout = options.layout(info, adapter_bytes, _draft(options, planner) if gpus else None)
-    usual = planner.slots(on_gpu=2) if sees_none else planner.slots()
-    fit = fitting.fit(
-        info, layout, constraints._replace(beside=bool(planner.task)), gpus, usual, planner.shrinks
-    )
+    adapter_bytes = 0
+    draft = None
+    if gpus:
+        for source in adapter_sources(planner.settings).values():
+            adapter_bytes += planner.model_info(source, gguf=True, adapter=True).weights_bytes
+        draft = _draft_info(options, planner)
+    constraints = options.constraints(planner.settings, info)._replace(is_side_model=bool(planner.task))
+    layout = options.layout(info, adapter_bytes, draft)
+    usual_slots = planner.slots(on_gpu=2) if sees_none else planner.slots()
+    fit = fitting.fit(info, layout, constraints, gpus, usual_slots, planner.shrinks)
     if constraints.total_context and fit.slots > 1 and not options.has("N_PARALLEL"):
         warning = "--ctx-size is divided among %d slots. MAX_MODEL_LEN sets it per request."
         planner.once(warning, lambda: log.warning(warning, fit.slots))
     return fit
 
 
-def _draft(options: Options, planner: Planner) -> ModelInfo | None:
-    if path := options.value("SPEC_DRAFT_MODEL"):
+def _draft_info(options: Options, planner: Planner) -> ModelInfo | None:
+    path = options.value("SPEC_DRAFT_MODEL")
+    if path:
         return model_info.of_disk(Path(path))
-    with contextlib.suppress(ConfigError):  # the engine fetches it, by rules of its own
-        if repository := options.value("SPEC_DRAFT_HF_REPO"):
+    repository = options.value("SPEC_DRAFT_HF_REPO")
+    if repository:
+        with contextlib.suppress(ConfigError):  # the engine fetches it, and may accept a name that we do not
             return planner.model_info(repository, gguf=True, adapter=True)
     return None
 
@@ -236,7 +297,8 @@ def _environment(options: Options, fit: Fit, planner: Planner) -> dict[str, str]
     """Variables, because builds that lack these options ignore a variable but stop at a flag."""
     env = {"LLAMA_ARG_WEBUI": "0", "LLAMA_ARG_UI": "0"}
     env["LLAMA_CACHE"] = str(planner.settings.cache_dir / "llama.cpp")
-    if (threads := thread_limit()) and not options.flags.has("-t", "--threads"):
+    threads = thread_limit()
+    if threads and not options.flags.has("-t", "--threads"):
         env["LLAMA_ARG_THREADS"] = str(threads)
     # With layers and context given, the engine's own fitting is a trial load that can change nothing.
     if not any(map(options.has, ("N_GPU_LAYERS", "CTX_SIZE", "FIT"))):
@@ -248,9 +310,11 @@ def _environment(options: Options, fit: Fit, planner: Planner) -> dict[str, str]
         env["LLAMA_ARG_CACHE_RAM"] = "0"
     elif quarter >> 20 < _USUAL_CACHE_MIB:
         env["LLAMA_ARG_CACHE_RAM"] = str(quarter >> 20)
-    if fit.checkpoint_bytes and (count := quarter // (fit.slots * fit.checkpoint_bytes)) < _USUAL_CHECKPOINTS:
-        env["LLAMA_ARG_CTX_CHECKPOINTS"] = str(count)
+    if fit.checkpoint_bytes:
+        checkpoints = quarter // (fit.slots * fit.checkpoint_bytes)
+        if checkpoints < _USUAL_CHECKPOINTS:
+            env["LLAMA_ARG_CTX_CHECKPOINTS"] = str(checkpoints)
     env = {name: value for name, value in env.items() if name not in options.env}
-    if _has_adapters(options, planner):  # whatever the user set: it mixes up the adapters' prompts
+    if _has_adapters(options, planner):  # even if the user set it: that cache mixes up the adapters' prompts
         env["LLAMA_ARG_CACHE_RAM"] = "0"
     return env

@@ -53,7 +53,9 @@ _FILES = ("CHAT_TEMPLATE_FILE", "MMPROJ", "SPEC_DRAFT_MODEL")
 OLD_LOAD_FLAGS = ("--mmap", "--no-mmap", "--mlock", "-dio", "--direct-io", "-ndio", "--no-direct-io")
 _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
 _RANK_POOLING = 4
-_AUTO_SLOTS, _DRAFTED_TOKENS = 4, 3  # llama-server's own defaults
+# llama-server's own defaults
+_AUTO_SLOTS = 4
+_DRAFTED_TOKENS = 3
 _NO = ("0", "off", "false", "disabled")
 
 
@@ -61,7 +63,8 @@ class Options:
     """Options are named as their variables are. A flag wins over a variable, as it does in the engine."""
 
     def __init__(self, words: Sequence[str], env: Mapping[str, str] = os.environ) -> None:
-        self.flags, self.env = Flags(words), env
+        self.flags = Flags(words)
+        self.env = env
 
     def has(self, name: str) -> bool:
         return self.flags.has(*_SPELLINGS[name].split()) or bool(self.env.get(f"LLAMA_ARG_{name}"))
@@ -89,11 +92,13 @@ class Options:
 
     def check_files(self) -> None:
         for name in _FILES:
-            if (path := self.value(name)) and not os.path.isfile(path):
+            path = self.value(name)
+            if path and not os.path.isfile(path):
                 flag = next(flag for flag in _SPELLINGS[name].split() if flag.startswith("--"))
                 raise ConfigError(f"There is no file {path!r} ({flag} in ENGINE_ARGS, or LLAMA_ARG_{name}).")
-        if missing := next((path for path in self.adapters() if not os.path.isfile(path)), None):
-            raise ConfigError(f"There is no file {missing!r} (--lora in ENGINE_ARGS).")
+        for path in self.adapters():
+            if not os.path.isfile(path):
+                raise ConfigError(f"There is no file {path!r} (--lora in ENGINE_ARGS).")
 
     def adapters(self) -> list[str]:
         listed = ",".join(self.flags.values("--lora", "--lora-scaled")).split(",")
@@ -103,12 +108,11 @@ class Options:
         return self.value("N_GPU_LAYERS") == "auto" or self.value("FIT") not in (None, *_NO)
 
     def constraints(self, settings: Settings, info: ModelInfo) -> Constraints:
-        longest, total = info.number("context_length"), self.number("CTX_SIZE")
-        slots = (
-            _AUTO_SLOTS
-            if self.value("N_PARALLEL") == "-1"
-            else self.number("N_PARALLEL") or settings.max_concurrency
-        )
+        longest = info.number("context_length")
+        total = self.number("CTX_SIZE")
+        slots = self.number("N_PARALLEL") or settings.max_concurrency
+        if self.value("N_PARALLEL") == "-1":
+            slots = _AUTO_SLOTS
         named = {
             "MAX_CONCURRENCY": settings.max_concurrency,
             "MAX_MODEL_LEN": settings.max_model_len,
@@ -117,16 +121,18 @@ class Options:
         }
         if self.embeds(info):  # its buffers grow with the context, which is read in one batch
             longest = min(longest or FIRST_CONTEXT, FIRST_CONTEXT)
+        if total == 0:  # to llama-server, 0 means the model's own context
+            total = info.number("context_length")
+        has_cache_type = self.has("CACHE_TYPE_K") or self.has("CACHE_TYPE_V")
+        has_other_memory = self.has("RPC") or "GGML_CUDA_ENABLE_UNIFIED_MEMORY" in self.env
         return Constraints(
-            slots,
-            settings.max_model_len,
-            info.number("context_length") if total == 0 else total,
-            longest,
-            self.has("CACHE_TYPE_K") or self.has("CACHE_TYPE_V") or self.value("FLASH_ATTN") in _NO,
-            self.lets_engine_place_layers()
-            or self.has("RPC")
-            or "GGML_CUDA_ENABLE_UNIFIED_MEMORY" in self.env,
-            tuple(name for name, given in named.items() if given),
+            slots=slots,
+            context=settings.max_model_len,
+            total_context=total,
+            longest=longest,
+            own_cache_type=has_cache_type or self.value("FLASH_ATTN") in _NO,  # q8_0 needs flash attention
+            may_spill=self.lets_engine_place_layers() or has_other_memory,
+            named=tuple(name for name, given in named.items() if given),
         )
 
     def task(self, info: ModelInfo) -> Task | None:
@@ -144,40 +150,51 @@ class Options:
 
     def layout(self, info: ModelInfo, adapter_bytes: int, draft: ModelInfo | None) -> Layout:
         files = (self.value("MMPROJ"), *self.adapters())
-        drafts_itself = "mtp" in (self.value("SPEC_TYPE") or "")
+        file_bytes = sum(os.path.getsize(path) for path in files if path and os.path.isfile(path))
+        usual_batch = None if self.embeds(info) else Layout.batch
+        cache_on_cpu = (
+            self.flags.has("-nkvo", "--no-kv-offload") or self.env.get("LLAMA_ARG_KV_OFFLOAD") in _NO
+        )
         shares = re.findall(r"\d+\.?\d*", self.value("TENSOR_SPLIT") or "")
+        rollbacks = 0
+        if "mtp" in (self.value("SPEC_TYPE") or ""):  # the model drafts with layers of its own
+            rollbacks = self.number("SPEC_DRAFT_N_MAX") or _DRAFTED_TOKENS
         return Layout(
-            self.value("CACHE_TYPE_K") or "f16",
-            self.value("CACHE_TYPE_V") or "f16",
-            self.number("UBATCH") or (None if self.embeds(info) else Layout.batch),
-            self.value("FLASH_ATTN") not in _NO,
-            self.is_on("SWA_FULL"),
-            self.number("N_GPU_LAYERS"),
-            self.tensors_on_cpu(),
-            not (self.flags.has("-nkvo", "--no-kv-offload") or self.env.get("LLAMA_ARG_KV_OFFLOAD") in _NO),
-            tuple(map(float, shares)),
-            adapter_bytes + sum(os.path.getsize(path) for path in files if path and os.path.isfile(path)),
-            draft,
-            (self.number("SPEC_DRAFT_N_MAX") or _DRAFTED_TOKENS) if drafts_itself else 0,
+            key_type=self.value("CACHE_TYPE_K") or "f16",
+            value_type=self.value("CACHE_TYPE_V") or "f16",
+            batch=self.number("UBATCH") or usual_batch,
+            flash_attention=self.value("FLASH_ATTN") not in _NO,
+            full_windows=self.is_on("SWA_FULL"),
+            gpu_layers=self.number("N_GPU_LAYERS"),
+            on_cpu=self.tensors_on_cpu(),
+            cache_on_gpu=not cache_on_cpu,
+            shares=tuple(map(float, shares)),
+            extra_bytes=adapter_bytes + file_bytes,
+            draft=draft,
+            rollbacks=rollbacks,
         )
 
     def use_load_mode(self) -> None:
-        """Current builds have one flag in the place of these three, and refuse them."""
-        unmapped, locked, direct = (
-            self.flags.has(*names.split()) for names in ("--no-mmap", "--mlock", "-dio --direct-io")
-        )
+        """Replace OLD_LOAD_FLAGS, which current builds refuse, by the --load-mode that means the same."""
+        is_locked = self.flags.has("--mlock")
+        if self.flags.has("-dio", "--direct-io"):
+            mode = "dio"
+        elif self.flags.has("--no-mmap"):
+            mode = "mlock" if is_locked else "none"
+        else:
+            mode = "mmap+mlock" if is_locked else "mmap"
         self.flags.words = [word for word in self.flags.words if word not in OLD_LOAD_FLAGS]
-        mode = "+".join(["mmap"] * (not unmapped) + ["mlock"] * locked) or "none"
-        self.flags.words += self.flags.unless_given("--load-mode -lm", "dio" if direct else mode)
+        self.flags.words += self.flags.unless_given("--load-mode -lm", mode)
 
     def tensors_on_cpu(self) -> tuple[str, ...]:
         patterns = [_EXPERTS] if self.is_on("CPU_MOE") else []
-        if layers := min(self.number("N_CPU_MOE") or 0, 1000):
-            patterns.append(rf"blk\.({'|'.join(map(str, range(layers)))}){_EXPERTS}")
-        given = self.flags.values(*_SPELLINGS["OVERRIDE_TENSOR"].split()) or [
-            self.value("OVERRIDE_TENSOR") or ""
-        ]
-        for override in ",".join(given).split(","):
+        layers = min(self.number("N_CPU_MOE") or 0, 1000)
+        if layers:
+            numbers = "|".join(map(str, range(layers)))
+            patterns.append(rf"blk\.({numbers}){_EXPERTS}")
+        by_flags = ",".join(self.flags.values(*_SPELLINGS["OVERRIDE_TENSOR"].split()))
+        overrides = by_flags or self.value("OVERRIDE_TENSOR") or ""
+        for override in overrides.split(","):
             pattern, _, place = override.partition("=")
             if place.startswith("CPU"):
                 try:

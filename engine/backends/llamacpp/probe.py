@@ -22,27 +22,29 @@ class Devices(NamedTuple):
 
 
 def devices(program: Sequence[str], machine: Machine) -> Devices | None:
-    """None if the program does not say, or if nothing hints at a GPU: asking costs up to a second.
+    """The GPUs that the program lists; None if it cannot list them.
 
-    A GPU that shares main memory, as a laptop's does, is no hint: filling it would starve the rest.
+    Asking costs up to a second, so it is done only where there is a sign of a GPU. A laptop's integrated
+    GPU does not count: filling its memory would leave none for other programs.
     """
     if not (machine.gpus or os.path.exists("/dev/kfd") or os.environ.get("GGML_VK_VISIBLE_DEVICES")):
         return None
     output = _run([*program, "--list-devices"], dict(os.environ))
     if "Available devices" not in output:
         return None
-    found = [entry for entry in _DEVICE.findall(output) if int(entry[2])]
-    # A build with two backends lists each card twice.
-    gpus = {
-        name: Gpu(int(free) << 20, int(total) << 20, name)
-        for name, api, total, free in found
-        if api == found[0][1]
-    }
+    gpus = {}
+    first_api = None
+    for name, api, total_mib, free_mib in _DEVICE.findall(output):
+        if not int(total_mib):
+            continue
+        first_api = first_api or api
+        if api == first_api:  # a build for two APIs, such as CUDA and Vulkan, lists each card twice
+            gpus[name] = Gpu(int(free_mib) << 20, int(total_mib) << 20, name)
     return Devices(gpus, output.splitlines())
 
 
 def too_old_for(program: Sequence[str], stub: Path) -> str | None:
-    """The engine's complaint about a model's header, if the cure is a newer engine."""
+    """The engine's complaint about a model's header, if it shows that the engine is too old."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
     env |= {"LLAMA_ARG_FIT": "off", "CUDA_VISIBLE_DEVICES": ""}
     if not re.search(r"^version: ", _run([*program, "--version"], env), re.MULTILINE):
@@ -57,9 +59,15 @@ def has_load_mode(program: Sequence[str]) -> bool:
 
 
 def _run(command: Sequence[str], env: dict[str, str]) -> str:
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     try:
-        run = subprocess.run(command, env=env, timeout=_TIMEOUT_S, **pipes)  # type: ignore[call-overload]
+        run = subprocess.run(
+            command,
+            env=env,
+            timeout=_TIMEOUT_S,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
     except (OSError, subprocess.TimeoutExpired):
         return ""
-    return str(run.stdout.decode(errors="replace"))
+    return run.stdout.decode(errors="replace")

@@ -69,12 +69,15 @@ class Retriever:
         return await truncation.send(client, request, context, client.json)
 
     async def _rerank(self, client: Client, request: Request, context: int | None) -> Any:
-        if self._has_wordpiece and (await self._tokenizer(client)).size < self._vocabulary_size:
-            return await _within(context, request, functools.partial(self._rerank_ids, client))
+        if self._has_wordpiece:
+            words = await self._tokenizer(client)
+            if words.size < self._vocabulary_size:  # the server runs a doubled copy
+                return await _within(context, request, functools.partial(self._rerank_ids, client))
         # This comes first, because a server that does not rerank says so itself.
         reply = await truncation.send(client, request, context, functools.partial(self._scale.rerank, client))
         info = await self._header()
-        if fault := suitability.rerank_fault(info):
+        fault = suitability.rerank_fault(info)
+        if fault:
             raise Unsupported(f"The server's model cannot be used: {fault}", param="model")
         if self._has_wordpiece:
             raise Unsupported(_NO_SEGMENTS, param="model")
@@ -133,7 +136,7 @@ class Retriever:
 async def _within(
     context: int | None, request: Request, send: Callable[[dict[str, Any], int], Awaitable[Any]]
 ) -> Any:
-    """The server's batch may be smaller than its context, which only an overflow shows."""
+    """Send within the limit. If an overflow shows that the server's batch is smaller, send within that."""
     limit = truncation.limit_of(request.fields.get(TRUNCATE), context)
     try:
         return await send(dict(request.fields), limit)

@@ -15,7 +15,8 @@ def check(name: str, info: ModelInfo, options: Options, task: Task | None) -> No
     if _has_classifier(info) and (task is Task.RERANK or not options.embeds(info)):
         options.flags.words += options.default("RERANKING")
     found = options.task(info)
-    if task and found is not task and not (found is not Task.RERANK and _is_made_to_embed(task, options)):
+    is_made_to_embed = task is Task.EMBEDDING and found is not Task.RERANK and options.has("POOLING")
+    if task and found is not task and not is_made_to_embed:
         fault: str | None = f"it is no {task.label} model. {_advice(task, found)}"
     elif found is Task.RERANK:
         fault = rerank_fault(info) or _pooling_fault(options)
@@ -31,7 +32,7 @@ def rerank_fault(info: ModelInfo) -> str | None:
         return None
     if not _has_classifier(info):
         return "it is no rerank model: it has no classifier, so its scores would mean nothing."
-    if info.source_bytes:  # the converter has judged it
+    if info.source_bytes:  # still to be converted, and the converter refuses a reranker that it cannot keep
         return None
     is_bert = info.keys.get("general.architecture") == "bert"
     if is_bert and not {"cls.weight", "cls.output.weight"} <= info.tensors.keys():
@@ -51,10 +52,6 @@ def _has_classifier(info: ModelInfo) -> bool:
     if info.source_bytes:  # the tensors of a conversion that is still to come are not named
         return Options((), {}).task(info) is Task.RERANK
     return any(tensor.startswith("cls.") for tensor in info.tensors)
-
-
-def _is_made_to_embed(task: Task, options: Options) -> bool:
-    return task is Task.EMBEDDING and options.has("POOLING")
 
 
 def _pooling_fault(options: Options) -> str | None:

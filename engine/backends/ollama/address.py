@@ -12,7 +12,7 @@ from engine.launch import LOOPBACK
 
 # Browsers refuse to connect to these: they are among the Fetch standard's "bad ports".
 BROWSER_BLOCKED_PORTS = (10080, 6566, 6665, 6666, 6667, 6668, 6669, 6697)
-# In turn, since a worker's engines choose before any of them listens.
+# Taken in turn: a worker's engines all choose before any of them listens, so each would find the first free.
 _next_ports = itertools.cycle(BROWSER_BLOCKED_PORTS)
 
 

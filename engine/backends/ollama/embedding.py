@@ -61,7 +61,7 @@ class Embedder:
 
     def __init__(self, keys: dict[str, Any]) -> None:
         self._keys = keys
-        self._pieces: list[str] = []
+        self._pieces: list[str] = []  # the vocabulary, unless it is doubled
         self._words: WordPiece | None = None
         self._reading = asyncio.Lock()
 
@@ -75,9 +75,9 @@ class Embedder:
     async def send(self, client: Client, body: dict[str, Any], context: int | None) -> Any:
         most = body.pop(TRUNCATE, 0)
         if not bert.has_wordpiece(self._keys):
-            if 0 < most < (context or most + 1):
-                cure = 'Ollama truncates only to its context: send "truncate": true.'
-                raise Unsupported(f"`{TRUNCATE}` is not supported. {cure}", param=TRUNCATE)
+            if most > 0 and (not context or most < context):
+                advice = 'Ollama truncates only to its context: send "truncate": true.'
+                raise Unsupported(f"`{TRUNCATE}` is not supported. {advice}", param=TRUNCATE)
             return await client.json(_EMBED, {**body, "truncate": bool(most)})
 
         words = await self._tokenizer(client, body["model"])
@@ -108,7 +108,10 @@ class Embedder:
         return self._words
 
     def _spelled(self, words: WordPiece, tokens: list[int]) -> str:
-        """Without a doubled vocabulary, the tokens' own pieces come closest. Ollama skips an empty text."""
+        """A text that Ollama should read as these tokens. It starts with a space: Ollama skips an empty one.
+
+        Without a doubled vocabulary, the tokens' own pieces come closest.
+        """
         if not self._pieces:
             return " " + " ".join(map(doubled.spelling, tokens))
         unknown = WORD_START + _UNKNOWN_WORD

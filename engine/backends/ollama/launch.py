@@ -8,6 +8,7 @@ from typing import Any
 
 from engine.backends.ollama import address, sizing, store
 from engine.backends.ollama.template import ChatTemplate
+from engine.fitting import Fit
 from engine.launch import LOOPBACK, Flags, Launch, Planner
 from engine.models import Weights, gguf_metadata
 from utils import text
@@ -27,7 +28,7 @@ class Origin:
     stored_as: str
     store: Path | None = None  # None if Stoker did not start the server
     weights: Weights | None = None  # for an import
-    doubt: str = ""  # why the name was not taken for a Hub repository
+    hub_refusal: str = ""  # why the name was not taken for a Hub repository
 
 
 def plan(planner: Planner) -> tuple[Launch, Origin]:
@@ -41,7 +42,7 @@ def plan(planner: Planner) -> tuple[Launch, Origin]:
     template = _read_template(flags.take(_TEMPLATE_FLAG))
     program = planner.program("ollama", package="ollama")
     fit = sizing.fit(planner.model_name(), load_options(settings), planner)
-    planner.keep(fit)
+    planner.reserve(fit)
     origin = _origin(planner, template)
     if fit.gpus and not fit.need and origin.weights and origin.weights.path.is_file():
         fit = sizing.fit(planner.model_name(), load_options(settings), planner, origin.weights)
@@ -53,6 +54,14 @@ def plan(planner: Planner) -> tuple[Launch, Origin]:
     host = f"{LOOPBACK}:{planner.port}"
     if not planner.dry_run:
         host = planner.once("address", lambda: address.choose(planner.port))
+    serve = [] if "serve" in program[1:] else ["serve"]
+    command = [*program, *serve, *flags.words]
+    env = _environment(host, origin, fit, settings)
+    launch = Launch(command, env, weights=origin.weights, slots=fit.slots, fit=fit, url=f"http://{host}")
+    return launch, origin
+
+
+def _environment(host: str, origin: Origin, fit: Fit, settings: Settings) -> dict[str, str]:
     env = {
         "OLLAMA_HOST": host,
         "OLLAMA_ORIGINS": "",  # the user's are meant for an Ollama of their own
@@ -66,16 +75,13 @@ def plan(planner: Planner) -> tuple[Launch, Origin]:
     }
     if fit.small_cache:
         env["OLLAMA_KV_CACHE_TYPE"] = "q8_0"
-    if (fit.gpus or fit.small_cache) and "OLLAMA_FLASH_ATTENTION" not in os.environ:  # as was counted
+    if (fit.gpus or fit.small_cache) and "OLLAMA_FLASH_ATTENTION" not in os.environ:  # the fit assumes it
         env["OLLAMA_FLASH_ATTENTION"] = "1"
     if origin.weights:
         env["OLLAMA_GO_TEMPLATE"] = "1"  # from 0.30 on it may prefer the GGUF's, which Stoker has applied
     if not os.access(os.environ.get("HOME", ""), os.W_OK):
         env["HOME"] = str(settings.cache_dir / "ollama")  # Ollama writes a key there, or exits
-    serve = [] if "serve" in program[1:] else ["serve"]
-    command = [*program, *serve, *flags.words]
-    launch = Launch(command, env, weights=origin.weights, slots=fit.slots, fit=fit, url=f"http://{host}")
-    return launch, origin
+    return env
 
 
 def load_options(settings: Settings) -> dict[str, Any]:
@@ -88,17 +94,18 @@ def _take_options(flags: Flags) -> dict[str, int]:
     options = {}
     for name in LOAD_OPTIONS:
         flag = "--" + name.replace("_", "-")
-        if (value := flags.take(flag)) is not None:
-            if not re.fullmatch(r"-?[0-9]+", value):
-                raise ConfigError(
-                    f"{flag} {value!r} in ENGINE_ARGS is not accepted: it must be a whole number."
-                )
-            options[name] = int(value)
+        value = flags.take(flag)
+        if value is None:
+            continue
+        if not re.fullmatch(r"-?[0-9]+", value):
+            raise ConfigError(f"{flag} {value!r} in ENGINE_ARGS is not accepted: it must be a whole number.")
+        options[name] = int(value)
     return options
 
 
 def _origin(planner: Planner, template: str | None) -> Origin:
-    name, cache = planner.model_name(), planner.settings.cache_dir
+    name = planner.model_name()
+    cache = planner.settings.cache_dir
     full = None if os.path.exists(name) else store.full_name(name)
     holder = store.holding(name, planner.settings, mend=not planner.dry_run) if full else None
     if holder:
@@ -109,7 +116,7 @@ def _origin(planner: Planner, template: str | None) -> Origin:
         weights = planner.weights(name, gguf=True)
     except ConfigError as error:
         if full and name.count("/") == 1:
-            return Origin(name, name, store.for_pull(name, cache), doubt=error.message)
+            return Origin(name, name, store.for_pull(name, cache), hub_refusal=error.message)
         if "it is not a model name" in error.message:
             raise ConfigError(f"Cannot use {name!r} (MODEL_NAME). Use {store.FORMS}.") from None
         raise
@@ -117,7 +124,8 @@ def _origin(planner: Planner, template: str | None) -> Origin:
 
 
 def _import(planner: Planner, name: str, weights: Weights, template: str | None) -> Origin:
-    stored_as, cache = store.imported_name(name), planner.settings.cache_dir
+    stored_as = store.imported_name(name)
+    cache = planner.settings.cache_dir
     store.refuse_shards(name, weights)
     if planner.dry_run and not weights.path.exists():
         return Origin(name, stored_as, cache / "ollama", weights)
@@ -127,8 +135,8 @@ def _import(planner: Planner, name: str, weights: Weights, template: str | None)
         parser = _PARSERS.get(gguf_metadata(weights.path).get("general.architecture", ""))
         if "<function=" in chat_template.source and "<parameter=" in chat_template.source:  # Qwen's XML
             parser = "qwen3.5" if "</think>" in chat_template.source else "qwen3-coder"
-        passing = chat_template.as_go_template()
-        store.write_import(folder, stored_as, weights, passing, {"parser": parser} if parser else {})
+        config = {"parser": parser} if parser else {}
+        store.write_import(folder, stored_as, weights, chat_template.as_go_template(), config)
     return Origin(name, stored_as, folder, weights)
 
 

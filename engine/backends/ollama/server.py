@@ -55,10 +55,10 @@ class Card:
 
 async def lines(client: Client, path: str, body: Any) -> AsyncGenerator[dict[str, Any], None]:
     """The objects in one of Ollama's streams, which has one on each line. An error among them is raised."""
-    held = b""
+    unfinished = b""
     async with contextlib.aclosing(client.chunks(path, body)) as chunks:
         async for chunk in chunks:
-            *whole, held = (held + chunk).split(b"\n")
+            *whole, unfinished = (unfinished + chunk).split(b"\n")
             for line in filter(None, whole):
                 try:
                     data = dict(jsonio.loads(line))
@@ -109,7 +109,7 @@ async def load(client: Client, origin: Origin, options: dict[str, Any]) -> None:
 
 
 async def pull(client: Client, origin: Origin) -> None:
-    async with _alone(origin.store):
+    async with _locked(origin.store):
         if origin.store and store.has(origin.store, origin.stored_as):
             return
         log.info("Pulling %s", origin.name)
@@ -120,7 +120,8 @@ async def pull(client: Client, origin: Origin) -> None:
                 async with contextlib.aclosing(lines(client, "/api/pull", body)) as steps:
                     async for step in steps:
                         status = step.get("status")
-                        if (total := step.get("total", 0)) > 1e6:
+                        total = step.get("total", 0)
+                        if total > 1e6:
                             display.update(f"{origin.name}, {status}", step.get("completed", 0), total)
         except StokerError as error:
             raise _pull_failure(origin, error.message) from None
@@ -130,16 +131,16 @@ async def pull(client: Client, origin: Origin) -> None:
 
 def _pull_failure(origin: Origin, said: str) -> StartupError:
     opening = f"Ollama cannot pull {origin.name!r} (MODEL_NAME): {' '.join(said.split()).rstrip('.')}."
-    doubt = f" It was first tried on the Hub. {origin.doubt}" if origin.doubt else ""
+    on_hub = f" It was first tried on the Hub. {origin.hub_refusal}" if origin.hub_refusal else ""
     if _NO_SUCH_MODEL.search(said):
-        return ConfigError(f"{opening} No such model is open to this worker. Use {store.FORMS}.{doubt}")
+        return ConfigError(f"{opening} No such model is open to this worker. Use {store.FORMS}.{on_hub}")
     if re.search(r"no space left|quota|read-only|permission denied", said):
         return HostError(f"{opening} Free some space, or set STOKER_CACHE to another disk.")
-    return HostError(f"{opening} Its registry may be out of this machine's reach.{doubt}")
+    return HostError(f"{opening} Its registry may be out of this machine's reach.{on_hub}")
 
 
 @contextlib.asynccontextmanager
-async def _alone(folder: Path | None) -> AsyncIterator[None]:
+async def _locked(folder: Path | None) -> AsyncIterator[None]:
     """Two servers that pulled into one store would write to the same partial files."""
     async with contextlib.AsyncExitStack() as stack:
         if folder:

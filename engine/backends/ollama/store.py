@@ -13,6 +13,7 @@ from engine.models import Weights, gguf_metadata, public_name
 from engine.models.integrity import Verdict, Verifier, digest_of
 from engine.models.names import FORMS as FILE_FORMS
 from engine.models.names import GGUF_ENDING
+from engine.models.quants import all_shards
 from engine.models.store import BAKED, atomic, identity, read_json
 from utils.errors import ConfigError, HostError
 from utils.settings import Settings
@@ -40,9 +41,11 @@ _IMPORT_VERSION = 2
 
 def full_name(name: str) -> str | None:
     """`host/user/model:tag`, if `name` is spelled as an Ollama name."""
-    if not (found := _NAME.fullmatch(name)) or GGUF_ENDING.search(name):
+    found = _NAME.fullmatch(name)
+    if not found or GGUF_ENDING.search(name):
         return None
-    host, user = found["host"] or _REGISTRY, found["user"] or "library"
+    host = found["host"] or _REGISTRY
+    user = found["user"] or "library"
     if not re.search(r"[.:]|^localhost$", host):  # owner/repository/folder
         return None
     return f"{host}/{user}/{found['model']}:{found['tag'] or 'latest'}"
@@ -182,7 +185,7 @@ def write_import(store: Path, name: str, weights: Weights, template: str, config
 
 
 def refuse_shards(name: str, weights: Weights) -> None:
-    if (found := GGUF_ENDING.search(weights.path.name)) and int(found[2] or 1) > 1:
+    if len(all_shards(weights.path.name)) > 1:
         raise split_refusal(name)
 
 
@@ -219,7 +222,8 @@ def _own(name: str) -> Path:
 
 
 def _users_store() -> Path | None:
-    return Path(folder) if (folder := os.environ.get("OLLAMA_MODELS")) else None
+    folder = os.environ.get("OLLAMA_MODELS")
+    return Path(folder) if folder else None
 
 
 def _slug(name: str) -> str:

@@ -26,6 +26,8 @@ PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": LOOP
 
 _PROBE_TIMEOUT_S = 600
 _PYTHON = r"python[\d.]*"
+# In the head of a script. Where a path is long or has spaces, installers put it, quoted, on the second line.
+_NAMED_PYTHON = re.compile(rf"""(?<=['"])/[^'"\n]*/{_PYTHON}(?=['"])|[^\s!'"]*\b{_PYTHON}(?!\S)""")
 
 
 def installed(program: Sequence[str], cache: Path, *, derive: bool) -> Table | None:
@@ -33,7 +35,8 @@ def installed(program: Sequence[str], cache: Path, *, derive: bool) -> Table | N
     python = interpreter(program)
     name = Path("vllm", f"flags-{ask(python, 'version')}.json")
     for root in (store.BAKED, cache):
-        if saved := store.read_json(root / name):
+        saved = store.read_json(root / name)
+        if saved:
             return saved
     if not derive:
         return None
@@ -47,17 +50,16 @@ def installed(program: Sequence[str], cache: Path, *, derive: bool) -> Table | N
 
 def interpreter(program: Sequence[str]) -> str:
     """The Python that `program` is, or that the head of its script names. It is seldom Stoker's own."""
-    if not (path := shutil.which(program[0])):
+    path = shutil.which(program[0])
+    if not path:
         raise HostError(f"{program[0]} is not installed.")
     if re.fullmatch(_PYTHON, os.path.basename(path)):
         return os.path.abspath(path)
     with contextlib.suppress(OSError), open(path, "rb") as script:
         head = os.fsdecode(script.read(1024))
-        # Where a path is long or has spaces, installers put it, quoted, on the second line.
-        for named in re.findall(
-            rf"""(?<=['"])/[^'"\n]*/{_PYTHON}(?=['"])|[^\s!'"]*\b{_PYTHON}(?!\S)""", head
-        ):
-            if head.startswith("#!") and (found := shutil.which(str(named))):
+        for named in _NAMED_PYTHON.findall(head):
+            found = shutil.which(str(named))
+            if found and head.startswith("#!"):
                 return os.path.abspath(found)
     raise HostError(f"Cannot tell which Python runs {path}.")
 
@@ -78,7 +80,8 @@ def ask(python: str, what: str) -> Any:
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise HostError(f"{python} did not give vLLM's {what}: {type(error).__name__}.") from None
-    if answer := re.search(f"{probe.MARK}(.*)", run.stdout):
+    answer = re.search(f"{probe.MARK}(.*)", run.stdout)
+    if answer:
         return json.loads(answer[1])
     cause = run.stderr.strip().rpartition("\n")[2] or "it printed no answer"
     raise HostError(f"{python} did not give vLLM's {what}: {cause}.")

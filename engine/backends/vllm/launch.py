@@ -14,6 +14,7 @@ from engine.backends.vllm import flags, head_start, sizing, variables
 from engine.backends.vllm.options import Options
 from engine.fitting import FIRST_CONTEXT, Fit
 from engine.launch import LOOPBACK, Launch, Planner
+from engine.models import Weights
 from engine.models.model_info import ModelInfo
 from engine.models.store import read_json
 from engine.runtime import cgroups
@@ -44,58 +45,92 @@ def plan(planner: Planner, default_slots: int) -> Launch:
         options = Options(planner.settings.engine_args, variables.as_flags(env, table))
     planner = _with_model_from(options, planner)
     _check_template(options.value("chat-template"), planner)
-    settings, name = planner.settings, planner.model_name()
+
+    # The model is judged before its download, so that one which vLLM cannot run costs no time.
+    name = planner.model_name()
     fetched_by_vllm = _fetches_itself(name, options, env)
-    on_disk = fetched_by_vllm or planner.preload(name, gguf=False)
+    needs_download = not fetched_by_vllm and not planner.preload(name, gguf=False)
     info = ModelInfo() if fetched_by_vllm else planner.model_info(name, gguf=False)
     sizing.check_format(name, info, options, program, planner)
     if planner.task is Task.RERANK:
         _check_reranker(name, info, options)
-    # Each step down takes memory from what vLLM sets aside for the requests that run at once.
-    sequences = (
-        options.number("max-num-seqs") or settings.max_concurrency or default_slots >> 2 * planner.shrinks
-    )
-    slots = min(settings.max_concurrency or sequences, sequences)
-    gpus = planner.driver_gpus()
-    gpus = gpus[:1] if planner.task else _used(gpus, options, info.keys)
-    fit = Fit(slots, options.context(settings.max_model_len))
-    if gpus:
-        fit = sizing.fit(info, options, fit._replace(gpus=tuple(gpus)), program, planner)
-    planner.keep(fit)
-    is_downloading = not (on_disk or planner.dry_run or planner.fetching or planner.task)
-    with head_start.during_download(program, _environment(planner, env), is_downloading) as early:
+    sequences = _sequences(options, planner, default_slots)
+    fit = _fit(info, options, sequences, program, planner)
+    planner.reserve(fit)
+
+    starts_early = needs_download and not (planner.dry_run or planner.fetching or planner.task)
+    with head_start.during_download(program, _environment(planner, env), starts_early) as early:
         weights = None if fetched_by_vllm else planner.weights(name, gguf=False)
         adapters = planner.adapters(gguf=False)
 
-    own = options.default("served-model-name", planner.served_name(name))
+    config = info.keys
+    if weights and not config:
+        config = read_json(weights.path / "config.json")
+    own = _naming(name, weights, options, planner)
+    own += sizing.share_flag(fit, options)
+    if planner.task:
+        own += options.default("runner", "pooling")
+    own += _context(options, info, program, env, planner, has_gpu=bool(fit.gpus))
+    own += _features(options, sequences, planner)
+    own += _parallelism(options, 1 if planner.task else planner.machine.usable_gpus, config)
+    own += _adapters(options, adapters)
+
+    head = _program_with_model(program, str(weights.path) if weights else name)
+    command = [*head, *own, *options.words(), "--host", LOOPBACK, "--port", str(planner.port)]
+    key = options.value("api-key") or env.get("VLLM_API_KEY")
+    return Launch(command, _environment(planner, env), key, weights, fit.slots, fit, early=early)
+
+
+def _sequences(options: Options, planner: Planner, default: int) -> int:
+    """How many run at once. vLLM sets memory aside for each, so running out of it quarters the default."""
+    chosen = options.number("max-num-seqs") or planner.settings.max_concurrency
+    return chosen or int(default // 4**planner.shrinks)
+
+
+def _fit(info: ModelInfo, options: Options, sequences: int, program: list[str], planner: Planner) -> Fit:
+    settings = planner.settings
+    slots = min(settings.max_concurrency or sequences, sequences)
+    gpus = planner.driver_gpus()
+    gpus = gpus[:1] if planner.task else _used(gpus, options, info.keys)
+    wanted = Fit(slots, options.context(settings.max_model_len), gpus=tuple(gpus))
+    return sizing.fit(info, options, wanted, program, planner) if gpus else wanted
+
+
+def _naming(name: str, weights: Weights | None, options: Options, planner: Planner) -> list[str]:
+    settings = planner.settings
     if settings.served_model_name:
         own = options.insist("served-model-name", settings.served_model_name)
-    if settings.model_revision:
-        own += [] if weights else ["--revision", settings.model_revision]
-    own += sizing.share_flag(fit, options)
-    own += options.default("runner", "pooling") if planner.task else []
-    own += _context(options, info, program, env, planner, has_gpu=bool(gpus))
+    else:
+        own = options.default("served-model-name", planner.served_name(name))
+    if settings.model_revision and not weights:
+        own += ["--revision", settings.model_revision]
+    return own
+
+
+def _features(options: Options, sequences: int, planner: Planner) -> list[str]:
+    settings = planner.settings
+    own = []
     if settings.trust_remote_code:
         own += options.insist("trust-remote-code")
     if options.value("tool-call-parser"):
         own += options.default("enable-auto-tool-choice")
-    if planner.shrinks > 1 or (planner.shrinks and (settings.max_concurrency or options.has("max-num-seqs"))):
-        own += options.default("enforce-eager")  # CUDA graphs take memory too
+    # CUDA graphs are given up for memory once fewer sequences have not helped, or the user has fixed those.
+    sequences_are_fixed = settings.max_concurrency or options.has("max-num-seqs")
+    if planner.shrinks > 1 or (planner.shrinks and sequences_are_fixed):
+        own += options.default("enforce-eager")
     own += options.default("max-num-seqs", sequences)
     if settings.ngram_speculation and not planner.task:
         own += options.default("speculative-config", json.dumps(_NGRAMS))
-    config = info.keys or (read_json(weights.path / "config.json") if weights else {})
-    own += _parallelism(options, 1 if planner.task else planner.machine.usable_gpus, config)
-    own += _adapters(options, adapters)
+    return own
 
-    model = str(weights.path) if weights else name
+
+def _program_with_model(program: list[str], model: str) -> list[str]:
+    """`vllm serve` wants the model first and bare; vLLM's module entry points read only the flag."""
     if len(program) == 1 and os.path.basename(program[0]) == "vllm":
-        program = [*program, "serve"]
-    # `vllm serve` wants the model first and bare; vLLM's module entry points read only the flag.
-    head = [*program, model] if program[-1] == "serve" else [*program, "--model", model]
-    command = [*head, *own, *options.words(), "--host", LOOPBACK, "--port", str(planner.port)]
-    key = options.value("api-key") or env.get("VLLM_API_KEY")
-    return Launch(command, _environment(planner, env), key, weights, slots, fit, early=early)
+        return [*program, "serve", model]
+    if program[-1] == "serve":
+        return [*program, model]
+    return [*program, "--model", model]
 
 
 def _context(
@@ -169,9 +204,9 @@ def _fetches_itself(name: str, options: Options, env: Mapping[str, str]) -> bool
 
 def _split(options: Options, gpus: int, config: Mapping[str, Any]) -> tuple[int, int]:
     """The GPUs that the other kinds of parallelism leave, and how many of them the model divides among."""
-    free = (
-        gpus // (options.number("pipeline-parallel-size") or 1) // (options.number("data-parallel-size") or 1)
-    )
+    pipeline = options.number("pipeline-parallel-size") or 1
+    replicas = options.number("data-parallel-size") or 1
+    free = gpus // pipeline // replicas
     heads = (config.get("text_config") or config).get("num_attention_heads") or free
     return free, max((count for count in range(1, free + 1) if heads % count == 0), default=1)
 
@@ -231,9 +266,11 @@ def _environment(planner: Planner, env: Mapping[str, str]) -> dict[str, str]:
     if not {"HF_HOME", "HUGGINGFACE_HUB_CACHE"} & env.keys():  # for draft models and tokenizers
         wanted["HF_HUB_CACHE"] = str(kept / "hub")
     wanted |= _cpu_threads(planner, env)
-    path = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), _GUARD_FOLDER]))
-    token = {"HF_TOKEN": planner.settings.hf_token} if planner.settings.hf_token else {}
-    return {name: value for name, value in wanted.items() if name not in env} | token | {"PYTHONPATH": path}
+    own = {name: value for name, value in wanted.items() if name not in env}
+    if planner.settings.hf_token:
+        own["HF_TOKEN"] = planner.settings.hf_token
+    own["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), _GUARD_FOLDER]))
+    return own
 
 
 def _cpu_threads(planner: Planner, env: Mapping[str, str]) -> dict[str, str]:

@@ -45,7 +45,9 @@ class Options:
         if self._in_args(flag):
             return self._args.value(*_spellings(flag))
         value = Flags(self._variables.get(flag, ())).value(f"--{flag}") or self._config.get(flag)
-        return None if value is None else str(value[0] if isinstance(value, list) and value else value)
+        if isinstance(value, list) and value:
+            return str(value[0])
+        return None if value is None else str(value)
 
     def context(self, setting: int | None) -> int | None:
         """The tokens of --max-model-len, or None if vLLM chooses them. Only ENGINE_ARGS beat `setting`."""
@@ -67,7 +69,7 @@ class Options:
 
     def take(self, flag: str, setting: str | None = None) -> str | None:
         """The value, which is kept off the command line. Only ENGINE_ARGS beat Stoker's own `setting`."""
-        value = self.value(flag) if self._in_args(flag) else setting or self.value(flag)
+        value = setting if setting and not self._in_args(flag) else self.value(flag)
         self._variables.pop(flag, None)
         self._args.take(f"--{flag}")
         return value

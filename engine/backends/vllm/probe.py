@@ -34,38 +34,43 @@ def flags() -> dict[str, str]:
     # The parser builds a default configuration, which fails where no device is found, as in an image build.
     platform.device_type = platform.device_type or "cpu"
     homes = (f"vllm.entrypoints.{package}.cli_args" for package in ("common", "launchers", "openai"))
-    make = _moved("make_arg_parser", *homes)
-    parser = _moved("FlexibleArgumentParser", "vllm.utils.argparse_utils", "vllm.utils")
+    make = _import_from_any("make_arg_parser", *homes)
+    parser = _import_from_any("FlexibleArgumentParser", "vllm.utils.argparse_utils", "vllm.utils")
     found: dict[str, str] = {}
     for action in make(parser())._actions:
         names = [flag[2:] for flag in action.option_strings if flag.startswith("--")]
-        found |= {name: _kind(action) for name in names if name not in [f"no-{other}" for other in names]}
+        negations = [f"no-{name}" for name in names]
+        found |= {name: _kind(action) for name in names if name not in negations}
     return found
 
 
-def _moved(name: str, module: str, *older: str) -> Any:
+def _import_from_any(name: str, module: str, *older: str) -> Any:
+    """vLLM moves its names between versions, so `name` is looked for in each module, newest first."""
     try:
         found = getattr(importlib.import_module(module), name, None)
     except ModuleNotFoundError as error:
         if not (older and module.startswith(error.name or "?")):
             raise
         found = None
-    return found or _moved(name, *older)
+    return found or _import_from_any(name, *older)
 
 
 def _kind(action: argparse.Action) -> str:
     if isinstance(action, argparse.BooleanOptionalAction):
         return "pair"
-    return "switch" if action.nargs == 0 else "list" if action.nargs in ("+", "*") else "value"
+    if action.nargs == 0:
+        return "switch"
+    return "list" if action.nargs in ("+", "*") else "value"
 
 
 def serve(module: str = "", script: str = "") -> None:
     """Import what takes longest, then run vLLM with the arguments and variables that come on stdin."""
     if script and sys.path[0] == "":  # a script would not see the working folder's modules
         del sys.path[0]
-    with contextlib.suppress(Exception):  # the real start fails in its own words
+    with contextlib.suppress(Exception):  # running vLLM below raises it again
         importlib.import_module("vllm.entrypoints.openai.api_server")
-    if not (line := sys.stdin.readline()):
+    line = sys.stdin.readline()
+    if not line:
         return
     arguments, env = json.loads(line)
     os.environ.update(env)

@@ -38,27 +38,33 @@ def version(program: Sequence[str], planner: Planner) -> tuple[int, ...]:
 def check_format(
     name: str, info: ModelInfo, options: Options, program: Sequence[str], planner: Planner
 ) -> None:
+    """Refuse weights in a format that this vLLM needs a plugin for, and has none."""
+    for form in _formats(info, options):
+        if form not in _PLUGINS_ONLY or version(program, planner) < _PLUGINS_ONLY[form]:
+            continue
+        plugins = str(planner.once("plugins", lambda: _ask(program, "plugins"))).lower()
+        if form not in plugins.replace("bnb", "bitsandbytes"):
+            other = "Set ENGINE=llama.cpp" if form == "gguf" else "Name a 16-bit, FP8, AWQ or GPTQ repository"
+            raise ConfigError(
+                f"Cannot use {name!r} (MODEL_NAME): this vLLM has no plugin for {form} weights. "
+                f"{other}, or install such a plugin in the image."
+            )
+
+
+def _formats(info: ModelInfo, options: Options) -> list[str]:
+    """The formats that the files, their configuration and the user's options name."""
     config = info.keys.get("quantization_config") or info.keys.get("quantization")
-    config = config if isinstance(config, dict) else {}
-    method = config.get("quant_method") or (
-        "mlx" if "quantization" in info.keys and "bits" in config else None
-    )
-    forms = ("gguf" if info.is_gguf and info.keys else None, method, options.value("quantization"))
-    for form in filter(_PLUGINS_ONLY.__contains__, (str(form).lower() for form in forms)):
-        if version(program, planner) >= _PLUGINS_ONLY[form]:
-            plugins = str(planner.once("plugins", lambda: _ask(program, "plugins"))).lower()
-            if form not in plugins.replace("bnb", "bitsandbytes"):
-                other = (
-                    "Set ENGINE=llama.cpp" if form == "gguf" else "Name a 16-bit, FP8, AWQ or GPTQ repository"
-                )
-                raise ConfigError(
-                    f"Cannot use {name!r} (MODEL_NAME): this vLLM has no plugin for {form} weights. "
-                    f"{other}, or install such a plugin in the image."
-                )
+    if not isinstance(config, dict):
+        config = {}
+    method = config.get("quant_method")
+    if not method and "quantization" in info.keys and "bits" in config:
+        method = "mlx"
+    container = "gguf" if info.is_gguf and info.keys else None
+    return [str(form).lower() for form in (container, method, options.value("quantization")) if form]
 
 
 def fit(info: ModelInfo, options: Options, wanted: Fit, program: Sequence[str], planner: Planner) -> Fit:
-    """`wanted`, which has the slots, the context and the GPUs, with its share of them and its sum.
+    """Complete `wanted`, which has the slots, the context and the GPUs, with its `share` and its `need`.
 
     vLLM gives its cache whatever the weights leave, so only weights that leave nothing are refused.
     """
@@ -111,7 +117,7 @@ def _most_share(options: Options, program: Sequence[str], planner: Planner) -> f
 
 
 def _own_share(options: Options, gpus: Sequence[Gpu]) -> float | None:
-    """The share that the user has set. One that vLLM would stop at, after the download, is refused."""
+    """The share that the user has set. One that vLLM would refuse after the download is refused now."""
     text = next(filter(None, map(options.value, _SHARE_FLAGS)), None)
     if text is None:
         return None
@@ -169,16 +175,12 @@ def _loaded_bytes(info: ModelInfo, options: Options) -> int:
 
 
 def _token_bytes(config: dict[str, Any], options: Options) -> int:
-    """Of one token in a plain cache. 0 where the layers may take less, so that no refusal is wrong."""
+    """The cache's bytes for one token. 0 for unusual layers, which may take less and must not be refused."""
     kinds = config.get("layer_types") or ["full_attention"]
     slides = config.get("sliding_window") and config.get("use_sliding_window") is not False
     unusual = any(re.search("lora_rank|mamba|ssm|hybrid|linear|chunk|attn_", key) for key in config)
-    if (
-        slides
-        or unusual
-        or set(kinds) != {"full_attention"}
-        or options.value("kv-cache-dtype") not in (None, "auto")
-    ):
+    is_quantised = options.value("kv-cache-dtype") not in (None, "auto")
+    if slides or unusual or is_quantised or set(kinds) != {"full_attention"}:
         return 0
     try:
         head = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]

@@ -76,7 +76,8 @@ def as_flags(env: Mapping[str, str], table: Table) -> dict[str, list[str]]:
             text = env[name].lower() if is_choice else env[name]
             flags[flag] = _read(name, text, functools.partial(_words, flag, kind))
     flags |= {flag: _words(flag, "value", env[name]) for name, flag in _ALIASES.items() if name in env}
-    if "speculative-config" not in flags and (config := _speculative(env)):
+    config = None if "speculative-config" in flags else _speculative(env)
+    if config:
         flags["speculative-config"] = ["--speculative-config", json.dumps(config)]
     if env.get("LOAD_FORMAT", "").lower() == "bitsandbytes":
         flags.setdefault("quantization", ["--quantization", "bitsandbytes"])
@@ -102,16 +103,19 @@ def _read(name: str, text: str, convert: Any) -> Any:
 
 def _words(flag: str, kind: str, text: str) -> list[str]:
     if kind in ("pair", "switch"):
-        return [f"--{flag}"] if boolean(text) else [f"--no-{flag}"] if kind == "pair" else []
+        if boolean(text):
+            return [f"--{flag}"]
+        return [f"--no-{flag}"] if kind == "pair" else []
     if kind == "list" and not text.startswith("{"):
-        return [f"--{flag}", *map(str, json.loads(text) if text.startswith("[") else shlex.split(text))]
+        items = json.loads(text) if text.startswith("[") else shlex.split(text)
+        return [f"--{flag}", *map(str, items)]
     if flag == "limit-mm-per-prompt" and re.fullmatch(r"(\s*\w+\s*=\s*\d+\s*(,|$))+", text):
         text = json.dumps({media: int(count) for media, count in re.findall(r"(\w+)\s*=\s*(\d+)", text)})
     return [f"--{flag}={text}"] if text.startswith("-") else [f"--{flag}", text]
 
 
 def _speculative(env: Mapping[str, str]) -> dict[str, Any] | None:
-    """The one object that has replaced these variables. vLLM tells a draft model's method from its name."""
+    """--speculative-config, from its older variables. vLLM tells a draft model's method from its name."""
     switches = ("SPECULATIVE_METHOD", "SPECULATIVE_MODEL", "NGRAM_PROMPT_LOOKUP_MAX")
     if all(env.get(name, "0") == "0" for name in switches):
         return None

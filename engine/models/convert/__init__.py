@@ -1,6 +1,6 @@
 """Converts a few kinds of safetensors model to GGUF. Runs in the child.
 
-A wrong conversion loads and then answers a little worse, which nobody would trace back. So a model is
+A wrong conversion still loads and answers, only a little worse, so nobody would notice. A model is therefore
 converted only if it is of a kind whose result was compared with llama.cpp's own converter.
 """
 
@@ -58,8 +58,8 @@ def examine(ref: Reference, folder: Path, weights: list[str]) -> Recipe:
         raise _refusal(ref, error) from None
 
 
-def foresee(ref: Reference, folder: Path, weights: dict[str, int]) -> ModelInfo:
-    """The GGUF that these weights, given by size, would become; or a refusal."""
+def predict(ref: Reference, folder: Path, weights: dict[str, int]) -> ModelInfo:
+    """Describe the GGUF that a conversion would write. `weights` holds the size of each file."""
     recipe = examine(ref, folder, list(weights))
     writer = gguf.GGUFWriter(None, recipe.architecture)
     try:
@@ -69,9 +69,8 @@ def foresee(ref: Reference, folder: Path, weights: dict[str, int]) -> ModelInfo:
     keys = {name: entry.value for name, entry in writer.kv_data[0].items()}
     keys = {name: len(value) if isinstance(value, list) else value for name, value in keys.items()}
     stored_bytes = 4 if "float32" in (recipe.config.get("torch_dtype"), recipe.config.get("dtype")) else 2
-    block, block_bytes = gguf.GGML_QUANT_SIZES[
-        gguf.GGMLQuantizationType[ref.quant.upper() or recipe.default_type]
-    ]
+    kind = gguf.GGMLQuantizationType[ref.quant.upper() or recipe.default_type]
+    block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     layers = max(int(keys.get(f"{recipe.architecture}.block_count", 1)), 1)
     layer_bytes = sum(weights.values()) // stored_bytes * block_bytes // block // layers
     tensors = {f"blk.{index}.all": layer_bytes for index in range(layers)}
@@ -79,7 +78,8 @@ def foresee(ref: Reference, folder: Path, weights: dict[str, int]) -> ModelInfo:
 
 
 def convert(reference: dict[str, Any], folder: str, target: str) -> None:
-    ref, result = Reference(**reference), Path(target)
+    ref = Reference(**reference)
+    result = Path(target)
     recipe = examine(ref, Path(folder), weights_in(store.files_in(Path(folder), depth=1)))
     kind = ref.quant.upper() or recipe.default_type
     with locked(result.with_suffix(".lock"), f"convert {ref.name}"):

@@ -29,7 +29,7 @@ class _Bert(Recipe):
         self._check_tokenizer()
 
     def _check_tokenizer(self) -> None:
-        """It must be the one that Stoker will build from the vocabulary alone."""
+        """Stoker later rebuilds the tokenizer from the vocabulary alone, and that must give this one."""
         tokenizer = self.source.tokenizer
         where = "a tokenizer"
         require(
@@ -46,7 +46,8 @@ class _Bert(Recipe):
 
         words = WordPiece(self.pieces)
         # Without `strip_accents`, accents are stripped if the text is lowered.
-        accents = (None, words.strips_accents) if words.strips_accents == words.lowercases else (False,)
+        is_implied = words.strips_accents == words.lowercases
+        accents = (None, words.strips_accents) if is_implied else (False,)
         where = "this vocabulary"
         require(normalizer, where, lowercase=(words.lowercases,), strip_accents=accents)
         config = self.source.json("tokenizer_config.json", {})  # Transformers lets it override the above

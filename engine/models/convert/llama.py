@@ -36,7 +36,8 @@ class Llama(Recipe):
 
     def _check_tokenizer(self) -> None:
         """llama.cpp knows pre-tokenizers by name, so this one must be the one that it calls `smollm`."""
-        tokenizer, where = self.source.tokenizer, "a tokenizer"
+        tokenizer = self.source.tokenizer
+        where = "a tokenizer"
         steps = (tokenizer.get("pre_tokenizer") or {}).get("pretokenizers", [])
         if [step["type"] for step in steps] != ["Digits", "ByteLevel"]:
             raise Untested("a Llama whose tokenizer is not SmolLM's")

@@ -55,7 +55,8 @@ class Tensor:
 
 class Checkpoint:
     def __init__(self, folder: Path, weights: list[str]) -> None:
-        self.folder, self._weights = folder, weights
+        self.folder = folder
+        self._weights = weights
 
     def json(self, name: str, default: Any = None) -> Any:
         """A file's content. Without a default, the file must exist."""
@@ -80,17 +81,20 @@ class Checkpoint:
     def vocabulary(self) -> tuple[list[str], list[gguf.TokenType]]:
         """Every token by id, and its type. Ids that the tokenizer leaves out get a filler."""
         size = self.config["vocab_size"]
-        tokens, types = [f"[PAD{index}]" for index in range(size)], [gguf.TokenType.UNUSED] * size
+        tokens = [f"[PAD{index}]" for index in range(size)]
+        types = [gguf.TokenType.UNUSED] * size
         for token, index in self.tokenizer["model"]["vocab"].items():
-            tokens[index], types[index] = token, gguf.TokenType.NORMAL
+            tokens[index] = token
+            types[index] = gguf.TokenType.NORMAL
         for added in self.tokenizer.get("added_tokens", []):
             if not added["special"]:
                 raise Untested(f"an added token that is not special, such as {added['content']!r}")
-            tokens[added["id"]], types[added["id"]] = added["content"], gguf.TokenType.CONTROL
+            tokens[added["id"]] = added["content"]
+            types[added["id"]] = gguf.TokenType.CONTROL
         return tokens, types
 
     def special_tokens(self, *, merges: bool) -> gguf.SpecialVocab:
-        """The special tokens and chat template. `gguf` reads only plain UTF-8, and people edit these."""
+        """The special tokens and chat template. `gguf` reads only plain UTF-8, so it is given copies."""
         patterns = ("config.json", "tokenizer*.json", "chat_template.*", "additional_chat_templates/*.jinja")
         with tempfile.TemporaryDirectory() as clean:
             for path in (path for pattern in patterns for path in self.folder.glob(pattern)):
@@ -121,7 +125,8 @@ class Recipe(ABC):
     default_type: ClassVar[str]
 
     def __init__(self, source: Checkpoint) -> None:
-        self.source, self.config = source, source.config
+        self.source = source
+        self.config = source.config
 
     @abstractmethod
     def describe(self, writer: gguf.GGUFWriter) -> None:
@@ -142,7 +147,8 @@ class Recipe(ABC):
         names = gguf.get_tensor_name_map(architecture, self.config["num_hidden_layers"])
         result = []
         for tensor in tensors:
-            if (name := names.get_name(tensor.name, try_suffixes=(".weight", ".bias"))) is None:
+            name = names.get_name(tensor.name, try_suffixes=(".weight", ".bias"))
+            if name is None:
                 raise Untested(f"a model with the tensor {tensor.name}")
             result.append(replace(tensor, name=name))
         return result
@@ -151,5 +157,6 @@ class Recipe(ABC):
 def require(values: Mapping[str, Any] | None, where: str, **tested: tuple[Any, ...]) -> None:
     """Refuse unless each key has one of its tested values. An absent key counts as None."""
     for key, allowed in tested.items():
-        if (value := (values or {}).get(key)) not in allowed:
+        value = (values or {}).get(key)
+        if value not in allowed:
             raise Untested(f"{where} with {key} = {json.dumps(value)[:80]}")

@@ -298,8 +298,8 @@ def test_a_journal_that_was_written_with_larger_pieces_still_counts(tmp_path):
 def test_connections_are_halved_for_good_when_the_server_asks_for_less():
     connections, refusal = download._Connections(0), OSError()
     refusal.response = types.SimpleNamespace(status_code=429)
-    with pytest.raises(OSError), connections.turn():
+    with pytest.raises(OSError), connections.connection():
         raise refusal
-    connections._looked = (0, 0)
+    connections._sampled_at = 0
     connections.adapt(10**12)
     assert connections._allowed == download.CONNECTIONS // 2
