@@ -31,7 +31,9 @@ class Link:
         self.client = Client(settings.engine_url or DEFAULT_URL, settings.engine_api_key, settings)
         self.backend = backends.configured(settings)
         self.profile: Profile | None = None
-        self.scheduler = Scheduler(settings.max_concurrency or 1)
+        self.scheduler = Scheduler(
+            settings.max_concurrency or 1, lambda: self.backend.busy_slots(self.client)
+        )
         self.slicer = Slicer(self.scheduler)
         self._looking_up = asyncio.Lock()
         self._is_supervised = supervised
@@ -51,11 +53,16 @@ class Link:
         self.client.abort(error)
         self.scheduler.fail(error)
 
-    async def explain(self, error: StokerError, request: Request) -> StokerError:
-        """What a failed call means. If the engine's words say that its model is gone, tell the supervisor."""
+    def as_loss(self, error: StokerError) -> StokerError:
+        """If the engine's words say that its model is gone, tell the supervisor, and return that loss."""
         if type(error) is EngineError and first_match(self.backend.patterns.deaths, [error.message]):
             error = EngineDied("The process that runs the engine's model has died.")
             self.client.on_trouble(error)
+        return error
+
+    async def explain(self, error: StokerError, request: Request) -> StokerError:
+        """What a failed call means."""
+        error = self.as_loss(error)
         if isinstance(error, EngineUnavailable | EngineTimeout):
             return error
         return await self.backend.explain(error, self.client, request)
@@ -74,7 +81,7 @@ class Link:
     def use(self, backend: Backend, profile: Profile) -> None:
         self.backend = backend
         self.profile = profile
-        self.scheduler.resize(profile.slots)
+        self.scheduler.resize(profile.slots, profile.pool, attends_over_pool=profile.attends_over_pool)
 
     async def look_up(self, launch: Launch | None = None) -> Profile:
         """Have the engine load its model and say what it serves. With no `launch`, first learn its kind."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from engine.calls import retrieval, scores
 from engine.calls.client import Client, runs_model
+from engine.calls.continuing import Continuation, Demand
 from engine.calls.errors import no_model, overflow_in, refusal_in
 from engine.calls.profile import Profile
 from engine.calls.request import Request
@@ -19,6 +20,7 @@ from utils.settings import Settings
 from utils.sse import Events
 
 Ask = Callable[[dict[str, Any]], Events]  # one streamed call to the engine, with this body
+Call = Callable[[Request], Events]  # `stream`, with the client and the profile given
 
 
 class Benchmark(NamedTuple):
@@ -132,6 +134,18 @@ class Backend:
         """False if the engine answers without running its model, and so even while every slot is busy."""
         return request.body is not None and runs_model(request.path)
 
+    def demand(self, request: Request) -> Demand:
+        """Its `prompt_tokens` is a quick upper bound, which only a pool needs."""
+        return Demand()
+
+    async def count_prompt(self, client: Client, request: Request, profile: Profile) -> int:
+        """A closer bound than `demand` gives. It takes no slot, and raises nothing."""
+        return self.demand(request).prompt_tokens
+
+    async def busy_slots(self, client: Client) -> int | None:
+        """How many slots the engine is working on, if it says."""
+        return None
+
     def prefers_stream(self, request: Request) -> bool:
         """Whether to stream this plain request from the engine and join the chunks."""
         return False
@@ -153,6 +167,10 @@ class Backend:
     def stream(self, client: Client, request: Request, profile: Profile) -> Events:
         """One call, as OpenAI's chunks. What spans the answer belongs in `finish`."""
         return client.events(request.path, self.streamed(request))
+
+    def continuation(self, call: Call, request: Request, profile: Profile) -> Continuation | None:
+        """What lets the answer to `call(request)` pause and go on. None if the engine cannot do that."""
+        return None
 
     def streamed(self, request: Request) -> dict[str, Any]:
         """The body as a streaming one, which asks for usage if replies are normalised."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from typing import Any
 
 from engine.calls.client import END
@@ -10,7 +11,7 @@ from engine.calls.request import Request
 from engine.link import Link
 from engine.pipeline import answers
 from engine.pipeline.restatements import Restatements
-from engine.scheduler.sequence import Run
+from engine.scheduler.run import Run
 from utils.errors import StokerError
 from utils.sse import Event, Events
 
@@ -46,11 +47,17 @@ async def _finished(link: Link, request: Request, profile: Profile, run: Run) ->
     """Stop strings, schema checks and forced calls, on top of one or more calls that the run follows."""
     backend = link.backend
 
-    def call(body: dict[str, Any]) -> Events:
-        return run.follow(backend.stream(link.client, dataclasses.replace(request, body=body), profile))
+    def call(one: Request) -> Events:
+        return backend.stream(link.client, one, profile)
+
+    def ask(body: dict[str, Any]) -> Events:
+        one = dataclasses.replace(request, body=body)
+        return run.follow(
+            functools.partial(call, one), backend.continuation(call, one, profile), link.as_loss
+        )
 
     await backend.prepare(link.client, request, profile)
-    return backend.finish(call, request, profile)
+    return backend.finish(ask, request, profile)
 
 
 async def _reply(link: Link, request: Request, profile: Profile, run: Run) -> Any:

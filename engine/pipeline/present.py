@@ -19,6 +19,7 @@ class Presenter:
 
     def __init__(self, request: Request, bridge: Bridge | None, backend: Backend) -> None:
         self._request = request
+        self.streams = request.stream
         self._bridge = bridge
         self._is_normalised = backend.normalised
         self._completes_chat = request.path == CHAT and backend.normalised
@@ -28,11 +29,11 @@ class Presenter:
 
         Nothing of a whole reply is read before its end, so after a crash the part can run again.
         """
-        return events if self._request.stream else self._gathered(events)
+        return events if self.streams else self._gathered(events)
 
     def out_of(self, buffers: Sequence[Buffer]) -> AsyncGenerator[Any, None]:
         """What the handler gets."""
-        return self._frames(buffers) if self._request.stream else self._reply(buffers)
+        return self._frames(buffers) if self.streams else self._reply(buffers)
 
     async def _gathered(self, events: Events) -> Events:
         async with contextlib.aclosing(events):

@@ -10,7 +10,7 @@ from engine.calls.request import Request
 from engine.calls.retrieval import too_long
 from engine.link import Link
 from engine.pipeline import attempts
-from engine.scheduler.sequence import Run
+from engine.scheduler.run import Run
 from utils.errors import ContextOverflow, InvalidRequest
 from utils.sse import Event, Events
 

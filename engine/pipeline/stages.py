@@ -7,10 +7,11 @@ from typing import Any
 
 from engine.calls.request import Request
 from engine.link import Link
-from engine.pipeline import answers, attempts, choices, pictures, retrieval, routing
+from engine.pipeline import answers, attempts, choices, pictures, retrieval, routing, sizing
 from engine.pipeline.apis import Bridge
 from engine.pipeline.present import Presenter
-from engine.scheduler.sequence import Run
+from engine.scheduler.run import Run
+from engine.scheduler.sequence import Part
 from utils.sse import Events
 
 
@@ -44,9 +45,13 @@ async def outputs(link: Link, request: Request) -> AsyncGenerator[Any, None]:
             """Attempts, finish and call: what a part does once it has a slot, in a task of its own."""
             return presenter.into_buffer(attempts.events(link, part, profile, run))
 
-        # Schedule: each part waits for a slot, and its answer arrives in a buffer.
-        works = [(part, functools.partial(work, part)) for part in parts]
-        async with link.scheduler.scheduled(works, needs_slot=backend.needs_slot(sent)) as sequences:
+        # Schedule: each part waits for a slot and for room in the pool. Its answer arrives in a buffer.
+        demands = await sizing.demands(link, parts, profile)
+        entries = [
+            Part(part, functools.partial(work, part), demand, backend.needs_slot(part), presenter.streams)
+            for part, demand in zip(parts, demands, strict=True)
+        ]
+        async with link.scheduler.scheduled(entries) as sequences:
             # Present: one reply, or a stream of frames, in the caller's API.
             answer = presenter.out_of([sequence.buffer for sequence in sequences])
             async with contextlib.aclosing(answer):

@@ -6,41 +6,56 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import logging
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 
-from engine.calls.request import Request
+from engine.calls.continuing import Demand, PoolFull
 from engine.scheduler import policy
 from engine.scheduler.blocklist import Blocklist
-from engine.scheduler.buffer import MAX_BYTES
-from engine.scheduler.policy import Capacity, Priority
-from engine.scheduler.sequence import Run, Sequence, State, Work
+from engine.scheduler.budget import Budget
+from engine.scheduler.entries import ONE_TRIAL, Capacity, Preemption, Priority
+from engine.scheduler.pool import PoolState
+from engine.scheduler.reading import read_into
+from engine.scheduler.run import CutShort, Preempted, Run
+from engine.scheduler.sequence import Part, Sequence, State, next_number
 from engine.scheduler.turnover import Turnover
-from utils import aio
-from utils.errors import EngineTimeout, EngineUnavailable, StokerError, TooLarge
+from utils.errors import EngineTimeout, EngineUnavailable, StokerError
 from utils.scope import Scope
+
+log = logging.getLogger("stoker.engine")
 
 MOST_RERUNS = 64
 MOST_UNEXPLAINED_RERUNS = 2  # the request itself may be the cause, and each loss costs a restart
 
 _MOST_ABANDONED = 64
 _STUCK_AFTER_S = 1
-_BLAME_WAIT_S = 10  # a stream that cannot run again waits this long to learn whether it is the culprit
-_READER_WAIT_S = 5  # for the reader of a full buffer, while other sequences need the slot
+_BLAME_WAIT_S = 10  # a stream that cannot go on waits this long to learn whether it is the culprit
+_DECIDE_EVERY = 4  # tokens of each running sequence, where their growth can change a decision
 _JOB_ENDED = "The job ended while this call to the engine was open."
+
+
+async def _unknown() -> None:
+    return None
 
 
 class Scheduler:
     """Belongs to one event loop. It starts nothing until it is opened."""
 
-    def __init__(self, expected_slots: int = 1) -> None:
+    def __init__(
+        self, expected_slots: int = 1, busy_slots: Callable[[], Awaitable[int | None]] = _unknown
+    ) -> None:
+        """`busy_slots` asks the engine how many slots it is working on."""
         self.slots = 0  # until the engine has said how many it has
         self._expected_slots = expected_slots
+        self._busy_slots = busy_slots
+        self.pool: PoolState | None = None
         self.failure: StokerError | None = None
         self.recovers = False  # a supervisor restarts a lost engine, so its sequences may wait and run again
         self.blocklist = Blocklist()
         self.turnover = Turnover()
         self.jobs = 0  # that an entry point has taken for this engine, with or without a sequence yet
+        self.preemptions = 0
         self.answered = 0  # sequences that ran to their end
         # Their callers left while they showed no progress, so the engine may still be stuck on them.
         self.abandoned: collections.deque[Sequence] = collections.deque(maxlen=_MOST_ABANDONED)
@@ -48,6 +63,9 @@ class Scheduler:
         self._running: list[Sequence] = []
         self._paused: list[Sequence] = []
         self._open = asyncio.Event()
+        self._undecided_tokens = 0  # written since the last decision
+        self._next_decision: asyncio.Handle | None = None
+        self._hang_up_check: asyncio.Task[None] | None = None
 
     # What entry points and metrics read
 
@@ -67,7 +85,12 @@ class Scheduler:
     @property
     def room(self) -> int:
         """How many more jobs could start now; negative if some wait. A job may hold several slots."""
-        return self.slots - max(self.jobs, self.waiting + self.running)
+        running = self.running
+        taken = max(self.jobs, self.waiting + running)
+        if self.pool is None:
+            return self.slots - taken
+        fitting = max(Budget(self.pool.now, self._running).free, 0) // self.pool.usual_job_tokens
+        return min(max(running + fitting, 1), self.slots) - taken
 
     @property
     def queued_jobs(self) -> int:
@@ -90,13 +113,20 @@ class Scheduler:
 
     # What the pipeline calls
 
+    def starts_at_once(self, demands: Iterable[Demand]) -> bool:
+        """Whether requests of this size would not have to wait. If so, they need not be counted exactly."""
+        if self.pool is None:
+            return True
+        tokens = sum(demand.prompt_tokens for demand in demands)
+        is_free = self.is_open and not self._waiting and self.running < self.slots
+        return is_free and tokens <= Budget(self.pool.now, self._running).free // 4
+
     @contextlib.asynccontextmanager
-    async def scheduled(
-        self, parts: Iterable[tuple[Request, Work]], *, needs_slot: bool = True
-    ) -> AsyncIterator[list[Sequence]]:
+    async def scheduled(self, parts: Iterable[Part]) -> AsyncIterator[list[Sequence]]:
         """A sequence for each part, whose answer arrives in its `buffer`. Leaving the block stops them."""
-        priority = Priority.NEW if needs_slot else Priority.NO_SLOT
-        sequences = [Sequence(request, work, priority, needs_slot) for request, work in parts]
+        sequences = [
+            Sequence(part, Priority.ORDINARY if part.needs_slot else Priority.NO_SLOT) for part in parts
+        ]
         try:
             for sequence in sequences:
                 self._add(sequence)
@@ -106,9 +136,13 @@ class Scheduler:
 
     # What the supervisor calls
 
-    def resize(self, slots: int) -> None:
+    def resize(self, slots: int, pool_tokens: int | None = None, *, attends_over_pool: bool = False) -> None:
         self.slots = slots
-        self._start_next()
+        if pool_tokens is None:
+            self.pool = None
+        elif self.pool is None or self.pool.now.tokens != pool_tokens:
+            self.pool = PoolState(pool_tokens, attends_over_pool=attends_over_pool)
+        self._decide()
 
     def open(self) -> None:
         """The engine is healthy."""
@@ -142,16 +176,19 @@ class Scheduler:
         self.abandoned.clear()
         for sequence in held:
             sequence.was_lost = True
-        for sequence in self._running:
-            sequence.loss = EngineUnavailable(loss.message)
-            _interrupt(sequence)
+        for sequence in list(self._running):
+            if not sequence.is_cancelled:
+                self._interrupt(sequence)
+                self._pause(sequence, EngineUnavailable(loss.message))
+        if self.pool and self.recovers:
+            self.pool.emptied()
         return held
 
     @contextlib.asynccontextmanager
     async def trial(self, suspect: Sequence) -> AsyncIterator[Sequence]:
         """Run a suspect's work again, alone, and at no job's cost. Only while the scheduler is on hold."""
         request = dataclasses.replace(suspect.request, scope=Scope())
-        sequence = Sequence(request, suspect.work, Priority.TRIAL, needs_slot=True)
+        sequence = Sequence(Part(request, suspect.work), Priority.TRIAL)
         try:
             self._add(sequence)
             yield sequence
@@ -168,7 +205,7 @@ class Scheduler:
         """The supervisor has found out what it could: each paused sequence runs again, or fails."""
         for sequence in list(self._paused):
             self._resume_or_fail(sequence)
-        self._start_next()
+        self._decide()
 
     # A sequence's life
 
@@ -176,62 +213,125 @@ class Scheduler:
         scope = sequence.request.scope
         scope.open_calls[sequence] = functools.partial(self._stop, sequence)
         self._move(sequence, State.WAITING)
+        if self.pool and sequence.needs_slot:
+            self.pool.prompt_arrived(sequence.tokens)
         error = EngineUnavailable(_JOB_ENDED) if scope.ended else self.blocklist.refusal(sequence.request)
         if error:
             self._end(sequence, error)
-        self._start_next()
+        self._decide()
 
-    def _start_next(self) -> None:
+    def _decide(self) -> None:
+        """Ask the policy, and carry out what it says."""
+        self._undecided_tokens = 0
+        self._next_decision = None
         while self.failure and self._waiting:
             self._end(self._waiting[0], _copy_of(self.failure))
-        if self._waiting:
-            capacity = Capacity(self.slots) if self.is_open else policy.ONE_TRIAL
-            for sequence in policy.to_start(self._waiting, self._running, capacity):
-                self._start(sequence)
+        if not (self._waiting or self.pool):
+            return
+        capacity = Capacity(self.slots, self.pool.now if self.pool else None)
+        if not self.is_open:  # those that run are still kept from overflowing the pool
+            capacity = ONE_TRIAL._replace(pool=capacity.pool)
+        # One that is cut short is about to end. Until then its room is neither in use nor free.
+        running = [sequence for sequence in self._running if not sequence.is_cut_short]
+        waiting = self._waiting if len(running) == len(self._running) else []
+        decision = policy.decide(waiting, running, capacity)
+        for sequence in decision.start:
+            self._start(sequence)
+        for sequence in decision.preempt:
+            self._preempt(sequence)
+        for sequence in decision.rotate:
+            sequence.number = next_number()
+            self._preempt(sequence)
+        if decision.preempt or decision.rotate:
+            self._decide_soon()
+        elif self._waiting and len(self._running) < self.slots:
+            self._check_hang_ups()
 
     def _start(self, sequence: Sequence) -> None:
         self._move(sequence, State.RUNNING)
-        sequence.run = Run()
         sequence.culprits_before = self.blocklist.culprits
+        if sequence.task is None:
+            sequence.run = Run(self._progressed, functools.partial(self._call_stopped, sequence))
+            sequence.task = asyncio.create_task(self._read(sequence))
+            sequence.task.add_done_callback(functools.partial(self._work_ended, sequence))
+        sequence.generated_before_turn = sequence.generated
         scope = sequence.request.scope
         scope.sent = scope.sent or sequence.run.began
-        sequence.task = asyncio.create_task(self._read(sequence))
-        sequence.task.add_done_callback(functools.partial(self._run_ended, sequence))
 
     async def _read(self, sequence: Sequence) -> None:
-        """Read the answer as fast as the engine writes it."""
         # An identical request may have been blocked while this one waited.
         refusal = self.blocklist.refusal(sequence.request)
         if refusal:
             raise refusal
-        buffer = sequence.buffer
-        async with contextlib.aclosing(sequence.work(sequence.run)) as events:
-            async for event in events:
-                buffer.put(event)
-                if buffer.is_behind:
-                    await asyncio.sleep(0)  # a reader that keeps up takes the events now
-                    buffer.compress()
-                    await self._wait_for_room(sequence)
+        await read_into(sequence.buffer, sequence.work(sequence.run), lambda: bool(self._waiting))
 
-    async def _wait_for_room(self, sequence: Sequence) -> None:
-        while sequence.buffer.is_full:
-            try:
-                await aio.within(_READER_WAIT_S, sequence.buffer.page_taken())
-            except TimeoutError:
-                if self._waiting:
-                    raise TooLarge(
-                        f"The answer was not read, and has passed the {MAX_BYTES // 10**6} MB that are kept "
-                        "for it. Its slot was needed for another request."
-                    ) from None
+    def _progressed(self, in_prefill: bool) -> None:
+        """Called for every token. Only a pool, or another adapter's wait, makes that matter."""
+        if not (self.pool or self._has_adapter_waiting()):
+            return
+        self._undecided_tokens += 1
+        if in_prefill or self._undecided_tokens >= _DECIDE_EVERY * len(self._running):
+            self._decide_soon()  # not now: the decision may end the task that is calling
 
-    def _run_ended(self, sequence: Sequence, task: "asyncio.Task[None]") -> None:
-        """The one way out of RUNNING."""
+    def _has_adapter_waiting(self) -> bool:
+        return bool(self._waiting and self._running) and self._waiting[0].adapter != self._running[0].adapter
+
+    def _decide_soon(self) -> None:
+        if self._next_decision is None:
+            self._next_decision = asyncio.get_running_loop().call_soon(self._decide)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        if sequence.is_cancelled:
+            return
+        self.preemptions += 1
+        if sequence.preemption is Preemption.ENDS:
+            log.warning(
+                "The pool is full of answers that cannot pause, so the youngest of them is cut short."
+            )
+            sequence.is_cut_short = True
+            sequence.run.interrupt(CutShort())
+        else:
+            self._interrupt(sequence)
+            self._requeue(sequence)
+
+    def _interrupt(self, sequence: Sequence) -> None:
+        """Hang up on the engine. If the answer can go on later, its task waits for that; if not, it ends."""
+        if sequence.run.can_continue:
+            sequence.run.interrupt(Preempted())
+        elif sequence.task:
+            sequence.task.cancel()
+            sequence.task = None
+
+    def _requeue(self, sequence: Sequence) -> None:
+        """It keeps its number, and so comes before all that have arrived since."""
+        self._move(sequence, State.NEW)
+        if sequence.task is None:  # it begins again, and the job is not charged for what was lost
+            if sequence.run.call_usage:
+                sequence.demand = sequence.demand._replace(
+                    prompt_tokens=sequence.run.call_usage["prompt_tokens"]
+                )
+            sequence.buffer.clear()
+            sequence.run = Run()
+        sequence.run.to_prefill = None
+        sequence.loss = None
+        sequence.was_lost = False
+        self._move(sequence, State.WAITING)
+
+    async def _call_stopped(self, sequence: Sequence, cause: Exception) -> None:
+        """In the sequence's own task. Returns when its answer may go on."""
+        if isinstance(cause, StokerError) and sequence.state is State.RUNNING:
+            self._pause(sequence, cause)
+            self._decide()
+        await sequence.is_running.wait()
+
+    def _work_ended(self, sequence: Sequence, task: "asyncio.Task[None]") -> None:
+        error = None if task.cancelled() else task.exception()
+        if task is not sequence.task:  # the scheduler has ended this task, and has dealt with the sequence
+            return
         sequence.task = None
-        sequence.request.scope.released = time.perf_counter()
-        error = sequence.loss if task.cancelled() else task.exception()
         if sequence.is_cancelled:
             self._abandon(sequence)
-        elif isinstance(error, EngineUnavailable | EngineTimeout):
+        elif isinstance(error, EngineUnavailable | EngineTimeout | PoolFull):
             self._pause(sequence, error)
         elif isinstance(error, Exception):
             self._end(sequence, error)
@@ -239,17 +339,44 @@ class Scheduler:
             self._end(sequence, EngineUnavailable("The worker is shutting down."))
             return
         else:
-            self.answered += sequence.priority is not Priority.TRIAL
             self._end(sequence, None)
-        self._start_next()
+        self._decide()
+
+    def _check_hang_ups(self) -> None:
+        """A sequence waits beside a free slot, perhaps for room that the engine has given up by now."""
+        if self.pool and self.pool.now.leaving and not self._hang_up_check:
+            self._hang_up_check = asyncio.create_task(self._await_hang_ups(self.pool))
+
+    async def _await_hang_ups(self, pool: PoolState) -> None:
+        async def has_noticed() -> bool:
+            begun = [one for one in self._running if one.needs_slot and one.to_prefill is not None]
+            busy = await self._busy_slots()
+            return busy is not None and busy <= len(begun)
+
+        await pool.await_hang_ups(has_noticed)
+        self._hang_up_check = None
+        self._decide()
+
+    # Losing the engine
 
     def _pause(self, sequence: Sequence, loss: StokerError) -> None:
         sequence.loss = loss
         self._move(sequence, State.PAUSED)
-        if self._open.is_set() or not self.recovers or sequence.priority is Priority.TRIAL:
+        if isinstance(loss, PoolFull):
+            self._overflowed(loss)
+            self._resume_or_fail(sequence)
+        elif self._open.is_set() or not self.recovers or sequence.priority is Priority.TRIAL:
             self._resume_or_fail(sequence)  # there is nothing to find out
-        elif sequence.buffer.was_read:
+        elif not _can_go_on(sequence):
             asyncio.get_running_loop().call_later(_BLAME_WAIT_S, self._fail_unblamed, sequence)
+
+    def _overflowed(self, error: PoolFull) -> None:
+        """A server does not say whether its slots share a pool, and may have other clients."""
+        if self.pool is None and error.tokens:
+            log.warning(
+                "The engine's slots share %d tokens of cache, so requests now take turns.", error.tokens
+            )
+            self.pool = PoolState(error.tokens, attends_over_pool=False)
 
     def _fail_unblamed(self, sequence: Sequence) -> None:
         if sequence.state is State.PAUSED:
@@ -258,25 +385,25 @@ class Scheduler:
 
     def _resume_or_fail(self, sequence: Sequence) -> None:
         sequence.reruns += 1
-        sequence.unexplained_reruns += sequence.culprits_before == self.blocklist.culprits
-        may_run_again = (
-            self.recovers
-            and sequence.was_lost
-            and not sequence.buffer.was_read
+        if sequence.task and sequence.generated_this_turn > 0:  # it keeps what it has written
+            sequence.unexplained_reruns = 0
+        elif sequence.culprits_before == self.blocklist.culprits:
+            sequence.unexplained_reruns += 1
+        is_engine_back = isinstance(sequence.loss, PoolFull) or (self.recovers and sequence.was_lost)
+        may_go_on = (
+            is_engine_back
+            and _can_go_on(sequence)
             and sequence.priority is not Priority.TRIAL
             and sequence.reruns <= MOST_RERUNS
             and sequence.unexplained_reruns <= MOST_UNEXPLAINED_RERUNS
         )
         refusal = self.blocklist.refusal(sequence.request)
-        if refusal or not may_run_again:
+        if may_go_on and not refusal:
+            self._requeue(sequence)
+        else:
             self._end(sequence, refusal or sequence.loss)
-            return
-        sequence.buffer.clear()
-        sequence.run = Run()  # the job is not charged for what was lost
-        sequence.loss = None
-        sequence.was_lost = False
-        sequence.priority = min(sequence.priority, Priority.RESUMED)
-        self._move(sequence, State.WAITING)
+
+    # Ending
 
     async def _stop(self, *sequences: Sequence) -> None:
         """Return once none of them holds a slot. Whoever still reads one gets an error."""
@@ -284,8 +411,8 @@ class Scheduler:
             if sequence.state is State.DONE or sequence.is_cancelled:
                 continue
             sequence.is_cancelled = True
-            if sequence.state is State.RUNNING:
-                _interrupt(sequence)
+            if sequence.state is State.RUNNING and sequence.task:
+                sequence.task.cancel()  # `_work_ended` frees the slot, once the call is closed
             else:
                 self._abandon(sequence)
         for sequence in sequences:
@@ -305,25 +432,44 @@ class Scheduler:
 
     def _end(self, sequence: Sequence, error: Exception | None) -> None:
         self._move(sequence, State.DONE)
+        if sequence.task:  # it was waiting to go on
+            sequence.task.cancel()
+            sequence.task = None
+        if error is None and sequence.priority is not Priority.TRIAL:
+            self.answered += 1
+            if self.pool and sequence.needs_slot:
+                self.pool.answer_ended(sequence.generated)
         sequence.request.scope.open_calls.pop(sequence, None)
         sequence.buffer.close(error)
         sequence.done.set()
-        sequence.charge()
+        sequence.charge(is_whole=error is None)
 
     def _move(self, sequence: Sequence, state: State) -> None:
+        if sequence.state is State.RUNNING:
+            self._leave_slot(sequence)
         lists = {State.WAITING: self._waiting, State.RUNNING: self._running, State.PAUSED: self._paused}
         if sequence.state in lists:
             lists[sequence.state].remove(sequence)
         sequence.state = state
         if state is State.WAITING:
             bisect.insort(self._waiting, sequence, key=policy.order)
-        elif state is not State.DONE:
+        elif state in lists:
             lists[state].append(sequence)
+        if state is State.RUNNING:
+            sequence.is_running.set()
+
+    def _leave_slot(self, sequence: Sequence) -> None:
+        sequence.is_running.clear()
+        sequence.request.scope.released = time.perf_counter()
+        # A request that the engine has refused has left nothing behind.
+        run = sequence.run
+        if self.pool and sequence.needs_slot and (run.call_usage or run.has_hung_up):
+            self.pool.slot_left(sequence.tokens, has_hung_up=run.has_hung_up)
 
 
-def _interrupt(sequence: Sequence) -> None:
-    assert sequence.task
-    sequence.task.cancel()
+def _can_go_on(sequence: Sequence) -> bool:
+    """From where it was, if its task still waits for that; or else from its start."""
+    return sequence.task is not None or not sequence.buffer.was_read
 
 
 def _copy_of(error: StokerError) -> StokerError:

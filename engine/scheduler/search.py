@@ -87,12 +87,12 @@ class CulpritSearch:
         if is_suspected_again:
             reached_at = (run.last_token or run.began) if run.is_streamed else self._lost_at
             trial_s += 2 * (reached_at - run.began)
-        enough_tokens = 2 * run.tokens + _EXTRA_TOKENS
+        enough_tokens = 2 * run.events + _EXTRA_TOKENS
 
         async with self._scheduler.trial(suspect) as trial:
             endings: list[Awaitable[object]] = [_read_to_end(trial)]
             if not is_suspected_again:
-                endings.append(aio.until(lambda: trial.run.tokens > enough_tokens))
+                endings.append(aio.until(lambda: trial.run.events > enough_tokens))
             with contextlib.suppress(TimeoutError):
                 await aio.within(trial_s, aio.first_of(*endings))
 

@@ -1,93 +1,120 @@
 """One generation, or one other call to the engine, from its arrival to its end."""
 
 import asyncio
-import contextlib
 import enum
 import itertools
-import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
-from engine.calls.client import END
+from engine.calls.continuing import Demand
 from engine.calls.request import Request
 from engine.scheduler.buffer import Buffer
-from engine.scheduler.policy import Priority
+from engine.scheduler.entries import Preemption, Priority
+from engine.scheduler.run import Run
 from utils.errors import StokerError
 from utils.sse import Events
 
 _PROMPT_IN_MESSAGES = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
+next_number = itertools.count().__next__
+
+# Makes a sequence's calls to the engine, and yields its answer. If that must begin again, so does this.
+Work = Callable[[Run], Events]
+
+
+class Part(NamedTuple):
+    """What the pipeline gives the scheduler for one sequence."""
+
+    request: Request
+    work: Work
+    demand: Demand = Demand()
+    needs_slot: bool = True
+    is_read_at_once: bool = False  # its events reach the caller before its end
+
 
 class State(enum.Enum):
     NEW = enum.auto()
-    WAITING = enum.auto()
+    WAITING = enum.auto()  # for its first turn, or for another after it gave way
     RUNNING = enum.auto()
     PAUSED = enum.auto()  # it has lost touch with the engine, and the supervisor is finding out why
     DONE = enum.auto()
 
 
-@dataclass(eq=False)
-class Run:
-    """One stay of a sequence in the engine. The sequence's work reports its progress here."""
-
-    began: float = field(default_factory=time.perf_counter)
-    is_streamed: bool = False  # a reply in one piece shows no progress until it ends
-    tokens: int = 0  # events that the engine has sent; each holds about one token
-    first_token: float | None = None
-    last_token: float | None = None
-    usage: Any = None  # the engine's own counts, once it has given them
-
-    async def follow(self, events: Events) -> Events:
-        """Every streamed call passes here, below the steps that span an answer."""
-        self.is_streamed = True
-        async with contextlib.aclosing(events):
-            async for event in events:
-                if event is not END:
-                    self.tokens += 1
-                    self.last_token = time.perf_counter()
-                    if self.first_token is None:
-                        self.first_token = self.last_token
-                yield event
-
-
-# Makes a sequence's calls to the engine, and yields its answer. After a crash it is called again.
-Work = Callable[[Run], Events]
-
-
-@dataclass(eq=False)
 class Sequence:
-    """Only the scheduler changes one."""
+    """Only the scheduler changes one. The policy sees it as an `Entry`."""
 
-    request: Request
-    work: Work
-    priority: Priority
-    needs_slot: bool
-    number: int = field(default_factory=itertools.count().__next__)
-    state: State = State.NEW
-    buffer: Buffer = field(default_factory=Buffer)
-    done: asyncio.Event = field(default_factory=asyncio.Event)
-    run: Run = field(default_factory=Run)  # the present one, or the last
-    task: "asyncio.Task[None] | None" = None  # does the work while the sequence runs
-    is_cancelled: bool = False  # its caller has left
+    def __init__(self, part: Part, priority: Priority) -> None:
+        self.request = part.request
+        self.work = part.work
+        self.demand = part.demand
+        self.needs_slot = part.needs_slot
+        self.adapter: Hashable = part.demand.adapter
+        self.may_end = part.is_read_at_once and not part.demand.is_continuable
+        self.priority = priority
+        self.number = next_number()
+        self.state = State.NEW
+        self.buffer = Buffer()
+        self.run = Run()  # the present one, or the last
+        self.task: asyncio.Task[None] | None = None  # does the work, and lives on through a pause
+        self.is_running = asyncio.Event()
+        self.done = asyncio.Event()
+        self.is_cancelled = False  # its caller has left
+        self.is_cut_short = False
+        self.generated_before_turn = 0
 
-    loss: StokerError | None = None  # why it was paused
-    was_lost: bool = False  # the engine is being restarted under it
-    culprits_before: int = 0  # how many had been found when its run began
-    reruns: int = 0
-    unexplained_reruns: int = 0  # those after a loss for which no culprit was found
+        self.loss: StokerError | None = None  # why it was paused
+        self.was_lost = False  # the engine is being restarted under it
+        self.culprits_before = 0  # how many had been found when its turn began
+        self.reruns = 0
+        self.unexplained_reruns = 0  # those in a row with no progress, and with no culprit found
 
-    def charge(self) -> None:
+    @property
+    def preemption(self) -> Preemption:
+        if self.run.can_continue:
+            return Preemption.CONTINUES
+        return Preemption.ENDS if self.buffer.was_read else Preemption.RESTARTS
+
+    @property
+    def tokens(self) -> int:
+        usage = self.run.call_usage
+        return (usage["prompt_tokens"] if usage else self.demand.prompt_tokens) + self.generated
+
+    @property
+    def generated(self) -> int:
+        usage = self.run.call_usage
+        return usage["completion_tokens"] if usage else self.run.events
+
+    @property
+    def generated_this_turn(self) -> int:
+        return self.generated - self.generated_before_turn
+
+    @property
+    def room_left(self) -> int | None:
+        return None if self.demand.limit is None else max(self.demand.limit - self.generated, 0)
+
+    @property
+    def to_prefill(self) -> int | None:
+        return self.run.to_prefill
+
+    def charge(self, *, is_whole: bool) -> None:
         """Add the last run to its job's counts. Without the engine's usage, events are the best estimate."""
         request = self.request
         run = self.run
-        usage = run.usage if isinstance(run.usage, dict) else {}
-        counts = {name: count for name, count in usage.items() if isinstance(count, int)}
-        prompt = counts.get("prompt_tokens") or sum(counts.get(name, 0) for name in _PROMPT_IN_MESSAGES)
-        completion = counts.get("completion_tokens", counts.get("output_tokens"))
+        prompt, completion = _counts(run.usage)
+        if not is_whole and run.call_usage:  # the steps above the call may have held its last events back
+            prompt = prompt or run.call_usage["prompt_tokens"]
+            completion = max(completion or 0, run.call_usage["completion_tokens"])
         if completion is None:
-            completion = run.tokens
-            request.scope.estimated |= run.tokens > 0
+            completion = run.events
+            request.scope.estimated |= run.events > 0
         request.scope.count(request.counted_model, 0 if request.repeats_prompt else prompt, completion)
         if run.first_token is not None:
             request.scope.first_token = min(run.first_token, request.scope.first_token or run.first_token)
+
+
+def _counts(usage: Any) -> tuple[int, int | None]:
+    """The tokens of the prompt and of the answer, from the usage of any of the APIs."""
+    given = usage if isinstance(usage, dict) else {}
+    counts = {name: count for name, count in given.items() if isinstance(count, int)}
+    prompt = counts.get("prompt_tokens") or sum(counts.get(name, 0) for name in _PROMPT_IN_MESSAGES)
+    return prompt, counts.get("completion_tokens", counts.get("output_tokens"))

@@ -10,7 +10,7 @@ from typing import Any
 
 from engine.calls.request import Request
 from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.sequence import Work
+from engine.scheduler.sequence import Part, Work
 from utils import aio
 
 _TARGET_S = 0.5
@@ -35,7 +35,7 @@ class Slicer:
 
         async def send_next_ones() -> None:
             for part in slices:
-                async with self._scheduler.scheduled([(request, work_for(part))]) as (sequence,):
+                async with self._scheduler.scheduled([Part(request, work_for(part))]) as (sequence,):
                     (event,) = [event async for event in sequence.buffer]
                 self._learn(sum(sizes[part]), time.perf_counter() - sequence.run.began)
                 replies.append((part, event.data))

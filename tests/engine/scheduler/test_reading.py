@@ -8,8 +8,9 @@ import pytest
 
 from engine.calls.request import Request
 from engine.scheduler import buffer as buffer_module
-from engine.scheduler import scheduler as scheduler_module
+from engine.scheduler import reading
 from engine.scheduler.scheduler import Scheduler
+from engine.scheduler.sequence import Part
 from stoker.jobs import Job
 from tests.stoker.test_jobs import engines, generate
 from tests.support.fake_engine import words
@@ -33,7 +34,7 @@ def writing(values):
         for value in values:
             yield Event(None, value)
 
-    return [(Request("/", {}), work)]
+    return [Part(Request("/", {}), work)]
 
 
 async def test_a_handler_that_reads_one_event_and_waits_is_charged_what_the_engine_wrote(fake):
@@ -75,7 +76,7 @@ async def test_a_full_buffer_waits_for_its_reader_until_another_request_needs_th
     scheduler, monkeypatch
 ):
     monkeypatch.setattr(buffer_module, "MAX_BYTES", 50_000)
-    monkeypatch.setattr(scheduler_module, "_READER_WAIT_S", 0.05)
+    monkeypatch.setattr(reading, "_READER_WAIT_S", 0.05)
     noise = [random.Random(seed).randbytes(1000) for seed in range(1000)]
     async with scheduler.scheduled(writing(noise)) as (slow,):
         await until(lambda: slow.buffer.is_full)

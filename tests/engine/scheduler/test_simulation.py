@@ -1,137 +1,133 @@
-"""Seeded simulations: of the policy alone, and of the scheduler that carries it out."""
+"""The scheduler, in a seeded simulation with crashes, hang-ups and a pool that fills."""
 
 import asyncio
 import contextlib
 import random
-from dataclasses import dataclass
 
 import pytest
 
+from engine.calls.continuing import Demand
 from engine.calls.request import Request
-from engine.scheduler import policy
-from engine.scheduler.policy import Capacity, Priority
 from engine.scheduler.scheduler import Scheduler
+from engine.scheduler.sequence import Part
+from utils import deltas
 from utils.errors import EngineUnavailable
 from utils.sse import Event
 
-
-@dataclass(eq=False)
-class Entry:
-    priority: Priority
-    number: int
-    needs_slot: bool
-    steps_left: int
-    arrived: int
+PROMPT = 10
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_the_policy_stays_within_capacity_idles_no_slot_and_starves_nobody(seed):
+async def steps(count):
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
+class Engine:
+    """Token i of every answer is the number i."""
+
+    def __init__(self):
+        self.held = {}  # tokens, by open call
+        self.most_calls = self.most_held = 0
+
+    async def call(self, start, length):
+        key = object()
+        try:
+            for token in range(start, length):
+                self.held[key] = PROMPT + token + 1
+                self.most_calls = max(self.most_calls, len(self.held))
+                self.most_held = max(self.most_held, sum(self.held.values()))
+                await steps(1)
+                yield Event(None, {"token": token, "usage": deltas.usage(PROMPT, token + 1)})
+        finally:
+            self.held.pop(key, None)
+
+
+class Counting:
+    is_possible = True
+
+    def __init__(self, engine, length):
+        self.engine, self.length, self.seen = engine, length, 0
+
+    def see(self, event):
+        self.seen += 1
+
+    def rest(self):
+        return self.engine.call(self.seen, self.length)
+
+
+@pytest.mark.parametrize("pool", [None, 400])
+@pytest.mark.parametrize("seed", range(12))
+async def test_each_answer_is_exact_or_an_error_and_no_slot_leaks(seed, pool):
     rng = random.Random(seed)
-    slots = rng.randint(1, 6)
-    waiting, running, started, arrivals = [], [], [], 0
-    for step in range(3000):
-        if step < 300:
-            for _ in range(rng.choice([0, 0, 1, 3])):
-                kind = rng.choice([Priority.NEW] * 5 + [Priority.NO_SLOT])
-                waiting.append(Entry(kind, arrivals, kind is Priority.NEW, rng.randint(1, 6), step))
-                arrivals += 1
-        is_held = step < 300 and step % 50 < 3
-        if is_held and step % 50 == 0:  # a crash, and two trials
-            for entry in running:
-                entry.priority = min(entry.priority, Priority.RESUMED)
-            waiting += [*running, *(Entry(Priority.TRIAL, -step - i, True, 1, step) for i in (1, 2))]
-            running = []
-        capacity = policy.ONE_TRIAL if is_held else Capacity(slots)
-        waiting.sort(key=policy.order)
-        before = list(waiting), list(running)
+    engine, outcomes = Engine(), []
 
-        starting = policy.to_start(waiting, running, capacity)
+    async def busy_slots():
+        return len(engine.held)
 
-        assert (waiting, running) == before
-        running += starting
-        waiting = [entry for entry in waiting if entry not in starting]
-        in_use = sum(entry.needs_slot for entry in running)
-        assert in_use <= capacity.slots
-        if is_held:
-            assert [entry.priority for entry in running] in ([], [Priority.TRIAL])
-        else:
-            assert all(entry.needs_slot for entry in waiting)
-            assert in_use == slots or not waiting
-        started += [entry.number for entry in starting if entry.priority is Priority.NEW]
-        for entry in running:
-            entry.steps_left -= 1
-        running = [entry for entry in running if entry.steps_left]
-    assert not waiting and not running
-    assert len(started) > 100 and started == sorted(started)
-
-
-@pytest.mark.parametrize("seed", range(25))
-async def test_through_crashes_and_hang_ups_each_answer_is_exact_or_an_error_and_no_slot_leaks(seed):
-    rng = random.Random(seed)
-    scheduler = Scheduler()
+    scheduler = Scheduler(busy_slots=busy_slots)
     scheduler.recovers = True
-    scheduler.resize(rng.randint(1, 4))
+    scheduler.resize(rng.randint(3, 5), pool)
     scheduler.open()
-    in_engine, most_in_engine, outcomes = set(), 0, []
 
-    async def steps(count):
-        for _ in range(count):
-            await asyncio.sleep(0)
-
-    async def caller(length, streams, arrives, reads_every):
-        async def tokens():
-            for token in range(length):
-                await steps(token % 2)
-                yield Event(None, token)
-
+    async def caller(length, streams, continues, arrives, reads_every):
         async def work(run):
-            nonlocal most_in_engine
-            in_engine.add(run)
-            most_in_engine = max(most_in_engine, len(in_engine))
-            try:
+            continuation = Counting(engine, length) if continues else None
+            async with contextlib.aclosing(
+                run.follow(lambda: engine.call(0, length), continuation)
+            ) as events:
                 held = []
-                async for event in run.follow(tokens()):
+                async for event in events:
+                    run.usage = event.data["usage"]
                     if streams:
                         yield event
                     else:
-                        held.append(event)
-                for event in held:
-                    yield event
-            finally:
-                in_engine.remove(run)
+                        held.append(event.data["token"])
+            if not streams:
+                yield Event(None, {"whole": held})
 
         await steps(arrives)
-        request, read = Request("/", {}), []
+        request, read, is_cut = Request("/", {}), [], False
+        part = Part(request, work, Demand(PROMPT, None, continues), is_read_at_once=streams)
         try:
-            async with scheduler.scheduled([(request, work)]) as (sequence,):
+            async with scheduler.scheduled([part]) as (sequence,):
                 async for event in sequence.buffer:
-                    read.append(event.data)
+                    is_cut = "choices" in event.data
+                    read += [] if is_cut else event.data.get("whole") or [event.data["token"]]
                     await steps(reads_every)
         except EngineUnavailable:
-            assert read == list(range(len(read))) and (read or sequence.unexplained_reruns > 2)
+            assert read == list(range(len(read)))
+            assert (read and not continues) or sequence.unexplained_reruns > 2
             outcomes.append("failed")
         else:
-            assert read == list(range(length)) and request.scope.completion_tokens == length
-            outcomes.append("run again" if sequence.reruns else "answered")
+            assert not is_cut or (pool and streams and not continues)
+            assert read == list(range(len(read) if is_cut else length))
+            assert request.scope.completion_tokens == len(read)
+            outcomes.append("went on" if sequence.reruns and continues else "answered")
         assert not request.scope.open_calls
+
+    def chance():
+        return rng.random() < 0.5
 
     callers = [
         asyncio.create_task(
-            caller(rng.choice([1, 20, 150]), rng.random() < 0.5, rng.randrange(400), rng.choice([0, 3]))
+            caller(rng.choice([1, 20, 300]), chance(), chance(), rng.randrange(400), 3 * chance())
         )
-        for _ in range(60)
+        for _ in range(40)
     ]
     for _ in range(12):
-        await steps(rng.randrange(60))
+        await steps(rng.randrange(150))
         rng.choice(callers).cancel()
-        if rng.random() < 0.6:
+        if chance():
             scheduler.engine_lost(EngineUnavailable("The engine crashed."))
             await steps(5)
-            assert not in_engine
+            assert not engine.held
             scheduler.open()
     for task in callers:
         with contextlib.suppress(asyncio.CancelledError):
             await task
-    assert most_in_engine == scheduler.slots
-    assert (scheduler.running, scheduler.waiting, in_engine) == (0, 0, set())
-    assert len(outcomes) >= 48 and "answered" in outcomes
+    assert (scheduler.running, scheduler.waiting, engine.held) == (0, 0, {})
+    assert len(outcomes) >= 28 and "answered" in outcomes
+    if pool:
+        assert engine.most_calls <= scheduler.slots and engine.most_held <= pool and scheduler.preemptions
+    else:
+        assert engine.most_calls == scheduler.slots and not scheduler.preemptions

@@ -58,7 +58,7 @@ async def test_on_llama_cpp_a_killer_fails_alone_and_is_then_refused_at_once():
     }
     async with running(REAL_ENGINE, ENGINE_COMMAND=pinned_command(), MAX_RESTARTS="1") as pool:
         jobs = [asyncio.create_task(last(job)) for job in (COUNTING, {"route": MESSAGES, "body": message})]
-        await until(lambda: sum(one.run.tokens > 0 for one in pool.link().scheduler.in_engine) == 2)
+        await until(lambda: sum(one.run.events > 0 for one in pool.link().scheduler.in_engine) == 2)
         refusal = await last({**COUNTING, **KILLS})
         counted, answered = await asyncio.gather(*jobs)
         assert (refusal["status"], refusal["type"], pool.main.restarts) == (400, "breaks_engine", 2)

@@ -1,0 +1,77 @@
+"""What the policy knows: of each sequence, and of the engine's capacity."""
+
+import enum
+from collections.abc import Hashable
+from typing import NamedTuple, Protocol
+
+
+class Priority(enum.IntEnum):
+    """The lowest value starts first."""
+
+    TRIAL = 0  # a suspect that is run again, to see whether it brings the engine down
+    NO_SLOT = 1  # the engine answers it without its model, as it does /tokenize
+    ORDINARY = 2
+
+
+class Preemption(enum.IntEnum):
+    """What becomes of a running sequence if it must give way. The lowest value costs least."""
+
+    CONTINUES = 0  # it goes on later from where it was
+    RESTARTS = 1  # it cannot go on, but none of it was read, so it begins again
+    ENDS = 2  # it is cut short, with the finish reason `length`
+
+
+class Entry(Protocol):
+    @property
+    def priority(self) -> Priority: ...
+    @property
+    def number(self) -> int:
+        """Rises with each arrival."""
+
+    @property
+    def needs_slot(self) -> bool: ...
+    @property
+    def adapter(self) -> Hashable:
+        """The engine runs sequences together only if this is the same."""
+
+    @property
+    def preemption(self) -> Preemption: ...
+    @property
+    def may_end(self) -> bool:
+        """Whether its `preemption` may become ENDS."""
+
+    @property
+    def tokens(self) -> int:
+        """Its prompt and its answer so far."""
+
+    @property
+    def room_left(self) -> int | None:
+        """The most tokens that it may still generate."""
+
+    @property
+    def generated(self) -> int: ...
+    @property
+    def generated_this_turn(self) -> int: ...
+    @property
+    def to_prefill(self) -> int | None:
+        """The tokens of its prompt that the engine has still to read; None until it has begun on them."""
+
+
+class Pool(NamedTuple):
+    """A cache that all sequences share. When it overflows, the engine fails every one of them."""
+
+    tokens: int
+    cheap_tokens: int  # past this, each further sequence slows the others by more than it adds
+    usual_answer: int = 256  # in tokens, by recent answers
+    leaving: int = 0  # held by calls that have hung up, until the engine notices
+    largest_leftover: int = 0  # the most that an idle slot may still hold
+
+
+class Capacity(NamedTuple):
+    slots: int
+    pool: Pool | None = None  # None if each slot has a cache of its own, or the engine pre-empts by itself
+    admits: Priority = Priority.ORDINARY  # sequences that come after this priority must wait
+
+
+# While the engine is starting, or its health is in doubt.
+ONE_TRIAL = Capacity(slots=1, admits=Priority.TRIAL)
