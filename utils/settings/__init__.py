@@ -179,7 +179,7 @@ class Settings(SettingsGroup):
     )
     private_media_hosts: Items = setting(
         (),
-        "Hosts on the worker's own network from which a job's pictures may be fetched, comma-separated: "
+        "Hosts on the worker's own network from which a job's images may be fetched, comma-separated: "
         "names, addresses, or ranges such as `10.0.0.0/8`.",
         "none; public hosts need no entry",
     )

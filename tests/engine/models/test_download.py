@@ -18,11 +18,9 @@ from engine.launch import Planner
 from engine.models import download, find_folder, find_gguf, locate, store
 from engine.models.task import SDK_MIN_DISK_PERCENT, require_space
 from engine.runtime.machine import Machine
-from tests.engine.models.helpers import GGUF, TRANSFORMERS, hub_cache, kill, result, start, write
-from tests.support import models
+from tests.engine.models.helpers import GGUF, TRANSFORMERS, hub_cache, kill, result, start, tiny_llama, write
 from tests.support.net import until
 from utils.errors import ConfigError, HostError
-from utils.settings import Settings
 
 MIB = 1 << 20
 BIG = b"GGUF" + random.Random(0).randbytes(4 * MIB - 4)
@@ -249,14 +247,14 @@ def test_a_damaged_file_in_the_cache_is_fetched_again(hub, settings, damaged):
     assert find_gguf("o/r", settings).path.read_bytes() == BIG
 
 
-@pytest.mark.parametrize("kept", [0, 1000, -64])
-def test_a_conversion_that_was_cut_short_is_made_again(settings, kept):
-    name = str(find_folder(models.EMBEDDING_MODEL, Settings(stoker_cache=models.CACHE)).path)
+def test_a_conversion_that_was_cut_short_is_made_again(settings, tmp_path):
+    name = str(write(tmp_path / "model", tiny_llama()))
     path = find_gguf(name, settings).path
     whole = path.read_bytes()
     assert find_gguf(name, settings).source == "Stoker's cache"
-    path.write_bytes(whole[:kept])
-    assert find_gguf(name, settings).path.read_bytes() == whole
+    for kept in (0, 100, -64):  # nothing, part of the header, and all but the end of the last tensor
+        path.write_bytes(whole[:kept])
+        assert find_gguf(name, settings).path.read_bytes() == whole
 
 
 def test_connections_are_added_where_each_is_capped_and_the_hub_is_asked_once(hub, settings):

@@ -74,18 +74,23 @@ async def refusal(server, route, body):
     return reply.said["error"]["message"]
 
 
-def edited(source, target, keys=None, without=()):
-    """Copy a GGUF with other `keys`, and `without` some keys or tensors."""
-    reader = gguf.GGUFReader(source)
+def tiny_reranker(target, keys=None, without=()):
+    """Write a GGUF with a BERT reranker's header and head. `without` names keys or tensors to leave out."""
+    keys = {
+        "bert.attention.causal": False,
+        "bert.pooling_type": int(gguf.PoolingType.RANK),
+        "tokenizer.ggml.model": "bert",
+        "tokenizer.ggml.tokens": ["[UNK]", "[CLS]", "[SEP]", "▁a"],
+        **(keys or {}),
+    }
+    shapes = {"token_embd.weight": (4, 8), "token_types.weight": (2, 8), "cls.output.weight": (1, 8)}
+    shapes |= {"cls.output.bias": (1,), "cls.bias": (8,), "cls.weight": (8, 8)}
     writer = gguf.GGUFWriter(target, "bert")
-    keys = keys or {}
-    for name, field in reader.fields.items():
-        if not name.startswith(("GGUF.", "general.architecture", *without, *keys)):
-            writer.add_key_value(name, field.contents(), field.types[0], field.types[-1])
     for name, value in keys.items():
-        writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
-    for tensor in reader.tensors:
-        if tensor.name not in without:
-            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+        if name not in without:
+            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+    for name, shape in shapes.items():
+        if name not in without:
+            writer.add_tensor(name, np.ones(shape, np.float32))
     models.finish_gguf(writer)
     return target

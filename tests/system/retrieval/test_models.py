@@ -59,14 +59,14 @@ def test_a_model_without_a_classifier_is_not_made_to_rerank(model, flags, task):
     ],
 )
 def test_a_reranker_that_would_score_wrongly_is_refused(tmp_path, change, said):
-    path = rig.edited(models.rerank_gguf(), tmp_path / "m.gguf", **change)
+    path = rig.tiny_reranker(tmp_path / "m.gguf", **change)
     for env in ({"MODEL_NAME": path}, {"ENGINE_ARGS": f"-m {path}"}):
         with pytest.raises(ConfigError, match=said):
             plan(env)
 
 
 def test_a_check_refuses_from_the_header_on_the_hub(hub, tmp_path):
-    hub.add("o/r", {"m.gguf": rig.edited(models.rerank_gguf(), tmp_path / "m.gguf", without=POOLER)})
+    hub.add("o/r", {"m.gguf": rig.tiny_reranker(tmp_path / "m.gguf", without=POOLER)})
     with pytest.raises(ConfigError, match="lacks the reranker's pooler"):
         plan({"MODEL_NAME": "o/r"}, Task.RERANK, dry_run=True)
     assert not Path("cache/hub").exists()
@@ -98,27 +98,31 @@ def test_a_released_conversion_needs_neither_its_source_nor_a_cache_to_write(set
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     Path("file").touch()
 
-    env = {"MODEL_NAME": models.RERANK_MODEL, "STOKER_CACHE": "file/cache"}
-    worker = Settings.load(env | {"ENGINE_COMMAND": str(models.llama_server())})
-    planning = Planning(LlamaCpp(worker), Planner(worker, Machine(), 0, task=Task.RERANK))
-    assert planning.launch.weights.path == find_gguf(models.RERANK_MODEL, settings).path
-    assert planning.launch.weights.source == "the baked weights"
+    launch = plan({"MODEL_NAME": models.RERANK_MODEL, "STOKER_CACHE": "file/cache"}, Task.RERANK)
+    assert launch.weights.path == find_gguf(models.RERANK_MODEL, settings).path
+    assert launch.weights.source == "the baked weights"
+    assert doubled.MARK in doubled.header.gguf_metadata(served_file(launch))
 
-    # The copy then lies in the temporary folder, which anything may empty.
+
+def test_a_copy_in_the_temporary_folder_is_written_again_once_that_is_emptied(tmp_path):
+    Path("file").touch()  # so that no cache can be made
+    env = {"MODEL_NAME": rig.tiny_reranker(tmp_path / "m.gguf"), "STOKER_CACHE": "file/cache"}
+    worker = Settings.load({"ENGINE_COMMAND": "true"} | {name: str(value) for name, value in env.items()})
+    planning = Planning(LlamaCpp(worker), Planner(worker, Machine(), 0))
     shutil.rmtree(served_file(planning.launch).parent)
     planning.renew()
     assert doubled.MARK in doubled.header.gguf_metadata(served_file(planning.launch))
 
 
-def test_the_copy_is_kept_until_it_is_damaged_and_may_itself_be_named():
-    env = {"ENGINE_ARGS": f"--model {models.rerank_gguf()}"}
+def test_the_copy_is_kept_until_it_is_damaged_and_may_itself_be_named(tmp_path):
+    env = {"ENGINE_ARGS": f"--model {rig.tiny_reranker(tmp_path / 'm.gguf')}"}
     copy = served_file(plan(env))
     first = copy.stat().st_ino
     whole = copy.read_bytes()
     assert "--model" not in plan(env).command and copy.stat().st_ino == first
     assert served_file(plan({"MODEL_NAME": copy})) == copy
 
-    zero(copy, 10**7, keep_time=True)
+    zero(copy, 64, keep_time=True)
     assert served_file(plan(env)).read_bytes() == whole
 
 
