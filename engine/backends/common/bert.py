@@ -22,7 +22,8 @@ def tokenizer(pieces: Sequence[str], keys: Mapping[str, Any]) -> WordPiece:
         built = WordPiece(pieces)
     except ValueError as error:
         raise Unsupported(f"This model cannot be used: {error}.", param="model") from None
-    if (lowercases := keys.get("tokenizer.ggml.normalizer.lowercase")) is not None:
+    lowercases = keys.get("tokenizer.ggml.normalizer.lowercase")
+    if lowercases is not None:
         built.lowercases = lowercases
         built.strips_accents = lowercases
     built.strips_accents = keys.get("tokenizer.ggml.normalizer.strip_accents", built.strips_accents)
@@ -49,7 +50,10 @@ def inputs(words: WordPiece, items: list[Any], limit: int, *, truncates: bool) -
 def pairs(
     words: WordPiece, body: dict[str, Any], limit: int, per_document: int | None, *, truncates: bool
 ) -> list[list[int]]:
-    """The ids of the query with each document, whose own are those of a doubled vocabulary's second half."""
+    """The ids of the query joined with each document.
+
+    The converted model has its vocabulary twice, once for each segment. A document uses the second copy.
+    """
     require("query", isinstance(body["query"], str), "a text")
     room = max(limit - PAIR_MARKERS, 2)
     query = words.encode(body["query"], _MOST_COUNTED)

@@ -51,14 +51,12 @@ def normalise(request: Request, penalty: str) -> None:
     `stop` is a list, reasoning has one spelling, and vLLM's `guided_json` is a `response_format`.
     """
     body = request.fields
-    for name in [name for name, value in body.items() if value is None or value in NEUTRAL.get(name, ())]:
-        del body[name]
+    for name, value in list(body.items()):
+        if value is None or value in NEUTRAL.get(name, ()):
+            del body[name]
     if not request.stream:
         body.pop("stream_options", None)
-    limits = [body.pop(name, None) for name in ("max_completion_tokens", "max_tokens", "n_predict")]
-    limit = next((value for value in limits if value is not None), -1)
-    if limit != -1:
-        body["max_tokens"] = limit
+    _normalise_limit(body)
     reasoning.normalise(request)
     if "stop" in body:  # an empty one would end the answer before its first token
         body["stop"] = [text for text in listed(body["stop"]) if text]
@@ -71,6 +69,13 @@ def normalise(request: Request, penalty: str) -> None:
         if "response_format" in body:
             raise InvalidRequest("Give `guided_json` or `response_format`, not both.", param="guided_json")
         body["response_format"] = schema_format(_schema(body.pop("guided_json")))
+
+
+def _normalise_limit(body: dict[str, Any]) -> None:
+    """Of the three spellings, the first one that is given counts. -1 means no limit."""
+    limits = [body.pop(name) for name in ("max_completion_tokens", "max_tokens", "n_predict") if name in body]
+    if limits and limits[0] != -1:
+        body["max_tokens"] = limits[0]
 
 
 def schema_format(schema: Any) -> dict[str, Any]:
@@ -125,9 +130,8 @@ def refuse(request: Request, engine: str, *names: str, hint: str = "") -> None:
     """Refuse the fields that the engine would accept and ignore."""
     for name in names:
         if name in request.fields:
-            raise Unsupported(
-                f"`{name}` is not supported by {engine} on {request.path}. {hint}".strip(), param=name
-            )
+            message = f"`{name}` is not supported by {engine} on {request.path}. {hint}"
+            raise Unsupported(message.strip(), param=name)
 
 
 class Mistake(ValueError):
@@ -136,7 +140,7 @@ class Mistake(ValueError):
 
 @contextlib.contextmanager
 def reading(*names: str) -> Iterator[None]:
-    """Around code that takes these fields apart: a shape that it trips over is the caller's mistake.
+    """Around code that takes these fields apart: an error from a wrong shape is the caller's mistake.
 
     A name may be that of one item, such as `messages[2]`.
     """
@@ -165,15 +169,18 @@ def each(name: str, items: Any, read: Callable[[Any], T]) -> list[T]:
 
 def narrow_tools(body: dict[str, Any]) -> None:
     """Turn a `tool_choice` that names functions into a word, with those functions as the only tools."""
-    if isinstance(choice := body.get("tool_choice"), dict):
-        with reading("tool_choice", "tools"):
-            allowed = choice.get("allowed_tools") or {"mode": "required", "tools": [choice]}
-            names = {tool["function"]["name"] for tool in allowed["tools"]}
-            named = [tool for tool in body.get("tools", ()) if tool["function"]["name"] in names]
-            mode = allowed.get("mode", "auto")
-        if len({tool["function"]["name"] for tool in named}) < len(names):
-            raise InvalidRequest("`tool_choice` names no function in `tools`.", param="tool_choice")
-        body["tools"], body["tool_choice"] = named, mode
+    choice = body.get("tool_choice")
+    if not isinstance(choice, dict):
+        return
+    with reading("tool_choice", "tools"):
+        allowed = choice.get("allowed_tools") or {"mode": "required", "tools": [choice]}
+        names = {tool["function"]["name"] for tool in allowed["tools"]}
+        named = [tool for tool in body.get("tools", ()) if tool["function"]["name"] in names]
+        mode = allowed.get("mode", "auto")
+    if len({tool["function"]["name"] for tool in named}) < len(names):
+        raise InvalidRequest("`tool_choice` names no function in `tools`.", param="tool_choice")
+    body["tools"] = named
+    body["tool_choice"] = mode
 
 
 def check_echo(request: Request, engine: str) -> None:
@@ -186,11 +193,13 @@ def check_echo(request: Request, engine: str) -> None:
 
 def top_logprobs(request: Request) -> int | None:
     """How many alternatives to give with each token's log-probability; None if none is asked for."""
-    name, count = "logprobs", request.fields.get("logprobs")
+    name = "logprobs"
+    count = request.fields.get(name)
     if count is None or count is False:
         return None
     if count is True or request.path != COMPLETIONS:
-        name, count = "top_logprobs", request.fields.get("top_logprobs") or 0
+        name = "top_logprobs"
+        count = request.fields.get(name) or 0
     if type(count) is not int or count < 0:
         raise InvalidRequest(f"`{name}` is not accepted: it must be a whole number, 0 or more.", param=name)
     return count
@@ -204,16 +213,17 @@ def json_schema(request: Request) -> dict[str, Any] | None:
         return None
     if kind == "json_object":
         return wanted.get("schema") or {"type": "object"}
-    if kind == "json_schema" and isinstance(spec := wanted.get("json_schema", wanted), dict):
-        is_valid = isinstance(spec.get("schema"), dict | None) or spec["schema"] is True
-        require("response_format", is_valid, "a schema as an object")
-        is_bare = spec.get("schema") is None and bool(spec.keys() & {"properties", "items", "enum", "$ref"})
-        require("response_format", not is_bare, "an object with the schema under `json_schema.schema`")
-        return (
-            spec["schema"] if isinstance(spec.get("schema"), dict) and spec["schema"] else {"type": "object"}
-        )
-    message = "`response_format` is not accepted: its type must be text, json_object or json_schema."
-    raise InvalidRequest(message, param="response_format")
+    spec = wanted.get("json_schema", wanted) if kind == "json_schema" else None
+    if not isinstance(spec, dict):
+        message = "`response_format` is not accepted: its type must be text, json_object or json_schema."
+        raise InvalidRequest(message, param="response_format")
+    schema = spec.get("schema")
+    require("response_format", isinstance(schema, dict | None) or schema is True, "a schema as an object")
+    is_misplaced = schema is None and bool(spec.keys() & {"properties", "items", "enum", "$ref"})
+    require("response_format", not is_misplaced, "an object with the schema under `json_schema.schema`")
+    if isinstance(schema, dict) and schema:
+        return schema
+    return {"type": "object"}
 
 
 def _schema(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The log lines of llama.cpp's library, which also prints for Ollama, with jobs kept out of them."""
+"""The log lines of ggml, the library under llama.cpp and Ollama, with the text of jobs kept out of them."""
 
 import logging
 import re
@@ -21,7 +21,7 @@ _NEW_ENTRY = re.compile(r"[\d.]+ [DIWE] |slot |srv  |time=\S+ level=|\[GIN\]")
 
 
 class Redactor:
-    """A quotation may run over several lines, so it lasts until the next entry begins."""
+    """Hides what an error quotes of a job. A quotation may span lines, so it lasts until the next entry."""
 
     def __init__(self, show_content: bool) -> None:
         self._show_content = show_content
@@ -33,7 +33,8 @@ class Redactor:
             self._quoting = False
         if self._quoting:
             return logging.DEBUG, "(a line that may quote a job)"
-        if not self._show_content and not crash and (quoted := _QUOTES_A_JOB.search(line)):
+        quoted = _QUOTES_A_JOB.search(line)
+        if quoted and not crash and not self._show_content:
             self._quoting = True
             return logging.WARNING, f"{line[: quoted.end()]} (the rest may quote a job: see LOG_CONTENT)"
         return logging.DEBUG if _ROUTINE.match(line) else logging.INFO, line

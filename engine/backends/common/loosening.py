@@ -4,7 +4,7 @@ What is lost is said in `description`. `constraints/` holds the calls to the sch
 """
 
 import re
-from typing import Any
+from typing import Any, NoReturn
 
 from engine.backends.common import fields
 from engine.backends.common.schema_checks import parts_of, resolved
@@ -26,7 +26,7 @@ _NOTES = ("description", "title", "default", "examples", "$schema", "$comment")
 _MOST_PARTS = 2000
 _MOST_RECURSIONS = 2
 
-# The engines' compiler writes a broken grammar for extra keys beside any other name.
+# The engines' compiler writes a broken grammar for extra keys beside a key whose name is not like this.
 PLAIN_NAME = re.compile("[a-zA-Z0-9_ ]{1,60}")
 
 
@@ -53,100 +53,131 @@ def limits_values(schema: Any) -> bool:
     return any(part.keys() - {*_SHAPES, *_NOTES} for part in parts_of(schema))
 
 
-def _describing(description: Any, lost: dict[str, Any]) -> str:
-    said = [description, lost and f"It must also meet {jsonio.dumps(lost).decode()}"]
-    return " ".join(map(str, filter(None, said)))
+def _refuse(param: str, fault: str) -> NoReturn:
+    raise InvalidRequest(f"`{param}` is not accepted: {fault}.", param=param)
 
 
 class _Loosener:
     def __init__(self, root: Any, param: str) -> None:
-        self._root, self._param, self._parts = root, param, 0
         self.has_lost = False
+        self._root = root
+        self._param = param
+        self._parts = 0
 
     def part(self, given: Any, within: tuple[Any, ...]) -> dict[str, Any]:
         """References are written out. `within` has those that led here, so that a recursive schema ends."""
         self._parts += 1
         schema, within = self._flat(given, within)
         kept: dict[str, Any] = {name: schema[name] for name in ("default", "const") if name in schema}
-        choices = schema.get("anyOf") or schema.get("oneOf")
+        kept |= self._shape(schema, within)
+
+        known = (*kept, *_UNSAID, "description", "type")
+        lost = {key: value for key, value in schema.items() if key not in known}
+        if "oneOf" in schema and "anyOf" not in kept:
+            lost["oneOf"] = schema["oneOf"]
+        if lost or "allOf" in schema:  # the compiler may never finish writing out an `allOf`
+            self.has_lost = True
+
+        sentences = []
+        if schema.get("description"):
+            sentences.append(str(schema["description"]))
+        if lost:
+            sentences.append(f"It must also meet {jsonio.dumps(lost).decode()}")
+        if sentences:
+            kept["description"] = " ".join(sentences)
+        return kept
+
+    def _shape(self, schema: dict[str, Any], within: tuple[Any, ...]) -> dict[str, Any]:
+        """The keywords that are kept of an enumeration, a union, or a value of one or more types."""
         implied = [kind for key, kind in _IMPLIED.items() if key in schema][:1]
         kinds = fields.listed(schema.get("type", implied))
         if not all(kind in _TYPES for kind in kinds):
-            raise InvalidRequest(
-                f"`{self._param}` is not accepted: it has an unknown `type`.", param=self._param
-            )
-        if isinstance(schema.get("enum"), list) and schema["enum"]:
-            kept |= {"enum": schema["enum"], **({"type": schema["type"]} if "type" in schema else {})}
-        elif isinstance(choices, list) and choices and "properties" not in schema and "const" not in schema:
-            common = {"type": schema["type"]} if "type" in schema else {}
-            kept["anyOf"] = [
-                self.part({**common, **one} if isinstance(one, dict) else one, within) for one in choices
-            ]
-        elif "const" not in schema:
-            kept["type"] = kinds[0] if len(kinds) == 1 else kinds or _ANY
-            for kind in kinds:
-                kept |= self._of_type(kind, schema, within)
-        lost = {
-            key: value for key, value in schema.items() if key not in (*kept, *_UNSAID, "description", "type")
-        }
-        self.has_lost |= "allOf" in schema  # which the compiler may write out for ever
-        lost |= {"oneOf": choices} if "oneOf" in schema and "anyOf" not in kept else {}
-        self.has_lost |= bool(lost)
-        description = _describing(schema.get("description"), lost)
-        return kept | ({"description": description} if description else {})
+            _refuse(self._param, "it has an unknown `type`")
+        given_type = {"type": schema["type"]} if "type" in schema else {}
+        if _list_in(schema, "enum"):
+            return {"enum": schema["enum"], **given_type}
+        if "const" in schema:
+            return {}
+        options = _list_in(schema, "anyOf") or _list_in(schema, "oneOf")
+        if options and "properties" not in schema:
+            typed = [given_type | option if isinstance(option, dict) else option for option in options]
+            return {"anyOf": [self.part(option, within) for option in typed]}
+
+        kept: dict[str, Any] = {"type": kinds[0] if len(kinds) == 1 else kinds or _ANY}
+        for kind in kinds:
+            kept |= self._of_type(kind, schema, within)
+        return kept
 
     def _flat(self, given: Any, within: tuple[Any, ...]) -> tuple[dict[str, Any], tuple[Any, ...]]:
-        """With its reference and its `allOf` written into it."""
+        """The schema with its reference and its `allOf` written into it, and the references followed."""
         if isinstance(given, bool):
             return {}, within
         if not isinstance(given, dict):
-            raise InvalidRequest(
-                f"`{self._param}` is not accepted: a schema must be an object.", param=self._param
-            )
-        schema, others = dict(given), given["allOf"] if isinstance(given.get("allOf"), list) else []
+            _refuse(self._param, "a schema must be an object")
+        others = _list_in(given, "allOf")
         if "$ref" in given:
             target = resolved(self._root, given["$ref"])
-            if (
-                target is not None
-                and within.count(given["$ref"]) < _MOST_RECURSIONS
-                and self._parts < _MOST_PARTS
-            ):
+            has_room = within.count(given["$ref"]) < _MOST_RECURSIONS and self._parts < _MOST_PARTS
+            if target is not None and has_room:
                 others = [target, *others]
                 within = (*within, given["$ref"])
             else:
                 self.has_lost = True
+        schema = dict(given)
         for other in others:
             self._parts += 1
             flat, within = self._flat(other, within)
-            for key, value in flat.items():
-                held = schema.setdefault(key, value)
-                if key in ("properties", "required") and type(held) is type(value) and held is not value:
-                    schema[key] = {**value, **held} if isinstance(held, dict) else [*held, *value]
+            _merge(schema, flat)
         return schema, within
 
     def _of_type(self, kind: str, schema: dict[str, Any], within: tuple[Any, ...]) -> dict[str, Any]:
-        kept: dict[str, Any] = {}
-        if kind in _BOUNDS:
-            low, high, least, most = _BOUNDS[kind]
-            kept = {
-                key: schema[key]
-                for key in (low, high)
-                if type(schema.get(key)) is int and least <= schema[key] <= most
-            }
-            kept = kept if kept.get(low, least) <= kept.get(high, most) else {}
+        if kind == "object":
+            return self._object(schema, within)
+        kept: dict[str, Any] = _bounds(kind, schema)
         if kind == "string" and schema.get("format") in _FORMATS and not kept:
             kept["format"] = schema["format"]
         if kind == "array":
             is_tuple = "prefixItems" in schema or isinstance(schema.get("items"), list)
             kept["items"] = self.part(True if is_tuple else schema.get("items", True), within)
-        if kind == "object":
-            named = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
-            kept["properties"] = {name: self.part(part, within) for name, part in named.items()}
-            required = schema["required"] if isinstance(schema.get("required"), list) else []
-            kept["required"] = [name for name in named if name in required]
-            others = schema.get("additionalProperties", not named) or "patternProperties" in schema
-            if others and not all(map(PLAIN_NAME.fullmatch, named)):
-                others = False
-                self.has_lost = True
-            kept["additionalProperties"] = others if isinstance(others, bool) else self.part(others, within)
         return kept
+
+    def _object(self, schema: dict[str, Any], within: tuple[Any, ...]) -> dict[str, Any]:
+        named = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+        properties = {name: self.part(part, within) for name, part in named.items()}
+        required = [name for name in named if name in _list_in(schema, "required")]
+        others = schema.get("additionalProperties", not named) or "patternProperties" in schema
+        if others and not all(map(PLAIN_NAME.fullmatch, named)):
+            others = False
+            self.has_lost = True
+        if not isinstance(others, bool):
+            others = self.part(others, within)
+        return {"properties": properties, "required": required, "additionalProperties": others}
+
+
+def _list_in(schema: dict[str, Any], keyword: str) -> list[Any]:
+    value = schema.get(keyword)
+    return value if isinstance(value, list) else []
+
+
+def _merge(schema: dict[str, Any], other: dict[str, Any]) -> None:
+    """The schema's own keywords win, but the properties of both count."""
+    for key, value in other.items():
+        own = schema.get(key)
+        if key == "properties" and isinstance(own, dict) and isinstance(value, dict):
+            schema[key] = value | own
+        elif key == "required" and isinstance(own, list) and isinstance(value, list):
+            schema[key] = own + value
+        else:
+            schema.setdefault(key, value)
+
+
+def _bounds(kind: str, schema: dict[str, Any]) -> dict[str, int]:
+    """Those of a length, a count or an integer that the compiler can count to."""
+    if kind not in _BOUNDS:
+        return {}
+    lower, upper, least, most = _BOUNDS[kind]
+    kept = {}
+    for keyword in (lower, upper):
+        if type(schema.get(keyword)) is int and least <= schema[keyword] <= most:
+            kept[keyword] = schema[keyword]
+    return kept if kept.get(lower, least) <= kept.get(upper, most) else {}

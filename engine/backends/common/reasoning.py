@@ -41,7 +41,8 @@ def normalise(request: Request) -> None:
 
     effort = body.pop("reasoning_effort", None) or reasoning.get("effort")
     require("reasoning_effort", isinstance(effort, str | None), "a word such as low, medium or high")
-    effort = effort and _EFFORTS.get(effort.lower(), effort.lower())
+    if effort:
+        effort = _EFFORTS.get(effort.lower(), effort.lower())
     is_on = _switch(body.pop("enable_thinking", None), reasoning, thinking)
     if is_on is None and budget:
         is_on = budget.tokens > 0
@@ -84,7 +85,8 @@ def _switch(enable_thinking: Any, reasoning: dict[str, Any], thinking: dict[str,
 def template_variables(body: dict[str, Any]) -> dict[str, Any]:
     """The chat template's variables, with those that `reasoning_effort` stands for."""
     variables: dict[str, Any] = {}
-    if effort := body.get("reasoning_effort"):
+    effort = body.get("reasoning_effort")
+    if effort:
         variables["enable_thinking"] = effort != "none"
     if effort and effort != "none":
         variables["reasoning_effort"] = effort
@@ -102,7 +104,8 @@ async def within_budget(events: Events, budget: Budget) -> Events:
     async with contextlib.aclosing(events):
         async for event in events:
             choices = () if event is END else event.data.get("choices") or ()
-            tokens += sum(bool(choice.get("delta", {}).get("reasoning_content")) for choice in choices)
+            if any(choice.get("delta", {}).get("reasoning_content") for choice in choices):
+                tokens += 1
             if tokens > budget.tokens + _SPARE_TOKENS:
                 raise budget.refusal("here: the engine does not end this model's reasoning at a budget.")
             yield event

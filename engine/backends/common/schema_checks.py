@@ -6,10 +6,12 @@ from typing import Any, NoReturn
 from utils import jsonio
 from utils.errors import InvalidRequest
 
-BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-DATA = ("const", "enum", "default", "examples")
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")  # each maps names to schemas
+_DATA = ("const", "enum", "default", "examples")  # these hold values, and no schemas
 
-MAX_BYTES, MAX_PARTS, MAX_PATTERN_CHARS = 1_000_000, 20_000, 10_000
+MAX_BYTES = 1_000_000
+MAX_PARTS = 20_000
+MAX_PATTERN_CHARS = 10_000
 
 _SCHEMA_FIELDS = ("tools", "response_format", "json_schema", "format", "grammar", "guided_choice")
 
@@ -34,13 +36,16 @@ def parts_of(schema: Any) -> Iterator[dict[str, Any]]:
     """The schema, and every schema within it."""
     pending = [schema]
     while pending:
-        if isinstance(part := pending.pop(), list):
+        part = pending.pop()
+        if isinstance(part, list):
             pending += part
         elif isinstance(part, dict):
             yield part
             for key, value in part.items():
-                if key not in DATA:
-                    pending.append([*value.values()] if key in BY_NAME and isinstance(value, dict) else value)
+                if key in _BY_NAME and isinstance(value, dict):
+                    pending += value.values()
+                elif key not in _DATA:
+                    pending.append(value)
 
 
 def resolved(root: Any, ref: Any) -> Any:

@@ -17,7 +17,12 @@ Turn = dict[str, Any]
 
 _SYSTEM = ("system", "developer")
 _ID_CHARS = 9  # of a call's id, as Mistral's templates require
-_KINDS = {"image_url": "picture", "input_audio": "recording", "input_video": "video"}
+_KINDS = {
+    "image_url": "picture",
+    "input_audio": "piece of audio",
+    "input_video": "video",
+    "file": "file that is not text",
+}
 
 
 def tidied(messages: list[Turn], reads: Collection[str] | None, translated_from: str = "") -> list[Turn]:
@@ -38,6 +43,7 @@ def tidied(messages: list[Turn], reads: Collection[str] | None, translated_from:
 
 
 def _tidy(given: Turn, reads: Collection[str] | None, refused_as: str | None) -> Turn:
+    """With `refused_as`, the name of the turn in an error, a part that cannot be read is refused."""
     content = given.get("content")
     if isinstance(content, str) and len(given) == 2:
         return given
@@ -52,11 +58,13 @@ def _tidy(given: Turn, reads: Collection[str] | None, refused_as: str | None) ->
         raise TypeError
     if "reasoning" in turn and isinstance(turn["reasoning"], str):
         turn.setdefault("reasoning_content", turn["reasoning"])
-    if legacy := turn.pop("function_call", None):
+    legacy = turn.pop("function_call", None)
+    if legacy:
         turn["tool_calls"] = [{"id": legacy["name"], "function": legacy}]
     if turn["role"] == "function":
         turn |= {"role": "tool", "tool_call_id": turn["name"]}
-    if calls := turn.pop("tool_calls", None):
+    calls = turn.pop("tool_calls", None)
+    if calls:
         turn["tool_calls"] = list(map(_call, calls))
     return turn
 
@@ -65,17 +73,23 @@ def _part(part: Any, reads: Collection[str] | None, refused_as: str | None) -> A
     kind = "text" if isinstance(part, str) else part["type"]
     if kind in ("text", "refusal"):
         return text_part(part if isinstance(part, str) else part[kind])
-    name = kind == "file" and part["file"].get("filename")
-    if kind == "file" and (text := prompts.text_file(part["file"].get("file_data") or "")) is not None:
-        return text_part(f"{name}:\n" * bool(name) + text)
-    if kind != "file" and (reads is None or kind in reads):
+    file_name = None
+    if kind == "file":
+        file_name = part["file"].get("filename")
+        text = prompts.text_file(part["file"].get("file_data") or "")
+        if text is not None:
+            return text_part(f"{file_name}:\n{text}" if file_name else text)
+    elif reads is None or kind in reads:
         is_bare_url = kind == "image_url" and isinstance(part[kind], str)
         return {**part, kind: {"url": part[kind]}} if is_bare_url else part
-    what = _KINDS.get(kind) or ("file that is not text" if kind == "file" else "part of an unknown type")
+
+    what = _KINDS.get(kind, "part of an unknown type")
     if refused_as:
         message = f"`{refused_as}` holds a {what}, which this model cannot read."
         raise Unsupported(message, param=refused_as.partition("[")[0])
-    return text_part(f"[A {what}{f' ({name})' * bool(name)} was here, which you cannot read.]")
+    if file_name:
+        what += f" ({file_name})"
+    return text_part(f"[A {what} was here, which you cannot read.]")
 
 
 def text_part(text: Any) -> dict[str, str]:
@@ -95,11 +109,13 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
         parsed = jsonio.loads(arguments) if isinstance(arguments, str) else arguments
     except ValueError:
         parsed = None
-    if not (isinstance(parsed, dict) and isinstance(arguments, str)) or "\\ud" in arguments.lower():
-        arguments = jsonio.for_engine(
-            parsed if isinstance(parsed, dict) else {"unparsed": arguments}
-        ).decode()
-    return fields.tool_call(call.get("id") or "call", text_part(function["name"])["text"], arguments)
+    if not isinstance(parsed, dict):
+        arguments = jsonio.for_engine({"unparsed": arguments}).decode()
+    elif not isinstance(arguments, str) or "\\ud" in arguments.lower():  # which may be half a surrogate pair
+        arguments = jsonio.for_engine(parsed).decode()
+    if not isinstance(function["name"], str):
+        raise TypeError
+    return fields.tool_call(call.get("id") or "call", function["name"], arguments)
 
 
 # Ways to restate a conversation, each for stricter templates than the last.
@@ -119,17 +135,17 @@ def merged(messages: list[Turn]) -> list[Turn]:
         elif role != "system" or turn["content"]:
             runs.append([turn])
     turns = [_joined(*run) for run in runs]
-    if (
-        turns[1:]
-        and turns[-1]["role"] == "assistant"
-        and not (turns[-1]["content"] or "tool_calls" in turns[-1])
-    ):
-        turns.pop()  # there is nothing in it to go on from
+    if len(turns) > 1 and _is_empty_answer(turns[-1]):
+        turns.pop()  # the model would have nothing to continue
     return turns or [{"role": "user", "content": ""}]
 
 
+def _is_empty_answer(turn: Turn) -> bool:
+    return turn["role"] == "assistant" and not turn["content"] and "tool_calls" not in turn
+
+
 def alternating(messages: list[Turn]) -> list[Turn]:
-    """Also: the user begins, each call has a turn, a short id and a result, and the model goes next."""
+    """Like `merged`, and the user begins. Each call has a turn of its own, a short id and a result."""
     turns: list[Turn] = []
     for turn in merged(list(_paired(messages))):
         if turn["role"] == "assistant" and all(earlier["role"] == "system" for earlier in turns[:2]):
@@ -145,27 +161,33 @@ def _paired(messages: list[Turn]) -> Iterator[Turn]:
     """Each call, and then its result. A result that answers no call before it becomes the user's text."""
     groups: list[tuple[Turn, list[Turn]]] = []
     for turn in merged(messages):
-        if turn["role"] == "tool" and groups:
+        if turn["role"] != "tool":
+            groups.append((turn, []))
+        elif groups:
             groups[-1][1].append(turn)
         else:
-            groups.append((_as_text(turn) if turn["role"] == "tool" else turn, []))
+            groups.append((_as_text(turn), []))
     for turn, results in groups:
-        if "tool_calls" not in turn:
+        if "tool_calls" in turn:
+            yield from _call_by_call(turn, results)
+        else:
             yield turn
-        unclaimed = dict(enumerate(results))
-        places_by_call: dict[str, collections.deque[int]] = collections.defaultdict(collections.deque)
-        for at, result in unclaimed.items():
-            places_by_call[str(result.get("tool_call_id"))].append(at)
-        for place, call in enumerate(turn.get("tool_calls", ())):
-            own = places_by_call[str(call["id"])]
-            result = unclaimed.pop(own.popleft()) if own else {"content": "No result."}
-            short_id = hashlib.sha256(str(call["id"]).encode(errors="replace")).hexdigest()[:_ID_CHARS]
-            yield {
-                **({"role": "assistant", "content": ""} if place else turn),
-                "tool_calls": [{**call, "id": short_id}],
-            }
-            yield {**result, "role": "tool", "tool_call_id": short_id, "name": call["function"]["name"]}
-        yield from map(_as_text, unclaimed.values())
+            yield from map(_as_text, results)
+
+
+def _call_by_call(turn: Turn, results: list[Turn]) -> Iterator[Turn]:
+    unclaimed = dict(enumerate(results))
+    places_by_id: dict[str, collections.deque[int]] = collections.defaultdict(collections.deque)
+    for place, result in unclaimed.items():
+        places_by_id[str(result.get("tool_call_id"))].append(place)
+    for index, call in enumerate(turn["tool_calls"]):
+        places = places_by_id[str(call["id"])]
+        result = unclaimed.pop(places.popleft()) if places else {"content": "No result."}
+        short_id = hashlib.sha256(str(call["id"]).encode(errors="replace")).hexdigest()[:_ID_CHARS]
+        caller = turn if index == 0 else {"role": "assistant", "content": ""}  # the text is said once
+        yield {**caller, "tool_calls": [{**call, "id": short_id}]}
+        yield {**result, "role": "tool", "tool_call_id": short_id, "name": call["function"]["name"]}
+    yield from map(_as_text, unclaimed.values())
 
 
 def plainest(messages: list[Turn]) -> list[Turn]:

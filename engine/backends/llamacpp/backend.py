@@ -34,8 +34,11 @@ _FILLS_A_SLOT = re.compile(r"/(completions?|infill|slots)\b")  # among EXTRA_ROU
 
 class LlamaCpp(Backend):
     name = "llama.cpp"
-    patterns, log_filter = PATTERNS, Redactor
-    normalised = reports_slots = speculates = True
+    patterns = PATTERNS
+    log_filter = Redactor
+    normalised = True
+    reports_slots = True
+    speculates = True
     fans_out = True  # llama-server refuses `n` above its slots, and counts the usage of one choice
     extra_fields = frozenset({"logprobs", "ignore_eos", "typical_p", "truncate_prompt_tokens"})
     unfiltered: Mapping[str, Any] = {"top_k": 0, "min_p": 0}
@@ -48,7 +51,8 @@ class LlamaCpp(Backend):
     _media_marker = "<__media__>"  # newer builds choose one at random
     _prefixes: SharedPrefixes | None = None
     _retriever = Retriever("", {}, is_attached=False)
-    _header: tuple[str, ModelInfo] = ("", ModelInfo())  # of the file that the server last named
+    _model_path = ""  # of the file that the server last named
+    _info = ModelInfo()  # from that file's header
 
     def plan(self, planner: Planner) -> Launch:
         launch, self._sees_no_gpu = plan(planner)
@@ -60,14 +64,13 @@ class LlamaCpp(Backend):
     def exited_silently(self, output: Sequence[str]) -> bool:
         # llama-server does not wait for its logging thread on exit, so its last lines may not arrive.
         text = "\n".join(output)
-        return (
-            bool(re.search(r"^\d+\.\d+\.\d+\.\d+ [IWE] ", text, re.MULTILINE))
-            and "exiting due to" not in text
-        )
+        has_logged = re.search(r"^\d+\.\d+\.\d+\.\d+ [IWE] ", text, re.MULTILINE)
+        return bool(has_logged) and "exiting due to" not in text
 
     def why_on_cpu(self, launch: Launch, output: Sequence[str], profile: Profile) -> str | None:
-        """Silence proves nothing: a current llama-server names its devices only at the level `trace`."""
-        text, options = "\n".join(output), Options(launch.command, launch.environment)
+        """The flags are read too, because a current llama-server logs its devices only at `trace` level."""
+        text = "\n".join(output)
+        options = Options(launch.command, launch.environment)
         layers = options.number("N_GPU_LAYERS")
         if options.wants_cpu():
             return "ENGINE_ARGS has --device none" if layers != 0 else "ENGINE_ARGS sets the GPU layers to 0"
@@ -75,7 +78,8 @@ class LlamaCpp(Backend):
             return NO_GPU
         if options.tensors_on_cpu():
             return "ENGINE_ARGS keeps some tensors on the CPU"
-        if counts := re.findall(r"offloaded (\d+)/(\d+) layers", text):
+        counts = re.findall(r"offloaded (\d+)/(\d+) layers", text)
+        if counts:
             on_gpu, total = map(int, counts[-1])
             return f"only {on_gpu} of {total} layers are on the GPU" if on_gpu < total else None
         if layers is not None and layers < 99:
@@ -100,35 +104,44 @@ class LlamaCpp(Backend):
     async def inspect(self, client: Client, listing: list[dict[str, Any]], launch: Launch | None) -> Profile:
         profile = await super().inspect(client, listing, launch)
         props = await client.facts("/props")
-        if slots := props.get("total_slots"):
+        slots = props.get("total_slots")
+        if slots:
             profile.slots = min(self.settings.max_concurrency or slots, slots)
         profile.context = (props.get("default_generation_settings") or {}).get("n_ctx") or profile.context
         self._model = await self._inspect_model(client, props, launch)
         if profile.served:
             profile.models.update(dict.fromkeys(self._model.adapters.names, profile.models[profile.served]))
-        profile.aliases = tuple(listing[0].get("aliases") or ()) if len(listing) == 1 else ()
+        if len(listing) == 1:
+            profile.aliases = tuple(listing[0].get("aliases") or ())
         self._media_marker = props.get("media_marker") or self._media_marker
-        if isinstance(senses := props.get("modalities"), dict):
-            profile.reads = frozenset(part for sense, part in _PARTS.items() if senses.get(sense))
+        modalities = props.get("modalities")
+        if isinstance(modalities, dict):
+            profile.reads = frozenset(part for name, part in _PARTS.items() if modalities.get(name))
+
         path = str(props.get("model_path"))
-        profile.lacks = self._lacking(path, launch)
-        meta = (listing[0].get("meta") if listing else None) or {}
+        self._read_header(path)
+        profile.lacks = self._lacking(launch)
+        meta = (listing[0].get("meta") or {}) if listing else {}
         if self._retriever.model != (path, meta):
             self._retriever = Retriever(path, meta, is_attached=launch is None)
-        self._prefixes = None
-        if launch and launch.scratch and slots and profile.slots > 1:
-            is_shown = (await client.probe("/slots"))[0] == 200
-            self._prefixes = (
-                SharedPrefixes(client, slots, launch.scratch, self._header[1]) if is_shown else None
-            )
+        self._prefixes = await self._shared_prefixes(client, launch, slots) if profile.slots > 1 else None
         return profile
+
+    async def _shared_prefixes(
+        self, client: Client, launch: Launch | None, slots: int | None
+    ) -> SharedPrefixes | None:
+        """Only for a server that Stoker started, and that shows its slots."""
+        if not (launch and launch.scratch and slots):
+            return None
+        status, _ = await client.probe("/slots")
+        return SharedPrefixes(client, slots, launch.scratch, self._info) if status == 200 else None
 
     async def _inspect_model(
         self, client: Client, props: dict[str, Any], launch: Launch | None
     ) -> requests.Model:
         build = re.match(r"b(\d+)", str(props.get("build_info")))
         is_current = bool(build and int(build[1]) >= _CURRENT_BUILD)
-        # Older builds do not note the adapter of a prompt that they save in RAM. A launch turns that off.
+        # Older builds' prompt cache in RAM mixes up adapters. Stoker turns it off in a server that it starts.
         loaded = await adapters.inspect(
             client, list(adapter_sources(self.settings)), has_safe_cache=is_current or launch is not None
         )
@@ -142,18 +155,22 @@ class LlamaCpp(Backend):
             takes_budgets=is_current or not reasons_in_channels,
         )
 
-    def _lacking(self, path: str, launch: Launch | None) -> frozenset[Task]:
-        """The server would embed with a reranker, and fail a chat with an embedder as its own fault."""
-        if path != self._header[0]:
-            self._header = path, ModelInfo(gguf_metadata(Path(path)) if os.path.isfile(path) else {})
+    def _read_header(self, path: str) -> None:
+        if path != self._model_path:
+            self._info = ModelInfo(gguf_metadata(Path(path)) if os.path.isfile(path) else {})
+            self._model_path = path
+
+    def _lacking(self, launch: Launch | None) -> frozenset[Task]:
+        """The tasks to refuse: the server would embed with a reranker, and fail chat on an embedder."""
         options = Options(launch.command, launch.environment) if launch else Options((), {})
-        info = self._header[1]
-        task = options.task(info) if info.keys else None
-        # The flags of a server that Stoker did not start may have made it more than its header says.
-        return frozenset(Task) - {task} if task and (launch or task is Task.RERANK) else frozenset()
+        task = options.task(self._info) if self._info.keys else None
+        # A server that Stoker did not start may have flags that give its model further tasks.
+        is_certain = launch is not None or task is Task.RERANK
+        return frozenset(Task) - {task} if task and is_certain else frozenset()
 
     def runs_as_chat(self, request: Request, profile: Profile) -> bool:
-        return request.path in AS_CHAT  # the server's own drop formats, adapters and parts of a history
+        # The server's own Messages and Responses ignore formats, adapters and parts of a history.
+        return request.path in AS_CHAT
 
     def translate(self, request: Request, profile: Profile) -> None:
         requests.translate(request, self._model, profile.reads)

@@ -12,7 +12,7 @@ from utils.sse import Event, Events
 
 
 async def completion(client: Client, body: dict[str, Any]) -> Events:
-    """Its /v1/completions then takes only text, so pictures and token ids go to its own route."""
+    """With a projector, /v1/completions takes only text. Pictures and token ids go to /completion."""
     head = deltas.new_head(body.get("model"), is_chat=False)
     async with contextlib.aclosing(client.events("/completion", body, reuse=False)) as events:
         async for event in events:

@@ -13,7 +13,8 @@ async def counted(events: Events, keep_timings: bool) -> Events:
     """Usage on each chunk, from its timings, since a stream that is ended early gets none."""
     async with contextlib.aclosing(events):
         async for event in events:
-            if event is not END and "usage" not in event.data and (timings := event.data.get("timings")):
+            timings = None if event is END else event.data.get("timings")
+            if timings and "usage" not in event.data:
                 cached = timings.get("cache_n", 0)
                 usage = deltas.usage(cached + timings["prompt_n"], timings["predicted_n"])
                 event.data["usage"] = {**usage, "prompt_tokens_details": {"cached_tokens": cached}}
@@ -23,6 +24,6 @@ async def counted(events: Events, keep_timings: bool) -> Events:
 
 
 async def prompt_tokens(client: Client, body: dict[str, Any]) -> int:
-    """Without reading the prompt, so that one past the context is counted too."""
+    """Without a prefill, so that one past the context is counted too."""
     prompt = (await client.json("/apply-template", body))["prompt"]
     return len((await client.json(TOKENIZE, {"content": prompt, "add_special": True}))["tokens"])

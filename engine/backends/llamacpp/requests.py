@@ -71,6 +71,7 @@ def _check_sampling(request: Request) -> None:
     body = request.fields
     require("mirostat", body.get("mirostat", 0) in (0, 1, 2), "0, 1 or 2")
     samplers = body.get("samplers", "")
+    # As a string, it has one letter for each sampler.
     has_infill = "infill" in samplers if isinstance(samplers, list) else "i" in str(samplers)
     require("samplers", not has_infill, "free of `infill`")
     top = "top_logprobs" if request.path == CHAT or body.get("logprobs") is True else "logprobs"
@@ -82,14 +83,16 @@ def _check_sampling(request: Request) -> None:
 def _translate_chat(request: Request, model: Model, reads: Collection[str] | None) -> None:
     body = request.fields
     body["messages"] = turns.tidied(body.get("messages", []), reads)
-    if variables := reasoning.template_variables(body):  # older builds ignore `reasoning_effort`
+    variables = reasoning.template_variables(body)
+    if variables:  # older builds ignore `reasoning_effort`
         body["chat_template_kwargs"] = variables
         body.pop("reasoning_effort", None)
     if request.budget and not model.takes_budgets:
         raise request.budget.refusal("by this build of llama.cpp for this model. Use a current build.")
     if request.budget:
         body["thinking_budget_tokens"] = request.budget.tokens
-    if not model.takes_parallel_calls and any(turn.get("tool_calls", ())[1:] for turn in body["messages"]):
+    has_parallel_calls = any(len(turn.get("tool_calls", ())) > 1 for turn in body["messages"])
+    if has_parallel_calls and not model.takes_parallel_calls:
         body["messages"] = turns.alternating(body["messages"])  # the template would drop all but the first
 
 
@@ -136,9 +139,14 @@ async def _at_the_answer(client: Client, body: dict[str, Any]) -> dict[str, Any]
     prompt = (await client.json("/apply-template", body))["prompt"].rstrip()
     if prompt.endswith("</think>") or body["messages"][-1]["role"] == "assistant":
         return body
+    # If the template puts something between the prompt and a begun answer, that closes the reasoning.
     begun = (await client.json("/apply-template", begun_with("X")))["prompt"]
-    has_gap = begun.endswith("X") and begun[:-1].rstrip()[-_PROMPT_END_CHARS:] != prompt[-_PROMPT_END_CHARS:]
-    return begun_with("\n") if has_gap else body
+    if not begun.endswith("X"):
+        return body
+    before_the_answer = begun.removesuffix("X").rstrip()
+    if before_the_answer[-_PROMPT_END_CHARS:] == prompt[-_PROMPT_END_CHARS:]:
+        return body
+    return begun_with("\n")
 
 
 def without_stops(body: dict[str, Any]) -> dict[str, Any]:

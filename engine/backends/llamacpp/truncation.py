@@ -29,9 +29,10 @@ def limit_of(most: int | None, context: int | None) -> int:
 
 
 async def send(client: Client, request: Request, context: int | None, post: Post) -> Any:
-    """A reranker's template and the server's batch size are unknown, so an overflow teaches the limit."""
+    """A reranker's template and the server's batch size are unknown, so each overflow lowers the limit."""
     body = dict(request.fields)
-    most, per_document = body.pop(TRUNCATE, None), body.pop(PER_DOCUMENT, None)
+    most = body.pop(TRUNCATE, None)
+    per_document = body.pop(PER_DOCUMENT, None)
     limit = limit_of(most, context)
     attempts_left = _ATTEMPTS
     while True:
@@ -46,25 +47,38 @@ async def send(client: Client, request: Request, context: int | None, post: Post
             overflow = overflow_in(error.message, PATTERNS.overflows)
             if not (most and attempts_left and overflow and overflow.limit):
                 raise
-            limit = overflow.limit if overflow.limit < limit else limit - max(-(overflow.room or 0), 1)
+            if overflow.limit < limit:
+                limit = overflow.limit
+            else:
+                excess = -(overflow.room or 0)
+                limit -= max(excess, 1)
 
 
 async def _inputs(client: Client, given: Any, limit: int) -> list[Any]:
     """A long text becomes tokens, between the markers that the model expects around them."""
-    marked, (sample, *_) = await _tokens(client, "a", special=True), await _tokens(client, "a")
-    before, after = marked[: marked.index(sample)], marked[marked.index(sample) + 1 :]
+    marked = await _tokens(client, "a", special=True)
+    unmarked = await _tokens(client, "a")
+    place = marked.index(unmarked[0])
+    before = marked[:place]
+    after = marked[place + 1 :]
     room = max(limit - len(before) - len(after), 1)
     inputs = []
     for item in items_of(given):
         kept = await _beginning(client, item, room)
-        inputs.append([*before, *kept, *after] if kept else item[:limit] if isinstance(item, list) else item)
+        if kept:
+            inputs.append([*before, *kept, *after])
+        elif isinstance(item, list):
+            inputs.append(item[:limit])
+        else:
+            inputs.append(item)
     return inputs
 
 
 async def _pairs(
     client: Client, body: dict[str, Any], limit: int | None, per_document: int | None
 ) -> dict[str, Any]:
-    query, rooms = body["query"], [per_document] if per_document else []
+    query = body["query"]
+    rooms = [per_document] if per_document else []  # the limits on a document's tokens
     if limit:
         query = await _shortened(client, query, limit // 2)
         rooms.append(limit - len(await _tokens(client, query)) - PAIR_MARKERS)

@@ -26,8 +26,10 @@ from utils.sse import Event, Events
 
 class Ollama(Backend):
     name = requests.NAME
-    patterns, log_filter = PATTERNS, LogFilter
-    normalised = fans_out = True
+    patterns = PATTERNS
+    log_filter = LogFilter
+    normalised = True
+    fans_out = True
     extra_fields = frozenset({"logprobs"})
     variable_prefixes = ("OLLAMA_",)
     side_tasks = frozenset({Task.EMBEDDING})
@@ -36,7 +38,7 @@ class Ollama(Backend):
     _must_embed = False
     _cards: dict[str, server.Card]
     _embedders: dict[str, embedding.Embedder]
-    _options: dict[str, Any]  # of the load; a request with others would load the model again
+    _options: dict[str, Any]  # that the model was loaded with. A request with others would load it again
     _loaded: dict[str, Any]  # the default model's entry in /api/ps
 
     def plan(self, planner: Planner) -> Launch:
@@ -64,14 +66,16 @@ class Ollama(Backend):
         return missing
 
     def _attached(self, stored: list[str], loaded: list[dict[str, Any]]) -> Origin:
-        if not (name := self.settings.model_name):
+        name = self.settings.model_name
+        if not name:
             if not stored:
                 raise ConfigError(
                     "The Ollama at ENGINE_URL has no model. Set MODEL_NAME to one that it can pull."
                 )
             first = loaded[0]["name"] if loaded else stored[0]
             return Origin(first.removesuffix(":latest"), first)
-        if (imported := store.imported_name(name)) in stored:  # by the Stoker that started this server
+        imported = store.imported_name(name)
+        if imported in stored:  # by the Stoker that started this server
             return Origin(name, imported)
         if os.path.isfile(name) or not store.full_name(name):
             raise ConfigError(
@@ -81,7 +85,8 @@ class Ollama(Backend):
         return Origin(name, name)
 
     def why_on_cpu(self, launch: Launch, output: Sequence[str], profile: Profile) -> str | None:
-        size, on_gpu = self._loaded.get("size", 0), self._loaded.get("size_vram", 0)
+        size = self._loaded.get("size", 0)
+        on_gpu = self._loaded.get("size_vram", 0)
         if not on_gpu:
             reason = "Ollama put none of it on the GPU: it may be a CPU build, or the driver may be too old"
             return reason if load_options(self.settings).get("num_gpu") == 0 else NoGpu(reason)
@@ -96,32 +101,38 @@ class Ollama(Backend):
         return ":" in model and entry.get("owned_by") == (owners[-1] if owners else "library")
 
     async def inspect(self, client: Client, listing: list[dict[str, Any]], launch: Launch | None) -> Profile:
-        profile, origin = await super().inspect(client, listing, launch), self._origin
+        profile = await super().inspect(client, listing, launch)
+        origin = self._origin
         names = [entry["id"] for entry in listing]
-        own = next((name for name in names if store.same(name, origin.stored_as)), origin.stored_as)
-        profile.models = {self.settings.served_model_name or public_name(origin.name): own}
-        for name in names if launch is None else ():
-            if name != own:
-                profile.models.setdefault(name.removesuffix(":latest"), name)
-        loaded = self._loaded = await _in_memory(client, own)
-        profile.context = loaded.get("context_length") or profile.context
-        profile.digest = loaded.get("digest")
-        self._cards = {own: await server.card(client, own)}
+        default = next((name for name in names if store.same(name, origin.stored_as)), origin.stored_as)
+        profile.models = {self.settings.served_model_name or public_name(origin.name): default}
+        if launch is None:  # a job may choose any model that this server has
+            for name in names:
+                if name != default:
+                    profile.models.setdefault(name.removesuffix(":latest"), name)
+
+        self._loaded = await _in_memory(client, default)
+        profile.context = self._loaded.get("context_length") or profile.context
+        profile.digest = self._loaded.get("digest")
+
+        card = await server.card(client, default)
+        self._cards = {default: card}
         self._embedders = {}
-        profile.slots = profile.slots if self._cards[own].parallel else 1
-        if len(profile.models) == 1:
-            profile.reads = frozenset({"image_url"} if "vision" in self._cards[own].capabilities else ())
-        if "embedding" not in self._cards[own].capabilities and self._must_embed:
+        if not card.parallel:
+            profile.slots = 1
+        if self._must_embed and "embedding" not in card.capabilities:
             raise ConfigError(f"Cannot use {origin.name!r} (MODEL_NAME): it is no embedding model.")
-        if "embedding" in self._cards[own].capabilities and len(profile.models) == 1:
-            profile.lacks = frozenset({Task.GENERATION})
+        if len(profile.models) == 1:
+            profile.reads = frozenset({"image_url"} if "vision" in card.capabilities else ())
+            if "embedding" in card.capabilities:
+                profile.lacks = frozenset({Task.GENERATION})
         return profile
 
     def translate(self, request: Request, profile: Profile) -> None:
         requests.translate(request, profile.reads)
 
     def runs_as_chat(self, request: Request, profile: Profile) -> bool:
-        return request.path in AS_CHAT  # Ollama's own cannot be kept from cutting a prompt
+        return request.path in AS_CHAT  # Ollama's own Messages and Responses always cut a long prompt
 
     def picture_prompt(self, texts: Sequence[str], pictures: Sequence[str]) -> dict[str, Any]:
         tagged = [f"{text}[img-{number}]" for number, text in enumerate(texts[:-1])]
@@ -137,7 +148,7 @@ class Ollama(Backend):
         if model not in self._embedders:
             self._embedders[model] = await embedding.Embedder.of(client, model)
         context = profile.context if model == next(iter(profile.models.values())) else None
-        body = _kept({**request.fields, "options": self._options}, profile)
+        body = _with_keep_alive({**request.fields, "options": self._options}, profile)
         return replies.embeddings(await self._embedders[model].send(client, body, context), request.fields)
 
     def finish(self, ask: Ask, request: Request, profile: Profile) -> Events:
@@ -163,7 +174,7 @@ class Ollama(Backend):
             self._cards[model] = await server.card(client, model)
         path, body = requests.call(request, self._cards[model], self._options)
         chunks = replies.Chunks(request)
-        async with contextlib.aclosing(server.lines(client, path, _kept(body, profile))) as lines:
+        async with contextlib.aclosing(server.lines(client, path, _with_keep_alive(body, profile))) as lines:
             async for line in lines:
                 yield Event(None, chunks.of(line))
         chunks.check_end()
@@ -171,12 +182,13 @@ class Ollama(Backend):
     async def explain(self, error: StokerError, client: Client, request: Request) -> StokerError:
         if "input length exceeds" in error.message:
             loaded = await _in_memory(client, request.fields.get("model", ""))
-            if limit := loaded.get("context_length") or self._loaded.get("context_length"):
+            limit = loaded.get("context_length") or self._loaded.get("context_length")
+            if limit:
                 return replies.overflow(limit)
         return await super().explain(replies.reclassified(error), client, request)
 
 
-def _kept(body: dict[str, Any], profile: Profile) -> dict[str, Any]:
+def _with_keep_alive(body: dict[str, Any], profile: Profile) -> dict[str, Any]:
     """Each request resets how long its model stays in memory. The default model stays for good."""
     is_default = body["model"] == next(iter(profile.models.values()))
     return {**body, "keep_alive": -1} if is_default else body

@@ -31,10 +31,12 @@ class LogFilter(Redactor):
         redacted = super().__call__(line)
         if line.startswith("[GIN]"):
             return logging.DEBUG, line
-        if not (found := _LOG_LINE.match(line)):
+        found = _LOG_LINE.match(line)
+        if not found:
             return redacted
         level = {"WARN": logging.WARNING, "ERROR": logging.ERROR}.get(found["level"], logging.INFO)
         # The scheduler's lines tell why a runner died. Details from elsewhere may quote a job.
         if self._show_content or (found["file"] == "sched.go" and found["level"] != "TRACE"):
             return level, line
-        return level, found[0] + '"' * ('msg="' in found[0])
+        closing_quote = '"' if 'msg="' in found[0] else ""
+        return level, found[0] + closing_quote

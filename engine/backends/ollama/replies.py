@@ -17,33 +17,43 @@ class Chunks:
     """Turns each line of one choice's stream into a chunk, with log-probabilities in chat's shape."""
 
     def __init__(self, request: Request) -> None:
-        self._body, self._chat = request.fields, request.path == CHAT
-        self._head = deltas.new_head(self._body.get("model"), is_chat=self._chat)
+        self._body = request.fields
+        self._is_chat = request.path == CHAT
+        self._head = deltas.new_head(self._body.get("model"), is_chat=self._is_chat)
         self._opening = {"role": "assistant"}
-        self._calls = self._repeats = 0
+        self._calls = 0
         self._last_piece = ""
+        self._repeats = 0  # how often the last piece has come in a row
         self._done = False
 
     def of(self, line: dict[str, Any]) -> dict[str, Any]:
         self._done = bool(line.get("done"))
         message = line.get("message") or {}
         text = line.get("response") or message.get("content") or ""
-        piece = (text or message.get("thinking") or "").strip()
-        self._repeats, self._last_piece = self._repeats + 1 if piece == self._last_piece else 1, piece
+        self._count_repeats((text or message.get("thinking") or "").strip())
 
-        choice: dict[str, Any] = {"delta": self._delta(message, text)} if self._chat else {"text": text}
+        choice: dict[str, Any] = {"delta": self._delta(message, text)} if self._is_chat else {"text": text}
         entries = line.get("logprobs")
-        choice |= {"index": 0, "logprobs": {"content": entries} if entries else None, "finish_reason": None}
+        choice["index"] = 0
+        choice["logprobs"] = {"content": entries} if entries else None
+        choice["finish_reason"] = self._finish_reason(line)
         chunk: dict[str, Any] = {**self._head, "choices": [choice]}
         if self._done:
-            ended = "tool_calls" if self._calls else "stop"
-            choice["finish_reason"] = "length" if line.get("done_reason") == "length" else ended
-            chunk["usage"] = deltas.usage(line.get("prompt_eval_count", 0), line.get("eval_count", 0))
-            if "prompt_eval_cached_count" in line:
-                chunk["usage"] |= {
-                    "prompt_tokens_details": {"cached_tokens": line["prompt_eval_cached_count"]}
-                }
+            chunk["usage"] = _usage(line)
         return chunk
+
+    def _count_repeats(self, piece: str) -> None:
+        if piece != self._last_piece:
+            self._last_piece = piece
+            self._repeats = 0
+        self._repeats += 1
+
+    def _finish_reason(self, line: dict[str, Any]) -> str | None:
+        if not self._done:
+            return None
+        if line.get("done_reason") == "length":
+            return "length"
+        return "tool_calls" if self._calls else "stop"
 
     def check_end(self) -> None:
         if self._done:
@@ -57,7 +67,8 @@ class Chunks:
 
     def _delta(self, message: dict[str, Any], text: str) -> dict[str, Any]:
         functions = [call["function"] for call in message.get("tool_calls") or ()]
-        if functions and "response_format" in self._body:  # Ollama has taken that JSON for a call
+        if functions and "response_format" in self._body:
+            # Under a schema a call is written as plain JSON, which Ollama has parsed. Put the text back.
             call = {"name": functions[0]["name"], "arguments": functions[0].get("arguments") or {}}
             text += jsonio.dumps(call).decode()
             functions = []
@@ -72,9 +83,19 @@ class Chunks:
         return delta
 
     def _call(self, function: dict[str, Any]) -> dict[str, Any]:
-        call_id, arguments = tools.call_id(), jsonio.dumps(function.get("arguments") or {})
+        arguments = jsonio.dumps(function.get("arguments") or {}).decode()
+        call = {"index": self._calls, **fields.tool_call(tools.call_id(), function["name"], arguments)}
         self._calls += 1
-        return {"index": self._calls - 1, **fields.tool_call(call_id, function["name"], arguments.decode())}
+        return call
+
+
+def _usage(last_line: dict[str, Any]) -> dict[str, Any]:
+    usage: dict[str, Any] = deltas.usage(
+        last_line.get("prompt_eval_count", 0), last_line.get("eval_count", 0)
+    )
+    if "prompt_eval_cached_count" in last_line:
+        usage["prompt_tokens_details"] = {"cached_tokens": last_line["prompt_eval_cached_count"]}
+    return usage
 
 
 def embeddings(reply: dict[str, Any], body: dict[str, Any]) -> dict[str, Any]:
@@ -102,6 +123,7 @@ def reclassified(error: StokerError) -> StokerError:
         return InvalidRequest(
             "`response_format` holds a JSON schema that is not valid.", param="response_format"
         )
-    if found := re.match(r'option "(\w+)" must be', error.message):
+    found = re.match(r'option "(\w+)" must be', error.message)
+    if found:
         return InvalidRequest(error.message, param=found[1])
     return error

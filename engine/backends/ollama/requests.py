@@ -26,8 +26,8 @@ _MAX_SCHEMA_BYTES = 250_000  # its grammars end at 1 MB
 
 def translate(request: Request, reads: Collection[str] | None = None) -> None:
     if request.path in (TOKENIZE, *RERANK):
-        cure = "Use ENGINE=llama.cpp" + ("" if request.path == TOKENIZE else " and RERANK_MODEL")
-        raise Unsupported(f"{request.path} is not supported by Ollama. {cure}.", param="route")
+        settings = "ENGINE=llama.cpp" if request.path == TOKENIZE else "ENGINE=llama.cpp and RERANK_MODEL"
+        raise Unsupported(f"{request.path} is not supported by Ollama. Use {settings}.", param="route")
     if request.generates:
         _check(request, reads)
     elif request.path == EMBEDDINGS and not _is_text(request.fields.get("input")):
@@ -50,11 +50,10 @@ def _check(request: Request, reads: Collection[str] | None) -> None:
     if (fields.top_logprobs(request) or 0) > _MAX_TOP_LOGPROBS:
         name = "top_logprobs" if request.path == CHAT else "logprobs"
         raise InvalidRequest(f"`{name}` is not accepted: Ollama's limit is {_MAX_TOP_LOGPROBS}.", param=name)
-    if not isinstance(options := body.get("options", {}), dict) or {*options} & {*LOAD_OPTIONS, "use_mmap"}:
-        message = (
-            "`options` must be an object that does not make Ollama load the model again: see ENGINE_ARGS."
-        )
-        raise InvalidRequest(message, param="options")
+    options = body.get("options", {})
+    if not isinstance(options, dict) or options.keys() & {*LOAD_OPTIONS, "use_mmap"}:
+        rule = "an object that does not make Ollama load the model again: see ENGINE_ARGS"
+        raise InvalidRequest(f"`options` must be {rule}.", param="options")
     if request.path == CHAT:
         body["messages"] = turns.tidied(body["messages"], reads)
     elif not _is_text(body.get("prompt")):
@@ -108,45 +107,64 @@ def _options(body: dict[str, Any], card: Card) -> dict[str, Any]:
 
 
 def _chat(body: dict[str, Any], card: Card, native: dict[str, Any]) -> None:
-    offered = body.get("tools") if body.get("tool_choice") != "none" else None
+    """Add the messages, the tools and the reasoning switch to `native`."""
+    offered = body["tools"] if tools.are_offered(body) else None
     if offered and "tools" not in card.capabilities:
         raise Unsupported(
             "`tools` would be ignored: this model's chat template has no place for them, or none that Ollama "
             "can parse. Choose another model, or give a GGUF --chat-template-file in ENGINE_ARGS.",
             param="tools",
         )
-    if offered:  # where Stoker writes the prompt, Ollama needs them only to know a call when it sees one
-        native["tools"] = tools.loosened(offered) if card.template else offered
-    variables = reasoning.template_variables(body)
     if body.get("add_generation_prompt") is False and body["messages"][-1]["role"] != "assistant":
         raise Unsupported("`add_generation_prompt` cannot be false on Ollama.", param="add_generation_prompt")
+
+    variables = reasoning.template_variables(body)
+    think = _think(body, variables, card)
+    native.pop("think", None)
+    if think is not None:
+        native["think"] = think
+        variables["enable_thinking"] = bool(think)
+
+    if not card.template:
+        native["messages"] = _native_messages(body["messages"], card)
+        if offered:
+            native["tools"] = offered
+        return
+    images: list[str] = []
+    messages = [_message(message, images, card) for message in body["messages"]]
+    prompt = card.template.render(messages, **{**variables, "tools": offered})
+    if "format" in native and prompt.rstrip().endswith("<think>"):  # the JSON would stand in the reasoning
+        prompt += "</think>\n\n"
+    native["messages"] = [{"role": "user", "content": prompt, "images": images}]
+    if offered and "format" not in native:  # they are in the prompt: Ollama needs them only to parse calls
+        native["tools"] = tools.loosened(offered)
+
+
+def _think(body: dict[str, Any], variables: dict[str, Any], card: Card) -> Any:
+    """Ollama's `think`: true, false or a level. None leaves it to the model."""
+    if "thinking" not in card.capabilities:
+        return None
+    if card.template and "response_format" in body:
+        return False  # else Ollama applies the format only after the reasoning, to a prompt of its own making
     think = body.get("think", variables.get("enable_thinking"))
     if think and variables.get("reasoning_effort") in ("low", "medium", "high"):
-        think = variables["reasoning_effort"]
-    if card.template and "format" in native:
-        think = False  # else Ollama applies the format only after a thought, to a prompt of its own making
-    native.pop("think", None)
-    if think is not None and "thinking" in card.capabilities:
-        native["think"], variables["enable_thinking"] = think, bool(think)
+        return variables["reasoning_effort"]
+    return think
 
-    images: list[list[str]] = [[] for _ in body["messages"]]
-    messages = [_message(*pair, card) for pair in zip(body["messages"], images, strict=True)]
-    if card.template:
-        prompt = card.template.render(messages, **{**variables, "tools": offered})
-        if "format" in native and prompt.rstrip().endswith("<think>"):  # the JSON would stand in the thought
-            prompt += "</think>\n\n"
-        native["messages"] = [
-            {"role": "user", "content": prompt, "images": [i for own in images for i in own]}
-        ]
-        if "format" in native:
-            native.pop("tools", None)
-        return
-    names = {call.get("id"): call["function"]["name"] for m in messages for call in m.get("tool_calls", ())}
-    for message, own in zip(messages, images, strict=True):
-        message |= {"images": own, "thinking": message.get("reasoning_content", "")}
+
+def _native_messages(given: list[dict[str, Any]], card: Card) -> list[dict[str, Any]]:
+    """For a model whose template Ollama renders."""
+    messages = []
+    for turn in given:
+        images: list[str] = []
+        message = _message(turn, images, card)
+        messages.append({**message, "images": images, "thinking": message.get("reasoning_content", "")})
+    calls = [call for message in messages for call in message.get("tool_calls", ())]
+    names = {call.get("id"): call["function"]["name"] for call in calls}
+    for message in messages:
         if message["role"] == "tool":
             message["tool_name"] = message.get("name") or names.get(message.get("tool_call_id"), "")
-    native["messages"] = messages
+    return messages
 
 
 def _message(given: dict[str, Any], images: list[str], card: Card) -> dict[str, Any]:
@@ -158,7 +176,8 @@ def _message(given: dict[str, Any], images: list[str], card: Card) -> dict[str, 
     if not isinstance(content, str):
         content = "\n".join(_part(part, images, card) for part in content)
     message["content"] = content
-    if calls := message.pop("tool_calls", None):
+    calls = message.pop("tool_calls", None)
+    if calls:
         message["tool_calls"] = [{**call, "function": _function(call["function"])} for call in calls]
     return message
 

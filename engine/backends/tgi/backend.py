@@ -26,11 +26,13 @@ _REFUSALS = {"Input validation error": InvalidRequest, "Model is overloaded": Ov
 
 class Tgi(Backend):
     name = "TGI"
-    patterns, log_filter = log.PATTERNS, log.LogFilter
+    patterns = log.PATTERNS
+    log_filter = log.LogFilter
     benchmark = Benchmark(GENERATE, tokens=128, concurrency=50)
     native_routes = TGI_ROUTES
     key_variable = "API_KEY"
-    normalised = reports_slots = True
+    normalised = True
+    reports_slots = True
     fans_out = True  # TGI ignores `n`, and takes only four prompts at once
     reads_markdown_pictures = True
     default_slots = 64
@@ -40,29 +42,32 @@ class Tgi(Backend):
         return plan(planner, self.default_slots)
 
     def why_on_cpu(self, launch: Launch, output: Sequence[str], profile: Profile) -> str | None:
-        found = any(re.search(r"Detected system (cpu|ipex)", line) for line in output)
-        return (
-            NoGpu("TGI found no GPU: it may be a CPU build, or the driver may be too old") if found else None
-        )
+        if any(re.search(r"Detected system (cpu|ipex)", line) for line in output):
+            return NoGpu("TGI found no GPU: it may be a CPU build, or the driver may be too old")
+        return None
 
     @staticmethod
     def recognises(entry: dict[str, Any]) -> bool:
         return entry.get("created") == 0 and entry.get("owned_by") == entry.get("id")
 
     async def inspect(self, client: Client, listing: list[dict[str, Any]], launch: Launch | None) -> Profile:
-        settings, info = self.settings, await client.facts(INFO)
+        settings = self.settings
+        info = await client.facts(INFO)
         # TGI has no served name of its own, and reports the path that it loaded.
-        named = launch is not None and launch.weights is not None and settings.model_name
-        name = settings.served_model_name or public_name(named or info.get("model_id") or _BASE_MODEL)
+        source = info.get("model_id") or _BASE_MODEL
+        if launch and launch.weights and settings.model_name:
+            source = settings.model_name
+        name = settings.served_model_name or public_name(source)
         models = {name: _BASE_MODEL} | {adapter: adapter for adapter in adapter_sources(settings)}
         most = info.get("max_concurrent_requests") or OWN_QUEUE
-        slots = min(settings.max_concurrency or (launch and launch.slots) or most, most)
+        planned = launch.slots if launch else None
+        slots = min(settings.max_concurrency or planned or most, most)
         context = info.get("max_total_tokens") or settings.max_model_len
         self._most_stops = info.get("max_stop_sequences", self._most_stops)
         return Profile(models, slots, context, reads=await self._parts_read(client))
 
     async def _parts_read(self, client: Client) -> frozenset[str]:
-        """Only for a model that reads no pictures does TGI take a broken one for text."""
+        """TGI refuses a broken picture if the model has vision, and else reads the link as text."""
         status, _ = await client.probe(TOKENIZE, {"inputs": "![](none)"})
         return frozenset() if status == 200 else frozenset({"image_url"})
 
@@ -99,7 +104,7 @@ class Tgi(Backend):
         return await super().explain(error, client, request)
 
     async def _generate(self, client: Client, request: Request, profile: Profile) -> Events:
-        if "tools" in request.fields:  # TGI's streamed calls have no finish reason, so a reply stands in
+        if "tools" in request.fields:  # TGI's streamed calls have no finish reason, so ask for a whole reply
             plain = Request(request.path, {**request.fields, "stream": False})
             yield Event(None, replies.as_chunk(await self.send(client, plain, profile)))
             return

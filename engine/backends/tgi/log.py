@@ -31,7 +31,8 @@ class LogFilter:
     def __call__(self, line: str) -> tuple[int, str]:
         """A request's lines carry its parameters, and errors and tool calls carry its text."""
         level = logging.WARNING if re.search(r"\b(ERROR|WARN)\b", line[:80]) else logging.INFO
-        if not (span := re.search(r"\b(chat_completions|completions|(compat_)?generate\w*)[{:]", line)):
+        span = re.search(r"\b(chat_completions|completions|(compat_)?generate\w*)[{:]", line)
+        if not span:
             return level, line
         level = logging.DEBUG if level == logging.INFO else level
         if self._log_content:

@@ -33,12 +33,15 @@ def translate(request: Request) -> None:
         if constraint in fields.OF_GGUF_ENGINES:
             fields.refuse(request, "TGI", constraint, hint="Use `response_format`.")
         _translate_sampling(request)
-        (_translate_chat if request.path == CHAT else _translate_completion)(request)
+        if request.path == CHAT:
+            _translate_chat(request)
+        else:
+            _translate_completion(request)
         request.default_limit = True  # TGI refuses a limit past the context, so ask again with what fits
     elif request.path in ENGINE_ROUTES:
         task = ENGINE_ROUTES[request.path].task
-        cure = f" Use another ENGINE, and {task.value}." if task in (Task.EMBEDDING, Task.RERANK) else ""
-        raise Unsupported(f"TGI has no {request.path}.{cure}", param="route")
+        hint = f" Use another ENGINE, and {task.value}." if task in (Task.EMBEDDING, Task.RERANK) else ""
+        raise Unsupported(f"TGI has no {request.path}.{hint}", param="route")
 
 
 def _translate_sampling(request: Request) -> None:
@@ -57,7 +60,8 @@ def _translate_sampling(request: Request) -> None:
 def _translate_chat(request: Request) -> None:
     body = request.fields
     if "repetition_penalty" in body:  # chat has no such field, but reads `presence_penalty` + 2 as one
-        if type(penalty := body.pop("repetition_penalty")) not in (int, float):
+        penalty = body.pop("repetition_penalty")
+        if type(penalty) not in (int, float):
             raise InvalidRequest("`repetition_penalty` must be a number.", param="repetition_penalty")
         body["presence_penalty"] = penalty - 2
     if body.get("tool_choice") == "none":
@@ -65,7 +69,8 @@ def _translate_chat(request: Request) -> None:
     wanted = body.get("response_format")
     if isinstance(wanted, dict) and "value" in wanted:  # already in TGI's own form
         return
-    if schema := fields.json_schema(request):
+    schema = fields.json_schema(request)
+    if schema:
         if not isinstance(schema, dict) or "properties" not in schema:
             raise Unsupported(
                 "`response_format` needs a schema with `properties` on TGI.", param="response_format"

@@ -21,6 +21,12 @@ from utils.settings.environ import environment
 from utils.sse import Events
 
 _KEEPS_RESPONSES = "VLLM_ENABLE_RESPONSES_API_STORE"
+# Any of vLLM's flags may be a variable, and only an installed vLLM knows them all.
+_VARIABLE_PREFIXES = (
+    *("VLLM_", "TOOL_CALL_PARSER", "REASONING_PARSER", "ENABLE_AUTO_TOOL", "ENABLE_PREFIX_CACHING"),
+    *("DTYPE", "QUANTIZATION", "KV_CACHE_", "GPU_MEMORY_UTIL", "ENFORCE_EAGER", "MAX_NUM_", "LOAD_FORMAT"),
+    *("TENSOR_PARALLEL_", "PIPELINE_PARALLEL_", "SPECULATIVE_", "CHAT_TEMPLATE", "CUSTOM_CHAT_TEMPLATE"),
+)
 _IN_A_PROMPT = (
     "model",
     "messages",
@@ -41,28 +47,18 @@ _TOOLS_TRIAL = {
 
 class Vllm(Backend):
     name = "vLLM"
-    patterns, log_filter = PATTERNS, LogFilter
-    # Any of vLLM's flags may be a variable, and only an installed vLLM knows them all.
-    variable_prefixes = (
-        *("VLLM_", "TOOL_CALL_PARSER", "REASONING_PARSER", "ENABLE_AUTO_TOOL", "ENABLE_PREFIX_CACHING"),
-        *(
-            "DTYPE",
-            "QUANTIZATION",
-            "KV_CACHE_",
-            "GPU_MEMORY_UTIL",
-            "ENFORCE_EAGER",
-            "MAX_NUM_",
-            "LOAD_FORMAT",
-        ),
-        *("TENSOR_PARALLEL_", "PIPELINE_PARALLEL_", "SPECULATIVE_", "CHAT_TEMPLATE", "CUSTOM_CHAT_TEMPLATE"),
-    )
+    patterns = PATTERNS
+    log_filter = LogFilter
+    variable_prefixes = _VARIABLE_PREFIXES
     key_variable = "VLLM_API_KEY"
     key_flags = ("--middleware", "stoker_vllm_guard.RequireKey")
-    normalised = speculates = True
+    normalised = True
+    speculates = True
     default_slots = 64
     extra_fields = frozenset({"logprobs", "ignore_eos", "truncate_prompt_tokens"})
     side_tasks = frozenset({Task.EMBEDDING, Task.RERANK})
-    _reads_guided = _has_parser = False
+    _reads_guided = False
+    _has_parser = False
 
     def plan(self, planner: Planner) -> Launch:
         from engine.backends.vllm.launch import plan
@@ -79,7 +75,8 @@ class Vllm(Backend):
         if "device_config=cpu" in text:
             return NoGpu("this is a CPU build of vLLM, or VLLM_TARGET_DEVICE is cpu")
         # vLLM prints the options that it was given, among them a config file's.
-        if offload := re.search(r"(cpu.offload.gb|offload.group.size)[': =]+[\d.]*[1-9]", text):
+        offload = re.search(r"(cpu.offload.gb|offload.group.size)[': =]+[\d.]*[1-9]", text)
+        if offload:
             return f"{offload[1].upper().replace('-', '_')} keeps some of the weights in main memory"
         return None
 
@@ -95,18 +92,23 @@ class Vllm(Backend):
             self.media_domains = allowed_media_domains(launch.command)
         profile.context = (listing[0].get("max_model_len") if listing else None) or profile.context
         trial = {"model": next(iter(profile.models.values()), None), "messages": _PICTURE_TRIAL}
-        if re.search("not a multimodal|At most 0 image", str((await client.probe(TOKENIZE, trial))[1])):
+        _, reply = await client.probe(TOKENIZE, trial)
+        if re.search("not a multimodal|At most 0 image", str(reply)):
             profile.reads = frozenset()
         # Before 0.11 vLLM read the `guided_` fields itself, and had no `structured_outputs`.
-        version = str((await client.probe("/version"))[1])
-        self._reads_guided = bool(re.search(r"'0\.([2-9]|10)\.", version))
+        _, version = await client.probe("/version")
+        self._reads_guided = bool(re.search(r"'0\.([2-9]|10)\.", str(version)))
         return profile
 
     def runs_as_chat(self, request: Request, profile: Profile) -> bool:
-        """But for a Responses that may use what vLLM keeps between requests, or its own tools."""
-        is_own = _KEEPS_RESPONSES in os.environ or "--tool-server" in " ".join(self.settings.engine_args)
-        is_own = is_own or any(map(request.fields.get, ("previous_response_id", "background", "store")))
-        return request.path in AS_CHAT and not (request.path == RESPONSES and is_own)
+        """vLLM answers Responses itself if they may use its stored responses or its own tools."""
+        if request.path != RESPONSES:
+            return request.path in AS_CHAT
+        is_configured = _KEEPS_RESPONSES in os.environ or "--tool-server" in " ".join(
+            self.settings.engine_args
+        )
+        is_asked_for = any(map(request.fields.get, ("previous_response_id", "background", "store")))
+        return not (is_configured or is_asked_for)
 
     def translate(self, request: Request, profile: Profile) -> None:
         requests.translate(request, self._reads_guided, profile.reads)
@@ -119,7 +121,8 @@ class Vllm(Backend):
             return await super().send(client, request, profile)
         # Usage is the sum over the choices, so only their token ids tell how long each is.
         needs_ids = "n" in request.fields and not request.fields.get("return_token_ids")
-        reply = await client.json(CHAT, request.fields | ({"return_token_ids": True} if needs_ids else {}))
+        body = {**request.fields, "return_token_ids": True} if needs_ids else request.fields
+        reply = await client.json(CHAT, body)
         replies.mark_cut_calls(reply, request, profile.context)
         if needs_ids:
             reply["prompt_token_ids"] = None
@@ -147,7 +150,7 @@ class Vllm(Backend):
         return super().stream(client, request, profile)
 
     async def _check_parser(self, client: Client, request: Request) -> None:
-        """With no parser, Responses would take the tools and never call one. So chat is asked, once."""
+        """With no parser, Responses would ignore the tools. Chat refuses them, so try that once."""
         if request.path == RESPONSES and request.fields.get("tools") and not self._has_parser:
             await client.json(CHAT, {**_TOOLS_TRIAL, "model": request.fields.get("model")})
             self._has_parser = True

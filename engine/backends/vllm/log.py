@@ -61,7 +61,7 @@ _CUT = "(cut: see LOG_CONTENT)"
 
 
 class LogFilter:
-    """Errors quote what they choked on, so only what is known to be safe gets through."""
+    """An error may quote the request that caused it, so only what is known to be safe gets through."""
 
     def __init__(self, log_content: bool) -> None:
         self._log_content = log_content
@@ -70,23 +70,34 @@ class LogFilter:
     def __call__(self, line: str) -> tuple[int, str]:
         parts = _LINE.match(line)
         assert parts
-        head, text, level = parts["head"], parts["text"], parts["level"]
+        head = parts["head"]
+        level = parts["level"]
+        text = parts["text"]
         if _ACCESS.match(text) or text.startswith("Engine 000: Avg"):
             return logging.DEBUG, line
-        shown = logging.INFO if level in (None, "INFO", "DEBUG") else logging.WARNING
+        shown_at = logging.INFO if level in (None, "INFO", "DEBUG") else logging.WARNING
         if self._log_content or _FRAME.match(text):
-            return shown, line
+            return shown_at, line
+
         # Every line of a message repeats the head of its first.
-        begins = level and head not in self._heads
-        if begins:
+        is_first_line = bool(level) and head not in self._heads
+        if is_first_line:
             self._heads.append(head)
-        if begins and level == "INFO" and "logger" not in parts["source"]:
-            return shown, line
-        # Only the API server holds text, so the other processes' exceptions can say a little more.
-        exception = _EXCEPTION_AND_WORDS if re.match(r"\((EngineCore|Worker)", head) else _EXCEPTION
-        kept = exception.match(text) or (_OPENING_WORDS.match(text) if begins else None)
-        if not kept:
+        if is_first_line and level == "INFO" and "logger" not in parts["source"]:
+            return shown_at, line
+        safe = _safe_start(head, text, is_first_line)
+        if safe is None:
             return logging.DEBUG, f"{head}..."
-        if kept[0] == text or (_EXCEPTION.match(text) and _DEVICE_FAULT.search(text[:80])):
-            return shown, line
-        return shown, f"{head}{kept[0].rstrip()} {_CUT}"
+        if safe == text or (_EXCEPTION.match(text) and _DEVICE_FAULT.search(text[:80])):
+            return shown_at, line
+        return shown_at, f"{head}{safe.rstrip()} {_CUT}"
+
+
+def _safe_start(head: str, text: str, is_first_line: bool) -> str | None:
+    """The start of the text that cannot quote a job: an exception's name, or a message's first words."""
+    # Only the API server holds text, so the other processes' exceptions can say a little more.
+    exception = _EXCEPTION_AND_WORDS if re.match(r"\((EngineCore|Worker)", head) else _EXCEPTION
+    found = exception.match(text)
+    if not found and is_first_line:
+        found = _OPENING_WORDS.match(text)
+    return found[0] if found else None

@@ -8,6 +8,7 @@ from engine.backends.common import fields
 from engine.backends.common.constraints.validation import identity
 
 KINDS = ("object", "array", "string", "number", "integer", "boolean", "null")
+_KIND_OF_TYPE = {dict: "object", list: "array", str: "string", int: "integer", bool: "boolean"}
 _MAX_STEPS = 100_000
 
 _SCHEMA = (dict, bool)
@@ -46,6 +47,8 @@ _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "m
 
 
 class Part(NamedTuple):
+    """A schema within the caller's."""
+
     schema: Any
     place: str  # in the caller's schema, such as #/properties/age
 
@@ -82,17 +85,18 @@ class Case(NamedTuple):
         """The types that it allows. Where `number` is among them, `integer` is too."""
         kinds = list(KINDS)
         for part in self.having("type"):
-            named = [*fields.listed(part.schema["type"])]
-            named += ["integer"] if "number" in named else []
-            named += ["null"] if part.schema.get("nullable") else []
+            named = set(fields.listed(part.schema["type"]))
+            if "number" in named:
+                named.add("integer")
+            if part.schema.get("nullable"):
+                named.add("null")
             kinds = [kind for kind in kinds if kind in named]
         return kinds
 
     def constants(self) -> list[Any] | None:
         """The values that `const` and `enum` leave, or None if it has neither."""
-        lists = [[part.schema["const"]] for part in self.parts if "const" in part.schema] + self.values(
-            "enum"
-        )
+        lists = [[part.schema["const"]] for part in self.parts if "const" in part.schema]
+        lists += self.values("enum")
         if not lists:
             return None
         others = [set(map(identity, values)) for values in lists[1:]]
@@ -104,6 +108,7 @@ class Case(NamedTuple):
         return list(dict.fromkeys(name for names in self.values("required") for name in names))
 
     def named(self, name: str) -> list[Part]:
+        """The schemas that `properties` gives for this key."""
         return [part.inner("properties", name) for part in self.parts if name in _properties(part)]
 
 
@@ -114,9 +119,7 @@ def _properties(part: Part) -> Any:
 def kind_of(value: Any) -> str:
     if isinstance(value, float):
         return "integer" if value.is_integer() else "number"
-    return {dict: "object", list: "array", str: "string", int: "integer", bool: "boolean"}.get(
-        type(value), "null"
-    )
+    return _KIND_OF_TYPE.get(type(value), "null")
 
 
 class Reader:
@@ -124,7 +127,7 @@ class Reader:
         self._root = Part(root, "#")
         self._steps = 0
 
-    def count_step(self, count: int = 1) -> None:
+    def _count_steps(self, count: int) -> None:
         self._steps += count
         if self._steps > _MAX_STEPS:
             raise Invalid("too many parts, or too many ways to combine them")
@@ -134,11 +137,12 @@ class Reader:
         cases = [Case()]
         for part in parts:
             for options in self._factors(part, within):
-                self.count_step(len(cases) * len(options))
+                self._count_steps(len(cases) * len(options))
                 cases = [Case(a.parts + b.parts, a.excluded + b.excluded) for a in cases for b in options]
         return cases
 
     def _factors(self, part: Part, within: tuple[str, ...]) -> Iterator[list[Case]]:
+        """Lists of cases. A value meets the part if it fits one case of each list."""
         if isinstance(part.schema, bool):
             yield [Case()] if part.schema else []
             return
@@ -146,7 +150,8 @@ class Reader:
         schema = part.schema
         excluded = () if schema.get("not") is None else (("not", part.inner("not")),)
         yield [Case((part,), excluded)]
-        if (ref := schema.get("$ref")) is not None:
+        ref = schema.get("$ref")
+        if ref is not None:
             if ref in within:
                 raise Invalid(
                     f"a `$ref` at {part.place} that leads back to itself with no object or array between"
@@ -161,7 +166,7 @@ class Reader:
 
     def _exactly_one(self, branches: list[Part], within: tuple[str, ...]) -> Iterator[Case]:
         for branch in branches:
-            self.count_step(len(branches))
+            self._count_steps(len(branches))
             rivals = tuple(("oneOf", other) for other in branches if other is not branch)
             for case in self.cases([branch], within):
                 yield Case(case.parts, case.excluded + rivals)
@@ -203,4 +208,6 @@ def _is_valid(keyword: str, value: Any) -> bool:
         return bool(value >= 0 and value % 1 == 0)
     if keyword == "multipleOf":
         return bool(value > 0)
-    return bool(value) or keyword not in ("enum", "allOf", "anyOf", "oneOf")
+    if keyword in ("enum", "allOf", "anyOf", "oneOf"):
+        return bool(value)
+    return True

@@ -16,6 +16,10 @@ _TOKEN = re.compile(
     r"|(?P<token>!?<(?:\[\d{1,9}\]|[^\[>][^>]*)>)"
     r"|(?P<count>[*+?]|\{\s*\d{1,9}\s*(?:,\s*\d{0,9}\s*)?\})|(?P<mark>::=|[()|])"
 )
+_HINTS = {
+    "_": ". A rule's name may hold only letters, digits and hyphens",
+    **dict.fromkeys('"[', ", which is left open or holds an unknown escape"),
+}
 _COUNTS = {"*": "{0,}", "+": "{1,}", "?": "{0,1}"}
 
 
@@ -42,12 +46,10 @@ def checked(grammar: Any) -> str:
 
 def named_tokens(grammar: str) -> set[str]:
     """Such as <think>. Each must be one token of the model's."""
-    texts = (
-        {token.text.lstrip("!") for token in _tokens(grammar) if token.kind == "token"}
-        if "<" in grammar
-        else set()
-    )
-    return {text for text in texts if not text.startswith("<[")}
+    if "<" not in grammar:
+        return set()
+    texts = {token.text.lstrip("!") for token in _tokens(grammar) if token.kind == "token"}
+    return {text for text in texts if not text.startswith("<[")}  # which gives a token by its id
 
 
 def refuse(fault: str) -> NoReturn:
@@ -59,10 +61,9 @@ def _tokens(grammar: str) -> list[_Token]:
     place = 0
     line = 1
     while place < len(grammar):
-        if not (found := _TOKEN.match(grammar, place)):
-            hints = {"_": ". A rule's name may hold only letters, digits and hyphens"}
-            hints |= dict.fromkeys('"[', ", which is left open or holds an unknown escape")
-            refuse(f"a stray `{grammar[place]}` on line {line}{hints.get(grammar[place], '')}")
+        found = _TOKEN.match(grammar, place)
+        if not found:
+            refuse(f"a stray `{grammar[place]}` on line {line}{_HINTS.get(grammar[place], '')}")
         if found.lastgroup != "space":
             tokens.append(_Token(str(found.lastgroup), found[0], line))
         place = found.end()
@@ -74,7 +75,7 @@ class _Parser:
     """Makes a rule of each group and each repeat, as llama.cpp does, and then looks for what it refuses."""
 
     def __init__(self, tokens: list[_Token]) -> None:
-        self._tokens = tokens[::-1]
+        self._tokens = tokens[::-1]  # the next one is the last
         self._rules: dict[str, list[list[str]]] = {}  # alternatives of names; "" stands for any text
         self._used: dict[str, int] = {}  # with the line of the first use
         self._name = ""
@@ -152,6 +153,7 @@ class _Parser:
         return f"{self._name} {self._made}"
 
     def _repeat(self, items: list[str], token: _Token, size: int) -> int:
+        """Applies a count to the last item. Returns that item's new size."""
         if not size:
             refuse(f"a repeat of nothing on line {token.line}")
         counts = _COUNTS.get(token.text, token.text)[1:-1].split(",")

@@ -1,12 +1,12 @@
 """Joins `minLength` and `maxLength` into a pattern, since the engines ignore them beside one."""
 
-import itertools
 import math
 
 from engine.backends.common.constraints.patterns import EMPTY, Choice, Node, Repeat, Sequence, width
 
 # How many ways of sharing the length among a pattern's parts are offered. The sampler follows all at once.
 _WAYS = 64
+_COUNTS = (1, 2, 4, 8, 16)  # of a repeated item that varies in length: each count is an option
 
 
 def within(node: Node, least: int, most: float, ways: int = _WAYS) -> Node | None:
@@ -68,7 +68,8 @@ def _spans(first: int, last: float, count: int, enough: int) -> list[tuple[int, 
         return [(first, last)]
     end = int(last) if last < math.inf else max(enough, first)
     starts = sorted({first + (end - first + 1) * index // count for index in range(count)})
-    return [(start, following - 1) for start, following in itertools.pairwise([*starts, last + 1])]  # type: ignore[misc]
+    ends = [*(start - 1 for start in starts[1:]), last]
+    return list(zip(starts, ends, strict=True))
 
 
 def _repeat_within(node: Repeat, least: int, most: float, ways: int) -> Node | None:
@@ -79,10 +80,11 @@ def _repeat_within(node: Repeat, least: int, most: float, ways: int) -> Node | N
         return Repeat(node.item, bottom, top) if bottom <= top else None
     # A few long items, or more and shorter ones.
     options: list[Node | None] = [EMPTY] if least <= 0 and not node.least else []
-    for count in sorted({int(min(max(2**power, node.least), top)) for power in range(5)} - {0}):
+    for count in sorted({int(min(max(count, node.least), top)) for count in _COUNTS} - {0}):
         bottom = max(node.least, count // 2 + 1)
         longest = most // count if most < math.inf else most
-        if item := within(node.item, math.ceil(least / bottom), longest, max(ways // 8, 1)):
-            is_open = count == 16 and most == math.inf
+        item = within(node.item, math.ceil(least / bottom), longest, max(ways // 8, 1))
+        if item:
+            is_open = count == _COUNTS[-1] and most == math.inf
             options.append(Repeat(item, bottom, top if is_open else count))
     return _any_of(options)

@@ -5,6 +5,7 @@ Whatever the result allows, the caller's schema allows too, once `answers` has f
 
 import contextlib
 import functools
+import itertools
 import math
 import re
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ Schema = dict[str, Any]
 
 MAX_TUPLE = 32
 _CHECK_LIMIT_S = 0.5
+_MAX_DEPTH_APART = 2  # of the keys by which the objects of a `oneOf` are told apart
 _MAX_PATTERN_CHARS = 1_000_000
 _ALL_VALUES: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 _NO_GRAMMAR = {
@@ -29,13 +31,9 @@ _NO_GRAMMAR = {
     "object": ("dependencies", "dependentRequired", "dependentSchemas"),
     "array": ("contains", "unevaluatedItems"),
 }
-_LIMITS = {keyword for group in KEYWORDS.values() for keyword in group} - {
-    "type",
-    "enum",
-    "$ref",
-    "anyOf",
-    "allOf",
-}
+_ALL_KEYWORDS = {keyword for group in KEYWORDS.values() for keyword in group}
+# The keywords that a constant must be checked against. `Reader` and `Case` have applied the others.
+_LIMITS = _ALL_KEYWORDS - {"type", "enum", "$ref", "anyOf", "allOf", "oneOf"}
 
 
 @dataclass(frozen=True)
@@ -51,11 +49,11 @@ class Narrowed:
 
 
 class _NoValue(Invalid):
-    pass
+    """No value meets this part. The schema may still be met, if the part is optional or one of a union."""
 
 
 class _Refused(Exception):
-    pass
+    """The keyword that cannot be enforced, and its place."""
 
 
 def narrowed(
@@ -85,8 +83,8 @@ class _Narrower:
         self._prefix = prefix
         self._is_strict = is_strict
         self._reader = Reader(root)
-        self._names: dict[frozenset[str], str] = {}
-        self._failures: dict[str, _NoValue] = {}
+        self._names: dict[frozenset[str], str] = {}  # of the definitions, by the places of their parts
+        self._failures: dict[str, _NoValue] = {}  # by name
         self._reused: set[str] = set()
         self._pattern_chars = 0
 
@@ -95,16 +93,21 @@ class _Narrower:
         return Checker(self._root, _CHECK_LIMIT_S)
 
     def _refuse(self, keyword: str, place: str, detail: object = "") -> None:
-        if self._is_strict:
-            raise _Refused(f"`{keyword}` at {place}" + (f" with {detail}" if detail else ""))
+        """Returns if the schema is not strict, and the caller then passes over the keyword."""
+        if not self._is_strict:
+            return
+        words = f"`{keyword}` at {place}"
+        raise _Refused(f"{words} with {detail}" if detail else words)
 
     def value(self, parts: list[Part]) -> Schema:
         """A reference to the definition of a value that meets all the parts."""
         key = frozenset(part.place for part in parts)
-        if name := self._names.get(key):
+        name = self._names.get(key)
+        if name:
             self._reused.add(name)
         else:
-            name = self._names[key] = f"{self._prefix}{len(self._names)}x"
+            name = f"{self._prefix}{len(self._names)}x"
+            self._names[key] = name
             try:
                 self.defs[name] = self._union(parts)
             except _NoValue as error:
@@ -136,12 +139,7 @@ class _Narrower:
     def _of_kind(self, kind: str, case: Case) -> Schema:
         if kind in ("constant", "boolean", "null"):
             return self._constants(kind, case)
-        for keyword, other in case.excluded:
-            rivals = self._reader.cases([other])
-            if any(_takes_all(kind, rival) for rival in rivals):
-                raise _NoValue(f"a `{keyword}` at {other.place} that leaves no value")
-            if not all(self._are_apart([kind], case, rival) for rival in rivals):
-                self._refuse(keyword, other.place, "a schema that other allowed values may also meet")
+        self._check_exclusions(kind, case)
         for keyword in (*_NO_GRAMMAR["any"], *_NO_GRAMMAR.get(kind, ())):
             if any(value != {} for value in case.values(keyword)):
                 self._refuse(keyword, case.place(keyword))
@@ -151,71 +149,87 @@ class _Narrower:
             return self._array(case)
         return self._string(case) if kind == "string" else self._number(kind, case)
 
+    def _check_exclusions(self, kind: str, case: Case) -> None:
+        """A grammar cannot exclude, so a `not` or a `oneOf` holds only if nothing has to be excluded."""
+        for keyword, other in case.excluded:
+            rivals = self._reader.cases([other])
+            if any(_takes_all(kind, rival) for rival in rivals):
+                raise _NoValue(f"a `{keyword}` at {other.place} that leaves no value")
+            if not all(self._are_apart([kind], case, rival) for rival in rivals):
+                self._refuse(keyword, other.place, "a schema that other allowed values may also meet")
+
     def _constants(self, kind: str, case: Case) -> Schema:
-        values = _ALL_VALUES.get(kind) or case.constants() or []
-        limits = [part.schema for part in case.parts if _LIMITS & part.schema.keys() - {"oneOf"}]
-        others = [other.schema for _, other in case.excluded]
-        if limits or others:
-            try:
-                values = [
-                    value for value in values if not any(self._checker.fault(value, one) for one in limits)
-                ]
-                values = [value for value in values if all(self._checker.fault(value, one) for one in others)]
-            except TimeoutError:
-                raise
-            except Exception:  # the library has no one error for a schema that it cannot apply
-                raise Invalid(f"a schema at {case.place('enum')} that is not valid") from None
+        candidates = _ALL_VALUES.get(kind) or case.constants() or []
+        limits = [part.schema for part in case.parts if _LIMITS & part.schema.keys()]
+        excluded = [other.schema for _, other in case.excluded]
+
+        def fits(value: Any) -> bool:
+            if any(self._checker.fault(value, schema) for schema in limits):
+                return False
+            return all(self._checker.fault(value, schema) for schema in excluded)
+
+        try:
+            values = list(filter(fits, candidates))
+        except TimeoutError:
+            raise
+        except Exception:  # the library has no one error for a schema that it cannot apply
+            raise Invalid(f"a schema at {case.place('enum')} that is not valid") from None
         if not values:
             raise _NoValue(f"a schema at {case.place('enum')} that no value can meet")
         return {"enum": values}
 
     def _are_apart(self, kinds: list[str], case: Case, other: Case, depth: int = 0) -> bool:
-        """Whether it is certain that no value which is written for `case` fits `other`."""
-        shared = {*kinds, *(["integer"] if "number" in kinds else [])} & {*other.kinds()}
+        """Whether it is certain that no value of these kinds which is written for `case` fits `other`."""
+        written = {*kinds, "integer"} if "number" in kinds else set(kinds)
+        shared = written & set(other.kinds())
         ours = case.constants()
         theirs = other.constants()
+        if theirs is not None and ours is not None:
+            return set(map(identity, ours)).isdisjoint(map(identity, theirs))
         if theirs is not None:
             shared &= set(map(kind_of, theirs))
-            if ours is not None:
-                return not set(map(identity, ours)) & set(map(identity, theirs))
-        if shared and shared <= {"number", "integer"}:
-            return numbers.narrowed(*_bounds(Case(case.parts + other.parts)), None) is None
-        if shared != {"object"} or depth > 2:
-            return not shared
-        if not _is_open(case) and not {*other.required()} <= {*_names(case)}:
+        if not shared:
+            return True
+        if shared <= {"number", "integer"}:
+            lower, upper = _bounds(Case(case.parts + other.parts))
+            return numbers.narrowed(lower, upper, None) is None
+        return (
+            shared == {"object"} and depth <= _MAX_DEPTH_APART and self._objects_are_apart(case, other, depth)
+        )
+
+    def _objects_are_apart(self, case: Case, other: Case, depth: int) -> bool:
+        """By a key that one requires and the other lacks, or by the values of a required key."""
+        if not _is_open(case) and not set(other.required()) <= set(_names(case)):
             return True
         for name in case.required():
-            pairs = [
-                (a, b)
-                for a in self._reader.cases(case.named(name))
-                for b in self._reader.cases(other.named(name))
-            ]
-            if all(self._are_apart(a.kinds(), a, b, depth + 1) for a, b in pairs):
+            pairs = itertools.product(
+                self._reader.cases(case.named(name)), self._reader.cases(other.named(name))
+            )
+            if all(self._are_apart(ours.kinds(), ours, theirs, depth + 1) for ours, theirs in pairs):
                 return True
             if not other.named(name) and False in other.values("additionalProperties"):
                 return not other.having("patternProperties")
         return False
 
     def _string(self, case: Case) -> Schema:
-        patterns = list(dict.fromkeys(filter(None, case.values("pattern"))))
-        forms = list(dict.fromkeys(form for form in case.values("format") if form in formats.PATTERNS))
+        patterns = set(filter(None, case.values("pattern")))
+        forms = set(case.values("format")) & formats.PATTERNS.keys()
         if len(forms) > 1 or any(form in formats.REFUSED for form in case.values("format")):
             self._refuse("format", case.place("format"))
         if len(patterns) > 1:
             self._refuse("pattern", case.place("pattern"), "a second one for the same string")
         least, most = _counts(case, "minLength", "maxLength")
         try:
-            schema = strings.narrowed(next(iter(patterns), None), next(iter(forms), None), least, most)
+            schema = strings.narrowed(min(patterns, default=None), min(forms, default=None), least, most)
         except re.error:
             raise Invalid(f"a `pattern` at {case.place('pattern')} that is not valid") from None
         except Unenforceable as error:
-            keyword = "pattern" if patterns else "format" if forms else "minLength"
+            keyword = next(filter(case.having, ("pattern", "format")), "minLength")
             self._refuse(keyword, case.place(keyword), error)
             return {"type": "string"}
         if schema is None:
-            raise _NoValue(
-                f"a `minLength` or `maxLength` at {case.place('maxLength')} that no string can meet"
-            )
+            place = case.place("maxLength")
+            raise _NoValue(f"a `minLength` or `maxLength` at {place} that no string can meet")
         return schema
 
     def _number(self, kind: str, case: Case) -> Schema:
@@ -244,7 +258,8 @@ class _Narrower:
             if least > 1:
                 self._refuse("uniqueItems", case.place("uniqueItems"), "a `minItems` above 1")
             self.needs_mending = True
-        if size := max((len(_head(part)) for part in case.parts), default=0):
+        size = max((len(_head(part)) for part in case.parts), default=0)
+        if size:
             return self._tuple(case, size, least, most)
         try:
             schema = {"type": "array", "items": self.value(_item_parts(case, 0)), "minItems": least}
@@ -254,12 +269,18 @@ class _Narrower:
             most = 0
         if most == 0:
             return {"enum": [[]]}
-        self.needs_mending |= MAX_ITEMS < most < math.inf
-        return schema | ({"maxItems": most} if most <= MAX_ITEMS else {})
+        if most <= MAX_ITEMS:
+            schema["maxItems"] = most
+        elif most < math.inf:
+            self.needs_mending = True
+        return schema
 
     def _tuple(self, case: Case, size: int, least: int, most: float) -> Schema:
         """The compiler knows only tuples of one length, so each length is an option."""
-        if not any(isinstance(part.schema, dict) and part.schema for part in _item_parts(case, size)):
+        describes_the_rest = any(
+            isinstance(part.schema, dict) and part.schema for part in _item_parts(case, size)
+        )
+        if not describes_the_rest:
             most = min(most, max(size, least))
         if most - least > MAX_TUPLE:
             self._refuse("prefixItems", case.place("prefixItems"), f"more than {MAX_TUPLE} possible lengths")
@@ -272,33 +293,21 @@ class _Narrower:
                 if index < least:
                     raise
                 break
-        lengths = range(least, len(items) + 1)
-        return {
-            "anyOf": [{"type": "array", "prefixItems": items[:n]} if n else {"enum": [[]]} for n in lengths]
-        }
+        options: list[Schema] = []
+        for length in range(least, len(items) + 1):
+            options.append({"type": "array", "prefixItems": items[:length]} if length else {"enum": [[]]})
+        return {"anyOf": options}
 
     def _object(self, case: Case) -> Schema:
         required = case.required()
         keys = self._allowed_keys(case)
-        properties = {}
-        names = _names(case) if keys is None else list(dict.fromkeys([*_names(case), *keys]))
-        for name in names:
-            try:
-                if keys is not None and name not in keys:
-                    raise _NoValue(
-                        f"a `propertyNames` at {case.place('propertyNames')} that forbids a required key"
-                    )
-                properties[name] = self.value(self._property_parts(case, name))
-            except _NoValue:
-                if name in required:
-                    raise
+        properties = self._properties(case, keys)
+        # The grammar of further keys would let in a named key that was left out for having no value.
+        can_add_keys = all(name in properties and PLAIN_NAME.fullmatch(name) for name in _names(case))
         extra: Schema | bool = False
-        if (
-            keys is None
-            and _is_open(case)
-            and all(name in properties and PLAIN_NAME.fullmatch(name) for name in names)
-        ):
+        if keys is None and can_add_keys and _is_open(case):
             extra = self._extra(case)
+
         least, most = _counts(case, "minProperties", "maxProperties")
         if least > len(required):
             self._refuse("minProperties", case.place("minProperties"), "fewer keys in `required`")
@@ -310,6 +319,22 @@ class _Narrower:
             "required": required,
             "additionalProperties": extra,
         }
+
+    def _properties(self, case: Case, keys: list[str] | None) -> dict[str, Schema]:
+        """The named keys and the allowed `keys`, without the optional ones that can have no value."""
+        required = set(case.required())
+        allowed = None if keys is None else set(keys)
+        properties = {}
+        for name in dict.fromkeys([*_names(case), *(keys or ())]):
+            try:
+                if allowed is not None and name not in allowed:
+                    place = case.place("propertyNames")
+                    raise _NoValue(f"a `propertyNames` at {place} that forbids a required key")
+                properties[name] = self.value(self._property_parts(case, name))
+            except _NoValue:
+                if name in required:
+                    raise
+        return properties
 
     def _allowed_keys(self, case: Case) -> list[str] | None:
         """The keys that `propertyNames` allows; None for any."""
@@ -356,6 +381,7 @@ def _valid(pattern: str, part: Part) -> str:
 
 
 def _kinds_to_write(case: Case) -> list[str]:
+    """With no `type`, the other keywords imply one: `properties` asks for an object, say."""
     if case.constants() is not None:
         return ["constant"]
     kinds = [kind for kind in case.kinds() if kind != "integer" or "number" not in case.kinds()]
@@ -367,7 +393,8 @@ def _kinds_to_write(case: Case) -> list[str]:
 
 def _takes_all(kind: str, case: Case) -> bool:
     """Whether every value of this kind fits."""
-    keywords = (*KEYWORDS["number" if kind == "integer" else kind], *_NO_GRAMMAR["any"])
+    group = "number" if kind == "integer" else kind
+    keywords = (*KEYWORDS[group], *_NO_GRAMMAR["any"])
     is_limited = case.excluded or case.constants() is not None or any(map(case.having, keywords))
     return kind in case.kinds() and not is_limited
 
@@ -400,19 +427,23 @@ def _quoted_alike(options: list[Schema]) -> list[Schema]:
 
 
 def _counts(case: Case, lower: str, upper: str) -> tuple[int, float]:
-    return int(max(case.values(lower), default=0)), min(map(int, case.values(upper)), default=math.inf)
+    least = int(max(case.values(lower), default=0))
+    most = min(map(int, case.values(upper)), default=math.inf)
+    return least, most
 
 
 def _bounds(case: Case) -> tuple[list[numbers.Bound], list[numbers.Bound]]:
+    """The lower bounds, and the upper ones."""
+
     def side(inclusive: str, exclusive: str) -> list[numbers.Bound]:
-        bounds = [
-            numbers.Bound(
-                Fraction(str(part.schema[inclusive])), part.schema.get(exclusive) is True
-            )  # draft 4
-            for part in case.having(inclusive)
-        ]
-        values = [value for value in case.values(exclusive) if not isinstance(value, bool)]
-        return bounds + [numbers.Bound(Fraction(str(value)), is_exclusive=True) for value in values]
+        bounds = []
+        for part in case.having(inclusive):
+            is_exclusive = part.schema.get(exclusive) is True  # as draft 4 writes it
+            bounds.append(numbers.Bound(Fraction(str(part.schema[inclusive])), is_exclusive))
+        for value in case.values(exclusive):
+            if not isinstance(value, bool):
+                bounds.append(numbers.Bound(Fraction(str(value)), is_exclusive=True))
+        return bounds
 
     return side("minimum", "exclusiveMinimum"), side("maximum", "exclusiveMaximum")
 
@@ -432,9 +463,8 @@ def _item_parts(case: Case, index: int) -> list[Part]:
 
 
 def _names(case: Case) -> list[str]:
-    return list(
-        dict.fromkeys([*(name for one in case.values("properties") for name in one), *case.required()])
-    )
+    described = [name for properties in case.values("properties") for name in properties]
+    return list(dict.fromkeys([*described, *case.required()]))
 
 
 def _is_open(case: Case) -> bool:

@@ -8,6 +8,7 @@ quotes and the tab off again.
 import itertools
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -33,42 +34,51 @@ class Bound:
     is_exclusive: bool = False
 
 
-def integers(lower: list[Bound], upper: list[Bound], unit: Fraction) -> tuple[int, int]:
+def _in_units(lower: list[Bound], upper: list[Bound], unit: Fraction) -> tuple[int, int]:
     """The first and the last whole number of `unit`s within the bounds."""
-    firsts = [one.value // unit + 1 if one.is_exclusive else math.ceil(one.value / unit) for one in lower]
-    lasts = [math.ceil(one.value / unit) - 1 if one.is_exclusive else one.value // unit for one in upper]
-    largest = _LARGEST // unit
-    return max([-largest, *firsts]), min([largest, *lasts])
+    last = _LARGEST // unit
+    first = -last
+    for bound in lower:
+        units = bound.value / unit
+        first = max(first, math.floor(units) + 1 if bound.is_exclusive else math.ceil(units))
+    for bound in upper:
+        units = bound.value / unit
+        last = min(last, math.ceil(units) - 1 if bound.is_exclusive else math.floor(units))
+    return first, last
 
 
 def narrowed(lower: list[Bound], upper: list[Bound], step: Fraction | None) -> dict[str, Any] | None:
     """The engine's schema, or None if no number fits. Raises Unenforceable for a step."""
+    is_bounded = bool(lower or upper)
     if step is None:
-        return _any_decimal(lower, upper) if lower or upper else {"type": "number"}
-    first, last = integers(lower, upper, step)
+        return _any_decimal(lower, upper) if is_bounded else {"type": "number"}
+    first, last = _in_units(lower, upper, step)
     if first > last:
         return None
+    if step == 1 and not is_bounded:
+        return {"type": "integer"}
     if step == 1:  # with both bounds, as the compiler miscounts from a lone one
-        return (
-            {"type": "integer", "minimum": first, "maximum": last} if lower or upper else {"type": "integer"}
-        )
+        return {"type": "integer", "minimum": first, "maximum": last}
     if step.denominator == 1 and last - first < MAX_LISTED:
         return {"enum": [int(count * step) for count in range(first, last + 1)]}
+    return _in_steps(first, last, step)
+
+
+def _in_steps(first: int, last: int, step: Fraction) -> dict[str, Any] | None:
+    """From `first` times the step to `last` times the step, as a quoted number."""
     places = next(places for places in itertools.count() if (step * 10**places).denominator == 1)
-    size = int(step * 10**places)
     if places > _DIGITS:
         raise Unenforceable(f"more than {_DIGITS} decimal places")
-    # Further digits would be lost in a float, and with them the step.
-    largest = (10**_DIGITS - 1) // size
-    first = max(first, -largest)
-    last = min(last, largest)
+    size = int(step * 10**places)
+    largest = (10**_DIGITS - 1) // size  # further digits would be lost in a float, and with them the step
     forms = []
-    for sign, low, high in _by_sign(first, last):
+    for sign, low, high in _by_sign(max(first, -largest), min(last, largest)):
         forms += [sign + _written(digits, places) for digits in _multiples(low, high, size)]
     return quoted(forms) if forms else None
 
 
 def quoted(forms: list[str]) -> dict[str, Any]:
+    """The schema of a quoted number. Each form is a pattern of some of the numbers."""
     return {"type": "string", "pattern": rf"^[\x09]({'|'.join(forms)})$"}
 
 
@@ -92,27 +102,34 @@ def form_of_value(value: Any) -> str | None:
 
 
 def _by_sign(first: int, last: int) -> list[tuple[str, int, int]]:
+    """The range as one or two ranges that are not negative, each with the sign to write before it."""
     sides = [("", max(first, 0), last), ("-", max(-last, 1), -first)]
     return [(sign, low, high) for sign, low, high in sides if low <= high]
 
 
 def _any_decimal(lower: list[Bound], upper: list[Bound]) -> dict[str, Any] | None:
+    """The range as a quoted number, with as many decimal places as a float of its size keeps."""
     sizes = [abs(bound.value) for bound in (*lower, *upper) if 0 < abs(bound.value) < 10**9]
     places = min(_DIGITS - 1 - math.floor(math.log10(max(sizes, default=1))), 40)
     one = 10**places
     forms = []
-    for sign, low, high in _by_sign(*integers(lower, upper, Fraction(1, one))):
+    for sign, low, high in _by_sign(*_in_units(lower, upper, Fraction(1, one))):
         forms += [sign + _written(digits, places) for digits in _between(low, high)]
         # An exponent may follow only what is in range without one, so that the model can always end there.
         mantissas = [_written(digits, places) for digits in _between(max(low, one), min(high, 10 * one - 1))]
         powers = [power for power in _EXPONENTS if _holds_decade(lower, upper, sign, power)]
         if mantissas and powers:
-            exponents = "|".join(f"{'-' if power < 0 else '[+]?'}0?{abs(power)}" for power in powers)
+            exponents = "|".join(map(_exponent, powers))
             forms.append(f"{sign}({'|'.join(mantissas)})[eE]({exponents})")
     return quoted(forms) if forms else None
 
 
+def _exponent(power: int) -> str:
+    return f"-0?{-power}" if power < 0 else f"[+]?0?{power}"
+
+
 def _holds_decade(lower: list[Bound], upper: list[Bound], sign: str, power: int) -> bool:
+    """Whether every number with this sign and this exponent is in range."""
     start = Fraction(f"{sign}1e{power}")
     low, high = sorted((start, start * 10))
     is_above = all(low > one.value or (low == one.value and not one.is_exclusive) for one in lower)
@@ -123,7 +140,7 @@ def _between(low: int, high: int) -> list[Digits]:
     """Covers the whole numbers from `low` to `high`, which are not negative."""
     covers = []
     while low <= high:
-        free = 0
+        free = 0  # how many of the last digits may be any
         while low and low % 10 ** (free + 1) == 0 and low + 10 ** (free + 1) - 1 <= high:
             free += 1
         *fixed, digit = list(str(low // 10**free))
@@ -135,25 +152,29 @@ def _between(low: int, high: int) -> list[Digits]:
 
 def _multiples(first: int, last: int, size: int) -> list[Digits]:
     """Covers `size` times each number from `first` to `last`."""
+
+    def one_by_one(counts: Iterable[int]) -> list[Digits]:
+        return [list(str(count * size)) for count in counts]
+
+    # If `size` divides a power of ten, the last `places` digits tell a multiple, whatever precedes them.
     places = next((places for places in range(_DIGITS) if 10**places % size == 0), None)
     if places is None or 10**places // size > _MAX_ENDINGS:
         if last - first >= MAX_LISTED:
             raise Unenforceable(f"more than {MAX_LISTED:,} multiples within its `minimum` and `maximum`")
-        return [list(str(count * size)) for count in range(first, last + 1)]
-    # The last digits tell a multiple, so any digits may stand before them.
-    period = 10**places // size
-    low = max(-(-first // period), 1)
+        return one_by_one(range(first, last + 1))
+    period = 10**places // size  # the number of endings
+    low = max(math.ceil(Fraction(first, period)), 1)  # the heads from `low` to `high` take every ending
     high = (last + 1) // period - 1
     if low > high:
-        return [list(str(count * size)) for count in range(first, last + 1)]
+        return one_by_one(range(first, last + 1))
     edges = [*range(first, low * period), *range((high + 1) * period, last + 1)]
-    endings: dict[str, str] = {}
+    endings: dict[str, str] = {}  # the last digits that may follow each start of an ending
     for count in range(period):
         ending = str(10**places + count * size)[1:]
         endings[ending[:-1]] = endings.get(ending[:-1], "") + ending[-1:]
     tails = [[*fixed, final] if final else [] for fixed, final in endings.items()]
     whole = [[*head, *tail] for head in _between(low, high) for tail in tails]
-    return [*(list(str(count * size)) for count in edges), *whole]
+    return one_by_one(edges) + whole
 
 
 def _written(digits: Digits, places: int) -> str:
@@ -179,10 +200,14 @@ def _written(digits: Digits, places: int) -> str:
 
 
 def _run(digits: Digits) -> str:
-    runs = [
-        ("0-9" if allowed == _ALL else allowed, len(list(run))) for allowed, run in itertools.groupby(digits)
-    ]
-    return "".join(f"[{allowed}]{{{count}}}" if count > 1 else f"[{allowed}]" for allowed, count in runs)
+    """As a pattern."""
+    pattern = ""
+    for allowed, run in itertools.groupby(digits):
+        count = len(list(run))
+        pattern += "[0-9]" if allowed == _ALL else f"[{allowed}]"
+        if count > 1:
+            pattern += f"{{{count}}}"
+    return pattern
 
 
 def is_open(text: str) -> bool:

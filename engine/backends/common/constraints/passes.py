@@ -28,7 +28,8 @@ def answer(ask: Ask, body: dict[str, Any], request: Request, *, has_tool_grammar
         return _forced(ask, body, request)
     if tools.are_offered(body):
         return _FreePass(ask, body, request, has_tool_grammars).events()
-    if rule := request.schemas.get(None):
+    rule = request.schemas.get(None)
+    if rule:
         return _under(rule.form(), ask, body)
     return ask(body)
 
@@ -81,24 +82,30 @@ class _FreePass:
         second = None
         async with contextlib.aclosing(self._ask(self._body)) as events:
             async for event in events:
-                if event is not END and event.data["choices"]:
-                    second = await self._take(event.data["choices"][0])
+                if event is END or not event.data["choices"]:
+                    yield event
+                    continue
+                choice = event.data["choices"][0]
+                self._filter(choice)
+                second = await self._second_pass(choice["finish_reason"])
                 if second:
                     break
+                if choice["finish_reason"] and self._held_calls():
+                    choice["delta"].setdefault("tool_calls", []).extend(self._held_calls())
                 yield event
         if not second:
             return
+
         head = {name: event.data[name] for name in ("id", "object", "created", "model") if name in event.data}
-        opening = {"index": 0, "delta": event.data["choices"][0]["delta"], "finish_reason": None}
-        yield Event(None, {**head, "choices": [opening]})
+        last_of_first_pass = {"index": 0, "delta": choice["delta"], "finish_reason": None}
+        yield Event(None, {**head, "choices": [last_of_first_pass]})
         async with contextlib.aclosing(second) as events:
             async for event in events:
                 yield Event(None, self._continuing(event.data) | head)
 
-    async def _take(self, choice: dict[str, Any]) -> Events | None:
-        """Takes out of the chunk what must wait or be dropped. Returns the second pass, if it is needed."""
+    def _filter(self, choice: dict[str, Any]) -> None:
+        """Takes out of the chunk the text that the caller must not see, and the calls that must wait."""
         delta = choice["delta"]
-        reason = choice["finish_reason"]
         if delta.get("reasoning_content") or delta.get("reasoning"):
             self._reasoning_tokens += 1
         if (self._is_forced or self._answer) and delta.get("content"):
@@ -109,19 +116,22 @@ class _FreePass:
         if pieces:
             delta["tool_calls"] = pieces
 
-        if self._is_forced and self._has_strayed(reason):
+    async def _second_pass(self, reason: str | None) -> Events | None:
+        """None for as long as the first pass may stand. `reason` is the last chunk's finish reason."""
+        if self._is_forced and self._needs_forcing(reason):
             return _forced(self._ask, self._again(), self._request)
         if self._answer and not self._calls and self._is_answering(reason):
             return _under(self._answer.form(), self._ask, self._again())
-        if not reason or self._first_held is None:
-            return None
-        if reason != "length":
+        if reason not in (None, "length") and self._held_calls():
             form = await aio.in_thread(self._form_of_faulty_calls)
             if form:
                 return self._rewritten_calls(form)
-        held = [call for index, call in self._calls.items() if index >= self._first_held]
-        delta["tool_calls"] = [*pieces, *held]
         return None
+
+    def _held_calls(self) -> list[dict[str, Any]]:
+        if self._first_held is None:
+            return []
+        return [call for index, call in self._calls.items() if index >= self._first_held]
 
     def _holds(self, piece: dict[str, Any]) -> bool:
         """Notes a piece of a call. True if it must wait until the call has been checked."""
@@ -139,7 +149,7 @@ class _FreePass:
             return True
         return bool(rule and (rule.is_strict or loosening.limits_values(rule.schema)))
 
-    def _has_strayed(self, reason: str | None) -> bool:
+    def _needs_forcing(self, reason: str | None) -> bool:
         """The server's `required` lets a model talk for as long as it likes before it calls."""
         if self._calls:
             return self._request.exact_call
@@ -154,11 +164,12 @@ class _FreePass:
     def _form_of_faulty_calls(self) -> Form | None:
         """The held calls, with the arguments that break their schema left open. None if there are none."""
         calls: list[tuple[str, Any]] = []
-        for index, call in self._calls.items():
+        for call in self._held_calls():
             name = call["function"].get("name")
             text = call["function"].get("arguments") or "{}"
-            if index >= (self._first_held or 0) and name in self._rules:
-                calls.append((name, json.loads(text) if self._rules[name].is_met_by(text) else None))
+            if name in self._rules:
+                arguments = json.loads(text) if self._rules[name].is_met_by(text) else None
+                calls.append((name, arguments))
         if all(arguments is not None for _, arguments in calls):
             return None
         return rules.these_calls(calls, self._rules)

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+# Python's own parser of regular expressions. `re` has no public way to get at the tree.
 PARSER: Any = importlib.import_module("re._parser" if sys.version_info >= (3, 11) else "sre_parse")
 
 MAX_COUNT = 1_000_000  # a higher limit on a repeat is lowered to this
@@ -107,7 +108,11 @@ def _node(kind: str, value: Any, any_case: bool) -> Node:
             return Choice(tuple(_sequence(branch, any_case) for branch in value[1]))
         case "SUBPATTERN":
             _, added, removed, items = value
-            return _sequence(items, bool(any_case or added & re.IGNORECASE) and not removed & re.IGNORECASE)
+            if added & re.IGNORECASE:
+                any_case = True
+            if removed & re.IGNORECASE:
+                any_case = False
+            return _sequence(items, any_case)
         case "MAX_REPEAT" | "MIN_REPEAT":
             least, most, items = value
             return Repeat(_sequence(items, any_case), least, math.inf if most == PARSER.MAXREPEAT else most)
@@ -195,7 +200,9 @@ def width(node: Node) -> tuple[int, float]:
             return min(least for least, _ in widths), max(most for _, most in widths)
         case Repeat(item, least, most):
             shortest, longest = width(item)
-            return shortest * least, longest * most if longest and most else 0
+            if not longest or not most:  # zero times infinity is no number
+                return 0, 0
+            return shortest * least, longest * most
     return 1, 1
 
 
@@ -207,6 +214,7 @@ def written(node: Node) -> str:
 
 
 def _empty_repeats(node: Node) -> float:
+    """How often, at most, the pattern repeats something that may be empty."""
     match node:
         case Sequence(items) | Choice(items):
             return max(map(_empty_repeats, items), default=1)
@@ -256,10 +264,12 @@ def _repeated(text: str, least: int, most: float) -> str:
 def _json_chars(ranges: Ranges) -> str:
     """One of these characters, as JSON writes it."""
     forms = []
-    if raw := _complement((*_complement(ranges), *_NOT_RAW_IN_JSON)):
+    raw = _complement((*_complement(ranges), *_NOT_RAW_IN_JSON))
+    if raw:
         spans = (_code(first) if first == last else f"{_code(first)}-{_code(last)}" for first, last in raw)
         forms.append(f"[{''.join(spans)}]")
-    if letters := [letter for char, letter in _JSON_ESCAPES.items() if _holds(ranges, ord(char))]:
+    letters = [letter for char, letter in _JSON_ESCAPES.items() if _holds(ranges, ord(char))]
+    if letters:
         forms.append(rf"[\x5c][{''.join(_code(ord(letter)) for letter in letters)}]")
     if not forms:
         raise Unenforceable("a set with no printable character")
