@@ -2,9 +2,10 @@
 
 import contextlib
 import datetime
+import functools
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -68,6 +69,12 @@ def plain_name(name: object) -> str:
     return re.sub(r"[\s_-]+", "_", as_text(name).strip().casefold())
 
 
+@functools.lru_cache(4096, typed=True)
+def _plain_key(key: Hashable) -> str:
+    """Every row is searched for the same few names."""
+    return plain_name(key)
+
+
 def distinct(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
     """The names, with a number after each that is taken already or is empty."""
     used = {name.casefold() for name in taken}
@@ -103,8 +110,8 @@ def _step(holder: Any, name: str) -> Any:
     if isinstance(holder, Mapping):
         if name in holder:
             return holder[name]
-        wanted = plain_name(name)
-        return next((value for key, value in holder.items() if plain_name(key) == wanted), MISSING)
+        wanted = _plain_key(name)
+        return next((value for key, value in holder.items() if _plain_key(key) == wanted), MISSING)
     if isinstance(holder, list) and re.fullmatch(r"-?\d{1,9}", name):
         with contextlib.suppress(IndexError):
             return holder[int(name)]
