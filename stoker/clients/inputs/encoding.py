@@ -1,6 +1,7 @@
 """How a file's text is encoded."""
 
 import io
+import itertools
 from pathlib import Path
 from typing import IO
 
@@ -8,8 +9,11 @@ from stoker.clients.client import log
 from stoker.clients.errors import ClientError
 from stoker.clients.inputs.lines import STRAY_MARKS
 
-SAMPLE_BYTES = 10_000_000
 MAX_SMALL_BYTES = 1_000_000
+
+# Together a little more than the 200 kB that chardet examines.
+_BLOCK_BYTES = 512
+_SAMPLE_BLOCKS = 400
 
 # Files that people pass by mistake, by their first bytes.
 _OTHER_KINDS = {
@@ -22,24 +26,34 @@ _OTHER_KINDS = {
 
 
 def detect(file: IO[bytes], name: str, remedy: str) -> str:
-    """The name of the codec, by the file's first SAMPLE_BYTES. One that is not Unicode is announced."""
+    """The name of the file's codec. One that is not Unicode is announced."""
     import chardet
 
-    file.seek(0)
-    sample = file.read(SAMPLE_BYTES)
+    sample = _sample(file)
     for start, kind in _OTHER_KINDS.items():
         if sample.startswith(start):
             raise ClientError(f"{name} is {kind}.")
-    encoding = chardet.detect(
-        sample, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=SAMPLE_BYTES, compat_names=False
-    )["encoding"]
+    found = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, compat_names=False)
+    encoding = found["encoding"]
     if encoding is None:
         raise ClientError(f"{name} does not look like text: if it is, {remedy}.")
-    if encoding == "ascii":  # the file may go on past the sample
-        return "utf-8"
-    if not encoding.startswith("utf"):
+    if not encoding.startswith(("utf", "ascii")):
         log.warning("%s is not UTF-8, and is read as %s. If that is wrong, %s.", name, encoding, remedy)
     return encoding
+
+
+def _sample(file: IO[bytes]) -> bytes:
+    """The file's start, and its parts that are not ASCII, since the first of those may come late."""
+    file.seek(0)
+    blocks = iter(lambda: file.read(_BLOCK_BYTES), b"")
+    sample = [next(blocks, b"")]
+    for block, following in itertools.pairwise(itertools.chain(sample[:1], blocks)):
+        # A block's last character may end in the following one, with a byte that looks like ASCII.
+        if not (block.isascii() and following.isascii()):
+            sample.append(following)
+        if len(sample) == _SAMPLE_BLOCKS:
+            break
+    return b"".join(sample)
 
 
 def read_small(path: Path, flag: str) -> str:

@@ -168,11 +168,25 @@ def test_utf8_with_a_stray_byte_is_announced_as_a_code_page_until_its_encoding_i
     assert outline(read("a.txt", content, encoding="utf-8")) == ["é é", 2, "b"]
 
 
-def test_a_file_that_is_ascii_as_far_as_the_sample_goes_is_utf8(monkeypatch):
-    monkeypatch.setattr("stoker.clients.inputs.encoding.SAMPLE_BYTES", 6)
-    plain, accented, bad = read("a.txt", "plain\ncafé\n".encode() + "café".encode("cp1252"))
-    assert (plain.content, accented.content) == ("plain", "café")
-    assert "--encoding" in bad.problem
+@pytest.mark.parametrize(
+    ("encoding", "last"),
+    [
+        ("utf-8", "Größe"),
+        ("utf-16-le", "Größe"),
+        ("cp1251", "Переведи этот текст на английский язык."),
+        ("cp1252", "Résume ce texte sur l’été à Orléans."),
+    ],
+)
+def test_the_first_text_outside_ascii_may_come_late(encoding, last):
+    prompts = ["The room was quiet and the staff were kind." * 10_000, last, last, last]
+    assert outline(read("a.txt", "\n".join(prompts).encode(encoding))) == prompts
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp932"])
+@pytest.mark.parametrize("start", ["", "a"])
+def test_the_sample_may_end_inside_a_character(encoding, start):
+    text = start + "この文章を英語に翻訳してください。" * 10_000
+    assert outline(read("a.txt", text.encode(encoding))) == [text]
 
 
 def test_another_column_or_encoding_can_be_named():
