@@ -180,6 +180,11 @@ class LlamaCpp(Backend):
     def picture_prompt(self, texts: Sequence[str], pictures: Sequence[str]) -> dict[str, Any]:
         return {"prompt": [{"prompt_string": self._media_marker.join(texts), "multimodal_data": pictures}]}
 
+    def needs_slot(self, request: Request) -> bool:
+        if request.counts_only:  # only a prefill tells how many tokens an image takes
+            return multimodal.has_media(request.fields["messages"])
+        return super().needs_slot(request)
+
     def prefers_stream(self, request: Request) -> bool:
         return request.generates  # only a stream frees its slot when the caller leaves
 

@@ -113,6 +113,9 @@ class Vllm(Backend):
     def translate(self, request: Request, profile: Profile) -> None:
         requests.translate(request, self._reads_guided, profile.reads)
 
+    def needs_slot(self, request: Request) -> bool:
+        return not request.counts_only and super().needs_slot(request)
+
     async def send(self, client: Client, request: Request, profile: Profile) -> Any:
         await self._check_parser(client, request)
         if request.path in RERANK:  # else it depends on the model's configuration whether scores are logits
