@@ -1,4 +1,4 @@
-"""Bytes as text: a file as its editor saved it, or JSON that a program sent."""
+"""Bytes as text: a file as its editor saved it, or Unicode that must not be misread."""
 
 import json
 
@@ -17,8 +17,8 @@ def decode(raw: bytes, name: str) -> str:
     return _decode_as(encoding, raw, name)
 
 
-def decode_json(raw: bytes, name: str) -> str:
-    """JSON between programs is UTF-8, UTF-16 or UTF-32, so no code page is guessed."""
+def decode_unicode(raw: bytes, name: str) -> str:
+    """UTF-8, UTF-16 or UTF-32 only: no code page is guessed for a program's output, a setting or a key."""
     return _decode_as(json.detect_encoding(raw), raw, name)
 
 

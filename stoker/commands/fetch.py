@@ -79,7 +79,7 @@ def _read_token(path: Path) -> str | None:
         raw = file.read(_MAX_TOKEN_BYTES + 1)
     if len(raw) > _MAX_TOKEN_BYTES:
         raise ConfigError(f"{path} is over the limit of {_MAX_TOKEN_BYTES:,} bytes for a token.")
-    token = environ.clean(text.decode(raw, str(path)))
+    token = environ.clean(text.decode_unicode(raw, str(path)))
     if token and not all("!" <= character <= "~" for character in token):
         raise ConfigError(f"{path} must hold the token and nothing else.")
     return token

@@ -53,7 +53,7 @@ async def read_json(
         raise InvalidRequest("The request body does not match its length or encoding headers.") from None
     if not raw:
         raise InvalidRequest("The request body is empty: it must be a JSON object.")
-    content = text.decode_json(raw, "The request body")
+    content = text.decode_unicode(raw, "The request body")
     body = jsonio.read_object(content, "The request body")
     if jsonio.too_deep(body):
         raise InvalidRequest(f"The request body is nested more than {jsonio.MAX_DEPTH} levels deep.")

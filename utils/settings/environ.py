@@ -43,7 +43,7 @@ def dotenv() -> dict[str, str]:
     if not path.is_file():
         return {}
     try:
-        content = text.decode(path.read_bytes(), ".env")
+        content = text.decode_unicode(path.read_bytes(), ".env")
     except (OSError, InvalidRequest) as error:
         raise ConfigError(f"Cannot read .env: {error}") from None
     return env_file.parse(content)

@@ -100,7 +100,7 @@ class Checkpoint:
             for path in (path for pattern in patterns for path in self.folder.glob(pattern)):
                 copy = clean / path.relative_to(self.folder)
                 copy.parent.mkdir(exist_ok=True)
-                copy.write_bytes(text.decode(path.read_bytes(), path.name).encode())
+                copy.write_bytes(text.decode_unicode(path.read_bytes(), path.name).encode())
             return gguf.SpecialVocab(clean, load_merges=merges, n_vocab=self.config["vocab_size"])
 
     def tensors(self) -> list[Tensor]:

@@ -37,9 +37,18 @@ def detect(file: IO[bytes], name: str, remedy: str) -> str:
     encoding = found["encoding"]
     if encoding is None:
         raise ClientError(f"{name} does not look like text: if it is, {remedy}.")
-    if not encoding.startswith(("utf", "ascii")):
-        log.warning("%s is not UTF-8, and is read as %s. If that is wrong, %s.", name, encoding, remedy)
+    if encoding.startswith(("utf", "ascii")):
+        return encoding
+    if _is_damaged_utf8(sample):
+        return "utf-8-sig"
+    log.warning("%s is not UTF-8, and is read as %s. If that is wrong, %s.", name, encoding, remedy)
     return encoding
+
+
+def _is_damaged_utf8(sample: bytes) -> bool:
+    """For one stray byte chardet guesses a code page, which would garble every row and fail none."""
+    outside_ascii = [char for char in sample.decode(errors="replace") if not char.isascii()]
+    return outside_ascii.count("\ufffd") < len(outside_ascii) / 2
 
 
 def _sample(file: IO[bytes]) -> bytes:

@@ -138,6 +138,7 @@ def test_a_bad_line_is_named_and_the_rest_is_read(bad, reason):
         ("a.csv", 'id,prompt\n1,"two\nlines"\n2,"a" b\n3,b\n4,"c"\n', ["two\nlines", 4, "b", "c"]),
         ("a.csv", "id,prompt\n1,a, unquoted\n2,\n3\n4,b\n", [2, 3, 4, "b"]),
         ("a.tsv", 'id\tprompt\n1\t"Hi" she said\n', ['"Hi" she said']),
+        ("a.txt", "é é\n".encode() + b"\xff\n" + b"b\n", ["é é", 2, "b"]),
     ],
 )
 def test_damage_stays_within_its_row(name, content, expected):
@@ -159,13 +160,6 @@ def test_damage_stays_within_its_row(name, content, expected):
 def test_a_code_page_is_detected_and_announced(encoding, text, caplog):
     assert outline(read("a.csv", f"id,prompt\r\n1,{text}\r\n".encode(encoding))) == [text]
     assert "a.csv is not UTF-8, and is read as" in caplog.text
-
-
-def test_utf8_with_a_stray_byte_is_announced_as_a_code_page_until_its_encoding_is_named(caplog):
-    content = "é é\n".encode() + b"\xff\nb\n"
-    read("a.txt", content)
-    assert "is not UTF-8" in caplog.text and "--encoding" in caplog.text
-    assert outline(read("a.txt", content, encoding="utf-8")) == ["é é", 2, "b"]
 
 
 @pytest.mark.parametrize(
