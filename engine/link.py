@@ -81,7 +81,7 @@ class Link:
     def use(self, backend: Backend, profile: Profile) -> None:
         self.backend = backend
         self.profile = profile
-        self.scheduler.resize(profile.slots, profile.pool, attends_over_pool=profile.attends_over_pool)
+        self.scheduler.resize(profile.slots, profile.pool, profile.cheap_pool)
 
     async def look_up(self, launch: Launch | None = None) -> Profile:
         """Have the engine load its model and say what it serves. With no `launch`, first learn its kind."""

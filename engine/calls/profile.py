@@ -19,9 +19,7 @@ class Profile:
     lacks: frozenset[Task] = frozenset()  # what the model is known not to be for
     reads: frozenset[str] | None = None  # the types of chat parts that it takes beside text, if known
     pool: int | None = None  # tokens of cache that the slots share, if Stoker must keep it from overflowing
-    attends_over_pool: bool = (
-        False  # each token attends over all that the pool holds, not just its own sequence
-    )
+    cheap_pool: int | None = None  # how full it is worth having, if each token attends over all that it holds
     aliases: tuple[str, ...] = ()  # the engine's further names for the default model
 
     @property

@@ -70,12 +70,12 @@ class Presenter:
         options = request.fields.get("stream_options") or {}
         # Engines put usage in different chunks. OpenAI sends it last, alone, and only on request.
         moves_usage = request.generates and self._is_normalised and not options.get("continuous_usage_stats")
-        usage_chunk = None
+        last_counted = None
         async for event in events:
             chunk = event.data
             if moves_usage and "usage" in chunk:
                 if chunk["usage"]:
-                    usage_chunk = {**chunk, "choices": []}
+                    last_counted = (chunk, chunk["usage"])
                 del chunk["usage"]
                 if not chunk["choices"]:
                     continue
@@ -83,8 +83,9 @@ class Presenter:
                 for choice in chunk["choices"]:
                     _name_reasoning_twice(choice.get("delta") or {})
             yield sse.typed_frame(event)
-        if usage_chunk and options.get("include_usage"):
-            yield sse.typed_frame(Event(None, usage_chunk))
+        if last_counted and options.get("include_usage"):
+            chunk, usage = last_counted
+            yield sse.typed_frame(Event(None, {**chunk, "choices": [], "usage": usage}))
         if request.generates:
             yield sse.DONE
 

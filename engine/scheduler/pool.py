@@ -9,8 +9,6 @@ from collections.abc import Awaitable, Callable
 from engine.scheduler.entries import Pool
 from utils import aio
 
-# Where every token attends over the whole pool, an 8B model spends as long on this many as on its weights.
-_CHEAP_TOKENS = 32768
 _RECENT = 64  # answers and prompts from which the usual lengths are taken
 _FIRST_ANSWER_TOKENS = 256
 _FIRST_JOB_TOKENS = 2048
@@ -19,9 +17,8 @@ _MOST_WAIT_S = 5  # for the engine to notice a hang-up. Another client may be ke
 
 
 class PoolState:
-    def __init__(self, tokens: int, *, attends_over_pool: bool) -> None:
-        cheap_tokens = min(tokens, _CHEAP_TOKENS) if attends_over_pool else tokens
-        self.now = Pool(tokens, cheap_tokens, _FIRST_ANSWER_TOKENS)
+    def __init__(self, tokens: int, cheap_tokens: int | None = None) -> None:
+        self.now = Pool(tokens, cheap_tokens or tokens, _FIRST_ANSWER_TOKENS)
         self._answers: collections.deque[int] = collections.deque(maxlen=_RECENT)
         self._prompts: collections.deque[int] = collections.deque(maxlen=_RECENT)
 

@@ -136,12 +136,12 @@ class Scheduler:
 
     # What the supervisor calls
 
-    def resize(self, slots: int, pool_tokens: int | None = None, *, attends_over_pool: bool = False) -> None:
+    def resize(self, slots: int, pool_tokens: int | None = None, cheap_tokens: int | None = None) -> None:
         self.slots = slots
         if pool_tokens is None:
             self.pool = None
         elif self.pool is None or self.pool.now.tokens != pool_tokens:
-            self.pool = PoolState(pool_tokens, attends_over_pool=attends_over_pool)
+            self.pool = PoolState(pool_tokens, cheap_tokens)
         self._decide()
 
     def open(self) -> None:
@@ -376,7 +376,7 @@ class Scheduler:
             log.warning(
                 "The engine's slots share %d tokens of cache, so requests now take turns.", error.tokens
             )
-            self.pool = PoolState(error.tokens, attends_over_pool=False)
+            self.pool = PoolState(error.tokens)
 
     def _fail_unblamed(self, sequence: Sequence) -> None:
         if sequence.state is State.PAUSED:

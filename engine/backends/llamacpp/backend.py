@@ -11,13 +11,16 @@ from engine.backends.base import Ask, Backend
 from engine.backends.common import reasoning, repairs, stops
 from engine.backends.common.constraints import passes
 from engine.backends.common.ggml_log import Redactor
-from engine.backends.llamacpp import adapters, multimodal, replies, requests
+from engine.backends.llamacpp import adapters, counting, multimodal, replies, requests
 from engine.backends.llamacpp.launch import NO_GPU, plan
 from engine.backends.llamacpp.log import PATTERNS
 from engine.backends.llamacpp.options import Options
 from engine.backends.llamacpp.prefixes import SharedPrefixes
 from engine.backends.llamacpp.retrieval import Retriever
 from engine.calls.client import Client
+from engine.calls.continuing import Demand, PoolFull
+from engine.runtime.diagnosis import first_match
+from utils.errors import EngineError, Overloaded
 from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.launch import Launch, Planner, adapter_sources
@@ -29,6 +32,9 @@ from utils.sse import Events
 
 _PARTS = {"vision": "image_url", "audio": "input_audio", "video": "input_video"}
 _CURRENT_BUILD = 12651  # the oldest that is known to lack the faults of the build that Stoker installs
+_DEFAULT_SLOTS = 4  # of a server that was given no -np, and then they share a pool
+# Where every token attends over the whole pool, an 8B model spends as long on this many as on its weights.
+_CHEAP_POOL = 32768
 _FILLS_A_SLOT = re.compile(r"/(completions?|infill|slots)\b")  # among EXTRA_ROUTES
 
 
@@ -48,6 +54,7 @@ class LlamaCpp(Backend):
     side_tasks = frozenset({Task.EMBEDDING, Task.RERANK})
     _model = requests.Model()
     _sees_no_gpu = False
+    _has_overflowed = False
     _media_marker = "<__media__>"  # newer builds choose one at random
     _prefixes: SharedPrefixes | None = None
     _retriever = Retriever("", {}, is_attached=False)
@@ -124,23 +131,32 @@ class LlamaCpp(Backend):
         meta = (listing[0].get("meta") or {}) if listing else {}
         if self._retriever.model != (path, meta):
             self._retriever = Retriever(path, meta, is_attached=launch is None)
-        self._prefixes = await self._shared_prefixes(client, launch, slots) if profile.slots > 1 else None
+        if slots and profile.context and Task.GENERATION not in profile.lacks:
+            profile.pool = self._pool(launch, slots, profile.context)
+            if profile.pool and not _reads_own_cells(props):
+                profile.cheap_pool = min(profile.pool, _CHEAP_POOL)
+        self._prefixes = await self._shared_prefixes(client, launch, slots, profile)
         return profile
 
+    def _pool(self, launch: Launch | None, slots: int, context: int) -> int | None:
+        """A server does not say whether its slots share their cache. If they do, each may use all of it."""
+        if launch and launch.fit:
+            return context if launch.fit.pool == 0 else launch.fit.pool
+        return context if slots == _DEFAULT_SLOTS or self._has_overflowed else None
+
     async def _shared_prefixes(
-        self, client: Client, launch: Launch | None, slots: int | None
+        self, client: Client, launch: Launch | None, slots: int | None, profile: Profile
     ) -> SharedPrefixes | None:
         """Only for a server that Stoker started, and that shows its slots."""
-        if not (launch and launch.scratch and slots):
+        if not (launch and launch.scratch and slots and profile.slots > 1):
             return None
         status, _ = await client.probe("/slots")
-        return SharedPrefixes(client, slots, launch.scratch, self._info) if status == 200 else None
+        return SharedPrefixes(client, slots, launch.scratch, self._info, profile) if status == 200 else None
 
     async def _inspect_model(
         self, client: Client, props: dict[str, Any], launch: Launch | None
     ) -> requests.Model:
-        build = re.match(r"b(\d+)", str(props.get("build_info")))
-        is_current = bool(build and int(build[1]) >= _CURRENT_BUILD)
+        is_current = _build_number(props) >= _CURRENT_BUILD
         # Older builds' prompt cache in RAM mixes up adapters. Stoker turns it off in a server that it starts.
         loaded = await adapters.inspect(
             client, list(adapter_sources(self.settings)), has_safe_cache=is_current or launch is not None
@@ -182,8 +198,29 @@ class LlamaCpp(Backend):
 
     def needs_slot(self, request: Request) -> bool:
         if request.counts_only:  # only a prefill tells how many tokens an image takes
-            return multimodal.has_media(request.fields["messages"])
+            return multimodal.media_count(request.fields) > 0
         return super().needs_slot(request)
+
+    def demand(self, request: Request) -> Demand:
+        body = request.fields
+        adapter = repr(body["lora"]) if body.get("lora") else None
+        if not request.generates:  # one of EXTRA_ROUTES, which may fill a slot and reports no counts
+            return Demand(counting.upper_bound({"prompt": body.get("prompt")}), adapter=adapter)
+        limit = body.get("max_tokens")
+        is_plain = not (request.schemas or body.get("tools") or body.get("grammar"))
+        return Demand(counting.upper_bound(body), limit if limit and limit > 0 else None, is_plain, adapter)
+
+    async def count_prompt(self, client: Client, request: Request, profile: Profile) -> int:
+        if not request.generates:
+            return await super().count_prompt(client, request, profile)
+        return await counting.close_bound(client, request, profile.context)
+
+    async def busy_slots(self, client: Client) -> int | None:
+        with contextlib.suppress(Overloaded):
+            _, slots = await client.probe("/slots")
+            if isinstance(slots, list):
+                return sum(slot["is_processing"] for slot in slots)
+        return None
 
     def prefers_stream(self, request: Request) -> bool:
         return request.generates  # only a stream frees its slot when the caller leaves
@@ -222,10 +259,10 @@ class LlamaCpp(Backend):
     async def _count(
         self, client: Client, request: Request, profile: Profile, body: dict[str, Any]
     ) -> Events:
-        if multimodal.has_media(body["messages"]):
+        if multimodal.media_count(body):
             tokens = await multimodal.prompt_tokens(self._generate(client, request, profile, body))
         else:
-            tokens = await replies.prompt_tokens(client, body)
+            tokens = await counting.prompt_tokens(client, body)
         yield repairs.prompt_count(tokens)
 
     async def _generate(
@@ -237,10 +274,24 @@ class LlamaCpp(Backend):
             return client.events(request.path, body, reuse=False)
 
         events = self._prefixes.events(send, body) if self._prefixes else send(body)
-        if body["stream_options"].get("continuous_usage_stats"):
-            events = replies.counted(events, keep_timings="timings_per_token" in request.fields)
-        shows_progress = request.fields.get("return_progress")
-        async with contextlib.aclosing(events):
-            async for event in events:
-                if shows_progress or "prompt_progress" not in event.data:
+        try:
+            async with contextlib.aclosing(replies.counted(events, request)) as counted:
+                async for event in counted:
                     yield event
+        except EngineError as error:
+            if not first_match(PATTERNS.shared_failures, [error.message]):
+                raise
+            self._has_overflowed = True
+            raise PoolFull(error.message, profile.context) from None
+
+
+def _build_number(props: dict[str, Any]) -> int:
+    """0 or 1 for a server that was built from an archive, with no history to count."""
+    found = re.match(r"b(\d+)", str(props.get("build_info")))
+    return int(found[1]) if found else 0
+
+
+def _reads_own_cells(props: dict[str, Any]) -> bool:
+    """Whether a sequence in a pool attends over its own tokens alone. A wrong guess costs only speed."""
+    number = _build_number(props)
+    return number >= _CURRENT_BUILD if number > 1 else "model_ftype" in props

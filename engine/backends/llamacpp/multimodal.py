@@ -35,9 +35,29 @@ def _as_chunk(native: dict[str, Any]) -> dict[str, Any]:
     return {**chunk, "choices": [choice]}
 
 
-def has_media(messages: list[dict[str, Any]]) -> bool:
-    contents = (turn["content"] for turn in messages if isinstance(turn["content"], list))
-    return any(part["type"] != "text" for content in contents for part in content)
+def media_count(body: dict[str, Any]) -> int:
+    """The images and pieces of audio in a chat or a completion."""
+    if "prompt" in body:
+        prompts = body["prompt"] if isinstance(body["prompt"], list) else [body["prompt"]]
+        holders = [one for one in (body, *prompts) if isinstance(one, dict)]
+        return sum(len(holder.get("multimodal_data") or ()) for holder in holders)
+    contents = (turn["content"] for turn in body.get("messages") or () if isinstance(turn.get("content"), list))
+    return sum(part.get("type") != "text" for content in contents for part in content)
+
+
+def without_media(body: dict[str, Any]) -> dict[str, Any]:
+    if not media_count(body):
+        return body
+    if "prompt" in body:
+        prompt = body["prompt"][0] if isinstance(body["prompt"], list) else body["prompt"]
+        return {**body, "prompt": prompt.get("prompt_string", "") if isinstance(prompt, dict) else prompt}
+    return {**body, "messages": [_text_only(turn) for turn in body["messages"]]}
+
+
+def _text_only(turn: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(turn.get("content"), list):
+        return turn
+    return {**turn, "content": [part for part in turn["content"] if part.get("type") == "text"]}
 
 
 async def prompt_tokens(answer: Events) -> int:

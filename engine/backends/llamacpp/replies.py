@@ -3,27 +3,35 @@
 import contextlib
 from typing import Any
 
-from engine.calls.client import END, Client
+from engine.calls.client import END
+from engine.calls.continuing import prefill_event
+from engine.calls.request import Request
 from utils import deltas
 from utils.routes import TOKENIZE
 from utils.sse import Events
 
 
-async def counted(events: Events, keep_timings: bool) -> Events:
-    """Usage on each chunk, from its timings, since a stream that is ended early gets none."""
+async def counted(events: Events, request: Request) -> Events:
+    """Usage on each chunk, from its timings, and an event for the scheduler at each step of the prefill."""
+    shows_progress = request.fields.get("return_progress")
+    shows_timings = request.fields.get("timings_per_token")
     async with contextlib.aclosing(events):
         async for event in events:
-            timings = None if event is END else event.data.get("timings")
-            if timings and "usage" not in event.data:
+            if event is END:
+                continue
+            chunk = event.data
+            progress = chunk.get("prompt_progress")
+            if progress:
+                if shows_progress:
+                    yield event
+                yield prefill_event(progress["total"], progress["total"] - progress["processed"])
+                continue
+            timings = chunk.get("timings")
+            if timings and "usage" not in chunk:
                 cached = timings.get("cache_n", 0)
-                usage = deltas.usage(cached + timings["prompt_n"], timings["predicted_n"])
-                event.data["usage"] = {**usage, "prompt_tokens_details": {"cached_tokens": cached}}
-                if not keep_timings:
-                    del event.data["timings"]
+                usage: dict[str, Any] = deltas.usage(cached + timings["prompt_n"], timings["predicted_n"])
+                usage["prompt_tokens_details"] = {"cached_tokens": cached}
+                chunk["usage"] = usage
+                if not shows_timings:
+                    del chunk["timings"]
             yield event
-
-
-async def prompt_tokens(client: Client, body: dict[str, Any]) -> int:
-    """Without a prefill, so that one past the context is counted too."""
-    prompt = (await client.json("/apply-template", body))["prompt"]
-    return len((await client.json(TOKENIZE, {"content": prompt, "add_special": True}))["tokens"])

@@ -159,8 +159,7 @@ def as_sent(request: Request, streamed: dict[str, Any]) -> dict[str, Any]:
     """The body of one streamed call to chat or completions."""
     body = {name: value for name, value in streamed.items() if name not in _NOT_SENT}
     body["return_progress"] = True  # so that a long prefill does not look like a hang
-    if body["stream_options"].get("continuous_usage_stats"):
-        body["timings_per_token"] = True
+    body["timings_per_token"] = True  # a chunk may hold several tokens, and a stream may be ended early
     top = fields.top_logprobs(request)
     if top is not None:
         body["n_probs"] = top or 1  # as `logprobs` it is refused beside tools, and with 0 it gives nothing

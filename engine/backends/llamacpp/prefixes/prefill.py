@@ -18,6 +18,8 @@ from engine.backends.llamacpp.prefixes.copies import LEAST_SHARED_BYTES, Copies,
 from engine.backends.llamacpp.prefixes.prompts import common_length, prompt_of
 from engine.backends.llamacpp.prefixes.slots import Slot, Slots
 from engine.calls.client import END, Client
+from engine.backends.llamacpp.prefixes.eviction import Eviction
+from engine.calls.profile import Profile
 from engine.models.model_info import ModelInfo
 from utils.errors import EngineTimeout, EngineUnavailable, StokerError
 from utils.sse import Events
@@ -37,10 +39,13 @@ Timings = dict[str, Any]  # as llama-server reports them
 class SharedPrefixes:
     """For one run of a server that has no other client."""
 
-    def __init__(self, client: Client, slots: int, folder: Path, model: ModelInfo) -> None:
+    def __init__(self, client: Client, slots: int, folder: Path, model: ModelInfo, profile: Profile) -> None:
         self._client = client
         self._slots = Slots(client, slots)
         self._copies = Copies(folder, model)
+        self._eviction = None
+        if profile.pool:
+            self._eviction = Eviction(client, self._slots, profile.pool, profile.cheap_pool or profile.pool)
         # With recurrent layers, older servers abort on a prompt that is exactly what its slot holds. A slot
         # holds all of an answer but its last token, so such a model's prefill must generate two.
         may_be_recurrent = not model.keys or any(map(_RECURRENT.search, model.keys))
@@ -71,14 +76,19 @@ class SharedPrefixes:
                     yield event
             return
         try:
+            if self._eviction:
+                await self._eviction.make_room(slot)
             restored_tokens, prefill = await self._fill(slot, ask, body)
             async with contextlib.aclosing(ask(body | await self._slots.mark_sent(slot))) as events:
                 async for event in events:
                     self._slots.mark_begun(slot)
-                    if restored_tokens and event is not END and "prompt_progress" in event.data:
+                    if event is END:
+                        continue
+                    slot.tokens = _tokens_held(event.data) or slot.tokens
+                    if restored_tokens and "prompt_progress" in event.data:
                         self._check_reuse(restored_tokens, event.data["prompt_progress"]["cache"])
                         restored_tokens = 0
-                    if prefill and event is not END:
+                    if prefill:
                         _count_prefill(event.data, prefill)
                     yield event
         finally:
@@ -187,6 +197,14 @@ class SharedPrefixes:
             log.info("The engine reuses nothing of the prefixes copied, so none is shared for %d s.", PAUSE_S)
             self._paused_until = time.monotonic() + PAUSE_S
             self._guesses_left = 0
+
+
+def _tokens_held(chunk: dict[str, Any]) -> int:
+    """0 if the chunk does not say."""
+    if "prompt_progress" in chunk:
+        return int(chunk["prompt_progress"]["total"])
+    timings = chunk.get("timings")
+    return timings["cache_n"] + timings["prompt_n"] + timings["predicted_n"] if timings else 0
 
 
 def _count_prefill(chunk: dict[str, Any], prefill: Timings) -> None:

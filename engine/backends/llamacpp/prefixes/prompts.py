@@ -3,6 +3,7 @@
 import zlib
 from typing import Any
 
+from engine.backends.llamacpp import multimodal
 from utils import jsonio
 
 _LEAST_COMMON_BYTES = 64
@@ -12,7 +13,7 @@ _LONGEST_PROMPT_BYTES = 1_000_000
 def prompt_of(body: dict[str, Any]) -> bytes:
     """Bytes that begin alike when two requests' tokens do. Empty for one that must share nothing."""
     messages = [] if "prompt" in body else body.get("messages") or []
-    if _has_media(body, messages) or body.get("cache_prompt") is False:
+    if multimodal.media_count(body) or body.get("cache_prompt") is False:
         return b""
     tools = body.get("tools")
     system = [turn for turn in messages[:1] if turn.get("role") == "system"]
@@ -23,15 +24,6 @@ def prompt_of(body: dict[str, Any]) -> bytes:
         return jsonio.dumps(in_order)[:_LONGEST_PROMPT_BYTES]
     except TypeError:  # it is not JSON, so the client refuses it
         return b""
-
-
-def _has_media(body: dict[str, Any], messages: list[dict[str, Any]]) -> bool:
-    prompt = body.get("prompt")
-    prompts = prompt if isinstance(prompt, list) else [prompt]
-    if "multimodal_data" in body or any(isinstance(one, dict) for one in prompts):
-        return True
-    contents = (turn["content"] for turn in messages if isinstance(turn.get("content"), list))
-    return any(part.get("type") != "text" for content in contents for part in content)
 
 
 def common_length(one: bytes, other: bytes) -> int:

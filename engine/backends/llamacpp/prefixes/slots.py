@@ -20,6 +20,8 @@ _POLL_S = 0.01
 class Slot:
     prompt: bytes = b""
     cached: int = 0  # how many bytes of the prompt it held before its request
+    bytes_before: int = 0  # the length of the prompt that it held then
+    tokens: int = 0  # of the prompt and the answer
     id: int | None = None
     is_taken: bool = False
     is_sent: bool = False  # its request has gone to the server
@@ -33,14 +35,23 @@ class Slots:
         self._unplaced: set[Slot] = set()  # sent with no id, and the server has not yet chosen
         self._looking_up = asyncio.Lock()
 
+    @property
+    def tokens(self) -> int:
+        return sum(slot.tokens for slot in self._all)
+
+    def idle(self) -> list[Slot]:
+        """The least recently used comes first."""
+        return [slot for slot in self._all if not slot.is_taken]
+
     def take(self, prompt: bytes) -> Slot | None:
         """The idle slot that the server would choose: the most similar, or else the least recently used."""
-        cached = {slot: common_length(prompt, slot.prompt) for slot in self._all if not slot.is_taken}
+        cached = {slot: common_length(prompt, slot.prompt) for slot in self.idle()}
         if not cached:
             return None
         slot = max(cached, key=cached.__getitem__)
         if cached[slot] <= _SIMILAR * len(prompt):
             slot = next(iter(cached))
+        slot.bytes_before = len(slot.prompt)
         slot.prompt = prompt
         slot.cached = cached[slot]
         slot.is_taken = True
@@ -57,7 +68,8 @@ class Slots:
         async with self._looking_up:
             while slot.id is None:
                 await aio.until(lambda: not self._unplaced, _POLL_S)
-                await self._look_up_ids()
+                for found, found_id in (await self.likely_ids()).items():
+                    found.id = found_id
                 if slot.id is None:  # the server has yet to notice that a caller has left
                     await asyncio.sleep(_POLL_S)
         return slot.id
@@ -88,12 +100,13 @@ class Slots:
         slot.is_taken = False
         slot.is_sent = False
 
-    async def _look_up_ids(self) -> None:
-        """Task ids rise, so the server's idle slots are in the same order of last use as ours."""
+    async def likely_ids(self) -> dict[Slot, int]:
+        """Of the slots with no request in the server. They are certain if no request is on its way there."""
+        known = {slot: slot.id for slot in self._all if slot.id is not None}
         ours = [slot for slot in self._all if slot.id is None and not slot.is_sent]
-        known_ids = {slot.id for slot in self._all}
         listed = await self._client.json("/slots", None)
-        theirs = [entry for entry in listed if not entry["is_processing"] and entry["id"] not in known_ids]
+        theirs = [entry for entry in listed if not entry["is_processing"] and entry["id"] not in known.values()]
+        # Task ids rise, so the server's idle slots are in the same order of last use as ours.
         theirs.sort(key=lambda entry: entry.get("id_task", -1))
-        for slot, entry in zip(reversed(ours), reversed(theirs), strict=False):
-            slot.id = entry["id"]
+        pairs = zip(reversed(ours), reversed(theirs), strict=False)
+        return known | {slot: entry["id"] for slot, entry in pairs}
