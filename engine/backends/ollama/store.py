@@ -36,7 +36,7 @@ _NAME = re.compile(
     re.ASCII,
 )
 # Raise this whenever an import's manifest changes, so that older ones are not used.
-_IMPORT_VERSION = 2
+_IMPORT_VERSION = 3
 
 
 def full_name(name: str) -> str | None:

@@ -1,6 +1,7 @@
 """Ollama's names, plan and templates, and the cases that need a model or a GPU that tests do not have."""
 
 import logging
+import re
 
 import pytest
 
@@ -53,7 +54,9 @@ def test_the_server_is_private_and_settings_win_over_ollamas_variables(plan, mon
         monkeypatch.setenv(f"OLLAMA_{name}", value)
     launch = plan("llama3.2", max_model_len=512, engine_args="--num-gpu 20 --port 1")
     assert launch.command[1:] == ["serve"] and launch.slots == 5
-    expected = {"HOST": "127.0.0.1:1234", "CONTEXT_LENGTH": "512", "NO_CLOUD": "1", "KEEP_ALIVE": "-1"}
+    assert re.fullmatch(r"127(\.\d+){3}:1234", launch.env["OLLAMA_HOST"])
+    assert launch.url == f"http://{launch.env['OLLAMA_HOST']}"
+    expected = {"CONTEXT_LENGTH": "512", "NO_CLOUD": "1", "KEEP_ALIVE": "-1"}
     assert {name: launch.env[f"OLLAMA_{name}"] for name in expected} == expected
 
 
