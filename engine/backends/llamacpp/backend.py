@@ -19,14 +19,14 @@ from engine.backends.llamacpp.prefixes import SharedPrefixes
 from engine.backends.llamacpp.retrieval import Retriever
 from engine.calls.client import Client
 from engine.calls.continuing import Demand, PoolFull
-from engine.runtime.diagnosis import first_match
-from utils.errors import EngineError, Overloaded
 from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.launch import Launch, Planner, adapter_sources
 from engine.models import gguf_metadata
 from engine.models.model_info import ModelInfo
+from engine.runtime.diagnosis import first_match
 from engine.runtime.machine import has_avx2
+from utils.errors import EngineError, Overloaded
 from utils.routes import AS_CHAT, COMPLETIONS, EMBEDDINGS, RERANK, TOKENIZE, Task
 from utils.sse import Events
 

@@ -41,7 +41,9 @@ def media_count(body: dict[str, Any]) -> int:
         prompts = body["prompt"] if isinstance(body["prompt"], list) else [body["prompt"]]
         holders = [one for one in (body, *prompts) if isinstance(one, dict)]
         return sum(len(holder.get("multimodal_data") or ()) for holder in holders)
-    contents = (turn["content"] for turn in body.get("messages") or () if isinstance(turn.get("content"), list))
+    contents = (
+        turn["content"] for turn in body.get("messages") or () if isinstance(turn.get("content"), list)
+    )
     return sum(part.get("type") != "text" for content in contents for part in content)
 
 

@@ -7,7 +7,6 @@ from engine.calls.client import END
 from engine.calls.continuing import prefill_event
 from engine.calls.request import Request
 from utils import deltas
-from utils.routes import TOKENIZE
 from utils.sse import Events
 
 

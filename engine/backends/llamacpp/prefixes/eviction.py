@@ -61,6 +61,8 @@ class Eviction:
             slot.tokens = 0
         with contextlib.suppress(StokerError):  # the request itself will meet whatever is wrong
             ids = await self._slots.likely_ids()
-            paths = [f"/slots/{ids[slot]}?action=erase" for slot in victims if slot in ids and not slot.is_taken]
+            paths = [
+                f"/slots/{ids[slot]}?action=erase" for slot in victims if slot in ids and not slot.is_taken
+            ]
             # The server puts off erasing a slot that has just become busy, so this does not wait for long.
             await asyncio.gather(*(self._client.probe(path, {}, timeout_s=1) for path in paths))

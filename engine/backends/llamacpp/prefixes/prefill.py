@@ -15,10 +15,10 @@ from typing import Any
 
 from engine.backends.base import Ask
 from engine.backends.llamacpp.prefixes.copies import LEAST_SHARED_BYTES, Copies, Copy
+from engine.backends.llamacpp.prefixes.eviction import Eviction
 from engine.backends.llamacpp.prefixes.prompts import common_length, prompt_of
 from engine.backends.llamacpp.prefixes.slots import Slot, Slots
 from engine.calls.client import END, Client
-from engine.backends.llamacpp.prefixes.eviction import Eviction
 from engine.calls.profile import Profile
 from engine.models.model_info import ModelInfo
 from utils.errors import EngineTimeout, EngineUnavailable, StokerError

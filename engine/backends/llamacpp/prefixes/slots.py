@@ -105,7 +105,9 @@ class Slots:
         known = {slot: slot.id for slot in self._all if slot.id is not None}
         ours = [slot for slot in self._all if slot.id is None and not slot.is_sent]
         listed = await self._client.json("/slots", None)
-        theirs = [entry for entry in listed if not entry["is_processing"] and entry["id"] not in known.values()]
+        theirs = [
+            entry for entry in listed if not entry["is_processing"] and entry["id"] not in known.values()
+        ]
         # Task ids rise, so the server's idle slots are in the same order of last use as ours.
         theirs.sort(key=lambda entry: entry.get("id_task", -1))
         pairs = zip(reversed(ours), reversed(theirs), strict=False)
