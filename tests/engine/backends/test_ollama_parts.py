@@ -1,11 +1,11 @@
 """Ollama's names, plan and templates, and the cases that need a model or a GPU that tests do not have."""
 
 import logging
-import re
 
 import pytest
 
 from engine.backends.ollama import Ollama, requests, store
+from engine.backends.ollama.address import BROWSER_BLOCKED_PORTS
 from engine.backends.ollama.server import Card
 from engine.backends.ollama.template import ChatTemplate
 from engine.calls.profile import Profile
@@ -54,7 +54,8 @@ def test_the_server_is_private_and_settings_win_over_ollamas_variables(plan, mon
         monkeypatch.setenv(f"OLLAMA_{name}", value)
     launch = plan("llama3.2", max_model_len=512, engine_args="--num-gpu 20 --port 1")
     assert launch.command[1:] == ["serve"] and launch.slots == 5
-    assert re.fullmatch(r"127(\.\d+){3}:1234", launch.env["OLLAMA_HOST"])
+    host, _, port = launch.env["OLLAMA_HOST"].partition(":")
+    assert host.startswith("127.") and int(port) in BROWSER_BLOCKED_PORTS
     assert launch.url == f"http://{launch.env['OLLAMA_HOST']}"
     expected = {"CONTEXT_LENGTH": "512", "NO_CLOUD": "1", "KEEP_ALIVE": "-1"}
     assert {name: launch.env[f"OLLAMA_{name}"] for name in expected} == expected
