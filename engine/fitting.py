@@ -1,24 +1,29 @@
-"""Chooses slots and context so that a model fills the GPUs' memory, or says why it cannot fit."""
+"""Chooses slots and their cache so that a model fills the GPUs' memory, or says why it cannot fit."""
 
 import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from engine import pool_size
 from engine.models.model_info import ModelInfo
-from engine.models.needs import Layout, Model, Need, Size, total
+from engine.models.needs import Layout, Model, Need, Size, padded, total
+from engine.pool_size import PoolLimits
 from engine.runtime.machine import Gpu
 from utils.errors import FaultyHost, OutOfMemory, StartupError
 
 log = logging.getLogger("stoker.engine")
 
 GB = 1 << 30  # as cards are sold: one of 24 GB has 24 x 1024 MiB
-# As memory allows, a plan grows from one slot of FIRST_CONTEXT to FIRST_SLOTS, LONG_CONTEXT and MOST_SLOTS.
+# As memory allows, split slots grow from one of FIRST_CONTEXT to FIRST_SLOTS, LONG_CONTEXT and MOST_SLOTS.
 FIRST_CONTEXT = 8192
 FIRST_SLOTS = 8
 LONG_CONTEXT = 32768
 MOST_SLOTS = 32
 LEAST_CONTEXT = 4096  # where not even one slot of FIRST_CONTEXT fits
+POOL_SLOTS = 64
+MOST_POOL_TOKENS = POOL_SLOTS * pool_size.AGENT_CONTEXT  # its mask takes gigabytes of main memory too
+_CHECKPOINTS_PER_SLOT = 2  # with fewer, a conversation's history is read again at each turn
 _CONTEXT_STEP = 1024
 _SIDE_SLOTS = 4
 _SIDE_CONTEXTS = (512, 2048, 4096, 8192)
@@ -42,12 +47,16 @@ class Constraints(NamedTuple):
     may_spill: bool = False  # the user lets the engine put on the CPU what does not fit
     named: tuple[str, ...] = ()  # the settings behind these, for a refusal
     is_side_model: bool = False  # it takes little, and leaves the memory to the main model
+    is_pooled: bool = False  # the slots share one cache, whose size `total_context` then is
+    most_slots: int | None = None  # of a pool
+    checkpoint_room: int | None = None  # bytes of main memory for the checkpoints of a pool's slots
 
 
 class Fit(NamedTuple):
     slots: int
-    context: int | None  # None if the engine chooses
+    context: int | None  # the most for one request; None if the engine chooses
     small_cache: bool = False
+    pool: int | None = None  # tokens that the slots share; 0 if the engine chooses, None for split slots
     need: Need | None = None  # over all GPUs; None if the model's header is not known
     gpus: tuple[Gpu, ...] = ()
     checkpoint_bytes: int = 0
@@ -58,6 +67,10 @@ class Fit(NamedTuple):
         context = f"{self.context:,} tokens" if self.context else "the longest context that fits"
         slots = "1 slot" if self.slots == 1 else f"{self.slots} slots"
         text = f"{slots} of {context}"
+        if self.pool == 0:
+            text = f"a pool of the engine's choice for {slots}"
+        elif self.pool:
+            text = f"a pool of {self.pool:,} tokens for {slots}, up to {self.context:,} a request"
         if self.small_cache:
             text += ", with a q8_0 cache"
         if self.share:
@@ -79,11 +92,88 @@ def fit(
 ) -> Fit:
     """The largest size that fits, made smaller for each of `shrinks`.
 
-    Without a GPU, or without the model's dimensions, it is `usual_slots` of the first context.
+    Without a GPU, or without the model's dimensions, it is `usual_slots` times the first context.
     """
     model = _model(info, layout, warn=bool(gpus))
     if model and not model.takes_small_cache:
         constraints = constraints._replace(own_cache_type=True)
+    choose = _pool if constraints.is_pooled else _split_slots
+    chosen, modest = choose(info, layout, model, constraints, gpus, usual_slots, shrinks)
+    result = _described(chosen, model, gpus)
+    if _cache_tokens(chosen) < _cache_tokens(modest):
+        log.warning("Memory is so short that the engine gets only %s. A larger GPU would give more.", result)
+    return result
+
+
+def _pool(
+    info: ModelInfo,
+    layout: Layout,
+    model: Model | None,
+    constraints: Constraints,
+    gpus: Sequence[Gpu],
+    usual_slots: int,
+    shrinks: int,
+) -> tuple[Size, Size]:
+    """The size, and the one below which memory counts as short."""
+    limits = _pool_limits(constraints)
+    first_context = padded(constraints.context or min(limits.context, FIRST_CONTEXT))
+    slots = constraints.slots or constraints.most_slots or usual_slots
+    chosen = limits.size(slots, slots * first_context)
+
+    def fits(other: ModelInfo, other_gpus: Sequence[Gpu]) -> bool:
+        least = [limits.smallest, limits.smallest._replace(small_cache=False)]
+        return bool(_that_fit(least, Model(other, layout), other_gpus))
+
+    if model and gpus:
+        within_ram = _within_main_memory(limits, chosen, model, constraints)
+        found = pool_size.largest(within_ram, lambda size: bool(_that_fit([size], model, gpus)))
+        if not (found or constraints.may_spill):
+            raise refusal(info, _described(limits.smallest, model, gpus), fits, constraints.named)
+        slots = constraints.slots or constraints.most_slots or 1
+        chosen = found or limits.size(slots, slots * first_context)
+    for divisor in _SHRINK_BY[:shrinks]:
+        chosen = pool_size.shrunk(chosen, divisor, limits)
+    return chosen, limits.size(1, first_context)
+
+
+def _pool_limits(constraints: Constraints) -> PoolLimits:
+    context = constraints.context or constraints.longest or MOST_POOL_TOKENS
+    least_tokens = constraints.context or min(context, LEAST_CONTEXT)
+    return PoolLimits(
+        context=context,
+        least_tokens=constraints.total_context or least_tokens,
+        most_tokens=constraints.total_context or max(least_tokens, MOST_POOL_TOKENS),
+        least_slots=constraints.slots or 1,
+        most_slots=constraints.slots or constraints.most_slots or POOL_SLOTS,
+        may_quantise=not constraints.own_cache_type,
+    )
+
+
+def _within_main_memory(
+    limits: PoolLimits, usual: Size, model: Model, constraints: Constraints
+) -> PoolLimits:
+    """Keep a pool from growing past the `usual` size where that would fill main memory."""
+    assert usual.pool
+    if model.caches_on_cpu:
+        tokens = constraints.total_context or max(usual.pool, pool_size.AGENT_CONTEXT)
+        return limits._replace(most_tokens=tokens, most_slots=usual.slots)
+    slot_bytes = _CHECKPOINTS_PER_SLOT * model.checkpoint_bytes(usual)
+    if slot_bytes and constraints.checkpoint_room is not None:
+        slots = max(constraints.checkpoint_room // slot_bytes, usual.slots)
+        return limits._replace(most_slots=min(slots, limits.most_slots))
+    return limits
+
+
+def _split_slots(
+    info: ModelInfo,
+    layout: Layout,
+    model: Model | None,
+    constraints: Constraints,
+    gpus: Sequence[Gpu],
+    usual_slots: int,
+    shrinks: int,
+) -> tuple[Size, Size]:
+    """As `_pool`, for slots that each have a cache of their own."""
     if constraints.is_side_model:
         sizes = _side_sizes(constraints, usual_slots)
         modest = sizes[0]
@@ -105,10 +195,7 @@ def fit(
     chosen = candidates[-1] if candidates else modest
     for divisor in _SHRINK_BY[:shrinks]:
         chosen = _shrunk(chosen, divisor, sizes)
-    result = _described(chosen, model, gpus)
-    if _cache_tokens(chosen) < _cache_tokens(modest):
-        log.warning("Memory is so short that the engine gets only %s. A larger GPU would give more.", result)
-    return result
+    return chosen, modest
 
 
 def _that_fit(sizes: Sequence[Size], model: Model, gpus: Sequence[Gpu]) -> list[Size]:
@@ -252,7 +339,7 @@ def _side_sizes(constraints: Constraints, usual_slots: int) -> list[Size]:
 
 def _cache_tokens(size: Size) -> float:
     """A measure of the cache's memory, in which a token in q8_0 counts half."""
-    return size.slots * size.context / (2 if size.small_cache else 1)
+    return (size.pool or size.slots * size.context) / (2 if size.small_cache else 1)
 
 
 def _resized(info: ModelInfo, weights_bytes: int) -> ModelInfo:

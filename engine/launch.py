@@ -68,6 +68,11 @@ class Flags:
     def has(self, *names: str) -> bool:
         return bool(self._positions(names))
 
+    def last(self, *names: str) -> str | None:
+        """Which of these flags comes last, and so wins."""
+        positions = self._positions(names)
+        return self.words[positions[-1]].replace("_", "-") if positions else None
+
     def values(self, *names: str) -> list[str]:
         """Of a flag that may be repeated."""
         found = []

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from engine.models.model_info import ModelInfo
 
 MARGIN = 1 << 30  # on each GPU, for the driver's context, kernels and scratch space
+CACHE_STEP = 256  # llama.cpp rounds a cache up to a multiple of so many tokens
+_LEAST_POOL_BUFFERS = 100 << 20  # the sum leaves out small tensors, which only a tiny model would notice
 ELEMENT_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32}
 ELEMENT_BYTES |= {"q4_1": 20 / 32, "q4_0": 18 / 32, "iq4_nl": 18 / 32}
 
@@ -32,8 +34,9 @@ _GROUPED = re.compile(
 
 class Size(NamedTuple):
     slots: int
-    context: int  # tokens in each slot
+    context: int  # the most tokens in one slot
     small_cache: bool = False  # q8_0 in place of f16
+    pool: int | None = None  # tokens that the slots share; None if each has a cache of its own
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Layout:
     value_type: str = "f16"
     batch: int | None = 512  # None for the whole context, as an embedding model reads it
     flash_attention: bool = True
+    f16_mask: bool = False  # the build is known to make no f32 copy of the attention mask
     full_windows: bool = False  # sliding layers hold the whole context too
     gpu_layers: int | None = None  # the last so many, of which the output is one; None for all
     on_cpu: tuple[str, ...] = ()  # regular expressions for the names of tensors that stay in main memory
@@ -83,12 +87,21 @@ class Model:
         self._layers = [self._layer(index) for index in range(self._count)]
         self._weights = self._weights_by_layer()
         draft_layout = Layout(
-            batch=layout.batch, flash_attention=layout.flash_attention, shares=layout.shares
+            batch=layout.batch,
+            flash_attention=layout.flash_attention,
+            f16_mask=layout.f16_mask,
+            shares=layout.shares,
         )
         self._draft = Model(layout.draft, draft_layout) if layout.draft and layout.draft.keys else None
         # q8_0 packs 32 elements of a head together.
         packs = all(size % 32 == 0 for size in (*self._head_sizes(""), *self._head_sizes("_swa")))
         self.takes_small_cache = packs and any(layer.keys for layer in self._layers)
+
+    @property
+    def caches_on_cpu(self) -> bool:
+        """Whether the layout leaves some of the cache in main memory."""
+        layers = self._layout.gpu_layers
+        return not self._layout.cache_on_gpu or (layers is not None and layers < self._count)
 
     def needs(self, size: Size, free: Sequence[int]) -> list[Need]:
         """What each GPU has to hold. `free` is the memory of each, by which the layers are shared out."""
@@ -129,41 +142,55 @@ class Model:
 
     def checkpoint_bytes(self, size: Size) -> int:
         """Of one saved copy of a slot's sliding and recurrent layers, which cannot be rewound."""
-        one_slot = size._replace(slots=1)
+        one_slot = size._replace(slots=1, pool=None)
         return sum(self._cache(layer, one_slot) if layer.window else layer.state for layer in self._layers)
 
     def _cache(self, layer: _Layer, size: Size) -> int:
         layout = self._layout
-        tokens = _padded(size.context)
-        if layer.window and not layout.full_windows:
-            tokens = _padded(min(tokens, layer.window + self._batch(size)))
         key_bytes = ELEMENT_BYTES.get("q8_0" if size.small_cache else layout.key_type, 2)
         value_bytes = ELEMENT_BYTES.get("q8_0" if size.small_cache else layout.value_type, 2)
         per_token = layer.keys * key_bytes + layer.values * value_bytes
-        return round(size.slots * (tokens * per_token + layer.state * (1 + layout.rollbacks)))
+        states = size.slots * layer.state * (1 + layout.rollbacks)
+        return round(self._cells(layer.window, size) * per_token + states)
+
+    def _cells(self, window: int | None, size: Size) -> int:
+        """The tokens that a layer has room for, over all slots."""
+        if size.pool is None:
+            return size.slots * self._cells(window, size._replace(slots=1, pool=padded(size.context)))
+        if window and not self._layout.full_windows:
+            return padded(min(size.pool, size.slots * window + self._batch(size)))
+        return size.pool
 
     def _batch(self, size: Size) -> int:
         return self._layout.batch or size.context
 
     def _buffers(self, size: Size, *, has_output: bool, has_projector: bool, pipelined: bool) -> int:
         """An upper bound: llama.cpp lets some of these share their memory."""
-        context = _padded(size.context)
         experts = self._most("expert_used_count") * (self._most("expert_feed_forward_length") + self._width)
         inner = max(self._most("feed_forward_length"), experts, 4 * self._most("ssm.inner_size"))
         floats = 4 * inner + 8 * self._width  # for each token of a batch
         if has_output and not _NO_CACHE.fullmatch(self.architecture):
             # Older builds keep a copy of the logits, unless the batch is the whole context.
             floats += self._vocabulary_size() * (2 if self._layout.batch else 1)
-        floats += 2 * context * (4 if pipelined else 1)  # the attention mask
-        if not self._layout.flash_attention:
-            floats += 2 * context * self._most("attention.head_count")  # the scores, and their softmax
-        count = 4 * self._batch(size) * floats
+        if not self._layout.flash_attention:  # the scores, and their softmax
+            floats += 2 * (size.pool or padded(size.context)) * self._most("attention.head_count")
+        masks = self._mask_bytes(size) * (4 if pipelined else 1)
+        count = self._batch(size) * (4 * floats + masks)
         count += 3 * size.slots * max(layer.state for layer in self._layers)
         if size.small_cache or ELEMENT_BYTES.get(self._layout.key_type, 2) < 2:  # a layer is unpacked to f16
-            count += 2 * size.slots * context * max(layer.keys + layer.values for layer in self._layers)
+            count += 2 * self._cells(None, size) * max(layer.keys + layer.values for layer in self._layers)
         if has_projector:  # an image's activations, which llama.cpp sizes only as it loads
             count += self._info.projector_bytes // 2
-        return count
+        return max(count, _LEAST_POOL_BUFFERS) if size.pool else count
+
+    def _mask_bytes(self, size: Size) -> int:
+        """For each token of a batch. In a pool, a mask spans the cache of all slots."""
+        if size.pool is None:
+            return 8 * padded(size.context)
+        windows = {layer.window for layer in self._layers if layer.keys}  # each kind of layer has a mask
+        cells = sum(self._cells(window, size) for window in windows)
+        is_f16 = self._layout.f16_mask and self._layout.flash_attention
+        return cells * (2 if is_f16 else 6)
 
     def _vocabulary_size(self) -> int:
         tokens = self._info.keys.get("tokenizer.ggml.tokens", 0)  # a long list is replaced by its length
@@ -280,6 +307,5 @@ def _is_known(architecture: str) -> bool:
     )
 
 
-def _padded(tokens: int) -> int:
-    """llama.cpp rounds a cache up to a multiple of 256 tokens."""
-    return (tokens + 255) // 256 * 256
+def padded(tokens: int) -> int:
+    return (tokens + CACHE_STEP - 1) // CACHE_STEP * CACHE_STEP

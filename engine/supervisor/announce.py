@@ -38,6 +38,8 @@ def announce(
             raise why_on_cpu.refusal(output)
         where = "NOT fully on the GPU" if why_on_cpu else _device(launch, machine, link.settings)
     context = f"context {profile.context} tokens per request" if profile.context else "context unknown"
+    if profile.pool:
+        context += f" in a pool of {profile.pool}"
     facts = f"{profile.served}, {profile.slots} slots, {context}, {where}"
     log.info("Start-up: %s ready in %.2f s: %s", link.backend.name, seconds, facts)
     if why_on_cpu:

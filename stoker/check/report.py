@@ -96,7 +96,8 @@ def _figures(plan: Plan) -> dict[str, Any]:
     fit = plan.fit
     if not fit:
         slots = plan.launch.slots if plan.launch else None
-        return {"fits": plan.fits, "slots": slots, "context": None, "gpu_share": None, "memory_mib": None}
+        unknown = dict.fromkeys(("context", "pool", "gpu_share", "memory_mib"))
+        return {"fits": plan.fits, "slots": slots, **unknown}
     memory_mib = None
     if fit.need:
         memory_mib = {name: math.ceil(count / _MIB) for name, count in fit.need._asdict().items()}
@@ -104,6 +105,7 @@ def _figures(plan: Plan) -> dict[str, Any]:
         "fits": plan.fits,
         "slots": fit.slots,
         "context": fit.context,
+        "pool": fit.pool,
         "gpu_share": fit.share,
         "memory_mib": memory_mib,
     }
@@ -183,6 +185,8 @@ def _engine(plan: Plan) -> Rows:
         rows.append(("Memory", f"{fit}; {fitting.summed(fit.need)}"))
     if launch.slots:
         rows.append(("Slots", str(launch.slots)))
+    if fit and fit.pool:
+        rows.append(("Pool", f"{fit.pool:,} tokens, up to {fit.context:,} a request"))
     return [
         *rows,
         ("Engine variables", _variables(launch.env)),

@@ -25,6 +25,7 @@ _SPARE_DISK_GB = 10  # for compiled kernels, saved prefixes and a repository's s
 _USABLE_DISK_SHARE = 0.9  # the SDK ends a worker that has less than a tenth free
 _UNSIZED_BYTES = 60 * 10**9
 _SLOW_BYTES_PER_S = 50 * 10**6  # of a download or a conversion
+_USUAL_JOB_TOKENS = 2048  # of a prompt and its answer
 _JOB_TIMEOUT_S = 600  # the console's default. The API's is half of it
 
 
@@ -63,7 +64,7 @@ def make(name: str, env: Mapping[str, str], options: Options, api: Api, existing
     # Longer than STARTUP_TIMEOUT, so that Stoker reports a stuck engine before RunPod ends the worker.
     start_minutes = math.ceil((settings.startup_timeout + weights_bytes / _SLOW_BYTES_PER_S) / 60) + 1
     sent = {variables.INIT_TIMEOUT: str(60 * start_minutes), **sent, MARK: "1"}
-    slots = min(_slots(pool, sizer) for pool in chosen)
+    jobs = min(_jobs_at_once(pool, sizer) for pool in chosen)
     body = {
         "name": name,
         "type": "QUEUE",
@@ -71,8 +72,8 @@ def make(name: str, env: Mapping[str, str], options: Options, api: Api, existing
         **({"registry": options.registry} if options.registry else {}),
         "gpu": _gpu_field(chosen, cuda),
         "disk": disk_gb,
-        # A second worker starts only when the first one's slots are full. This scaler takes no idleTimeout.
-        "scaling": {"type": "REQUEST_COUNT", "requestCount": slots},
+        # A second worker starts only when the first one is full. This scaler takes no idleTimeout.
+        "scaling": {"type": "REQUEST_COUNT", "requestCount": jobs},
         "workers": {"min": 0, "max": options.max_workers},
         "flashboot": "FLASHBOOT",
         "timeout": round(1000 * max(_JOB_TIMEOUT_S, settings.request_timeout or 0)),
@@ -91,8 +92,12 @@ def _choose_pools(options: Options, api: Api, sizer: Sizer, cuda: str, existing:
     return pools.cheapest(api.cards, sizer, cuda, options.gpu_count, in_use=current.get("pools", ()))
 
 
-def _slots(pool: Pool, sizer: Sizer) -> int:
+def _jobs_at_once(pool: Pool, sizer: Sizer) -> int:
+    """Where the slots share a cache, a worker takes only the jobs that it has room for."""
     launch = pool.plan(sizer).launch
+    if launch and launch.fit and launch.fit.pool and launch.fit.context:
+        job_tokens = min(launch.fit.context, _USUAL_JOB_TOKENS)
+        return min(launch.fit.slots, launch.fit.pool // job_tokens)
     if launch and launch.slots:
         return launch.slots
     return sizer.settings.max_concurrency or 1
@@ -136,12 +141,12 @@ def _rows(body: Json, chosen: list[Pool], sizer: Sizer, cuda: str) -> list[tuple
         fit = f": {start.fit}" if start.fits else ""
         rows.append(("GPU", f"{pool.count} x {pool.id} ({cards}) at ${pool.price:.2f} an hour{fit}"))
     workers = body["workers"]["max"]
-    slots = body["scaling"]["requestCount"]
+    jobs = body["scaling"]["requestCount"]
     dearest = max(pool.price for pool in chosen)
     weights = "weights of unknown size" if sizer.unread else f"{sizer.disk_bytes / 1e9:.1f} GB of weights"
     return [
         *rows,
-        ("Workers", f"0 to {workers}, one for every {slots} jobs, with FlashBoot"),
+        ("Workers", f"0 to {workers}, one for every {jobs} jobs, with FlashBoot"),
         (
             "Price",
             f"up to ${dearest:.2f} an hour while a worker runs, and ${dearest * workers:.2f} while all do",

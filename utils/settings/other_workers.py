@@ -10,9 +10,6 @@ from typing import Any
 from utils.errors import ConfigError
 from utils.settings.environ import Borrowed, clean
 
-_CONTEXT_FLAGS = {"-c", "--ctx-size"}
-_SLOT_FLAGS = {"-np", "--parallel"}
-
 # Advice -> the variables that it is for. They are not read, whichever vLLM is installed.
 _RETIRED = {
     "Stoker sends whatever has arrived with each post": (
@@ -56,18 +53,9 @@ def _cached_model(repository: str, env: Mapping[str, str]) -> str:
     return f"{repository}/{file.removeprefix('./').lstrip('/')}" if file else repository
 
 
-def _shares_one_context(line: str) -> bool:
-    flags = set(line.replace("_", "-").split())
-    return bool(flags & _CONTEXT_FLAGS) and not flags & _SLOT_FLAGS
-
-
 def _llama_flags(line: str, _: Mapping[str, str]) -> list[str]:
     """Split as inference-worker splits it: at spaces, with quotes as plain characters."""
-    words = line.split()
-    # On that worker one request could use all of --ctx-size, and several slots would each get only a part.
-    if _shares_one_context(line):
-        words += ["--parallel", "1"]
-    return words
+    return line.split()
 
 
 def _lora_modules(text: str, _: Mapping[str, str]) -> list[str]:
@@ -123,11 +111,6 @@ def notices(env: Mapping[str, str], engine: str) -> Iterator[str]:
                 yield f"{name} is ignored: it is for {meant_for}, and ENGINE is {engine}."
         elif env.get(field.upper(), env[name]) != env[name]:
             yield f"{name} is ignored, because {field.upper()} is set."
-        elif name == "LLAMA_SERVER_CMD_ARGS" and _shares_one_context(env[name]):
-            yield (
-                f"{name} sets a context but no --parallel, so requests run one at a time with all of it. "
-                "To run several at once, take --ctx-size out and set MAX_MODEL_LEN."
-            )
     if engine != "vllm":
         return
     for advice, names in _RETIRED.items():

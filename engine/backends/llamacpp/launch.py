@@ -11,11 +11,13 @@ from pathlib import Path
 from engine import fitting, models
 from engine.backends.common import bert
 from engine.backends.llamacpp import probe, suitability
+from engine.backends.llamacpp.context import Context
 from engine.backends.llamacpp.options import OLD_LOAD_FLAGS, Options
-from engine.fitting import Fit
+from engine.fitting import FIRST_CONTEXT, Constraints, Fit
 from engine.launch import LOOPBACK, Launch, Planner, adapter_sources
 from engine.models import Weights, doubled, model_info
 from engine.models.model_info import ModelInfo
+from engine.pool_size import AGENT_CONTEXT
 from engine.runtime.diagnosis import Cause, NoGpu
 from engine.runtime.machine import Gpu, ram_bytes, thread_limit
 from utils import scratch
@@ -26,6 +28,8 @@ log = logging.getLogger("stoker.engine")
 
 NO_GPU = NoGpu("this llama-server found no GPU: it may be a CPU build, or the driver may be too old")
 _MAIN_MODELS_OWN = re.compile(r"LLAMA_ARG_(?!THREADS|DEVICE|MAIN_GPU)")
+_SMALL_TOKEN_BYTES = 40 << 10  # of cache, beside which an f32 mask adds 5%
+_MOST_SLOTS = 256  # that llama-server takes
 # llama-server's own defaults
 _USUAL_CACHE_MIB = 8192
 _USUAL_CHECKPOINTS = 32
@@ -47,7 +51,7 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
     gpus, sees_none = _gpus(program, options, planner)
     info = _model_info(name, program, options, planner, has_gpu=bool(gpus))
     suitability.check(name, info, options, planner.task)
-    fit = _fit(info, options, gpus, sees_none, planner)
+    fit = _fit(program, info, options, gpus, sees_none, planner)
     planner.reserve(fit)
 
     weights = None if named_by_flags else planner.weights(name, gguf=True, may_copy=True)
@@ -58,7 +62,7 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
             info = _brief_info(weights.path, options)
         suitability.check(name, info, options, planner.task)
         if info.keys:
-            fit = _fit(info, options, gpus, sees_none, planner)
+            fit = _fit(program, info, options, gpus, sees_none, planner)
 
     own = _model_flags(name, weights, info, options, planner)
     own += _sizing_flags(info, options, fit, planner)
@@ -133,9 +137,15 @@ def _feature_flags(info: ModelInfo, options: Options, planner: Planner) -> list[
 
 
 def _sizing_flags(info: ModelInfo, options: Options, fit: Fit, planner: Planner) -> list[str]:
-    # Without -np the slots share one context, and when that fills every running request fails.
     own = options.default("N_PARALLEL", fit.slots)
-    own += options.default("CTX_SIZE", fit.slots * (fit.context or 0))
+    own += options.default("CTX_SIZE", fit.pool or fit.slots * (fit.context or 0))
+    if fit.pool is not None and not options.wants_pool():
+        own.append("-kvu")
+    overrides = Context(info, options, planner.settings).overrides(fit)
+    if overrides:  # of two values for one key, the first wins
+        overrides += options.flags.values("--override-kv")
+        options.flags.take("--override-kv")
+        own += ["--override-kv", ",".join(overrides)]
     if not options.lets_engine_place_layers():
         own += options.default("N_GPU_LAYERS", 999)
     if fit.small_cache:
@@ -170,8 +180,7 @@ def _gpus(program: list[str], options: Options, planner: Planner) -> tuple[list[
     if planner.fetching or options.wants_cpu():
         return [], False
     listed = None
-    is_for_another_machine = planner.dry_run and settings.gpu_memory_gb
-    if not is_for_another_machine:
+    if not _is_for_another_machine(planner):
         listed = planner.claim.measured("devices", lambda: probe.devices(program, planner.machine))
     sees_none = bool(listed and not listed.gpus and planner.machine.usable_gpus)
     if listed and sees_none and planner.on_platform and not settings.allow_cpu:
@@ -265,21 +274,78 @@ def _brief_info(path: Path, options: Options) -> ModelInfo:
     return model_info.of_disk(path) if info.keys and may_rerank else info
 
 
-def _fit(info: ModelInfo, options: Options, gpus: list[Gpu], sees_none: bool, planner: Planner) -> Fit:
+def _fit(
+    program: list[str], info: ModelInfo, options: Options, gpus: list[Gpu], sees_none: bool, planner: Planner
+) -> Fit:
     adapter_bytes = 0
     draft = None
     if gpus:
         for source in adapter_sources(planner.settings).values():
             adapter_bytes += planner.model_info(source, gguf=True, adapter=True).weights_bytes
         draft = _draft_info(options, planner)
-    constraints = options.constraints(planner.settings, info)._replace(is_side_model=bool(planner.task))
+    constraints = _constraints(info, options, planner)
     layout = options.layout(info, adapter_bytes, draft)
     usual_slots = planner.slots(on_gpu=2) if sees_none else planner.slots()
     fit = fitting.fit(info, layout, constraints, gpus, usual_slots, planner.shrinks)
-    if constraints.total_context and fit.slots > 1 and not options.has("N_PARALLEL"):
+
+    may_ask = not (constraints.total_context or _is_for_another_machine(planner))
+    if may_ask and _mask_costs_tokens(fit) and planner.once("mask", lambda: probe.has_f16_mask(program)):
+        layout = dataclasses.replace(layout, f16_mask=True)
+        fit = fitting.fit(info, layout, constraints, gpus, usual_slots, planner.shrinks)
+    if fit.pool and options.has("CTX_SIZE") and not options.number("CTX_SIZE"):
+        return fit._replace(pool=0)
+    if not fit.pool and constraints.total_context and fit.slots > 1 and not options.has("N_PARALLEL"):
         warning = "--ctx-size is divided among %d slots. MAX_MODEL_LEN sets it per request."
         planner.once(warning, lambda: log.warning(warning, fit.slots))
     return fit
+
+
+def _mask_costs_tokens(fit: Fit) -> bool:
+    """Whether a build with a smaller mask would get a pool so much larger that asking is worth its time."""
+    if not (fit.pool and fit.context and fit.need and fit.gpus):
+        return False
+    could_grow = AGENT_CONTEXT < fit.pool < min(fit.slots * fit.context, fitting.MOST_POOL_TOKENS)
+    return could_grow and fit.need.cache < fit.pool * _SMALL_TOKEN_BYTES
+
+
+def _constraints(info: ModelInfo, options: Options, planner: Planner) -> Constraints:
+    settings = planner.settings
+    total = options.number("CTX_SIZE")
+    named = {
+        "MAX_CONCURRENCY": settings.max_concurrency,
+        "MAX_MODEL_LEN": settings.max_model_len,
+        "--ctx-size": total is not None,
+        "--parallel": options.has("N_PARALLEL"),
+    }
+    if total == 0:  # to llama-server, 0 means the model's own context
+        total = info.number("context_length")
+    context = Context(info, options, settings)
+    constraints = Constraints(
+        slots=options.slots() or settings.max_concurrency,
+        context=context.cap,
+        total_context=total,
+        longest=context.longest,
+        own_cache_type=options.keeps_cache_type(),
+        may_spill=options.may_spill(),
+        named=tuple(name for name, given in named.items() if given),
+        is_side_model=bool(planner.task),
+    )
+    if options.embeds(info):  # its buffers grow with the context, which is read in one batch
+        longest = min(context.longest or FIRST_CONTEXT, FIRST_CONTEXT)
+        return constraints._replace(context=settings.max_model_len, longest=longest)
+    if planner.task or not context.is_pooled:
+        return constraints
+    return constraints._replace(
+        is_pooled=True,
+        slots=options.slots(),
+        most_slots=min(settings.max_concurrency, _MOST_SLOTS) if settings.max_concurrency else None,
+        checkpoint_room=None if _is_for_another_machine(planner) else ram_bytes() // 4,
+        named=tuple(name for name in constraints.named if name != "MAX_CONCURRENCY"),
+    )
+
+
+def _is_for_another_machine(planner: Planner) -> bool:
+    return planner.dry_run and bool(planner.settings.gpu_memory_gb)
 
 
 def _draft_info(options: Options, planner: Planner) -> ModelInfo | None:
@@ -303,6 +369,11 @@ def _environment(options: Options, fit: Fit, planner: Planner) -> dict[str, str]
     # With layers and context given, the engine's own fitting is a trial load that can change nothing.
     if not any(map(options.has, ("N_GPU_LAYERS", "CTX_SIZE", "FIT"))):
         env["LLAMA_ARG_FIT"] = "off"
+    if fit.pool is not None:
+        # Else each new request copies every idle slot to main memory and clears it, while decoding waits.
+        env["LLAMA_ARG_CACHE_IDLE_SLOTS"] = "0"
+        if planner.settings.max_model_len:  # with YaRN flags, current builds undo an overridden context
+            env["LLAMA_ARG_KV_UNIFIED_PER_SLOT"] = str(planner.settings.max_model_len)
     # Saved prompts and checkpoints each get a quarter of the main memory that the model leaves.
     held = sum(fit.need) if fit.need and not fit.gpus else 0
     quarter = max(ram_bytes() - held, 0) // 4

@@ -1,16 +1,16 @@
 """What the user has told llama-server, by flags or by its LLAMA_ARG_ variables."""
 
+import contextlib
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
 
-from engine.fitting import FIRST_CONTEXT, Constraints
 from engine.launch import Flags, whole_number
 from engine.models.model_info import ModelInfo
 from engine.models.needs import Layout
 from utils.errors import ConfigError
 from utils.routes import Task
-from utils.settings import Settings
 
 # Each option by its variable's name, with the spellings of its flag.
 _SPELLINGS = {
@@ -22,6 +22,12 @@ _SPELLINGS = {
     "ALIAS": "--alias -a",
     "N_PARALLEL": "-np --parallel",
     "CTX_SIZE": "-c --ctx-size",
+    "KV_UNIFIED": "-kvu --kv-unified -no-kvu --no-kv-unified",
+    "KV_UNIFIED_PER_SLOT": "--kv-unified-per-slot",
+    "ROPE_SCALING_TYPE": "--rope-scaling",
+    "ROPE_SCALE": "--rope-scale",
+    "ROPE_FREQ_SCALE": "--rope-freq-scale",
+    "YARN_ORIG_CTX": "--yarn-orig-ctx",
     "N_GPU_LAYERS": "-ngl --gpu-layers --n-gpu-layers",
     "JINJA": "--jinja --no-jinja",
     "EMBEDDINGS": "--embeddings --embedding",
@@ -107,33 +113,43 @@ class Options:
     def lets_engine_place_layers(self) -> bool:
         return self.value("N_GPU_LAYERS") == "auto" or self.value("FIT") not in (None, *_NO)
 
-    def constraints(self, settings: Settings, info: ModelInfo) -> Constraints:
-        longest = info.number("context_length")
-        total = self.number("CTX_SIZE")
-        slots = self.number("N_PARALLEL") or settings.max_concurrency
-        if self.value("N_PARALLEL") == "-1":
-            slots = _AUTO_SLOTS
-        named = {
-            "MAX_CONCURRENCY": settings.max_concurrency,
-            "MAX_MODEL_LEN": settings.max_model_len,
-            "--ctx-size": total is not None,
-            "--parallel": self.has("N_PARALLEL"),
-        }
-        if self.embeds(info):  # its buffers grow with the context, which is read in one batch
-            longest = min(longest or FIRST_CONTEXT, FIRST_CONTEXT)
-        if total == 0:  # to llama-server, 0 means the model's own context
-            total = info.number("context_length")
-        has_cache_type = self.has("CACHE_TYPE_K") or self.has("CACHE_TYPE_V")
+    def slots(self) -> int | None:
+        return _AUTO_SLOTS if self.value("N_PARALLEL") == "-1" else self.number("N_PARALLEL")
+
+    def wants_pool(self) -> bool | None:
+        """None if the user has not said whether the slots share their cache."""
+        if self.value("N_PARALLEL") == "-1":  # llama-server then pools them, whatever else it is told
+            return True
+        flag = self.flags.last(*_SPELLINGS["KV_UNIFIED"].split())
+        if flag:
+            return "-no-" not in flag
+        if "LLAMA_ARG_NO_KV_UNIFIED" in self.env:
+            return False
+        return self.is_on("KV_UNIFIED") if self.has("KV_UNIFIED") else None
+
+    def rope_factor(self) -> float | None:
+        """By how much the user stretches the model's positions."""
+        with contextlib.suppress(ValueError, ZeroDivisionError):  # the engine reports a bad value
+            factor = float(self.value("ROPE_SCALE") or 1 / float(self.value("ROPE_FREQ_SCALE") or 0))
+            if math.isfinite(factor) and factor >= 1:
+                return factor
+        return None
+
+    def overridden(self, key: str) -> int | None:
+        """The whole number that --override-kv gives a key of the model's header."""
+        for override in ",".join(self.flags.values("--override-kv")).split(","):
+            if override.startswith(f"{key}=int:"):
+                return whole_number(override.rpartition(":")[2])
+        return None
+
+    def keeps_cache_type(self) -> bool:
+        """Whether Stoker may not change the cache to q8_0, which needs flash attention."""
+        return self.has("CACHE_TYPE_K") or self.has("CACHE_TYPE_V") or self.value("FLASH_ATTN") in _NO
+
+    def may_spill(self) -> bool:
+        """Whether the engine has somewhere to put what the GPUs cannot hold."""
         has_other_memory = self.has("RPC") or "GGML_CUDA_ENABLE_UNIFIED_MEMORY" in self.env
-        return Constraints(
-            slots=slots,
-            context=settings.max_model_len,
-            total_context=total,
-            longest=longest,
-            own_cache_type=has_cache_type or self.value("FLASH_ATTN") in _NO,  # q8_0 needs flash attention
-            may_spill=self.lets_engine_place_layers() or has_other_memory,
-            named=tuple(name for name, given in named.items() if given),
-        )
+        return self.lets_engine_place_layers() or has_other_memory
 
     def task(self, info: ModelInfo) -> Task | None:
         """What the model will serve; None for a model that generates and is made to embed as well."""

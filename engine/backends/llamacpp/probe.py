@@ -55,7 +55,16 @@ def too_old_for(program: Sequence[str], stub: Path) -> str | None:
 
 
 def has_load_mode(program: Sequence[str]) -> bool:
-    return "--load-mode" in _run([*program, "--help"], dict(os.environ))
+    return "--load-mode" in _help(program)
+
+
+def has_f16_mask(program: Sequence[str]) -> bool:
+    """No option shows it, so a build is known by one that came later."""
+    return "--kv-unified-per-slot" in _help(program)
+
+
+def _help(program: Sequence[str]) -> str:
+    return _run([*program, "--help"], {**os.environ, "CUDA_VISIBLE_DEVICES": ""})
 
 
 def _run(command: Sequence[str], env: dict[str, str]) -> str:
