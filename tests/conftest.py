@@ -1,9 +1,13 @@
 import os
+import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings as hypothesis_settings
 
 from engine.models import store
+from tests.support import models
 from tests.support.fake_engine import FakeEngine
 from tests.support.hub import Hub
 from tests.support.net import serve
@@ -28,6 +32,20 @@ os.environ.update(
     # llama.cpp's threads spin while they wait for each other, so several crawl on a busy machine.
     LLAMA_ARG_THREADS="1",
 )
+
+
+def pytest_configure(config):
+    """TEST_LLAMA_SERVER comes first on PATH, where the tests and the workers that they start find it."""
+    named = os.environ.get("TEST_LLAMA_SERVER")
+    if not named:
+        return
+    program = shutil.which(os.path.expanduser(named))
+    if program is None:
+        raise pytest.UsageError(f"TEST_LLAMA_SERVER names {named!r}, which is not a program that can run.")
+    folder = tempfile.TemporaryDirectory()
+    config.add_cleanup(folder.cleanup)
+    models.link_llama_cpp(Path(program).absolute(), Path(folder.name))
+    os.environ["PATH"] = f"{folder.name}{os.pathsep}{os.environ['PATH']}"
 
 
 @pytest.fixture(autouse=True)

@@ -34,6 +34,14 @@ def llama_server():
     return Path(shutil.which("llama-server") or _pinned_llama_server())
 
 
+def link_llama_cpp(server, folder):
+    """Link `server` into the folder as llama-server. A tool that is not beside it is the pinned build's."""
+    (folder / "llama-server").symlink_to(server)
+    for name in ("llama-fit-params", "llama-gguf-split"):
+        beside = server.with_name(name)
+        (folder / name).symlink_to(beside if beside.exists() else _pinned_llama_server().with_name(name))
+
+
 def pinned_command():
     """ENGINE_COMMAND for the llama.cpp that Stoker installs, to show a fault that one on PATH may lack."""
     return shlex.quote(str(_pinned_llama_server()))
