@@ -5,6 +5,7 @@ import contextlib
 import functools
 import gc
 import logging
+import os
 import signal
 import sys
 from collections.abc import AsyncIterator, Coroutine
@@ -22,6 +23,8 @@ T = TypeVar("T")
 
 log = logging.getLogger("stoker")
 
+LOCAL_QUEUE_VARIABLE = "STOKER_DEV"  # `stoker dev` sets it in its workers
+
 _ERROR_GRACE_S = 10  # past SHUTDOWN_TIMEOUT, for jobs to send their errors
 _CLOSING_S = 40  # for the handler's lifespans and recorders, and for the engines
 
@@ -29,18 +32,12 @@ _CLOSING_S = 40  # for the handler's lifespans and recorders, and for the engine
 class Lifecycle:
     """`async with life` takes over the signals and runs the engines. The entry point works inside."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        *,
-        on_platform: bool = False,
-        on_queue: bool = False,
-        runs_handler: bool = True,
-    ) -> None:
-        alongside = functools.partial(_hooks, settings, on_queue) if runs_handler else None
+    def __init__(self, settings: Settings, *, on_platform: bool = False, on_queue: bool = False) -> None:
         self.settings = settings
-        self._runs_handler = runs_handler
-        self.pool = Pool(settings, on_platform=on_platform or on_queue, alongside=alongside)
+        # On the user's own machine, a worker may run the demo model, and on the CPU.
+        on_runpod = on_queue and LOCAL_QUEUE_VARIABLE not in os.environ
+        alongside = functools.partial(_hooks, settings, on_queue)
+        self.pool = Pool(settings, on_platform=on_platform or on_runpod, alongside=alongside)
         self.stop = asyncio.Event()  # set by the first signal
         self._hurry = asyncio.Event()  # set by a second
         self.running: dict[Scope, Link] = {}  # the jobs that were taken on, and their engines
@@ -55,26 +52,21 @@ class Lifecycle:
 
     async def __aexit__(self, *_: object) -> None:
         self._is_closing = True
-        self._exit_in(_CLOSING_S)
+        deadline.move(_CLOSING_S)
         await self.pool.__aexit__()
 
     def take_signals(self) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
-                asyncio.get_running_loop().add_signal_handler(number, self._signalled)
-                signal.signal(number, functools.partial(self._set_deadline, signal.getsignal(number)))
+        for number in stop_signals():
+            asyncio.get_running_loop().add_signal_handler(number, self._signalled)
+            signal.signal(number, functools.partial(self._set_deadline, signal.getsignal(number)))
 
     def _set_deadline(self, loops_own: Any, number: int, frame: object) -> None:
         """Python calls this even while a handler blocks the loop."""
         self._signals += 1
         if not self._is_closing:
             limit_s = self.settings.shutdown_timeout if self._signals == 1 else 0
-            self._exit_in(limit_s + _ERROR_GRACE_S, only_closer=True)
+            deadline.move(limit_s + _ERROR_GRACE_S, only_closer=True)
         loops_own(number, frame)
-
-    def _exit_in(self, seconds: float, *, only_closer: bool = False) -> None:
-        if self._runs_handler:
-            deadline.move(seconds, only_closer=only_closer)
 
     def _signalled(self) -> None:
         (self._hurry if self.stop.is_set() else self.stop).set()
@@ -93,7 +85,7 @@ class Lifecycle:
         """Let jobs finish until the deadline or a second signal. The rest get time to send their error."""
         limit_s = self.settings.shutdown_timeout
         self.stop.set()
-        self._exit_in(limit_s + _ERROR_GRACE_S)
+        deadline.move(limit_s + _ERROR_GRACE_S)
         has_loaded = any(link.profile for link in self.running.values())
         if finish and has_loaded:
             log.info("Stopping: running jobs get up to %g s to finish (SHUTDOWN_TIMEOUT).", limit_s)
@@ -103,7 +95,7 @@ class Lifecycle:
             scope.tripwire.trip(EngineUnavailable(f"{stopped} It is shutting down."))
         if self.running:
             await aio.first_of(self._idle.wait(), asyncio.sleep(error_grace_s))
-        self._exit_in(deadline.LEFTOVERS_S if self.running else _CLOSING_S)
+        deadline.move(deadline.LEFTOVERS_S if self.running else _CLOSING_S)
 
 
 @contextlib.asynccontextmanager
@@ -114,6 +106,12 @@ async def _hooks(settings: Settings, on_queue: bool) -> AsyncIterator[None]:
         await runpod_sdk.stand_in_for_the_queue()
     async with hooks.running(settings.startup_timeout):
         yield
+
+
+def stop_signals() -> list[signal.Signals]:
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # respect nohup
+        return [signal.SIGINT, signal.SIGTERM]
+    return [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
 
 
 def prepare(*, prints_answers: bool = False) -> Settings:

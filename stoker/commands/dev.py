@@ -27,7 +27,7 @@ def _words(context: click.Context, option: click.Parameter, value: str | None) -
     type=click.IntRange(min=1),
     default=1,
     show_default=True,
-    help="Worker processes. They share one engine.",
+    help="Worker processes. Each has its own engine, and an equal share of the GPU.",
 )
 @click.option(
     "--latency-ms",

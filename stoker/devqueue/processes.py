@@ -10,7 +10,7 @@ from stoker.devqueue.queue import LocalQueue
 from stoker.devqueue.records import Worker
 from utils import reaper
 from utils.aio import first_of
-from utils.errors import ConfigError
+from utils.errors import ConfigError, EngineUnavailable
 
 log = logging.getLogger("stoker.dev")
 
@@ -22,18 +22,25 @@ STDERR = 2
 
 
 class Workers:
+    """`fatal_code` is the exit code by which a worker says that no other should be started."""
+
     def __init__(
-        self, queue: LocalQueue, command: Sequence[str], environment: Callable[[Worker], Mapping[str, str]]
+        self,
+        queue: LocalQueue,
+        command: Sequence[str],
+        environment: Callable[[Worker], Mapping[str, str]],
+        fatal_code: int | None,
     ) -> None:
         self._queue = queue
         self._command = command
         self._environment = environment
+        self._fatal_code = fatal_code
         self._ever_ready = False
 
     async def run(self, workers: Sequence[Worker], on_ready: Callable[[], None]) -> None:
         """Keep a process running for each worker until cancelled.
 
-        Raises ConfigError if one ends before any has asked for a job: starting it again would not help.
+        Raises if one gives up, or ends before any has asked for a job: starting it again would not help.
         """
 
         async def announce() -> None:
@@ -68,6 +75,8 @@ class Workers:
         log.info("Worker %s started as process %d.", worker.id, process.pid)
         try:
             await first_of(process.wait(), worker.changes.until(lambda: worker.retiring and not worker.jobs))
+            if process.returncode is not None and process.returncode == self._fatal_code:
+                raise EngineUnavailable(f"Worker {worker.id} has given up, for the reason above.")
             return "asked to be replaced" if worker.retiring else reaper.ending(process.returncode or 0)
         finally:
             try:

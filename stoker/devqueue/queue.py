@@ -28,7 +28,6 @@ class LocalQueue:
         self.workers: dict[str, Worker] = {}
         self.counts: Counter[str] = Counter()
         self.changes = Changes(clock)  # a job is waiting, or a worker has come or is going
-        self.on_failure: Callable[[str], None] = lambda error: None  # gets a failed job's error
         self._on_finish = on_finish
 
     # For callers
@@ -121,8 +120,6 @@ class LocalQueue:
 
     def finish(self, job: Job, output: bytes = b"", error: str | None = None) -> None:
         self._end(job, Status.FAILED if error else Status.COMPLETED, output, error)
-        if error:
-            self.on_failure(error)
 
     # Transitions
 

@@ -1,18 +1,16 @@
-"""`stoker dev`: the queue, its workers and their engine, from start to Ctrl-C."""
+"""`stoker dev`: the queue and its workers, from start to Ctrl-C."""
 
 import asyncio
-import collections
 import contextlib
 import functools
 import logging
 import os
-import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from engine.pool import Pool
 from stoker import lifecycle
+from stoker.devqueue import own_worker
 from stoker.devqueue.client_api import ClientApi
 from stoker.devqueue.processes import Workers
 from stoker.devqueue.queue import LocalQueue
@@ -21,10 +19,9 @@ from stoker.devqueue.store import BUDGET_BYTES, Store
 from stoker.devqueue.waiting import Clock
 from stoker.devqueue.webhooks import Webhooks
 from stoker.devqueue.worker_api import ENDPOINT_ID, PING_LINE_BYTES, WorkerApi
-from stoker.lifecycle import Lifecycle
 from stoker.web.listening import LOOPBACK, listening
 from utils.aio import first_of
-from utils.errors import ConfigError, EngineTimeout
+from utils.errors import ConfigError
 from utils.settings import ServerSettings
 
 log = logging.getLogger("stoker.dev")
@@ -50,36 +47,33 @@ def run(
     command: Sequence[str] | None = None,
     handler_file: Path | None = None,
 ) -> None:
-    """Serve until interrupted, or raise StokerError. `command` replaces Stoker's worker and its engine."""
+    """Serve until interrupted, or raise StokerError. `command` replaces Stoker's worker."""
     if not 1 <= workers <= MAX_WORKERS:
         raise ConfigError(f"There must be from 1 to {MAX_WORKERS} workers, not {workers}.")
-    life = Lifecycle(lifecycle.prepare(), runs_handler=False)
+    settings = lifecycle.prepare()
     server = ServerSettings.load()
+    if command:  # at the SDK's default level, it would log every answer
+        extra = {"RUNPOD_LOG_LEVEL": os.environ.get("RUNPOD_LOG_LEVEL", "INFO")}
+    else:
+        extra = own_worker.variables(settings, workers)
+    program = command or own_worker.command(handler_file)
+    fatal_code = None if command else own_worker.GAVE_UP
 
     async def serve() -> None:
         address = (host or server.host or LOOPBACK, server.port if port is None else port)
         async with serving(*address, server, latency_ms=latency_ms) as site:
             log.info("The queue is open at %s. Jobs wait there until a worker is ready.", site.url)
             records = [site.queue.add_worker() for _ in range(workers)]
-
-            async def run_workers(program: Sequence[str], extra: Mapping[str, str]) -> None:
-                processes = Workers(site.queue, program, functools.partial(_environment, extra, site))
-                await processes.run(records, lambda: print(_banner(site.url, server), flush=True))
-
-            if command:  # at the SDK's default level, it would log every answer
-                await run_workers(command, {"RUNPOD_LOG_LEVEL": os.environ.get("RUNPOD_LOG_LEVEL", "INFO")})
-                return
-            async with life.pool as pool:
-                await pool.ready()
-                site.queue.on_failure = functools.partial(_check_for_hang, pool)
-                attached = collections.ChainMap(*(one.worker_env(workers) for one in pool.supervisors))
-                await first_of(run_workers(_own_worker(handler_file), attached), pool.failed())
-                raise await pool.failed()
+            environment = functools.partial(_environment, extra, site)
+            processes = Workers(site.queue, program, environment, fatal_code)
+            await processes.run(records, lambda: print(_banner(site.url, server), flush=True))
 
     async def until_signalled() -> None:
         """A second signal changes nothing: every step of the stop has a deadline, and none is skipped."""
-        life.take_signals()
-        await first_of(serve(), life.stop.wait())
+        stop = asyncio.Event()
+        for number in lifecycle.stop_signals():
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        await first_of(serve(), stop.wait())
         log.info("Stopped.")
 
     lifecycle.run(until_signalled())
@@ -108,20 +102,6 @@ async def serving(
                 yield Site(queue, url, lambda worker: worker_api.variables(worker_url, worker))
             finally:
                 queue.purge()  # callers who still wait get an answer
-
-
-def _check_for_hang(pool: Pool, error: str) -> None:
-    """The supervisor does not see the workers' requests, so it learns of a stalled one from the queue."""
-    if EngineTimeout.type in error:
-        pool.link().client.on_trouble(EngineTimeout(error))
-
-
-def _own_worker(handler_file: Path | None) -> list[str]:
-    handler = ["--handler", str(handler_file)] if handler_file else []
-    # `-m stoker` would look in the working directory first, where a project's own `utils` hides Stoker's.
-    root = str(Path(lifecycle.__file__).parents[1])
-    path = f"import sys; sys.path[:] = [{root!r}, *filter(None, sys.path)]"
-    return [sys.executable, "-c", f"{path}; from stoker.cli import main; main()", "worker", *handler]
 
 
 def _environment(extra: Mapping[str, str], site: Site, worker: Worker) -> dict[str, str]:

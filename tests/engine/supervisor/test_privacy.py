@@ -26,7 +26,7 @@ def engine_process(supervisor):
     return psutil.Process(supervisor._process.pid)
 
 
-async def test_under_stoker_dev_each_llama_cpp_has_a_key_of_its_own_that_only_the_workers_know(tmp_path):
+async def test_under_stoker_dev_each_llama_cpp_has_a_key_of_its_own_that_only_its_worker_knows(tmp_path):
     env = {**SIDE, "MODEL_NAME": models.demo_gguf(), "LOG_LEVEL": "debug"}
     async with doors.listening("dev", env, tmp_path) as (child, url), calling(url) as queue:
         for job in (SHORT, EMBED):

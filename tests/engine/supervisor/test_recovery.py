@@ -202,11 +202,11 @@ async def test_a_shortage_of_descriptors_is_not_blamed_on_the_engine():
         assert "choices" in await last(SHORT) and pool.main.restarts == 0
 
 
-async def test_stoker_dev_restarts_an_engine_that_has_let_a_job_time_out(tmp_path):
+async def test_stoker_dev_restarts_an_engine_that_hangs_and_refuses_the_culprit(tmp_path):
     async with (
         doors.listening("dev", {**OWN_ENGINE, "STALL_TIMEOUT": 1}, tmp_path) as (child, url),
         calling(url) as caller,
     ):
-        assert (await caller.call("/runsync", {"input": faulty("jam")})).said["status"] == "FAILED"
-        await child.until(lambda: child.log().count("ready in") > 2 and "hangs" in child.log())
+        refused = (await caller.call("/runsync", {"input": faulty("jam")})).said
+        assert "breaks_engine" in refused["error"] and "hangs" in child.log()
         assert (await caller.call("/runsync", {"input": SHORT})).said["status"] == "COMPLETED"

@@ -16,6 +16,7 @@ import runpod
 import handler
 from tests.stoker.devqueue.process import KEY, started, wait_for
 from tests.support.net import free_port
+from tests.support.worker import alive
 from utils import sse
 from utils.settings import DEMO_MODEL
 
@@ -69,7 +70,7 @@ def test_endpoint_runs_and_streams(dev):
     assert job.status() == "COMPLETED"
 
 
-async def test_asyncio_endpoint_spreads_jobs_over_workers_that_share_one_engine(dev):
+async def test_asyncio_endpoint_spreads_jobs_over_workers_that_each_have_an_engine(dev):
     dev.endpoint()
     async with aiohttp.ClientSession() as session:
         endpoint = runpod.AsyncioEndpoint("any-id", session, api_key=KEY)
@@ -82,7 +83,7 @@ async def test_asyncio_endpoint_spreads_jobs_over_workers_that_share_one_engine(
         assert (await endpoint.health())["jobs"]["inQueue"] == 0
     statuses = [dev.endpoint().rp_client.get(f"any-id/status/{job.job_id}") for job in jobs]
     assert len({status["workerId"] for status in statuses}) == 2
-    assert len(engines(dev)) == 1
+    assert len({engine.ppid() for engine in engines(dev)}) == 2
 
 
 def test_cancelled_jobs_free_their_slots(dev):
@@ -117,7 +118,7 @@ def test_a_wrong_key_is_refused_in_each_clients_own_way(dev, client):
         client.with_options(api_key="wrong").models.list()
 
 
-def test_a_killed_workers_job_is_answered_by_the_same_engine(dev):
+def test_a_killed_workers_job_is_answered_and_its_engine_ends(dev):
     endpoint, before = dev.endpoint(), engines(dev)
     job = endpoint.run(ENDLESS | {"max_tokens": 100})
     status = f"any-id/status/{job.job_id}"
@@ -125,7 +126,7 @@ def test_a_killed_workers_job_is_answered_by_the_same_engine(dev):
     os.kill(int(re.search(rf"{worker_id} started as process (\d+)", dev.log())[1]), signal.SIGKILL)
     assert job.output(timeout=120)[-1].endswith("data: [DONE]\n\n")
     assert endpoint.rp_client.get(status)["retries"] == 1
-    assert engines(dev) == before
+    wait_for(lambda: len(alive(before)) == 1, dev.log)
 
 
 async def test_rp_serve_api_serves_the_edited_handler(tmp_path, fake):
@@ -145,4 +146,6 @@ async def test_rp_serve_api_serves_the_edited_handler(tmp_path, fake):
 def test_an_engine_that_cannot_start_ends_the_command(tmp_path):
     with started(tmp_path, ENGINE_ARGS="--no-such-flag") as dev:
         assert dev.process.wait(240) == 1
-        assert "--no-such-flag" in dev.log().rpartition("Error: ")[2] and "Traceback" not in dev.log()
+        *_, cause, last_words = dev.log().split("\nError: ")
+        assert "--no-such-flag" in cause and "has given up" in last_words
+        assert "Traceback" not in dev.log() and "Ready at" not in dev.log()
