@@ -5,7 +5,6 @@ import contextlib
 import functools
 import itertools
 import logging
-import math
 import signal
 import socket
 import time
@@ -92,21 +91,6 @@ class Supervisor:
         self._process = None
         if process:
             await process.stop()
-
-    def worker_env(self, workers: int) -> dict[str, str]:
-        """The variables that attach one of several workers to this engine, with its share of the slots."""
-        profile = self.link.profile
-        assert profile, "the engine is not ready"
-        prefix = self.role.task.name if self.role.task else "ENGINE"
-        values: dict[str, object] = {
-            f"{prefix}_URL": self.link.client.url,
-            f"{prefix}_API_KEY": self.link.client.api_key,
-        }
-        if not self.role.task:
-            values["ENGINE"] = self.settings.engine if self._launch else None
-            values["SERVED_MODEL_NAME"] = profile.served
-            values["MAX_CONCURRENCY"] = math.ceil(profile.slots / workers)
-        return {name: str(value) for name, value in values.items() if value}
 
     async def _run(self) -> None:
         try:

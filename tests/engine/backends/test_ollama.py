@@ -189,7 +189,8 @@ async def test_an_import_links_the_weights_once_and_other_workers_can_attach(env
         files = {path: path.lstat() for path in env["STOKER_CACHE"].rglob("*")}
         assert sum(status.st_size for status in files.values()) < 100_000
 
-        async with running(env | supervisor.worker_env(1)):
+        attached = {"ENGINE_URL": supervisor.link.client.url, "SERVED_MODEL_NAME": models.demo_gguf().stem}
+        async with running(env | attached):
             assert await listed() == [models.demo_gguf().stem]
             assert (await chat(max_tokens=1))["usage"]["prompt_tokens"] == 36
 
