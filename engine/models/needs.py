@@ -174,8 +174,8 @@ class Model:
             floats += self._vocabulary_size() * (2 if self._layout.batch else 1)
         if not self._layout.flash_attention:  # the scores, and their softmax
             floats += 2 * (size.pool or padded(size.context)) * self._most("attention.head_count")
-        masks = self._mask_bytes(size) * (4 if pipelined else 1)
-        count = self._batch(size) * (4 * floats + masks)
+        count = 4 * self._batch(size) * floats
+        count += self._mask_bytes(size) * (4 if pipelined else 1)
         count += 3 * size.slots * max(layer.state for layer in self._layers)
         if size.small_cache or ELEMENT_BYTES.get(self._layout.key_type, 2) < 2:  # a layer is unpacked to f16
             count += 2 * self._cells(None, size) * max(layer.keys + layer.values for layer in self._layers)
@@ -184,13 +184,15 @@ class Model:
         return max(count, _LEAST_POOL_BUFFERS) if size.pool else count
 
     def _mask_bytes(self, size: Size) -> int:
-        """For each token of a batch. In a pool, a mask spans the cache of all slots."""
+        """In a pool, a mask spans the cache of all slots."""
+        batch = self._batch(size)
         if size.pool is None:
-            return 8 * padded(size.context)
+            return 8 * batch * padded(size.context)
         windows = {layer.window for layer in self._layers if layer.keys}  # each kind of layer has a mask
         cells = sum(self._cells(window, size) for window in windows)
-        is_f16 = self._layout.f16_mask and self._layout.flash_attention
-        return cells * (2 if is_f16 else 6)
+        if self._layout.f16_mask and self._layout.flash_attention:
+            return cells * (2 * batch + 4 * size.slots)  # such a build also lists each slot's cells
+        return cells * 6 * batch
 
     def _vocabulary_size(self) -> int:
         tokens = self._info.keys.get("tokenizer.ggml.tokens", 0)  # a long list is replaced by its length
