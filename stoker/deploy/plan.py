@@ -25,7 +25,6 @@ _SPARE_DISK_GB = 10  # for compiled kernels, saved prefixes and a repository's s
 _USABLE_DISK_SHARE = 0.9  # the SDK ends a worker that has less than a tenth free
 _UNSIZED_BYTES = 60 * 10**9
 _SLOW_BYTES_PER_S = 50 * 10**6  # of a download or a conversion
-_USUAL_JOB_TOKENS = 2048  # of a prompt and its answer
 _JOB_TIMEOUT_S = 600  # the console's default. The API's is half of it
 
 
@@ -93,11 +92,9 @@ def _choose_pools(options: Options, api: Api, sizer: Sizer, cuda: str, existing:
 
 
 def _jobs_at_once(pool: Pool, sizer: Sizer) -> int:
-    """Where the slots share a cache, a worker takes only the jobs that it has room for."""
     launch = pool.plan(sizer).launch
-    if launch and launch.fit and launch.fit.pool and launch.fit.context:
-        job_tokens = min(launch.fit.context, _USUAL_JOB_TOKENS)
-        return min(launch.fit.slots, launch.fit.pool // job_tokens)
+    if launch and launch.fit and launch.fit.pool:
+        return sizer.jobs_at_once(launch.fit)
     if launch and launch.slots:
         return launch.slots
     return sizer.settings.max_concurrency or 1

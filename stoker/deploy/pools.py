@@ -11,6 +11,7 @@ from utils.errors import ConfigError
 _COUNTS = (1, 2, 4, 8)
 _MOST_POOLS = 3  # as in RunPod's console
 _DEAREST_FALLBACK = 1.25  # times the price of the cheapest pool
+_TOO_FEW_JOBS = "The cache cannot hold MAX_CONCURRENCY jobs at once. Lower it, or name a pool with --gpu."
 
 
 @dataclass
@@ -64,12 +65,13 @@ def cheapest(
         if any(pool.plan(sizer).fits is None for pool in pools) or sizer.unread:
             cause = sizer.unread or f"Stoker cannot size this model on {sizer.settings.engine}."
             raise ConfigError(f"{cause} To deploy it without a fit, name a pool with --gpu.")
-        fitting = [pool for pool in pools if pool.plan(sizer).fits]
+        fitting = [pool for pool in pools if sizer.is_large_enough(pool.plan(sizer), gpus)]
         if fitting:
             return _cheapest_in_stock(fitting, cuda, in_use)
         if pools:
             largest = max(pools, key=lambda pool: min(card["memory"] for card in pool.cards))
-            refusal = f"It fits no pool. On {gpus} x {largest.id}: {largest.plan(sizer).refusal}"
+            cause = largest.plan(sizer).refusal or _TOO_FEW_JOBS
+            refusal = f"It fits no pool. On {gpus} x {largest.id}: {cause}"
     raise ConfigError(refusal)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from engine import backends
 from engine.backends.llamacpp.options import Options as LlamaOptions
+from engine.fitting import Fit
 from engine.launch import Planner, adapter_sources
 from engine.models.model_info import ModelInfo
 from engine.roles import roles
@@ -18,6 +19,7 @@ from utils.settings import Settings, shell
 # The catalogue has the memory that a card is sold with. Error correction and the driver take up to 7% of it.
 _USABLE_SHARE = 0.93
 _AMPLE_GB = 1000
+_USUAL_JOB_TOKENS = 2048  # of a prompt and its answer
 
 
 class Sizer:
@@ -50,6 +52,22 @@ class Sizer:
         if (card_gb, count) not in self._plans:
             self._plans[card_gb, count] = plan_on_cards(self._planner, [card_gb * _USABLE_SHARE] * count)
         return self._plans[card_gb, count]
+
+    def is_large_enough(self, plan: Plan, count: int) -> bool:
+        """Whether the model fits, with room for as many jobs at once as MAX_CONCURRENCY asks for."""
+        fit = plan.fit
+        if not (plan.fits and fit and fit.pool and self.settings.max_concurrency):
+            return bool(plan.fits)
+        ample = self.on(_AMPLE_GB, count).fit or fit
+        return self.jobs_at_once(fit) >= self.jobs_at_once(ample)
+
+    def jobs_at_once(self, fit: Fit) -> int:
+        """Where the slots share a cache, a worker takes only the jobs that it has room for."""
+        if not (fit.pool and fit.context):
+            return fit.slots
+        has_asked = self.settings.max_concurrency and self.settings.max_model_len
+        job_tokens = fit.context if has_asked else min(fit.context, _USUAL_JOB_TOKENS)
+        return min(fit.slots, fit.pool // job_tokens)
 
     @property
     def unread(self) -> str:

@@ -27,7 +27,8 @@ def test_a_dry_run_prints_the_request_that_a_real_run_sends(deploy, create, plan
     assert "1 x AMPERE_16 (A4500, A4000) at $0.60 an hour" in result.stderr
     assert "up to $0.70 an hour while a worker runs, and $1.40 while all do" in result.stderr
     create()
-    slots = int(re.search(r"\$0.60 an hour: (\d+) slots", result.stderr)[1])
+    pool = re.search(r"\$0.60 an hour: a pool of ([\d,]+) tokens for 64 slots", result.stderr)[1]
+    jobs = int(pool.replace(",", "")) // 2048
     assert plane.writes == [json.loads(result.stdout)]
     assert plane.writes[0] == {
         "name": "stoker-org-8b",
@@ -35,7 +36,7 @@ def test_a_dry_run_prints_the_request_that_a_real_run_sends(deploy, create, plan
         "image": IMAGE,
         "gpu": {"pools": ["AMPERE_16", "AMPERE_24"], "count": 1, "minCudaVersion": "12.8"},
         "disk": 17,
-        "scaling": {"type": "REQUEST_COUNT", "requestCount": slots},
+        "scaling": {"type": "REQUEST_COUNT", "requestCount": jobs},
         "workers": {"min": 0, "max": 2},
         "flashboot": "FLASHBOOT",
         "timeout": 600_000,
@@ -88,7 +89,13 @@ def test_several_gpus_serve_when_no_card_does_and_each_header_is_read_once(deplo
 def test_the_users_context_and_slots_decide_the_card_and_the_scaler(planned, deploy):
     body = planned(SMALL, MAX_MODEL_LEN="8K", MAX_CONCURRENCY="36", LLAMA_ARG_N_PARALLEL="1")
     assert (body["gpu"]["pools"], body["scaling"]["requestCount"]) == (["AMPERE_48"], 36)
-    assert "only just fits" in deploy(SMALL, "--dry-run", MAX_MODEL_LEN="8K", MAX_CONCURRENCY="24").stderr
+    assert "only just fits" in deploy(SMALL, "--dry-run", MAX_MODEL_LEN="100K").stderr
+    body = planned(SMALL, MAX_CONCURRENCY="64")
+    assert (body["gpu"]["pools"][0], body["scaling"]["requestCount"]) == ("AMPERE_24", 64)
+    refused = deploy(
+        SMALL, "--dry-run", "--gpu-count", "1", code=1, MAX_MODEL_LEN="128K", MAX_CONCURRENCY="64"
+    )
+    assert "cannot hold MAX_CONCURRENCY jobs at once" in refused.stderr
 
 
 def test_the_disk_holds_a_conversion_beside_its_source(planned, shared_hub, tmp_path):
