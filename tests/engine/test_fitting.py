@@ -1,4 +1,4 @@
-"""The slots and context that a model gets on a card, and what a refusal says."""
+"""The slots and the cache that a model gets on a card, and what a refusal says."""
 
 import os
 
@@ -27,12 +27,63 @@ def size(launch):
     return flags.number("-np"), flags.number("-c") // flags.number("-np")
 
 
+def pool(launch):
+    """Slots, the pool's tokens and the most for one request. The engine is told the first two."""
+    flags = Flags(launch.command)
+    fit = launch.fit
+    assert (flags.number("-np"), flags.number("-c"), flags.has("-kvu")) == (fit.slots, fit.pool, True)
+    assert launch.env["LLAMA_ARG_CACHE_IDLE_SLOTS"] == "0"
+    return fit.slots, fit.pool, fit.context
+
+
 def lists_devices(*lines):
     """A llama-server that does nothing but list these devices."""
     return script("llama-server", "\n".join(f"echo '{line}'" for line in ("Available devices:", *lines)))
 
 
-@pytest.mark.parametrize("engine", ["llama.cpp", "ollama"])
+@pytest.mark.parametrize(
+    ("name", "card", "expected"),
+    [
+        ("llama-8b", 7.2, (41, 10496, 10496)),  # a slot for each 256 tokens
+        ("llama-8b", 24, (64, 144896, 131072)),
+        ("llama-8b", 141, (64, 1081600, 131072)),
+        ("qwen3-32b", 24, (64, 19968, 19968)),
+        ("llama-70b", "2x24", (64, 22272, 22272)),
+        ("phi3", 141, (64, 64 * 4096, 4096)),  # more could not be filled
+        ("lfm2", 141, (64, 64 * 32768, 131072)),
+        ("gemma3-27b", 24, (9, 46848, 46848)),  # each slot has a window
+        ("qwen3.5-27b", 24, (27, 65024, 65024)),  # each slot has a state
+    ],
+)
+def test_a_pool_takes_what_the_weights_and_the_slots_leave(model, name, card, expected, caplog):
+    launch = planned(model(name), card)
+    assert pool(launch) == expected and not launch.fit.small_cache
+    assert "short" not in caplog.text and "--override-kv" not in launch.command
+
+
+@pytest.mark.parametrize("name", ["gemma3-27b", "qwen3.5-27b", "olmo3-7b", "command-r7b"])
+def test_costly_slots_take_at_most_half_of_the_pool_and_never_an_agents_context(model, name):
+    path = model(name)
+    for spare_gb in (4, 5, 6, 8, 12, 20):
+        card = path.stat().st_size / GB + spare_gb
+        alone = planned(path, card, MAX_CONCURRENCY=1).fit
+        shared = planned(path, card).fit
+        assert shared.pool >= alone.pool // 2
+        assert shared.context >= 32768 or alone.context < 32768
+    assert shared.slots > 4
+
+
+def test_a_build_with_a_smaller_mask_gets_a_larger_pool_and_is_asked_only_if_that_pays(model):
+    def tokens(name, said):
+        listing = "printf 'Available devices:\\n  CUDA0: L4 (24576 MiB, 23552 MiB free)\\n'"
+        program = script("engine", f'case "$1" in --help) touch asked; echo {said};; *) {listing};; esac')
+        return planned(model(name), ENGINE_COMMAND=program, **driver((1, 1))).fit.pool
+
+    assert tokens("llama-8b", "--kv-unified-per-slot") and not os.path.exists("asked")
+    assert tokens("gpt-oss-20b", "--kv-unified-per-slot") > 1.05 * tokens("gpt-oss-20b", "--kv-unified")
+
+
+@pytest.mark.parametrize("split", [{"ENGINE_ARGS": "--no-kv-unified"}, {"ENGINE": "ollama"}])
 @pytest.mark.parametrize(
     ("name", "card", "expected"),
     [
@@ -46,21 +97,47 @@ def lists_devices(*lines):
         ("phi3", 80, (32, 4096)),
     ],
 )
-def test_slots_grow_to_8_then_the_context_then_slots_again(model, engine, name, card, expected, caplog):
-    assert size(planned(model(name), card, ENGINE=engine)) == expected
+def test_split_slots_grow_to_8_then_the_context_then_slots_again(model, split, name, card, expected, caplog):
+    launch = planned(model(name), card, **split)
+    assert size(launch) == expected and launch.fit.pool is None
     assert "short" not in caplog.text
 
 
-@pytest.mark.parametrize("engine", ["llama.cpp", "ollama"])
-def test_with_no_gpu_the_defaults_stay(model, engine):
-    assert size(planned(model("llama-70b"), ENGINE=engine)) == (2, 8192)
+@pytest.mark.parametrize("env", [{"LLAMA_ARG_KV_UNIFIED": "false"}, {"LLAMA_ARG_NO_KV_UNIFIED": 1}])
+def test_a_variable_splits_the_slots_too(model, env):
+    launch = planned(model(), 24, **env)
+    assert size(launch) == (8, 18432) and launch.fit.pool is None and "-kvu" not in launch.command
+
+
+@pytest.mark.parametrize(
+    ("architecture", "env", "is_pooled"),
+    [
+        ("phi3", {"MAX_MODEL_LEN": 4096}, False),  # a pool would switch it to its long RoPE factors
+        ("phi3", {"MAX_MODEL_LEN": 4097}, True),
+        ("gpt2", {"MAX_MODEL_LEN": 512}, False),  # it would not load with its context overridden
+        ("gpt2", {}, True),
+        ("minimax-m3", {}, False),
+        ("llama", {"ENGINE_ARGS": "--embeddings"}, False),
+    ],
+)
+def test_slots_stay_split_where_a_pool_could_change_answers(tmp_path, architecture, env, is_pooled):
+    _, keys, *rest = sparse.MODELS["llama-8b"]
+    keys = keys | {"rope.scaling.original_context_length": 4096}
+    launch = planned(sparse.write(tmp_path / "m.gguf", architecture, keys, *rest), 24, **env)
+    assert (launch.fit.pool is not None) == ("-kvu" in launch.command) == is_pooled
+    assert is_pooled or "--override-kv" not in launch.command
+
+
+def test_with_no_gpu_two_slots_have_8192_tokens_each(model):
+    assert size(planned(model("llama-70b"), ENGINE="ollama")) == (2, 8192)
+    assert pool(planned(model("llama-70b"))) == (2, 16384, 16384)
 
 
 @pytest.mark.parametrize(("card", "small_cache"), [(20.2, False), (19.9, True)])
 def test_a_short_context_and_then_a_small_cache_come_before_a_refusal(model, card, small_cache, caplog):
     launch, ollama = (planned(model("qwen3-32b"), card, ENGINE=name) for name in ("llama.cpp", "ollama"))
     flags = Flags(launch.command)
-    assert size(launch) == size(ollama) == (1, 4096) and flags.number("-ngl") == 999
+    assert 4096 <= launch.fit.pool < 8192 and size(ollama) == (1, 4096) and flags.number("-ngl") == 999
     kinds = {flags.value("-ctk"), flags.value("-ctv"), ollama.env.get("OLLAMA_KV_CACHE_TYPE")}
     assert kinds == {"q8_0" if small_cache else None}
     assert "Memory is so short" in caplog.text
@@ -69,38 +146,52 @@ def test_a_short_context_and_then_a_small_cache_come_before_a_refusal(model, car
 @pytest.mark.parametrize(
     ("env", "expected"),
     [
-        ({"MAX_CONCURRENCY": 2}, (2, 32768)),
-        ({"MAX_CONCURRENCY": 34}, (34, 4096)),
-        ({"MAX_MODEL_LEN": 2048}, (32, 2048)),
-        ({"MAX_MODEL_LEN": 65536}, (2, 65536)),
-        ({"MAX_CONCURRENCY": 3, "MAX_MODEL_LEN": 1000}, (3, 1000)),
-        ({"ENGINE": "ollama", "OLLAMA_NUM_PARALLEL": 2, "OLLAMA_CONTEXT_LENGTH": 3000}, (2, 3000)),
+        ({"MAX_CONCURRENCY": 1}, (1, 131072, 131072)),
+        ({"MAX_CONCURRENCY": 100}, (100, 144896, 131072)),
+        ({"MAX_CONCURRENCY": 1000}, (256, 144896, 131072)),  # llama-server takes no more
+        ({"MAX_MODEL_LEN": 2048}, (64, 131072, 2048)),
+        ({"MAX_MODEL_LEN": 65536}, (64, 144896, 65536)),
+        ({"MAX_CONCURRENCY": 3, "MAX_MODEL_LEN": 1000}, (3, 3072, 1000)),
+        ({"MAX_CONCURRENCY": 64, "MAX_MODEL_LEN": 8192}, (64, 144896, 8192)),
+        ({"ENGINE_ARGS": "-c 65536"}, (64, 65536, 65536)),
+        ({"ENGINE_ARGS": "-c 2048"}, (8, 2048, 2048)),
+        ({"ENGINE_ARGS": "-c 65536 -np 3", "MAX_MODEL_LEN": 4096}, (3, 65536, 4096)),
+        ({"ENGINE_ARGS": "--kv-unified-per-slot 4096"}, (64, 144896, 4096)),
     ],
 )
 def test_what_the_user_set_is_kept_and_the_rest_grows(model, env, expected):
-    assert size(planned(model(), 24, **env)) == expected
+    assert pool(planned(model(), 24, **env)) == expected
+
+
+def test_ollamas_variables_are_kept(model):
+    launch = planned(model(), 24, ENGINE="ollama", OLLAMA_NUM_PARALLEL=2, OLLAMA_CONTEXT_LENGTH=3000)
+    assert size(launch) == (2, 3000)
+
+
+def test_a_pool_that_the_server_sizes_is_marked(model):
+    assert planned(model(), 24, ENGINE_ARGS="-c 0").fit.pool == 0
 
 
 @pytest.mark.parametrize(
     ("flag", "variable", "value", "expected"),
     [
-        ("-np", "N_PARALLEL", 2, (2, 32768)),
-        ("-c", "CTX_SIZE", 32768, (4, 8192)),
-        ("-ctk", "CACHE_TYPE_K", "q8_0", (8, 22528)),
-        ("-ngl", "N_GPU_LAYERS", 17, (9, 32768)),
+        ("-np", "N_PARALLEL", 2, (2, 144896)),
+        ("-c", "CTX_SIZE", 32768, (64, 32768)),
+        ("-ctk", "CACHE_TYPE_K", "q8_0", (64, 180992)),
+        ("-ngl", "N_GPU_LAYERS", 17, (8, 65536)),  # half of this cache is in main memory
     ],
 )
 def test_the_engines_variables_are_honoured_as_its_flags_are(model, flag, variable, value, expected):
     by_flag = planned(model(), 24, ENGINE_ARGS=f"{flag} {value}")
     by_variable = planned(model(), 24, **{f"LLAMA_ARG_{variable}": value})
-    assert by_flag.fit == by_variable.fit and by_flag.fit[:2] == expected
+    assert by_flag.fit == by_variable.fit and (by_flag.fit.slots, by_flag.fit.pool) == expected
     assert (by_flag.command.count(flag), by_variable.command.count(flag)) == (1, 0)
 
 
 def test_a_model_that_the_engines_own_options_name_is_fitted(model):
     for env in ({"LLAMA_ARG_MODEL": model("qwen3-32b")}, {"ENGINE_ARGS": f"-m {model('qwen3-32b')}"}):
         launch = planned("", 24, **env)
-        assert size(launch) == (2, 8192) and launch.command.count("-m") == ("ENGINE_ARGS" in env)
+        assert launch.fit.pool == 19968 and launch.command.count("-m") == ("ENGINE_ARGS" in env)
 
 
 @pytest.mark.parametrize("flags", ["--cpu-moe", "--n-cpu-moe 40", "-ot exps=CPU", "-ngl 10", "--fit on"])
@@ -126,8 +217,8 @@ def test_the_projector_and_adapters_count(model, tmp_path):
     [
         ("qwen3-32b", 16, {}, "needs 19.6 GB .* 16.0 GB is free.* smallest card that would do is 20 GB.$"),
         ("llama-70b", "2x16", {}, r"16.0 \+ 16.0 GB is free.* would do is 48 GB"),
-        ("llama-8b", 24, {"MAX_CONCURRENCY": 64, "MAX_MODEL_LEN": 8192}, "less in MAX_CONCURRENCY or MAX_M"),
-        ("llama-8b", 24, {"ENGINE_ARGS": "-c 2000000 -ctk f16"}, "2 x 141 GB.* less in --ctx-size"),
+        ("llama-8b", 12, {"MAX_CONCURRENCY": 64, "MAX_MODEL_LEN": 131072}, "less in MAX_MODEL_LEN may"),
+        ("llama-8b", 24, {"ENGINE_ARGS": "-c 2000000 -ctk f16"}, "4 x 141 GB.* less in --ctx-size"),
         ("qwen3-32b", 16, {"ENGINE": "ollama"}, "needs 19.6 GB"),
     ],
 )
@@ -172,8 +263,12 @@ def test_memory_that_another_program_holds_counts_against_the_host(model):
 
 def test_each_step_down_takes_less_memory_until_there_is_none_to_save(model):
     steps = [planned(model(), 24, shrinks=count).fit for count in range(3)]
+    assert [(step.slots, step.pool) for step in steps] == [(64, 144896), (32, 72448), (8, 18176)]
+    steps = [planned(model(), 24, shrinks=count, ENGINE="ollama").fit for count in range(3)]
     assert [step[:3] for step in steps] == [(8, 18432, False), (8, 9216, False), (2, 8192, False)]
-    constraints = {"MAX_CONCURRENCY": 2, "MAX_MODEL_LEN": 1024, "ENGINE_ARGS": "-ctk f16"}
+    last = planned(model(), 24, shrinks=2, MAX_MODEL_LEN=65536).fit
+    assert (last.pool, last.context, last.small_cache) == (65536, 65536, True)
+    constraints = {"ENGINE_ARGS": "-np 2 -c 2048 -ctk f16"}
     assert (
         planned(model(), 24, shrinks=2, **constraints).command == planned(model(), 24, **constraints).command
     )
@@ -190,6 +285,13 @@ def test_caches_in_main_memory_respect_the_containers_limit(model, tmp_path, mon
     checkpoints = int(launch.env.get("LLAMA_ARG_CTX_CHECKPOINTS", 32))
     assert 0 <= checkpoints * launch.slots * launch.fit.checkpoint_bytes <= llama_launch.ram_bytes() / 4
     assert "LLAMA_ARG_CACHE_RAM" not in planned(model(), 24, LLAMA_ARG_CACHE_RAM=9999).env
+
+
+def test_main_memory_holds_two_checkpoints_for_each_slot(model, monkeypatch):
+    monkeypatch.setattr(llama_launch, "ram_bytes", lambda: 32 * GB)
+    program = lists_devices("  CUDA0: L40S (49152 MiB, 48128 MiB free)")
+    launch = planned(model("qwen3.5-27b"), ENGINE_COMMAND=program, **driver((1, 1)))
+    assert (launch.slots, launch.env["LLAMA_ARG_CTX_CHECKPOINTS"]) == (27, "2")
 
 
 @pytest.mark.parametrize("flag", ["--chat-template-file", "--mmproj", "--model-draft", "--lora"])

@@ -147,9 +147,9 @@ def test_the_answer_comes_first_then_the_cards_then_what_was_set(check, large, h
     result = check(**large)
     answer, cards, settings, _ = result.stdout.split("\n\n")
     assert result.exit_code == 0 and answer.startswith(
-        "It fits a card of 24 GB, with 2 slots of 8,192 tokens."
+        "It fits a card of 24 GB, with a pool of 19,968 tokens for 64 slots, up to 19,968 a request."
     )
-    assert "16 GB  too small: it needs 19.6 GB" in cards and "141 GB  15 slots of 32,768" in cards
+    assert "16 GB  too small: it needs 19.6 GB" in cards and "141 GB  a pool of 493,824 tokens" in cards
     assert [line.split()[0] for line in settings.splitlines()[1:]] == ["MODEL_NAME", "STOKER_CACHE"]
     assert len(hub.served) == 1  # one header serves every card
 
@@ -157,18 +157,18 @@ def test_the_answer_comes_first_then_the_cards_then_what_was_set(check, large, h
 def test_with_a_card_the_plan_is_that_cards_whatever_this_machine_has(check, large):
     result = check("--gpu", "48GB", "--json", **large, **driver((8000, 8192)), GPU_MEMORY_GB=16)
     report = json.loads(result.stdout)
-    assert (result.exit_code, report["fits"], report["slots"], report["context"]) == (0, True, 8, 14336)
-    assert " -np 8 -c 114688 -ngl 999 " in " ".join(report["command"])
-    assert report["memory_mib"] == {"weights": 17578, "cache": 28672, "buffers": 930, "margin": 1024}
+    assert (result.exit_code, report["fits"], report["slots"], report["context"]) == (0, True, 64, 40960)
+    assert report["pool"] == 117248 and " -np 64 -c 117248 -kvu -ngl 999 " in " ".join(report["command"])
+    assert report["memory_mib"] == {"weights": 17578, "cache": 29312, "buffers": 1217, "margin": 1024}
 
 
 def test_a_model_that_does_not_fit_exits_1(check, large):
     for result in (check("--gpu", "16", **large), check(**large, ENGINE="ollama", **driver((16384, 16384)))):
         assert result.exit_code == 1 and result.stdout.startswith("It does not fit. The model needs 19.6 GB")
-        assert "24 GB  2 slots" in result.stdout
+        assert re.search("24 GB  (a pool of 19,968|2 slots)", result.stdout)
     report = json.loads(check("--gpu", "16", "--json", **large).stdout)
     assert (report["fits"], report["command"], report["memory_mib"]["weights"]) == (False, [], 17578)
-    result = check(**large, MAX_CONCURRENCY=64, MAX_MODEL_LEN=32768)
+    result = check(**large, ENGINE_ARGS="-c 2000000")
     assert result.exit_code == 1 and result.stdout.startswith("It fits none of the common cards.")
 
 

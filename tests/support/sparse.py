@@ -228,8 +228,7 @@ MODELS = {
 }
 
 
-def small_recurrent(path):
-    """A Mamba that runs at once, with a token for each byte. Its weights are all zero."""
+def _byte_vocabulary():
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     vocabulary = {
         "model": "llama",
@@ -237,16 +236,27 @@ def small_recurrent(path):
         "scores": [0.0] * 259,
         "token_type": [2, 3, 3] + [6] * 256,
     }
+    return {f"tokenizer.ggml.{name}": value for name, value in vocabulary.items()}
+
+
+def small_recurrent(path):
+    """A Mamba that runs at once, with a token for each byte. Its weights are all zero."""
     keys = {"block_count": 2, "embedding_length": 64, "vocab_size": 259, "attention.head_count": 2}
-    extra = {f"tokenizer.ggml.{name}": value for name, value in vocabulary.items()}
     return write(
         path,
         "mamba2",
         keys | _ssm(128, 16, 2, 1),
         lambda _: _mamba_layer(64, 16, 2, 1),
-        extra=extra,
+        extra=_byte_vocabulary(),
         kind=F32,
     )
+
+
+def small_sliding(path):
+    """The same of a Gemma 3, with a context of 8,192 tokens and a window of 512."""
+    options = {"norms": _GEMMA_NORMS, "attention__sliding_window": 512, "context_length": 8192}
+    model = _plain("gemma3", 6, 64, 1, 1, 32, 64, 259, head_norms=True, **options)
+    return write(path, *model, extra=_byte_vocabulary(), kind=F32)
 
 
 def model(folder, name, file=None, **options):

@@ -263,7 +263,7 @@ async def test_the_three_share_one_budget_and_are_fetched_and_checked_together(t
     ]
     taken = [sum(plan["memory_mib"].values()) for plan in (shared, *shared["beside"].values())]
     assert list(shared["beside"]) == list(SIDES) and 11 * 1024 < sum(taken) <= 12 * GB >> 20
-    assert (alone["slots"], shared["slots"]) == (6, 3)
+    assert alone["pool"] == 48896 and 24576 < shared["pool"] < 32768
     refused = await run([*STOKER, "check", "--gpu", "8"], env)
     assert refused.returncode == 1 and re.search(
         "for the worker's other models.* would do is 12 GB", refused.stdout

@@ -91,17 +91,20 @@ async def test_a_model_from_the_hub_passes_that_trial_and_starts(env, hub):
     hub.add("org/m", {"m.gguf": models.demo_gguf()})
     async with queue_worker({**env, "MODEL_NAME": "org/m", "GPU_MEMORY_GB": 2}) as worker:
         assert await answers(worker)
-        (fitted,) = re.findall(
-            r"Fitted to 2\.0 GB: (\d) slots of 8,192 tokens; weights 0\.1 \+ .* GB", worker.log()
+        ((slots, pool),) = starts(worker.log())
+        fitted = (
+            f"Fitted to 2.0 GB: a pool of {pool:,} tokens for 64 slots, up to 8,192 a request; weights 0.1"
         )
-        assert starts(worker.log()) == [(int(fitted), int(fitted) * 8192)]
+        assert slots == 64 and fitted in worker.log()
+        assert f"64 slots, context 8192 tokens per request in a pool of {pool}," in worker.log()
 
 
 async def test_a_header_that_could_not_be_read_is_fitted_after_the_download(env, hub):
     hub.add("org/m", {"m.gguf": models.demo_gguf()})
     hub.cuts = 3
     async with queue_worker({**env, "MODEL_NAME": "org/m", "GPU_MEMORY_GB": 1.6}) as worker:
-        assert "not fitted" in worker.log() and starts(worker.log()) == [(1, 8192)]
+        ((_, pool),) = starts(worker.log())
+        assert "not fitted" in worker.log() and 8192 < pool < 16384
 
 
 async def test_flags_that_a_newer_engine_has_replaced_still_start_it(env):
@@ -110,7 +113,8 @@ async def test_flags_that_a_newer_engine_has_replaced_still_start_it(env):
 
 
 async def test_an_engine_that_runs_out_of_memory_starts_smaller_and_remembers(env):
-    # 32 slots take 5.6 GB of cache, and the address space has room for half of that.
+    env["MAX_CONCURRENCY"] = 32
+    # The pool takes 5.6 GB of cache, and the address space has room for half of that.
     env |= {"ENGINE_COMMAND": before(models.llama_server(), "ulimit -v 5500000"), "GPU_MEMORY_GB": 24}
     env["MALLOC_ARENA_MAX"] = 1  # else each of the server's threads may reserve 64 MB
     async with queue_worker(env) as worker:
@@ -135,19 +139,19 @@ LOADING = "echo '0.00.056.262 I srv main: loading model'"
 )
 async def test_a_crash_that_loses_its_last_lines_still_leads_to_a_smaller_start(env, last_line, notice):
     """The real server does so only now and then, when its logging thread is behind."""
-    crash = f"""case "$*" in *"-np 32"*) {LOADING}; echo '{last_line}'; kill -SEGV $$;; esac"""
+    crash = f"""case "$*" in *"-np 64"*) {LOADING}; echo '{last_line}'; kill -SEGV $$;; esac"""
     async with queue_worker(
         {**env, "ENGINE_COMMAND": before(FAKE_ENGINE, crash), "GPU_MEMORY_GB": 24}
     ) as worker:
-        assert [slots for slots, _ in starts(worker.log())] == [32, 16] and notice in worker.log()
+        assert [slots for slots, _ in starts(worker.log())] == [64, 32] and notice in worker.log()
 
 
 @pytest.mark.parametrize(
     ("ending", "slots"),
     [
-        ("exit 1", [32] * 4),
-        ("kill -SEGV $$", [32, 16, 4, 4, 4, 4]),
-        ("echo '0.00.060.000 E srv main: exiting due to model loading error'; exit 1", [32]),
+        ("exit 1", [64] * 4),
+        ("kill -SEGV $$", [64, 32, 8, 8, 8, 8]),
+        ("echo '0.00.060.000 E srv main: exiting due to model loading error'; exit 1", [64]),
     ],
 )
 async def test_an_engine_that_never_says_why_is_tried_a_few_times_and_not_blamed_on_memory(
@@ -162,14 +166,14 @@ async def test_an_engine_that_never_says_why_is_tried_a_few_times_and_not_blamed
 async def test_after_two_smaller_starts_the_waiting_job_is_told(env):
     env |= {"ENGINE_COMMAND": script("engine", "echo 'cudaMalloc failed: out of memory'; exit 1")}
     log, (job,) = await failed_start({**env, "GPU_MEMORY_GB": 24})
-    assert [slots for slots, _ in starts(log)] == [32, 16, 4]
-    assert re.search(r"smaller \(4 slots .* did not help.*out of memory", job.error["message"], re.S)
+    assert starts(log) == [(64, 524288), (32, 262144), (8, 65536)]
+    assert re.search(r"smaller \(a pool of 65,536 .* did not help.*out of memory", job.error["message"], re.S)
     assert not list(env["STOKER_CACHE"].rglob("*.json"))
 
 
 async def test_what_the_user_set_is_not_made_smaller(env):
     env |= {"ENGINE_COMMAND": script("engine", "echo 'cudaMalloc failed: out of memory'; exit 1")}
-    log, (job,) = await failed_start({**env, "MAX_CONCURRENCY": 4, "MAX_MODEL_LEN": 999})
+    log, (job,) = await failed_start({**env, "ENGINE_ARGS": "-np 4 -c 3996"})
     assert set(starts(log)) == {(4, 3996)} and "Lower MAX_MODEL_LEN" in job.error["message"]
 
 
@@ -181,7 +185,7 @@ async def test_an_engine_that_runs_out_of_memory_later_comes_back_smaller(env):
         {**env, "ENGINE_COMMAND": before(FAKE_ENGINE, dies), "GPU_MEMORY_GB": 24}
     ) as worker:
         Path("die").touch()
-        await worker.until(lambda: "16 slots, context" in worker.log())
+        await worker.until(lambda: "32 slots, context" in worker.log())
         assert (await worker.run(PARIS)).output
 
 
@@ -250,7 +254,7 @@ async def test_a_command_pasted_from_a_guide_starts(env):
     model = shlex.quote(str(models.demo_gguf()))
     pasted = f"$ LLAMA_ARG_N_PARALLEL=3 ./llama-server \\\r\n  -m {model} \\  -c 768 --port 8080 > log.txt &"
     async with queue_worker({**env, "MODEL_NAME": None, "ENGINE_ARGS": pasted}) as worker:
-        assert await answers(worker) and "3 slots, context 256 tokens" in worker.log()
+        assert await answers(worker) and "3 slots, context 768 tokens" in worker.log()
 
 
 async def test_a_build_without_the_processors_vector_instructions_is_named(env):
@@ -268,7 +272,7 @@ async def test_a_real_offload_to_the_software_gpu_takes_what_was_counted(env):
         assert (await worker.run(PARIS, 280)).output[0]["choices"][0]["text"] == " Paris"
         log = worker.log()
     assert "offloaded 31/31 layers" in log and re.search(r"slots, context 2048 .* on the GPU", log)
-    ((slots, _),) = starts(log)
+    ((slots, pool),) = starts(log)
     taken = {kind: float(mib) for kind, mib in re.findall(r"Vulkan0 +(\w+) buffer size = +([\d.]+) MiB", log)}
-    assert 8 < slots < 32 and taken["KV"] == slots * 45
+    assert slots == 64 and taken["KV"] == pytest.approx(pool / 2048 * 45, abs=0.01)
     assert 800 < taken["model"] + taken["KV"] + taken["compute"] <= 2048 - 1024, json.dumps(taken)

@@ -1,5 +1,6 @@
 """Stoker's sums, judged by llama.cpp's own `llama-fit-params` on sparse files."""
 
+import functools
 import subprocess
 
 import pytest
@@ -7,34 +8,54 @@ import pytest
 from engine.fitting import GB, DoesNotFit
 from engine.launch import Flags
 from engine.models import model_info
-from engine.models.needs import MARGIN, Layout, Model, Size
+from engine.models.needs import MARGIN, Layout, Model, Size, padded
 from tests.support import models, sparse
 from tests.support.gpus import planned
 
 MIB = 1 << 20
 CARDS = (8, 24, 48, 141)
+FIXED_WINDOWS = {"gemma2": 4096, "llama4": 8192}  # not in their headers
 
 
+@functools.cache
 def judged(path, *flags):
     """MiB of weights, cache and buffers. Repacking is for CPUs, and would count the weights twice."""
-    command = [models.llama_server().with_name("llama-fit-params"), "-m", path, "--fit-print", "on", "-nr"]
-    run = subprocess.run([*command, *map(str, flags)], capture_output=True, text=True, timeout=120)
+    program = models.llama_server().with_name("llama-fit-params")
+    command = [program, "-m", path, "--fit-print", "on", "-nr", "-v", *map(str, flags)]
+    run = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
     devices = [line.split()[1:] for line in run.stdout.splitlines()]
     assert run.returncode == 0 and devices, run.stderr[-2000:]
-    return [sum(map(int, column)) for column in zip(*devices, strict=True)]
+    weights, cache, buffers = (sum(map(int, column)) for column in zip(*devices, strict=True))
+    # A build with BLAS lists the CPU's one buffer for each of its two backends.
+    return weights, cache, buffers // max(run.stderr.count("CPU compute buffer size ="), 1)
+
+
+def judged_pool(path, fit, flags):
+    """llama-fit-params has no flag for a pool. So it is asked for one slot, and for what the others add."""
+    alone = ("-c", fit.pool, "-np", 1, *flags)
+    weights, cache, buffers = judged(path, *alone)
+    info = model_info.of_disk(path)
+    window = FIXED_WINDOWS.get(info.keys["general.architecture"]) or info.number("attention.sliding_window")
+    if not window:
+        one, four = (judged(path, "-c", 1024, "-np", slots)[1] for slots in (1, 4))
+        return weights, cache + (fit.slots - 1) * (four - one) / 3, buffers
+    batch = Flags(flags).number("-ub") or 512
+    one, all_slots = (padded(min(fit.pool, slots * window + batch)) for slots in (1, fit.slots))
+    whole_pool = judged(path, *alone, "--swa-full")[1]
+    return weights, cache + (whole_pool - cache) * (all_slots - one) / (fit.pool - one or 1), buffers
 
 
 def agrees(launch, path, *more):
-    flags = Flags(launch.command)
-    passed = [
-        word
-        for name in ("-c", "-np", "-ctk", "-ctv")
-        for value in flags.values(name)
-        for word in (name, value)
-    ]
-    theirs, need = judged(path, *passed, *more), launch.fit.need
-    assert need.cache / MIB == pytest.approx(theirs[1], rel=0.02, abs=1), launch.fit
-    assert need.buffers / MIB >= theirs[2] and sum(need) / MIB >= sum(theirs), launch.fit
+    fit = launch.fit
+    command = Flags(launch.command)
+    flags = [word for name in ("-ctk", "-ctv") for value in command.values(name) for word in (name, value)]
+    if fit.pool:
+        assert (command.number("-np"), command.number("-c")) == (fit.slots, fit.pool)
+        theirs = judged_pool(path, fit, [*flags, *more])
+    else:
+        theirs = judged(path, "-c", command.value("-c"), "-np", command.value("-np"), *flags, *more)
+    assert fit.need.cache / MIB == pytest.approx(theirs[1], rel=0.02, abs=1), fit
+    assert fit.need.buffers / MIB >= theirs[2] and sum(fit.need) / MIB >= sum(theirs), fit
 
 
 def test_there_are_enough_architectures():
@@ -70,6 +91,14 @@ def test_the_cache_is_within_2_percent_and_the_total_never_under(name, tmp_path,
 def test_the_users_flags_are_counted(name, flags, tmp_path):
     path = sparse.model(tmp_path, name)
     agrees(planned(path, 48, ENGINE_ARGS=flags), path, *([] if "-ctk" in flags else flags.split()))
+
+
+@pytest.mark.parametrize("name", ["llama-8b", "gemma3-27b", "deepseek-v2-lite", "granite-4-micro"])
+def test_split_slots_are_counted(name, tmp_path):
+    path = sparse.model(tmp_path, name)
+    launch = planned(path, 24, ENGINE_ARGS="--no-kv-unified", MAX_CONCURRENCY=4)
+    assert launch.fit.pool is None
+    agrees(launch, path)
 
 
 def test_the_last_resort_is_counted(tmp_path):
