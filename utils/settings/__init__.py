@@ -104,8 +104,9 @@ class Settings(SettingsGroup):
     trust_remote_code: Flag = setting(False, "Let vLLM or TGI run Python code from the model's repository.")
     max_model_len: Annotated[PositiveInt | None, BeforeValidator(token_count)] = setting(
         None,
-        "Context per request in tokens, on every engine. `8k` is 8,000 and `8K` 8,192; `auto` is unset.",
-        "[what fits](memory.md) the GPU; on a CPU, the model's, up to 8192 on llama.cpp and Ollama",
+        "Most tokens for one request, on every engine. `8k` is 8,000 and `8K` 8,192; `auto` is unset.",
+        "[what fits](memory.md) the GPU; on a CPU, the model's, up to 8192 for each slot "
+        "on llama.cpp and Ollama",
     )
     gpu_memory_gb: Annotated[tuple[float, ...], BeforeValidator(gigabytes)] = setting(
         (),
@@ -141,7 +142,7 @@ class Settings(SettingsGroup):
     engine_api_key: str | None = setting(None, "Bearer key sent to the main model's engine.", repr=False)
     max_concurrency: int | None = setting(
         None,
-        "Most requests inside the engine at once. Sets the slots of an engine that Stoker starts.",
+        "Most requests inside the engine at once. An engine that Stoker starts gets up to so many slots.",
         "what fits the GPU, or what the engine reports; else 8 (2 on a CPU, 64 for vLLM and TGI)",
         gt=0,
         le=4096,
