@@ -7,7 +7,7 @@ apt-install = dpkg -s $(1) >/dev/null 2>&1 || { \
 # TGI's own client pins huggingface-hub below 1, so it stays out of the venv's resolution.
 TEXT_GENERATION := $(VENV)/text-generation-client
 
-.PHONY: run test lint lint-dockerfile test-conformance test-dialects test-vast test-vllm test-offload test-frameworks image-test bench bench-bare soak docs pins
+.PHONY: run test lint lint-dockerfile test-conformance test-dialects test-vast test-vllm test-offload test-frameworks image-test bench bench-bare bench-card soak docs pins
 
 run: $(VENV)/.runtime  ## Run test_input.json through handler.py on a real engine
 	@$(BIN)/python handler.py
@@ -57,6 +57,9 @@ bench-bare: $(VENV)/.dev  ## Measure Stoker beside the bare engine. Needs Debian
 	@$(call apt-install,fuse3 libfuse2)
 	$(BIN)/python -m pip install --quiet fusepy==3.0.1
 	$(BIN)/python -m benchmarks.bare $(ARGS)
+
+bench-card: $(VENV)/.dev  ## Measure the pool on a simulated GPU (needs Linux and gcc), or a real one with ARGS="--gpu MODEL"
+	$(BIN)/python -m benchmarks.card $(ARGS)
 
 soak: $(VENV)/.dev  ## The fault campaign: 10,000 jobs, then 1,000 on real llama.cpp; ARGS=--sabotage shows that it can fail
 	$(BIN)/python -m tests.system.soak.campaign $(ARGS)

@@ -10,26 +10,12 @@ from pathlib import Path
 
 import uvloop
 
+from benchmarks.tables import header, row
 from benchmarks.worker import paced, plot, real, rig, start
 from benchmarks.worker.rig import Worker
 
 PARTS = ("paced", "real", "latency", "start")
 Shares = dict[str, dict[str, float]]
-
-
-def row(*cells: object) -> None:
-    print(
-        "|",
-        " | ".join(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in cells),
-        "|",
-        flush=True,
-    )
-
-
-def header(title: str, *columns: str) -> None:
-    print(f"\n{title}\n")
-    row(*columns)
-    row(*["---"] * len(columns))
 
 
 def names(workers: Iterable[Worker]) -> list[str]:

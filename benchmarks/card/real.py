@@ -1,0 +1,63 @@
+"""A real model on this machine's GPU.
+
+Each prompt ends with the beginning of a count, which the model continues up to a stop string. So an answer
+can be checked number for number, and no server can tell its length in advance. The jobs are completions,
+because a model that is asked in a chat may think first, or cut a long count short.
+"""
+
+import random
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.card.base import STREAMED, Failed, Post, Seed, Shape, Turn, read_stream
+
+# Each is one token in the usual vocabularies.
+_WORDS = ("north", "field", "glass", "water", "evening", "letter", "slow", "bright", "carry", "behind")
+_LEAD_IN = 5  # the numbers that the prompt has counted
+_TOKENS_PER_NUMBER = 5  # with its comma and space: 4 to 6, by the tokenizer
+_MOST_TOKENS = 4096  # ends an answer that has lost count; the longest right one is about half of it
+
+
+class RealCard:
+    def __init__(self, server: Path, model: Path, scale: float) -> None:
+        """`scale` multiplies the tokens of prompts, answers and the pool."""
+        self.program = server
+        self.model = model
+        self._scale = scale
+
+    def pool(self, shape: Shape) -> int:
+        return self._scaled(shape.pool)
+
+    def engine_env(self, shape: Shape) -> dict[str, str]:
+        return {}
+
+    def worker_env(self, shape: Shape) -> dict[str, str]:
+        return {"ENGINE_ARGS": f"-c {self.pool(shape)}"}
+
+    def text(self, seed: Seed, tokens: int) -> str:
+        return " ".join(random.Random(seed).choices(_WORDS, k=self._scaled(tokens)))
+
+    async def answer(self, post: Post, turns: Sequence[Turn], shape: Shape, seed: Seed) -> str:
+        # Each turn counts in a thousand of its own, or the model might stop where an earlier count did.
+        first = 1000 * len(turns) + 101
+        lead_in = ", ".join(str(number) for number in range(first - _LEAD_IN, first)) + ","
+        expected = range(first, first + self._numbers(shape, seed))
+        body = {
+            "prompt": "\n\n".join([*(turn["content"] for turn in turns), lead_in]),
+            "stop": [str(expected.stop)],
+            "max_tokens": _MOST_TOKENS,
+            "ignore_eos": True,
+            **STREAMED,
+        }
+        text, _ = read_stream(await post("/v1/completions", body))
+        if [int(number) for number in re.findall(r"\d+", text)] != list(expected):
+            raise Failed(f"An answer does not count from {first} to {expected[-1]}: {text[:200]!r}")
+        return lead_in + text
+
+    def _numbers(self, shape: Shape, seed: Seed) -> int:
+        tokens = min(random.Random(f"answer {seed}").expovariate(1 / shape.period), 2 * shape.period)
+        return self._scaled(tokens / _TOKENS_PER_NUMBER)
+
+    def _scaled(self, count: float) -> int:
+        return max(round(count * self._scale), 1)
