@@ -1,24 +1,26 @@
 """llama.cpp's llama-server."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from engine.backends.base import Ask, Backend
+from engine.backends.base import Ask, Backend, Call
 from engine.backends.common import reasoning, repairs, stops
 from engine.backends.common.constraints import passes
 from engine.backends.common.ggml_log import Redactor
-from engine.backends.llamacpp import adapters, counting, multimodal, replies, requests
+from engine.backends.llamacpp import adapters, continuing, counting, multimodal, replies, requests
 from engine.backends.llamacpp.launch import NO_GPU, plan
 from engine.backends.llamacpp.log import PATTERNS
 from engine.backends.llamacpp.options import Options
 from engine.backends.llamacpp.prefixes import SharedPrefixes
 from engine.backends.llamacpp.retrieval import Retriever
+from engine.backends.llamacpp.templates import Templates
 from engine.calls.client import Client
-from engine.calls.continuing import Demand, PoolFull
+from engine.calls.continuing import Continuation, Demand, PoolFull
 from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.launch import Launch, Planner, adapter_sources
@@ -207,7 +209,7 @@ class LlamaCpp(Backend):
         if not request.generates:  # one of EXTRA_ROUTES, which may fill a slot and reports no counts
             return Demand(counting.upper_bound({"prompt": body.get("prompt")}), adapter=adapter)
         limit = body.get("max_tokens")
-        is_plain = not (request.schemas or body.get("tools") or body.get("grammar"))
+        is_plain = continuing.is_plain(request, self._templates)
         return Demand(counting.upper_bound(body), limit if limit and limit > 0 else None, is_plain, adapter)
 
     async def count_prompt(self, client: Client, request: Request, profile: Profile) -> int:
@@ -254,7 +256,26 @@ class LlamaCpp(Backend):
         body = requests.as_sent(request, body)
         if request.counts_only:
             return self._count(client, request, profile, body)
-        return self._generate(client, request, profile, body)
+        return self._answer(client, request, profile, body)
+
+    def continuation(self, call: Call, request: Request, profile: Profile) -> Continuation | None:
+        if request.counts_only or not request.generates:
+            return None
+        engine_args = self.settings.engine_args
+        return continuing.Continuation(call, request, self._templates, profile.context, engine_args)
+
+    @functools.cached_property
+    def _templates(self) -> Templates:
+        return Templates()
+
+    async def _answer(
+        self, client: Client, request: Request, profile: Profile, body: dict[str, Any]
+    ) -> Events:
+        await self._templates.learn(client, body, self._model)
+        request, body = await continuing.as_sent(client, request, body, self._templates)
+        async with contextlib.aclosing(self._generate(client, request, profile, body)) as events:
+            async for event in events:
+                yield event
 
     async def _count(
         self, client: Client, request: Request, profile: Profile, body: dict[str, Any]
