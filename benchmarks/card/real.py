@@ -46,7 +46,7 @@ class RealCard:
         body = {
             "prompt": "\n\n".join([*(turn["content"] for turn in turns), lead_in]),
             "stop": [str(expected.stop)],
-            "max_tokens": _MOST_TOKENS,
+            "max_tokens": self._scaled(_MOST_TOKENS) + 2 * _TOKENS_PER_NUMBER,
             "ignore_eos": True,
             **STREAMED,
         }
