@@ -43,7 +43,10 @@ class Card(Protocol):
         """A prompt of about this length."""
 
     async def answer(self, post: Post, turns: Sequence[Turn], shape: Shape, seed: Seed) -> str:
-        """Ask without saying how long the answer will be. Raises Failed unless each word is right."""
+        """Ask without saying how long the answer will be, and return the text to add to the history.
+
+        Raises Failed unless each word is right.
+        """
 
 
 def read_stream(sse: str) -> tuple[str, dict[str, Any]]:

@@ -14,7 +14,8 @@ from benchmarks.card.base import STREAMED, Failed, Post, Seed, Shape, Turn, read
 
 # Each is one token in the usual vocabularies.
 _WORDS = ("north", "field", "glass", "water", "evening", "letter", "slow", "bright", "carry", "behind")
-_LEAD_IN = 5  # the numbers that the prompt has counted
+_LEAD_IN = "1096, 1097, 1098, 1099, 1100,"
+_FIRST = 1101
 _TOKENS_PER_NUMBER = 5  # with its comma and space: 4 to 6, by the tokenizer
 _MOST_TOKENS = 4096  # ends an answer that has lost count; the longest right one is about half of it
 
@@ -39,12 +40,10 @@ class RealCard:
         return " ".join(random.Random(seed).choices(_WORDS, k=self._scaled(tokens)))
 
     async def answer(self, post: Post, turns: Sequence[Turn], shape: Shape, seed: Seed) -> str:
-        # Each turn counts in a thousand of its own, or the model might stop where an earlier count did.
-        first = 1000 * len(turns) + 101
-        lead_in = ", ".join(str(number) for number in range(first - _LEAD_IN, first)) + ","
-        expected = range(first, first + self._numbers(shape, seed))
+        tokens = _answer_tokens(shape, seed)
+        expected = range(_FIRST, _FIRST + self._scaled(tokens / _TOKENS_PER_NUMBER))
         body = {
-            "prompt": "\n\n".join([*(turn["content"] for turn in turns), lead_in]),
+            "prompt": "\n\n".join([*(turn["content"] for turn in turns), _LEAD_IN]),
             "stop": [str(expected.stop)],
             "max_tokens": self._scaled(_MOST_TOKENS) + 2 * _TOKENS_PER_NUMBER,
             "ignore_eos": True,
@@ -52,12 +51,14 @@ class RealCard:
         }
         text, _ = read_stream(await post("/v1/completions", body))
         if [int(number) for number in re.findall(r"\d+", text)] != list(expected):
-            raise Failed(f"An answer does not count from {first} to {expected[-1]}: {text[:200]!r}")
-        return lead_in + text
-
-    def _numbers(self, shape: Shape, seed: Seed) -> int:
-        tokens = min(random.Random(f"answer {seed}").expovariate(1 / shape.period), 2 * shape.period)
-        return self._scaled(tokens / _TOKENS_PER_NUMBER)
+            raise Failed(f"An answer does not count from {_FIRST} to {expected[-1]}: {text[:200]!r}")
+        # The history gets words in its place: a model that sees an earlier count break off does so too.
+        return self.text(f"answer {seed}", tokens)
 
     def _scaled(self, count: float) -> int:
         return max(round(count * self._scale), 1)
+
+
+def _answer_tokens(shape: Shape, seed: Seed) -> int:
+    drawn = random.Random(f"answer {seed}").expovariate(1 / shape.period)
+    return round(min(drawn, 2 * shape.period))
