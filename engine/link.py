@@ -14,7 +14,7 @@ from engine.launch import Launch
 from engine.runtime.diagnosis import first_match
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.slices import Slicer
-from utils.errors import ConfigError, EngineDied, EngineError, EngineTimeout, EngineUnavailable, StokerError
+from utils.errors import EngineDied, EngineError, EngineTimeout, EngineUnavailable, StokerError
 from utils.routes import ENGINE_ROUTES, OTHER, Task
 from utils.settings import Settings
 
@@ -96,8 +96,7 @@ class Link:
 
     async def _listing(self) -> list[dict[str, Any]]:
         status, reply = await self.client.probe("/v1/models")
-        if status in (401, 403):
-            raise ConfigError(f"The engine at {self.client.url} refused the key: check ENGINE_API_KEY.")
+        self.client.check_key(status)
         if status == 0:
             raise EngineUnavailable(f"Cannot connect to the engine at {self.client.url}. Is it running?")
         if status >= 500 and status != NOT_IMPLEMENTED:

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings as hypothesis_settings
@@ -14,13 +15,18 @@ pytest.register_assert_rewrite("tests.system.conformance")
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
 
-_OTHERS = ("RUNPOD_", "OPENAI_", "ANTHROPIC_", "VAST_", "LLAMA_ARG_")
+_OTHERS = ("RUNPOD_", "OPENAI_", "ANTHROPIC_", "VAST_", "LLAMA_ARG_", "VLLM_")
 
 # Tests share the developer's cache of engines and models, and none of their other settings or keys.
 for _name in {*Settings.model_fields, *ServerSettings.model_fields} - {"stoker_cache"}:
     os.environ.pop(_name.upper(), None)
 for _name in [name for name in os.environ if name.startswith(_OTHERS)]:
     del os.environ[_name]
+# Hundreds of tests start a Python, which would each compile the whole project again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# A background job or `nohup` ignores these, and so would every program that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 os.environ.update(
     # The SDK's own checks dial a public address.
     RUNPOD_SKIP_AUTO_SYSTEM_CHECKS="true",

@@ -15,6 +15,7 @@ from engine.calls.errors import error_from
 from utils import aio, jsonio, sse
 from utils.aio import Watchdog
 from utils.errors import (
+    ConfigError,
     EngineError,
     EngineTimeout,
     EngineUnavailable,
@@ -82,9 +83,14 @@ class Client:
     async def facts(self, path: str) -> dict[str, Any]:
         """What the engine reports about itself at `path`; nothing if it has no such route."""
         status, reply = await self.probe(path)
+        self.check_key(status)
         if status in (0, 429, 502, 503, 504):
             raise EngineUnavailable(f"The engine at {self.url} did not answer {path}.")
         return reply if isinstance(reply, dict) else {}
+
+    def check_key(self, status: int) -> None:
+        if status in (401, 403):
+            raise ConfigError(f"The engine at {self.url} refused the key: check ENGINE_API_KEY.")
 
     async def json(self, path: str, body: Any) -> Any:
         """The reply to a request that is not streamed. A `body` of None makes it a GET."""

@@ -16,7 +16,7 @@ from engine.fitting import GB
 from engine.models.install import ensure_program
 from tests.support import doors, forms, models, sparse
 from tests.support.net import until
-from tests.support.serving import program
+from tests.support.serving import program, served
 from tests.support.worker import ROOT, STOKER, failed_start, queue_worker, run
 from utils.settings import DEMO_MODEL
 
@@ -183,8 +183,8 @@ async def test_a_route_with_no_model_names_the_setting(env, lacking):
     }
     async with program({**env, "MAX_MODEL_LEN": 256}) as server:
         await server.child.until(lambda: "Ready at" in server.child.log())
-        port = re.search(r"Starting the .*engine.* --port (\d+)", server.child.log())[1]
-        async with program({"ENGINE_URL": f"127.0.0.1:{port}"}) as attached:
+        url, key, *_ = attached_to(server).values()
+        async with program({"ENGINE_URL": url, "ENGINE_API_KEY": key}) as attached:
             for setting, call in calls.items():
                 for door in (server,) if env is SIDES else (server, attached):
                     reply = await door.call(*call)
@@ -290,9 +290,18 @@ async def through(server, text, stream, limit=24):
     return found
 
 
-def attached_to(stack):
-    ports = dict(re.findall(r"Starting the (\w+).* --port (\d+)", stack.child.log()))
-    return {f"{name.upper()}_URL": f"127.0.0.1:{port}" for name, port in ports.items()}
+def attached_to(server):
+    """The settings with which another worker calls this one's engines."""
+    env = {}
+    for name, port in re.findall(r"Starting the (\w+).* --port (\d+)", server.child.log()):
+        env[f"{name.upper()}_URL"] = f"127.0.0.1:{port}"
+        env[f"{name.upper()}_API_KEY"] = engine_for(server.child, port).environ()["LLAMA_API_KEY"]
+    return env
+
+
+async def test_a_worker_without_an_engines_key_says_so_and_does_not_start(stack):
+    async with served(attached_to(stack)["ENGINE_URL"], wait=False) as server:
+        assert "refused the key: check ENGINE_API_KEY" in (await server.life.pool.failed()).message
 
 
 def serving(stack, name):

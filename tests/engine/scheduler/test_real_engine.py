@@ -41,15 +41,15 @@ async def test_a_stream_that_nobody_reads_is_finished_and_frees_its_slot(llama_u
 
 
 async def test_a_list_in_slices_gets_the_vectors_of_its_texts_and_a_short_job_passes_it():
-    texts = [f"Note {number}: {'the harbour was quiet that morning ' * 4}" for number in range(160)]
+    texts = [f"Note {number}: {'the harbour was quiet ' * 2}" for number in range(48)]
     async with Pool(Settings.load({**os.environ, "MODEL_NAME": models.EMBEDDING_MODEL})) as pool:
         await pool.ready()
-        pool.link().slicer.slice_chars = 500
+        pool.link().slicer.slice_chars = 200
         engine = Engine()
         whole = asyncio.create_task(engine.embed(texts))
         await until(lambda: pool.link().scheduler.answered)
         last_alone = await engine.embed(texts[-1])
         assert not whole.done()
         vectors = await whole
-    assert len(vectors) == 160
+    assert len(vectors) == 48
     assert vectors[-1] == pytest.approx(last_alone, abs=2e-3) != vectors[-2]

@@ -101,11 +101,11 @@ async def test_waiting_bodies_share_a_budget_that_comes_back_when_callers_leave(
             waiting = []
             for count in range(1, 5):
                 waiting.append(send())
-                await until(lambda: len(server.link._turns) == count)  # noqa: B023
+                await until(lambda: server.link.scheduler.waiting == count)  # noqa: B023
             refused = await send()
             assert refused.status == 429 and "4,000,000 bytes" in refused.said["error"]["message"]
             waiting.pop().cancel()
-            await until(lambda: len(server.link._turns) == 3)
+            await until(lambda: server.link.scheduler.waiting == 3)
             waiting.append(send())
-            await until(lambda: len(server.link._turns) == 4)
+            await until(lambda: server.link.scheduler.waiting == 4)
         assert [reply.status for reply in await asyncio.gather(*waiting)] == [200] * 4

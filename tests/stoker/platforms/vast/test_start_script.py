@@ -33,6 +33,8 @@ def test_every_module_imports_on_python_3_10(prepared, tmp_path):
     folder = environment.clone(tmp_path)
     names = [".".join(path.relative_to(folder).with_suffix("").parts) for path in folder.rglob("*.py")]
     names = [name.removesuffix(".__init__") for name in names if not name.endswith("__main__")]
+    needs_openpyxl = [f"stoker.clients.inputs.{name}" for name in ("formats", "workbook", "worksheet")]
+    names = [name for name in names if name not in needs_openpyxl]  # no worker installs the `tables` extra
     program = f"import sys; assert sys.version_info[:2] == (3, 10); import {', '.join(names)}"
     done = subprocess.run([prepared[0], "-c", program], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
