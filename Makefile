@@ -7,13 +7,17 @@ apt-install = dpkg -s $(1) >/dev/null 2>&1 || { \
 # TGI's own client pins huggingface-hub below 1, so it stays out of the venv's resolution.
 TEXT_GENERATION := $(VENV)/text-generation-client
 
-.PHONY: run test lint lint-dockerfile test-conformance test-dialects test-vast test-vllm test-offload test-frameworks image-test bench bench-bare soak docs pins
+.PHONY: run test test-fast lint lint-dockerfile test-conformance test-dialects test-vast test-vllm test-offload test-frameworks image-test bench bench-bare soak docs pins
 
 run: $(VENV)/.runtime  ## Run test_input.json through handler.py on a real engine
 	@$(BIN)/python handler.py
 
 test: lint $(TEXT_GENERATION)/.installed  ## Lint, type-check and run every test that a laptop can
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadfile $(ARGS)
+
+# Most of these tests wait on a child process, so more of them run at once than there are cores.
+test-fast: $(TEXT_GENERATION)/.installed  ## Run the tests that need no real engine or model
+	$(BIN)/pytest -n 6 --dist loadfile -m 'not (real or vllm or offload or frameworks)' $(ARGS)
 
 lint: lint-dockerfile
 	$(BIN)/ruff check .

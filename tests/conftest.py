@@ -36,6 +36,13 @@ os.environ.update(
 )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "llama_url" in item.fixturenames:
+            item.add_marker("real")
+
+
 @pytest.fixture(autouse=True)
 def _away_from_dotenv(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -50,6 +50,7 @@ async def test_each_route_has_its_engine_and_that_engines_slots(fake):
     assert (await stuck)[0]["status"] == 503
 
 
+@pytest.mark.real
 async def test_a_real_engine_stops_and_starts_again_and_jobs_wait_meanwhile():
     async with Pool(Settings(max_model_len=256)) as pool:
         await pool.ready()
@@ -103,6 +104,7 @@ async def test_progress_counts_as_health(fake, fault):
         await until(lambda: pool.main.restarts)  # with no progress, the check counts again
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(("before", "after"), [(3, 1), (1, 2)])
 async def test_a_server_that_comes_back_is_used_with_its_new_slots(before, after):
     port = free_port()

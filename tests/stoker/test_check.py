@@ -62,6 +62,7 @@ def test_it_shows_every_setting_and_a_command_and_writes_nothing(check, engine, 
     assert row(result, "Engine command") and list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.real
 def test_it_says_where_the_weights_are(check):
     assert "would be downloaded" in row(check(MODEL_NAME="org/model"), "Model")
     result = check(MODEL_NAME=str(models.demo_gguf()))
@@ -183,6 +184,7 @@ def test_a_gpu_is_never_taken_for_a_cpu(check, large):
     assert "CPU" not in refused.stdout + unlisted.stdout
 
 
+@pytest.mark.real
 def test_the_settings_that_it_prints_can_be_pasted_back(check):
     given = {"MODEL_NAME": models.demo_gguf(), "MAX_MODEL_LEN": "1K", "GPU_MEMORY_GB": "2x12"}
     given |= {"EXTRA_ROUTES": "/a;/b", "ENGINE_ARGS": "--alias 'a b'", "LOG_CONTENT": "Yes"}
@@ -258,6 +260,7 @@ def test_a_model_that_the_user_lets_spill_is_not_said_to_fit(check, large):
     )
 
 
+@pytest.mark.real
 async def test_what_a_handlers_programs_print_stays_out_of_the_json(tmp_path):
     (tmp_path / "handler.py").write_text("import os\nos.system('echo hi')\nhandler = print")
     assert json.loads((await run([*STOKER, "check", "--json"], {"MODEL_NAME": models.demo_gguf()})).stdout)[

@@ -13,6 +13,8 @@ from tests.support.worker import ROOT, engine_process
 from utils import JobInput
 from utils.routes import CHAT, MESSAGES, RESPONSES
 
+pytestmark = pytest.mark.real
+
 HI = {"role": "user", "content": "Hi"}
 SCHEMA = {"type": "object", "properties": {"line2": {"const": "room 12"}}, "required": ["line2"]}
 TOOL = {"name": "dial_v2", "parameters": SCHEMA}

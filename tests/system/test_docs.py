@@ -76,6 +76,7 @@ async def test_the_job_examples_run(llama_url, monkeypatch):
         assert "error" not in reply, example
 
 
+@pytest.mark.real
 async def test_the_readmes_examples_run(tmp_path):
     """All but the two `make` lines, which are how this test came to run. Only addresses are changed."""
     port = free_port()

@@ -10,6 +10,8 @@ import pytest
 from tests.support.contract import assert_same_wire
 from tests.support.worker import ROOT, run
 
+pytestmark = pytest.mark.real
+
 UV = [sys.executable, "-m", "uv", "--quiet"]
 
 

@@ -83,6 +83,7 @@ def test_common_words_are_not_taken_for_vllms_on_other_engines():
     assert list(other_workers.notices({"DEVICE": "cuda", "TASK": "x", "MODEL": "y"}, "llama.cpp")) == []
 
 
+@pytest.mark.real
 async def test_an_inference_worker_endpoint_keeps_its_model_and_its_whole_context(tmp_path, monkeypatch):
     gguf = models.demo_gguf()
     snapshot = tmp_path / "hub/models--someone--smol-gguf/snapshots" / ("0" * 40)

@@ -20,7 +20,7 @@ from tests.support.serving import program, served
 from tests.support.worker import ROOT, STOKER, failed_start, queue_worker, run
 from utils.settings import DEMO_MODEL
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.real, pytest.mark.asyncio(loop_scope="module")]
 
 SIDES = {"EMBEDDING_MODEL": models.EMBEDDING_MODEL, "RERANK_MODEL": models.RERANK_MODEL}
 STACK = {"MODEL_NAME": DEMO_MODEL, "MAX_MODEL_LEN": 1024, **SIDES}

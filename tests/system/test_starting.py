@@ -15,6 +15,8 @@ from tests.support import models, sparse
 from tests.support.gpus import driver, script
 from tests.support.worker import FAKE_ENGINE, failed_start, queue_worker
 
+pytestmark = pytest.mark.real
+
 MB = 1_000_000
 PARIS = {"prompt": "The capital of France is", "max_tokens": 1, "temperature": 0}
 Types = gguf.GGMLQuantizationType

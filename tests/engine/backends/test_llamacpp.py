@@ -11,6 +11,8 @@ from tests.support.fake_queue import events, text
 from tests.support.worker import ROOT, llama_cpp
 from utils import JobInput, deltas
 
+pytestmark = pytest.mark.real
+
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 REPEATABLE = {"temperature": 0, "cache_prompt": False}

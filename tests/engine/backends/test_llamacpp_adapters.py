@@ -1,9 +1,13 @@
 """On real llama.cpp: the base model and its adapters answer for themselves, under any of their names."""
 
+import pytest
+
 from tests.support import models
 from tests.support.worker import llama_cpp
 from tests.system.conformance.rig import complete, failure, running, text
 from utils.settings import DEMO_MODEL
+
+pytestmark = pytest.mark.real
 
 PROMPT = "The three colours of the French flag, from the left to the right, are blue,"
 OTHER = "1, 2, 3,"

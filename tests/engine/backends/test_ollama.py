@@ -27,6 +27,8 @@ from utils import volumes
 from utils.errors import ConfigError, HostError
 from utils.settings import Settings
 
+pytestmark = pytest.mark.real
+
 GO_TEMPLATE = (
     "{{ range .Tools }}{{ .Function.Name }}\n{{ end }}{{ range .Messages }}<|im_start|>{{ .Role }}\n"
     "{{ .Content }}{{ range .ToolCalls }}{{ .Function.Arguments }}{{ end }}{{ .ToolName }}<|im_end|>\n"

@@ -61,6 +61,7 @@ def test_the_server_is_private_and_settings_win_over_ollamas_variables(plan, mon
     assert {name: launch.env[f"OLLAMA_{name}"] for name in expected} == expected
 
 
+@pytest.mark.real
 def test_what_ollama_cannot_use_is_refused_before_it_starts(plan, tmp_path):
     for part in (1, 2):
         (tmp_path / f"big-0000{part}-of-00002.gguf").write_bytes(b"GGUF" + bytes(60))
@@ -85,6 +86,7 @@ def test_names_are_compared_as_ollama_compares_them():
     assert store.full_name("owner/repository/folder") is store.full_name("model.gguf") is None
 
 
+@pytest.mark.real
 def test_a_template_survives_the_store_and_knows_its_special_tokens():
     template = ChatTemplate.of_gguf(models.demo_gguf(), "{{ bos_token }}*/}}{{ eos_token }}")
     assert ChatTemplate.carried_by(template.as_go_template()).render(HI) == "<|im_start|>*/}}<|im_end|>"

@@ -15,7 +15,7 @@ from tests.system.conformance.constraints import user
 from tests.system.conformance.rig import call, complete, failure, finish, joined, text
 from utils.routes import MESSAGES, RESPONSES
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.real, pytest.mark.asyncio(loop_scope="module")]
 
 LIKE_R1 = {"chat_template_kwargs": {"always_reasons": True}}
 

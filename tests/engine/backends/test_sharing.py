@@ -64,6 +64,7 @@ async def engines_own_count(pool):
         return int(float((await page.text()).split("\nllamacpp:prompt_tokens_total ")[1].split()[0]))
 
 
+@pytest.mark.real
 async def test_a_document_is_read_once_and_the_answers_are_those_of_reading_it_alone():
     jobs = [job(1, question, logprobs=True, top_logprobs=8) for question in QUESTIONS]
     async with running(ENGINE_ARGS="--metrics") as pool:
@@ -87,6 +88,7 @@ async def test_a_document_is_read_once_and_the_answers_are_those_of_reading_it_a
             assert all(got[token] == pytest.approx(expected[token], abs=0.25) for token in list(expected)[:3])
 
 
+@pytest.mark.real
 async def test_followers_outlast_a_leader_that_leaves_and_a_job_that_is_too_long_fails_alone():
     async with running() as pool:
         held = pool.link().backend._prefixes._copies
@@ -98,6 +100,7 @@ async def test_followers_outlast_a_leader_that_leaves_and_a_job_that_is_too_long
         assert min(map(computed, await asyncio.gather(*followers))) < 20 and pool.main.restarts == 0
 
 
+@pytest.mark.real
 async def test_a_model_that_cannot_be_wound_back_soon_stops_being_copied(tmp_path, caplog):
     caplog.set_level("INFO")
     model = sparse.small_recurrent(tmp_path / "mamba.gguf")
@@ -113,6 +116,7 @@ async def test_a_model_that_cannot_be_wound_back_soon_stops_being_copied(tmp_pat
         assert len(list(pool.main._launch.scratch.iterdir())) == 1
 
 
+@pytest.mark.real
 async def test_a_recurrent_model_that_ends_its_answer_at_once_survives_its_prefill(tmp_path):
     model = sparse.small_recurrent(tmp_path / "mamba.gguf")
     ends = {"logit_bias": [[2, 100]], "temperature": 0}
@@ -122,6 +126,7 @@ async def test_a_recurrent_model_that_ends_its_answer_at_once_survives_its_prefi
         assert pool.main.restarts == 0
 
 
+@pytest.mark.real
 async def test_speculation_drafts_what_is_copied_and_changes_no_text():
     copying = {"prompt": "red fish blue fish one fish two fish old fish new fish, " * 9, "max_tokens": 70}
     async with running(NGRAM_SPECULATION="on"):
@@ -131,6 +136,7 @@ async def test_speculation_drafts_what_is_copied_and_changes_no_text():
     )
 
 
+@pytest.mark.real
 async def test_the_copies_are_private_and_go_with_a_worker_that_is_killed(tmp_path):
     (temporary := tmp_path / "temporary").mkdir()
     async with queue_worker({**ENV, "MODEL_NAME": DEMO_MODEL, "TMPDIR": temporary}) as worker:
@@ -142,6 +148,7 @@ async def test_the_copies_are_private_and_go_with_a_worker_that_is_killed(tmp_pa
         await until(lambda: not list(temporary.glob("stoker-*")))
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(
     ("env", "is_on"),
     [

@@ -19,6 +19,7 @@ from utils.errors import ConfigError
 QUESTION = "What is the capital of France?"
 
 
+@pytest.mark.real
 def test_the_demo_models_weights_are_those_of_llama_cpps_own_converter():
     # The digest is of the tensors that convert_hf_to_gguf.py writes, put in this file's order.
     with demo_gguf().open("rb") as file:
@@ -28,6 +29,7 @@ def test_the_demo_models_weights_are_those_of_llama_cpps_own_converter():
     assert gguf_metadata(demo_gguf())["llama.context_length"] == 8192
 
 
+@pytest.mark.real
 async def test_a_split_model_from_the_hub_answers_and_an_adapter_changes_it(hub, settings, tmp_path):
     split = [
         llama_server().with_name("llama-gguf-split"),

@@ -31,6 +31,7 @@ def test_a_damaged_header_is_read_or_refused_with_a_value_error(start, changes, 
         assert min(model.needs(Size(1, 4096), [1])[0]) >= 0
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("ranges", [True, False])
 def test_the_hub_gives_the_same_info_as_the_disk(hub, settings, ranges):
     hub.ranges = ranges
@@ -53,6 +54,7 @@ def test_shards_and_the_projector_count_on_the_hub(hub, settings, tmp_path):
     )
 
 
+@pytest.mark.real
 def test_a_conversion_is_foreseen_without_its_weights(hub, settings):
     hub.add(DEMO_MODEL, {path.name: path for path in models.demo_folder().iterdir() if path.is_file()})
     foreseen = read_model_info(DEMO_MODEL, settings, gguf=True)

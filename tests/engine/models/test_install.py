@@ -10,6 +10,8 @@ from engine.models.install import ensure_program, prefix_of, read_marker
 from tests.engine.models.helpers import kill, result, start
 from tests.support.net import until
 
+pytestmark = pytest.mark.real
+
 # A small package stands in for an engine; the other tests run the engines that were installed this way.
 INSTALL = "ensure_program('zstd', 'zstd', settings.cache_dir, cuda=True)"
 

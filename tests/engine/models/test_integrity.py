@@ -227,6 +227,7 @@ def test_a_local_copy_is_dropped_if_it_or_its_original_changes(tmp_path, monkeyp
     assert preloading.weights() == original
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("damage", ["link", "template", "manifest"])
 def test_a_damaged_import_into_ollama_is_made_again(settings, tmp_path, damage):
     model = str(models.demo_gguf())

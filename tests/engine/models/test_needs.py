@@ -41,6 +41,7 @@ def test_there_are_enough_architectures():
     assert len({architecture for architecture, *_ in sparse.MODELS.values()}) >= 12
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("name", sparse.MODELS)
 def test_the_cache_is_within_2_percent_and_the_total_never_under(name, tmp_path, caplog):
     path, launches = sparse.model(tmp_path, name), {}
@@ -57,6 +58,7 @@ def test_the_cache_is_within_2_percent_and_the_total_never_under(name, tmp_path,
         agrees(launch, path)
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(
     ("name", "flags"),
     [

@@ -90,6 +90,7 @@ async def test_a_copy_that_fails_leaves_the_engine_the_original(volume, monkeypa
     await until(lambda: "read ahead in" in caplog.text)
 
 
+@pytest.mark.real
 async def test_llama_cpp_runs_from_the_copy(monkeypatch):
     monkeypatch.setattr(preload, "_SHARE_OF_DISK_KEPT", 0)
     async with Pool(Settings.load({**os.environ, "PRELOAD_WEIGHTS": "copy", "MAX_MODEL_LEN": "512"})) as pool:

@@ -89,6 +89,7 @@ def test_main_memory_is_the_tightest_limit(container, files, membership, limit):
     assert machine.ram_bytes() == limit
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(
     ("env", "threads"), [({}, "7"), ({"ENGINE_ARGS": "-t 3"}, None), ({"LLAMA_ARG_THREADS": "3"}, "3")]
 )
@@ -98,6 +99,7 @@ def test_llama_cpp_gets_the_containers_share_unless_the_user_chose(container, en
     assert (env | launch.env).get("LLAMA_ARG_THREADS") == threads
 
 
+@pytest.mark.real
 async def test_ollama_loads_the_model_with_the_containers_share(container, tmp_path):
     program = shutil.which("ollama") or ensure_program("ollama", "ollama", models.CACHE, cuda=False)
     env = {"ENGINE": "ollama", "ENGINE_COMMAND": program, "MODEL_NAME": models.demo_gguf()}

@@ -14,6 +14,8 @@ from utils import JobInput
 from utils.routes import COMPLETIONS, COUNT_TOKENS, TOKENIZE
 from utils.settings import Settings
 
+pytestmark = pytest.mark.real
+
 LONG = {"prompt": "Once", "max_tokens": 1000, "ignore_eos": True}
 
 

@@ -26,6 +26,7 @@ def engine_process(supervisor):
     return psutil.Process(supervisor._process.pid)
 
 
+@pytest.mark.real
 async def test_under_stoker_dev_each_llama_cpp_has_a_key_of_its_own_that_only_the_workers_know(tmp_path):
     env = {**SIDE, "MODEL_NAME": models.demo_gguf(), "LOG_LEVEL": "debug"}
     async with doors.listening("dev", env, tmp_path) as (child, url), calling(url) as queue:
@@ -55,6 +56,7 @@ async def test_an_engine_inherits_no_key_of_another_service(monkeypatch):
         assert "not-for-the-engine" not in engine_process(pool.main).environ().values()
 
 
+@pytest.mark.real
 async def test_ollama_listens_where_browsers_refuse_to_connect_and_ignores_the_users_origins(
     tmp_path, monkeypatch
 ):

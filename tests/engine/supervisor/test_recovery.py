@@ -50,6 +50,7 @@ def slow(number, **fields):
     return {"prompt": f"good {number}", "max_tokens": 10, "fake": {"gap": 0.03}, **fields}
 
 
+@pytest.mark.real
 async def test_on_llama_cpp_a_killer_fails_alone_and_is_then_refused_at_once():
     message = {
         "messages": [{"role": "user", "content": "Count to twenty."}],
@@ -71,6 +72,7 @@ async def test_on_llama_cpp_a_killer_fails_alone_and_is_then_refused_at_once():
         assert "choices" in await last(SHORT)
 
 
+@pytest.mark.real
 async def test_on_llama_cpp_a_hang_is_noticed_though_every_caller_gives_up_early():
     async with running(REAL_ENGINE, ENGINE_COMMAND=pinned_command(), STALL_TIMEOUT="4") as pool:
         for job in ({**COUNTING, **HANGS}, SHORT):
@@ -84,6 +86,7 @@ async def test_on_llama_cpp_a_hang_is_noticed_though_every_caller_gives_up_early
         assert "choices" in await last(SHORT)
 
 
+@pytest.mark.real
 async def test_on_llama_cpp_a_long_prompt_is_progress_that_the_caller_does_not_see():
     async with running(REAL_ENGINE, ENGINE_ARGS="-b 32 -ub 32") as pool:
         client = pool.link().client
@@ -124,6 +127,7 @@ async def test_a_job_that_kills_later_than_a_trial_lasts_is_found_the_second_tim
         assert pool.main.restarts == 3 and "choices" in await last(SHORT)
 
 
+@pytest.mark.real
 async def test_a_long_prompt_that_outlasts_its_trial_is_no_hang(monkeypatch):
     monkeypatch.setattr(health, "_PATIENCE_S", 0.5)
     async with running(REAL_ENGINE) as pool:

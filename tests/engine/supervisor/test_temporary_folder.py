@@ -12,6 +12,7 @@ from utils import scratch
 from utils.settings import DEMO_MODEL
 
 
+@pytest.mark.real
 async def test_jobs_go_on_prefixes_are_shared_again_and_the_engine_can_restart(tmp_path):
     temporary = tmp_path / "tmp"
     temporary.mkdir()

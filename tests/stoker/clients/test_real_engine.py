@@ -29,6 +29,8 @@ from tests.support.net import free_port
 from tests.support.serving import program
 from tests.support.worker import ROOT, STOKER, Child, run
 
+pytestmark = pytest.mark.real
+
 KEY = "test-key"
 FRANCE, LETTERS = "The capital of France is", "a b c d e f"
 WAYS = ["direct", "queue", "gateway", "tgi", "vllm"]

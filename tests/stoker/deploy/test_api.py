@@ -11,6 +11,8 @@ from stoker.deploy.api import Api
 from tests.stoker.deploy.conftest import SMALL
 from tests.support.control_plane import KEY, ControlPlane
 
+pytestmark = pytest.mark.real
+
 CREATE = "POST /v2/serverless$"
 
 

@@ -15,6 +15,8 @@ from tests.support import models
 from tests.support.control_plane import card
 from tests.support.worker import ROOT, run
 
+pytestmark = pytest.mark.real
+
 
 @pytest.fixture
 def planned(deploy):

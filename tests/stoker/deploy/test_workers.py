@@ -18,6 +18,8 @@ from tests.support.worker import Child
 from utils.routes import CHAT, COMPLETIONS, EMBEDDINGS, MODELS, Task
 from utils.settings import DEMO_MODEL
 
+pytestmark = pytest.mark.real
+
 STUCK = [sys.executable, "-c", "import signal; print('loading \\x1b[2J\\r\\x9b hush-hush'); signal.pause()"]
 # A test run that a shell has put in the background ignores SIGINT, and so would its children.
 INTERRUPTIBLE = "import signal, stoker.cli; signal.signal(2, signal.default_int_handler); stoker.cli.main()"

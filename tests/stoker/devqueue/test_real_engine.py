@@ -19,6 +19,8 @@ from tests.support.net import free_port
 from utils import sse
 from utils.settings import DEMO_MODEL
 
+pytestmark = pytest.mark.real
+
 MESSAGES = [{"role": "user", "content": "What is the capital of France?"}]
 CHAT = {"messages": MESSAGES, "max_tokens": 12, "temperature": 0}
 ENDLESS = {"prompt": "Once", "max_tokens": 4000, "ignore_eos": True, "stream": True}

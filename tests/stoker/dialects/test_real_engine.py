@@ -12,7 +12,8 @@ import pytest
 from tests.support.serving import served
 from tests.support.worker import queue_worker
 
-pytestmark = pytest.mark.filterwarnings("ignore:The `dict` method is deprecated")  # in TGI's client
+# in TGI's client
+pytestmark = [pytest.mark.real, pytest.mark.filterwarnings("ignore:The `dict` method is deprecated")]
 
 FRANCE = "The capital of France is"
 

@@ -21,6 +21,7 @@ from utils.errors import InvalidRequest
 SHORT = '{"input": {"prompt": "Hé", "max_tokens": 2}}'
 
 
+@pytest.mark.real
 async def test_the_first_run_answers_on_a_real_engine_offline_and_leaves_nothing():
     models.demo_gguf(), models.llama_server()
     closed = f"http://127.0.0.1:{free_port()}"

@@ -13,6 +13,8 @@ from tests.stoker.devqueue.process import KEY, started
 from tests.support import fake_queue, models
 from tests.support.worker import ROOT
 
+pytestmark = pytest.mark.real
+
 TESTS = json.loads((ROOT / ".runpod/tests.json").read_text())
 GUIDE = (ROOT / "docs/deploy.md").read_text()
 

@@ -42,6 +42,7 @@ def original(name):
     return find_folder(name, Settings(stoker_cache=models.CACHE)).path
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("task", [None, Task.RERANK])
 @pytest.mark.parametrize("flags", ["--reranking", "--embeddings --pooling rank"])
 @pytest.mark.parametrize("model", [models.demo_gguf, models.embedding_gguf])
@@ -65,6 +66,7 @@ def test_a_reranker_that_would_score_wrongly_is_refused(tmp_path, change, said):
             plan(env)
 
 
+@pytest.mark.real
 def test_a_check_refuses_from_the_header_on_the_hub(hub, tmp_path):
     hub.add("o/r", {"m.gguf": rig.tiny_reranker(tmp_path / "m.gguf", without=POOLER)})
     with pytest.raises(ConfigError, match="lacks the reranker's pooler"):
@@ -72,6 +74,7 @@ def test_a_check_refuses_from_the_header_on_the_hub(hub, tmp_path):
     assert not Path("cache/hub").exists()
 
 
+@pytest.mark.real
 def test_a_reranker_is_refused_with_another_pooling_and_on_ollama():
     with pytest.raises(ConfigError, match="turn its classifier off"):
         plan({"MODEL_NAME": models.rerank_gguf(), "ENGINE_ARGS": "--pooling mean"})
@@ -79,6 +82,7 @@ def test_a_reranker_is_refused_with_another_pooling_and_on_ollama():
         plan({"MODEL_NAME": models.rerank_gguf()}, backend=Ollama)
 
 
+@pytest.mark.real
 def test_a_chat_model_is_no_reranker_on_vllm_unless_it_is_given_a_classifier():
     env = {"MODEL_NAME": models.demo_folder(), "ENGINE_COMMAND": "true"}
     with pytest.raises(ConfigError, match="no rerank model: it has no classifier"):
@@ -86,6 +90,7 @@ def test_a_chat_model_is_no_reranker_on_vllm_unless_it_is_given_a_classifier():
     assert "classify" in plan(env | {"ENGINE_ARGS": "--convert classify"}, Task.RERANK, Vllm).command
 
 
+@pytest.mark.real
 def test_a_released_conversion_needs_neither_its_source_nor_a_cache_to_write(settings, monkeypatch):
     """The baked layout is the released one, without the safetensors, and the cache cannot be made."""
     converted = models.rerank_gguf()
@@ -126,6 +131,7 @@ def test_the_copy_is_kept_until_it_is_damaged_and_may_itself_be_named(tmp_path):
     assert served_file(plan(env)).read_bytes() == whole
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(
     ("file", "change", "said"),
     [

@@ -15,7 +15,7 @@ from tests.system.retrieval import reference, rig
 from tests.system.retrieval.reference import ANSWER, LONG, QUESTION, TEXTS
 from utils.routes import EMBEDDINGS, RERANK, TOKENIZE
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.real, pytest.mark.asyncio(loop_scope="module")]
 
 PAIR = {"query": QUESTION, "documents": ["Bananas are yellow.", ANSWER]}
 

@@ -10,6 +10,8 @@ from tests.support.worker import engine_process
 from tests.system.retrieval import rig
 from utils.routes import EMBEDDINGS, RERANK
 
+pytestmark = pytest.mark.real
+
 PAIR = {"query": "a", "documents": ["b"]}
 
 

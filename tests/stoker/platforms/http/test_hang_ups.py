@@ -53,15 +53,21 @@ async def test_respond_notices_by_itself_on_a_server_that_cancels_no_handler(fak
     await runner.cleanup()
 
 
-async def test_callers_who_stop_reading_hold_no_slot_and_are_dropped_in_the_end(fake):
-    body = {"prompt": "Hi", "max_tokens": 500, "stream": True, "fake": {"token": "x" * 50_000}}
+FLOOD = {"prompt": "Hi", "max_tokens": 500, "stream": True, "fake": {"token": "x" * 50_000}}
+
+
+async def test_callers_who_stop_reading_hold_no_slot(fake):
     async with (
-        served(fake.url, STALL_TIMEOUT=2, MAX_CONCURRENCY=2) as server,
-        server.open(COMPLETIONS, body),
-        server.open(COMPLETIONS, body),
+        served(fake.url, MAX_CONCURRENCY=2) as server,
+        server.open(COMPLETIONS, FLOOD),
+        server.open(COMPLETIONS, FLOOD),
     ):
         assert (await server.call(COMPLETIONS, {"prompt": "Hi"})).status == 200
         assert len(server.life.running) == 2
+
+
+async def test_a_caller_who_stops_reading_is_dropped_in_the_end(fake):
+    async with served(fake.url, STALL_TIMEOUT=1) as server, server.open(COMPLETIONS, FLOOD):
         await until(lambda: not server.life.running)
 
 

@@ -9,7 +9,8 @@ from tests.support import models
 from tests.support.serving import program, served
 from tests.support.worker import alive, llama_cpp
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what `openai` says of text completions
+# what `openai` says of text completions
+pytestmark = [pytest.mark.real, pytest.mark.filterwarnings("ignore:deprecated")]
 
 ASK = [{"role": "user", "content": "What is the capital of France?"}]
 

@@ -50,6 +50,7 @@ async def test_no_job_is_taken_before_the_engine_is_ready():
     assert job.output
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(
     ("env", "said"),
     [
@@ -121,6 +122,7 @@ main(handler)
     await until(lambda: not alive([p for p in psutil.process_iter() if p.pid in pids]))
 
 
+@pytest.mark.real
 async def test_a_gpu_that_goes_unused_is_a_loud_warning():
     env = {"MODEL_NAME": DEMO_MODEL, "MAX_MODEL_LEN": 256, "ENGINE_COMMAND": models.llama_server()}
     async with queue_worker({**env, **driver((23000, 24576)), "ENGINE_ARGS": "--device none"}) as worker:
@@ -187,6 +189,7 @@ async def test_an_engine_that_is_healthy_but_generates_nothing_is_replaced_and_t
     assert job.taken and (job.posts, job.results) == ([], [])  # so that RunPod gives it to another worker
 
 
+@pytest.mark.real
 async def test_real_llama_cpp_is_restarted_and_sigterm_leaves_nothing():
     async with queue_worker({"MODEL_NAME": DEMO_MODEL, "MAX_MODEL_LEN": 1024}) as worker:
         job = worker.queue.put({"prompt": "1, 2,", "max_tokens": 900, "ignore_eos": True, "stream": True})

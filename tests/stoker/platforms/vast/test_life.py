@@ -104,6 +104,7 @@ async def test_the_start_script_is_left_to_report_a_failure_that_vast_has_not_he
         assert "MODEL_NAME" in vast.child.log()
 
 
+@pytest.mark.real
 async def test_an_engine_beside_a_templates_own_is_warned_of():
     async with vast_worker(started(LLAMA_MODEL="o/r")) as vast:
         assert "share the GPU with it. To use the template's, set ENGINE_URL=" in vast.child.log()
@@ -117,6 +118,7 @@ async def test_a_busy_port_ends_the_worker(fake):
     assert "address already in use" in cause and "WORKER_HTTP_PORT" in cause
 
 
+@pytest.mark.real
 async def test_one_crash_is_mended_and_the_last_is_reported(tmp_path):
     kills = {"prompt": "Hi", "fake": {"fault": "exit"}}
     async with vast_worker(started(MAX_RESTARTS=1, FAKE_ENGINE_DIES_IF=tmp_path / "broken")) as vast:
@@ -128,6 +130,7 @@ async def test_one_crash_is_mended_and_the_last_is_reported(tmp_path):
         assert "MAX_RESTARTS" in await vast.failure()
 
 
+@pytest.mark.real
 async def test_sigterm_lets_requests_finish_and_a_second_sends_them_away():
     async with vast_worker(started(SHUTDOWN_TIMEOUT=200)) as vast:
         engines = [p for p in vast.child.descendants() if "fake_engine" in " ".join(p.cmdline())]

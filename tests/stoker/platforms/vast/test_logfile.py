@@ -132,6 +132,7 @@ def test_a_log_needs_a_server_that_already_runs():
         logfile.LogFile(LOG, Settings(), VastSettings())
 
 
+@pytest.mark.real
 async def test_a_llama_cpp_that_died_before_the_worker_started_is_reported_with_its_output():
     port = free_port()
     command = [models.llama_server(), "-m", "missing.gguf", "--port", str(port)]

@@ -57,6 +57,7 @@ async def answers_the_four_routes(vast):
     assert "no load line" not in vast.child.log()
 
 
+@pytest.mark.real
 async def test_a_templates_own_llama_cpp():
     env = recipe("llama.cpp", 18000, free_port())
     # The template's `-hf MODEL_NAME` also names the model after it.
@@ -81,6 +82,7 @@ async def test_a_templates_own_vllm_is_benchmarked_at_its_own_limit(fake):
         assert not vast.child.descendants()
 
 
+@pytest.mark.real
 async def test_a_templates_own_ollama(tmp_path):
     port = free_port()
     env = recipe("Ollama", 11434, port)

@@ -11,6 +11,8 @@ from tests.support import models
 from tests.support.vast import CALLER_KEY, CHAT, COMPLETIONS, MASTER_TOKEN, QUICK, vast_worker
 from tests.support.worker import alive
 
+pytestmark = pytest.mark.real
+
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 OPENING = "The capital of France is"
 
