@@ -3,11 +3,18 @@
 from typing import Any
 
 from utils import deltas
+from utils.errors import IncompleteStream
 from utils.sse import Event
 
 Chunk = dict[str, Any]
 
 _HEAD = ("id", "object", "created", "model")
+
+
+def cannot_continue() -> IncompleteStream:
+    return IncompleteStream(
+        "The answer was interrupted, and the engine cannot continue it exactly.", status=503
+    )
 
 
 class Answer:
@@ -25,11 +32,14 @@ class Answer:
         """Of the first call; 0 until the engine has said."""
         return int(self._first_usage.get("prompt_tokens", 0))
 
+    def begin(self, usage: dict[str, Any]) -> None:
+        """Only the first call's usage counts for the prompt."""
+        self._first_usage = self._first_usage or dict(usage)
+
     def see(self, chunk: Chunk) -> None:
         if not self._head:
             self._head = {name: chunk[name] for name in _HEAD if name in chunk}
-        if not self._first_usage and chunk.get("usage"):
-            self._first_usage = dict(chunk["usage"])
+        self.begin(chunk.get("usage") or {})
         for choice in chunk.get("choices") or ():
             self.finish_reason = choice.get("finish_reason") or self.finish_reason
         self.has_ended = bool(self.finish_reason and chunk.get("usage") and not chunk.get("choices"))

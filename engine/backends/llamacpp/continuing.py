@@ -9,7 +9,7 @@ from typing import Any
 
 from engine.backends.base import Call
 from engine.backends.common import stops, tools
-from engine.backends.common.continuing import Answer, Chunk
+from engine.backends.common.continuing import Answer, Chunk, cannot_continue
 from engine.backends.llamacpp import prompts
 from engine.backends.llamacpp.templates import CONTENT, REASONING, Layout, Templates
 from engine.backends.llamacpp.transcript import Transcript
@@ -96,7 +96,7 @@ async def as_sent(
     layout = _layout(request.fields, templates)
     if layout is None:
         if isinstance(request, Resumed):  # the server has come back with another template or other flags
-            raise prompts.cannot_continue()
+            raise cannot_continue()
         return request, body
     if _is_parsed(body, layout) and not _has_logprobs(body):
         body = {**body, "n_probs": 1, "post_sampling_probs": True}  # which needs no softmax of all logits

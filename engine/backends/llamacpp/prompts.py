@@ -4,18 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from engine.backends.common import tools
+from engine.backends.common.continuing import cannot_continue
 from engine.backends.llamacpp import multimodal
 from engine.calls.client import Client
-from utils.errors import IncompleteStream
 from utils.routes import TOKENIZE
 
 MARK = " x \n"  # stands for an answer, with whitespace that a template would trim
 
 _OF_A_CHAT = ("messages", "tools", "tool_choice", "chat_template_kwargs", "continue_final_message")
-
-
-def cannot_continue() -> IncompleteStream:
-    return IncompleteStream("The answer was interrupted, and the engine cannot continue it exactly.")
 
 
 async def render(client: Client, body: dict[str, Any]) -> str:

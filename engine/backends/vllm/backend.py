@@ -5,12 +5,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from engine.backends.base import Ask, Backend
+from engine.backends.base import Ask, Backend, Call
 from engine.backends.common.repairs import prompt_count
-from engine.backends.vllm import replies, requests
+from engine.backends.vllm import continuing, replies, requests
 from engine.backends.vllm.log import PATTERNS, LogFilter
 from engine.backends.vllm.media import allowed_media_domains
 from engine.calls.client import Client
+from engine.calls.continuing import Continuation
 from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.launch import Launch, Planner
@@ -18,7 +19,7 @@ from engine.runtime.diagnosis import NoGpu
 from utils.errors import StokerError
 from utils.routes import AS_CHAT, CHAT, RERANK, RESPONSES, TOKENIZE, Task
 from utils.settings.environ import environment
-from utils.sse import Events
+from utils.sse import Event, Events
 
 _KEEPS_RESPONSES = "VLLM_ENABLE_RESPONSES_API_STORE"
 # Any of vLLM's flags may be a variable, and only an installed vLLM knows them all.
@@ -136,6 +137,8 @@ class Vllm(Backend):
         body = super().streamed(request)
         if _may_call(request):
             body["stream_options"]["continuous_usage_stats"] = True
+        if continuing.is_continuable(request):
+            body["return_token_ids"] = True
         return body
 
     async def prepare(self, client: Client, request: Request, profile: Profile) -> None:
@@ -150,7 +153,12 @@ class Vllm(Backend):
     def stream(self, client: Client, request: Request, profile: Profile) -> Events:
         if request.counts_only:
             return _count(client, request)
+        if isinstance(request, continuing.Detokenize):
+            return _in_one_piece(client, request)
         return super().stream(client, request, profile)
+
+    def continuation(self, call: Call, request: Request, profile: Profile) -> Continuation | None:
+        return continuing.Continuation(call, request) if continuing.is_continuable(request) else None
 
     async def _check_parser(self, client: Client, request: Request) -> None:
         """With no parser, Responses would ignore the tools. Chat refuses them, so try that once."""
@@ -164,6 +172,10 @@ class Vllm(Backend):
 
 def _may_call(request: Request) -> bool:
     return request.path == CHAT and bool(request.fields.get("tools"))
+
+
+async def _in_one_piece(client: Client, request: Request) -> Events:
+    yield Event(None, await client.json(request.path, request.body))
 
 
 async def _count(client: Client, request: Request) -> Events:

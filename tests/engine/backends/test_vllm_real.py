@@ -1,5 +1,6 @@
 """A real vLLM, set up as a worker-vllm endpoint would be. `make test-vllm` runs these."""
 
+import contextlib
 import json
 import re
 import shlex
@@ -12,11 +13,13 @@ from engine.backends.vllm import variables as vllm_variables
 from engine.models import find_folder
 from stoker.all_settings import GROUPS
 from tests.support import models
+from tests.support.fake_queue import events, text
 from tests.support.net import until
 from tests.support.serving import calling, program
 from tests.support.vllm import vllm_command, vllm_env
 from tests.support.worker import alive, queue_worker
 from tests.system.conformance.rig import QUESTION, running
+from utils import deltas
 from utils.errors import ConfigError
 from utils.settings import DEMO_MODEL, Settings, other_workers
 
@@ -123,3 +126,50 @@ async def test_vllm_that_imported_during_its_download_serves_and_speculates(hub,
             assert any(
                 count for name, count in (await engine.metrics()).items() if "accepted_tokens_total" in name
             )
+
+
+async def test_streams_outlive_a_crash_and_one_under_a_grammar_fails():
+    numbers = "".join(f" {number}," for number in range(1, 9))
+    begun = {"role": "assistant", "content": numbers}
+    chat = {"continue_final_message": True, "add_generation_prompt": False}
+    chat["messages"] = [{"role": "user", "content": "Count."}, begun]
+    bodies = [
+        {"prompt": numbers, "logprobs": 1, "min_tokens": 40},
+        {"prompt": numbers, "stop": ", 17, 18"},
+        {**chat, "logprobs": True},
+        {**chat, "stop": ", 17, 18"},
+    ]
+    common = {"temperature": 0, "max_tokens": 48, "stream": True, "stream_options": {"include_usage": True}}
+
+    def put(body):
+        route = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
+        return worker.queue.put({"route": route, "body": common | body})
+
+    def joined(job):
+        chunks = events(job.sse)
+        assert len({(chunk["id"], chunk["created"]) for chunk in chunks}) == 1 and "token_ids" not in job.sse
+        whole = {}
+        for chunk in chunks:
+            deltas.add(whole, chunk)
+        (choice,) = whole["choices"]
+        logprobs = choice.get("logprobs") or {}
+        tokens = logprobs.get("text_offset") or [entry["token"] for entry in logprobs.get("content", ())]
+        counts = (whole["usage"]["prompt_tokens"], whole["usage"]["completion_tokens"])
+        return deltas.choice_text(choice), choice["finish_reason"], tokens, counts
+
+    async with queue_worker({**vllm_env(), "MAX_CONCURRENCY": "5"}, wait=False) as worker:
+        unbroken = list(map(put, bodies))
+        await worker.until(lambda: all(job.results for job in unbroken), 800)
+        constrained = put({"prompt": numbers, "guided_regex": "[0-9, ]+", "max_tokens": 900})
+        await worker.until(lambda: "10," in text(constrained.sse))
+        broken = list(map(put, bodies))
+        await worker.until(lambda: all("10," in text(job.sse) for job in broken))
+        for process in worker.descendants():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if "EngineCore" in process.name() + "".join(process.cmdline()):
+                    process.kill()
+        assert not any(job.results for job in broken)
+        await worker.until(lambda: all(job.results for job in (constrained, *broken)), 800)
+        assert not [job.error for job in broken if "error" in job.results[0]]
+        assert list(map(joined, broken)) == list(map(joined, unbroken))
+        assert constrained.error["status"] == 503
