@@ -16,7 +16,7 @@ from tests.system.soak.chaos_queue import ChaosQueue
 from utils.settings import DEMO_MODEL
 
 WORKER_ENV = {"MODEL_NAME": DEMO_MODEL, "MAX_MODEL_LEN": 512, "MAX_CONCURRENCY": 4, "STALL_TIMEOUT": 5}
-COUNTED = " 5, 6, 7, 8, 9,"
+COUNTED = " 5, 6, 7, 8, 9,"  # each character is a token
 _HARMS = {"killer": KILLS, "hang": HANGS, "cancel": {"max_tokens": 400, "ignore_eos": True}}
 
 
@@ -45,11 +45,10 @@ def outcome(kind, job, cancelled):
         error = job.error["type"]
         if kind in ("killer", "hang"):
             return f"failed with {error}", error == "breaks_engine"
-        if job.input["body"]["stream"] and text(job.sse):
-            return f"failed with {error} after it had streamed text", job.error["status"] == 503
-        return f"failed with {error}, with nothing delivered", False
-    said = text(job.sse) if job.input["body"]["stream"] else job.output[0]["choices"][0]["text"]
-    is_right = said != "" and (COUNTED.startswith(said) or said.startswith(COUNTED))
+        return f"failed with {error}", False
+    body = job.input["body"]
+    said = text(job.sse) if body["stream"] else job.output[0]["choices"][0]["text"]
+    is_right = said == COUNTED[: body["max_tokens"]] if kind == "innocent" else said.startswith(COUNTED)
     return ("completed", True) if is_right else (f"completed with {said[:40]!r}", False)
 
 
