@@ -209,7 +209,7 @@ class LlamaCpp(Backend):
         if not request.generates:  # one of EXTRA_ROUTES, which may fill a slot and reports no counts
             return Demand(counting.upper_bound({"prompt": body.get("prompt")}), adapter=adapter)
         limit = body.get("max_tokens")
-        is_plain = continuing.is_plain(request, self._templates)
+        is_plain = continuing.is_plain(request, self._templates, has_drafts=self.settings.ngram_speculation)
         return Demand(counting.upper_bound(body), limit if limit and limit > 0 else None, is_plain, adapter)
 
     async def count_prompt(self, client: Client, request: Request, profile: Profile) -> int:

@@ -35,13 +35,15 @@ class Resumed(Request):
     is_in_content: bool = False
 
 
-def is_plain(request: Request, templates: Templates) -> bool:
+def is_plain(request: Request, templates: Templates, *, has_drafts: bool) -> bool:
     """Whether the answer can be continued at every point. A template that is not yet known is trusted."""
     body = request.fields
     layout = _layout(body, templates, unlearnt=Layout())
     if layout is None or request.schemas or tools.are_offered(body):
         return False
     if body.get("stop") and not stops.wanted(request):
+        return False
+    if has_drafts and _is_parsed(body, layout):  # the server does not name a token that was drafted
         return False
     return not layout.is_optional or prompts.can_be_a_completion(body)
 
