@@ -83,6 +83,10 @@ class Scheduler:
         return sum(sequence.needs_slot for sequence in self._running)
 
     @property
+    def pool_tokens(self) -> int:
+        return self.pool.now.tokens if self.pool else 0
+
+    @property
     def room(self) -> int:
         """How many more jobs could start now; negative if some wait. A job may hold several slots."""
         running = self.running

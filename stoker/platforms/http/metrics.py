@@ -16,6 +16,8 @@ _BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 1
 _BY_ENGINE: dict[str, tuple[str, Callable[[Supervisor], float]]] = {
     "slots": ("Slots", lambda one: one.link.scheduler.slots),
     "running": ("Slots in use", lambda one: one.link.scheduler.running),
+    "pool_tokens": ("Tokens of cache that the slots share", lambda one: one.link.scheduler.pool_tokens),
+    "preemptions": ("Answers that gave way", lambda one: one.link.scheduler.preemptions),
     "ready": ("1 while it takes requests", lambda one: one.link.scheduler.is_open),
     "restarts": ("Restarts", lambda one: one.restarts),
 }
@@ -68,7 +70,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily("stoker_engine_ready", "1 while every engine takes requests.", pool.is_open)
         yield CounterMetricFamily("stoker_engine_restarts", "Restarts of the engine.", restarts)
         for name, (meaning, value_of) in _BY_ENGINE.items():
-            kind = CounterMetricFamily if name == "restarts" else GaugeMetricFamily
+            kind = CounterMetricFamily if name in ("restarts", "preemptions") else GaugeMetricFamily
             family = kind(f"stoker_model_{name}", f"{meaning}, by engine.", labels=("engine",))
             for supervisor in pool.supervisors:
                 family.add_metric([supervisor.role.label], value_of(supervisor))
