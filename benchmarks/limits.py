@@ -1,6 +1,6 @@
-"""What oversize, deep and wide input costs at each door: `python -m benchmarks.limits [DOOR...]`.
+"""What oversize, deep and wide input costs at each entry point: `python -m benchmarks.limits [NAME...]`.
 
-Each door is a real process under a data limit, in front of the paced engine. Goals are judged on its
+Each entry point is a real process under a data limit, in front of the paced engine. Goals are judged on its
 CPU time, which is also the longest that it can have kept other callers waiting. A server's peak
 includes what it has kept from the row before. It runs on Linux only.
 """
@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.support.doors import CAP_MB, DOORS, MB, MESSAGE, OK, VALID, WRONG, Door, chat
+from tests.support.entry_points import CAP_MB, ENTRY_POINTS, MB, MESSAGE, OK, VALID, WRONG, EntryPoint, chat
 from tests.support.fake_engine import FakeEngine
 from tests.support.net import serve
 
@@ -20,31 +20,30 @@ MOST_CPU_S = 2
 MOST_RATIO = 15
 
 
-async def refusals(name: str, door: Door) -> bool:
-    bodies = {kind: (make, door.limit_bytes - 10_000) for kind, make in WRONG.items()}
-    if door.has_own_limit:
-        bodies["oversize"] = VALID["source code"], 3 * door.limit_bytes
+async def refusals(name: str, entry_point: EntryPoint) -> bool:
+    bodies = {kind: (make, entry_point.limit_bytes - 10_000) for kind, make in WRONG.items()}
+    if entry_point.has_own_limit:
+        bodies["oversize"] = VALID["source code"], 3 * entry_point.limit_bytes
     met = True
     for kind, (make, size) in bodies.items():
         body = make(size)
         began = time.perf_counter()
-        cpu_before = door.cpu_s()
-        said = await door.send(body)
+        cpu_before = entry_point.cpu_s()
+        said = await entry_point.send(body)
         took_s = time.perf_counter() - began
-        used_s = door.cpu_s() - cpu_before
+        used_s = entry_point.cpu_s() - cpu_before
         met &= (good := said != OK and used_s <= MOST_CPU_S)
-        figures = (
-            f"{len(body) / MB:3.0f} MB {took_s:5.2f} s {used_s:5.2f} s CPU {door.peak_mb():5.0f} MB peak"
-        )
+        figures = f"{len(body) / MB:3.0f} MB {took_s:5.2f} s {used_s:5.2f} s CPU "
+            f"{entry_point.peak_mb():5.0f} MB peak"
         print(f"{name:6}{kind:23}{figures}  {'ok  ' if good else 'MISS'}  {said[:60]}", flush=True)
     return met
 
 
-async def growth(name: str, door: Door) -> bool:
+async def growth(name: str, entry_point: EntryPoint) -> bool:
     async def cost_s(body: bytes) -> float:
-        before = door.cpu_s()
-        assert (said := await door.send(body)) == OK, said
-        return door.cpu_s() - before
+        before = entry_point.cpu_s()
+        assert (said := await entry_point.send(body)) == OK, said
+        return entry_point.cpu_s() - before
 
     met = True
     for kind, make in VALID.items():
@@ -68,14 +67,14 @@ async def main(names: list[str]) -> bool:
     async with serve(engine.routes()) as url:
         for name in names:
             with tempfile.TemporaryDirectory() as folder:
-                async with DOORS[name]({"ENGINE_URL": url}, Path(folder)) as door:
-                    assert await door.send(chat(MESSAGE)) == OK
-                    met &= await refusals(name, door) & await growth(name, door)
+                async with ENTRY_POINTS[name]({"ENGINE_URL": url}, Path(folder)) as entry_point:
+                    assert await entry_point.send(chat(MESSAGE)) == OK
+                    met &= await refusals(name, entry_point) & await growth(name, entry_point)
             engine.calls.clear()
     return met
 
 
 if __name__ == "__main__":
-    if not set(sys.argv[1:]) <= set(DOORS):
-        sys.exit(f"Name any of these doors, or none for all: {', '.join(DOORS)}.")
-    sys.exit(0 if asyncio.run(main(sys.argv[1:] or list(DOORS))) else 1)
+    if not set(sys.argv[1:]) <= set(ENTRY_POINTS):
+        sys.exit(f"Name any of these entry points, or none for all: {', '.join(ENTRY_POINTS)}.")
+    sys.exit(0 if asyncio.run(main(sys.argv[1:] or list(ENTRY_POINTS))) else 1)

@@ -38,6 +38,7 @@ class Demand(NamedTuple):
     limit: int | None = None  # on the tokens of its answer
     is_continuable: bool = False  # at every point of its answer
     adapter: Hashable = None  # the engine runs requests together only if this is the same
+    finds_histories: bool = False  # the pool is keeping idle conversations, even where they slow it down
 
 
 class PoolFull(EngineError):

@@ -6,6 +6,7 @@ import contextlib
 import statistics
 from collections.abc import Awaitable, Callable
 
+from engine.calls.continuing import Demand
 from engine.scheduler.entries import Pool
 from utils import aio
 
@@ -19,6 +20,7 @@ _MOST_WAIT_S = 5  # for the engine to notice a hang-up. Another client may be ke
 class PoolState:
     def __init__(self, tokens: int, cheap_tokens: int | None = None) -> None:
         self.now = Pool(tokens, cheap_tokens or tokens, _FIRST_ANSWER_TOKENS)
+        self._cheap_tokens = self.now.cheap_tokens
         self._answers: collections.deque[int] = collections.deque(maxlen=_RECENT)
         self._prompts: collections.deque[int] = collections.deque(maxlen=_RECENT)
 
@@ -28,8 +30,12 @@ class PoolState:
             return _FIRST_JOB_TOKENS
         return int(statistics.median(self._prompts)) + self.now.usual_answer // 2 + 1
 
-    def prompt_arrived(self, tokens: int) -> None:
-        self._prompts.append(tokens)
+    def arrived(self, demand: Demand) -> None:
+        self._prompts.append(demand.prompt_tokens)
+        # Histories slow the others down whether they run or lie idle, so they may as well run.
+        self.now = self.now._replace(
+            cheap_tokens=self.now.tokens if demand.finds_histories else self._cheap_tokens
+        )
 
     def answer_ended(self, tokens: int) -> None:
         self._answers.append(tokens)

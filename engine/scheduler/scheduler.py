@@ -218,7 +218,7 @@ class Scheduler:
         scope.open_calls[sequence] = functools.partial(self._stop, sequence)
         self._move(sequence, State.WAITING)
         if self.pool and sequence.needs_slot:
-            self.pool.prompt_arrived(sequence.tokens)
+            self.pool.arrived(sequence.demand)
         error = EngineUnavailable(_JOB_ENDED) if scope.ended else self.blocklist.refusal(sequence.request)
         if error:
             self._end(sequence, error)

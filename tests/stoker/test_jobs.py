@@ -181,7 +181,7 @@ async def test_an_error_that_the_handler_changes_counts_as_changed(pool):
         {"route": "/v1/embeddings", "body": {"input": "Hi"}},
     ],
 )
-async def test_the_door_and_the_engine_agree_on_whether_a_job_streams(pool, fields, flag):
+async def test_the_entry_point_and_the_engine_agree_on_whether_a_job_streams(pool, fields, flag):
     fields = {**fields, "stream": flag}
     wanted = flag in (1, "true", "yes")
     streamed = isinstance((await answer(pool, stock_handler, fields))[0], str)

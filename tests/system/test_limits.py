@@ -1,4 +1,4 @@
-"""Oversize, deep and wide input is refused at every door, in a real process under a memory cap."""
+"""Oversize, deep and wide input is refused at every entry point, in a real process under a memory cap."""
 
 import json
 
@@ -6,23 +6,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.doors import DOORS, MESSAGE, OK, WRONG, chat, nested
+from tests.support.entry_points import ENTRY_POINTS, MESSAGE, OK, WRONG, chat, nested
 from utils import jsonio
 
 
-@pytest.mark.parametrize("name", DOORS)
-async def test_a_door_refuses_with_the_cause_and_goes_on_serving(name, fake, tmp_path):
-    async with DOORS[name]({"ENGINE_URL": fake.url}, tmp_path) as door:
+@pytest.mark.parametrize("name", ENTRY_POINTS)
+async def test_an_entry_point_refuses_with_the_cause_and_goes_on_serving(name, fake, tmp_path):
+    async with ENTRY_POINTS[name]({"ENGINE_URL": fake.url}, tmp_path) as entry_point:
         calls = len(fake.calls)
         # At 30 MB, a regular expression that steps over these escapes outgrows the cap.
-        deep = WRONG["deep, after escapes"](door.limit_bytes - 10_000)
-        assert "more than 100 levels" in await door.send(deep)
-        if door.has_own_limit:
-            assert f"{door.limit_bytes:,} bytes" in await door.send(b" " * (door.limit_bytes + 1))
+        deep = WRONG["deep, after escapes"](entry_point.limit_bytes - 10_000)
+        assert "more than 100 levels" in await entry_point.send(deep)
+        if entry_point.has_own_limit:
+            assert f"{entry_point.limit_bytes:,} bytes" in await entry_point.send(
+                b" " * (entry_point.limit_bytes + 1)
+            )
         if name in ("serve", "dev", "vast"):
-            assert "2,000,000 JSON values" in await door.send(WRONG["tiny arrays"](4_000_000))
+            assert "2,000,000 JSON values" in await entry_point.send(WRONG["tiny arrays"](4_000_000))
         assert len(fake.calls) == calls
-        assert await door.send(chat(MESSAGE)) == OK
+        assert await entry_point.send(chat(MESSAGE)) == OK
 
 
 @pytest.mark.parametrize(("extra", "refused"), [(0, False), (1, True)])

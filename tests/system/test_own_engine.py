@@ -5,13 +5,13 @@ import shutil
 
 import pytest
 
-from tests.support import acme, doors
+from tests.support import acme, entry_points
 from tests.support.fake_queue import events
 from tests.support.serving import program
 from tests.support.worker import STOKER, run
 
 ENV = {"ENGINE": "my_acme:Acme", "MODEL_NAME": "anvil"}
-# It refuses any answer but the engine's true one, so a door that accepts a job has carried that answer.
+# It refuses any answer but the engine's true one, so a job that succeeds has carried that answer.
 HANDLER = """
 from engine import LlamaCPPEngine
 from utils import JobInput
@@ -36,16 +36,20 @@ def said(text):
     return json.dumps({"messages": [{"role": "user", "content": text}]}).encode()
 
 
-@pytest.mark.parametrize("name", [*doors.DOORS, "sdk"])
-async def test_it_answers_at_every_door_and_its_own_errors_are_understood(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", [*entry_points.ENTRY_POINTS, "sdk"])
+async def test_it_answers_at_every_entry_point_and_its_own_errors_are_understood(name, tmp_path, monkeypatch):
     (tmp_path / "handler.py").write_text(HANDLER)
-    monkeypatch.setattr(doors, "HANDLER", [*STOKER, "worker"])
-    monkeypatch.setitem(doors.QUICK, "VAST_BENCHMARK_WORDS", 2)
+    monkeypatch.setattr(entry_points, "HANDLER", [*STOKER, "worker"])
+    monkeypatch.setitem(entry_points.QUICK, "VAST_BENCHMARK_WORDS", 2)
     env = {**ENV, "WORKER_LOOP": "sdk"} if name == "sdk" else ENV
-    async with doors.DOORS.get(name, doors.queue_door)(env, tmp_path) as door:
-        assert await door.send(said("meep meep")) == doors.OK
-        assert await door.send(said("beep")) == "not Acme's answer"
-        assert "context length is 4 tokens. However, your prompt has 5" in await door.send(said("a b c d e"))
+    async with entry_points.ENTRY_POINTS.get(name, entry_points.queue_entry_point)(
+        env, tmp_path
+    ) as entry_point:
+        assert await entry_point.send(said("meep meep")) == entry_points.OK
+        assert await entry_point.send(said("beep")) == "not Acme's answer"
+        assert "context length is 4 tokens. However, your prompt has 5" in await entry_point.send(
+            said("a b c d e")
+        )
 
 
 async def test_it_gets_every_api_and_dialect():

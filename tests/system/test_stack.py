@@ -14,7 +14,7 @@ import pytest_asyncio
 
 from engine.fitting import GB
 from engine.models.install import ensure_program
-from tests.support import doors, forms, models, sparse
+from tests.support import entry_points, forms, models, sparse
 from tests.support.net import until
 from tests.support.serving import program, served
 from tests.support.worker import ROOT, STOKER, failed_start, queue_worker, run
@@ -186,8 +186,8 @@ async def test_a_route_with_no_model_names_the_setting(env, lacking):
         url, key, *_ = attached_to(server).values()
         async with program({"ENGINE_URL": url, "ENGINE_API_KEY": key}) as attached:
             for setting, call in calls.items():
-                for door in (server,) if env is SIDES else (server, attached):
-                    reply = await door.call(*call)
+                for entry_point in (server,) if env is SIDES else (server, attached):
+                    reply = await entry_point.call(*call)
                     assert reply.status == (400 if setting in lacking else 200), reply.said
                     assert setting not in lacking or reply.said["error"]["message"].endswith(
                         f"set {setting}."
@@ -434,14 +434,19 @@ async def handler(job):
 """
 
 
-@pytest.mark.parametrize("name", [*doors.DOORS, "sdk"])
-async def test_the_stack_and_the_hooks_work_at_every_door(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", [*entry_points.ENTRY_POINTS, "sdk"])
+async def test_the_stack_and_the_hooks_work_at_every_entry_point(name, tmp_path, monkeypatch):
     (tmp_path / "handler.py").write_text(EVERY_DOOR)
-    monkeypatch.setattr(doors, "HANDLER", [*STOKER, "worker"])
+    monkeypatch.setattr(entry_points, "HANDLER", [*STOKER, "worker"])
     env = {**STACK, "WORKER_LOOP": "sdk" if name == "sdk" else "stoker", "ALLOWED_ROUTES": forms.CHAT}
     seen = tmp_path / "seen"
-    async with doors.DOORS.get(name, doors.queue_door)(env, tmp_path) as door:
-        assert await door.send(b'{"user":"ann","messages":[%b]}' % doors.MESSAGE) == doors.OK
+    async with entry_points.ENTRY_POINTS.get(name, entry_points.queue_entry_point)(
+        env, tmp_path
+    ) as entry_point:
+        assert (
+            await entry_point.send(b'{"user":"ann","messages":[%b]}' % entry_points.MESSAGE)
+            == entry_points.OK
+        )
         await until(lambda: "completed" in seen.read_text())
     words = seen.read_text().split()
     assert sorted(words[:2]) == ["384", "checked"] and words[2] == "completed:2"

@@ -208,9 +208,16 @@ class LlamaCpp(Backend):
         adapter = repr(body["lora"]) if body.get("lora") else None
         if not request.generates:  # one of EXTRA_ROUTES, which may fill a slot and reports no counts
             return Demand(counting.upper_bound({"prompt": body.get("prompt")}), adapter=adapter)
-        limit = body.get("max_tokens")
-        is_plain = continuing.is_plain(request, self._templates, has_drafts=self.settings.ngram_speculation)
-        return Demand(counting.upper_bound(body), limit if limit and limit > 0 else None, is_plain, adapter)
+        limit = body.get("max_tokens") or 0
+        return Demand(
+            prompt_tokens=counting.upper_bound(body),
+            limit=limit if limit > 0 else None,
+            is_continuable=continuing.is_plain(
+                request, self._templates, has_drafts=self.settings.ngram_speculation
+            ),
+            adapter=adapter,
+            finds_histories=self._prefixes is not None and self._prefixes.arrived(body),
+        )
 
     async def count_prompt(self, client: Client, request: Request, profile: Profile) -> int:
         if not request.generates:

@@ -150,9 +150,8 @@ async def _at_the_answer(client: Client, body: dict[str, Any]) -> dict[str, Any]
 
 
 def without_stops(body: dict[str, Any]) -> dict[str, Any]:
-    """For an answer that Stoker ends itself. It then misses the last chunk, so each must have the usage."""
-    options = {**body.get("stream_options", {}), "continuous_usage_stats": True}
-    return {**body, "stop": [], "stream_options": options}
+    """For an answer that Stoker ends itself."""
+    return {**body, "stop": []}
 
 
 def as_sent(request: Request, streamed: dict[str, Any]) -> dict[str, Any]:

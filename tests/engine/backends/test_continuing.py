@@ -21,6 +21,8 @@ from utils import JobInput, deltas
 from utils.routes import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from utils.settings import Settings
 
+pytestmark = pytest.mark.real
+
 TEMPLATE = Path(support.__file__).with_name("reasoning_template.jinja")
 SMALL_POOL = ("-kvu", "--chat-template-file", TEMPLATE)
 QUESTION = {"role": "user", "content": "Count."}

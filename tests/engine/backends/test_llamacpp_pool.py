@@ -12,6 +12,8 @@ from tests.support.gpus import planned
 from tests.support.net import free_port
 from tests.support.worker import Child, engine_process, llama_cpp
 
+pytestmark = pytest.mark.real
+
 YARN = "--rope-scaling yarn --rope-scale 2"
 
 

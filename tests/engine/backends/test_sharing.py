@@ -69,9 +69,10 @@ async def test_a_document_is_read_once_and_the_answers_are_those_of_reading_it_a
     jobs = [job(1, question, logprobs=True, top_logprobs=8) for question in QUESTIONS]
     async with running(ENGINE_ARGS="--metrics") as pool:
         replies = await asyncio.gather(*map(answer, jobs))
-        length = replies[0]["usage"]["prompt_tokens"]
-        assert computed(replies[0]) == length and all(computed(reply) < 20 for reply in replies[1:])
-        assert replies[0]["timings"]["prompt_n"] == length
+        *followers, leader = sorted(replies, key=computed)
+        length = leader["usage"]["prompt_tokens"]
+        assert computed(leader) == length and all(computed(reply) < 20 for reply in followers)
+        assert leader["timings"]["prompt_n"] == length
         assert 0 <= await engines_own_count(pool) - sum(map(computed, replies)) <= 1
 
         # The next document's first job comes alone, and the others while it is being read.

@@ -11,7 +11,7 @@ from engine.backends.ollama.address import BROWSER_BLOCKED_PORTS
 from engine.backends.vllm.guard.stoker_vllm_guard import RequireKey
 from engine.models.install import ensure_program
 from tests.engine.supervisor.test_recovery import OWN_ENGINE, SHORT, last, running
-from tests.support import doors, models
+from tests.support import entry_points, models
 from tests.support.fake_engine import FakeEngine
 from tests.support.net import serve
 from tests.support.serving import calling
@@ -29,7 +29,7 @@ def engine_process(supervisor):
 @pytest.mark.real
 async def test_under_stoker_dev_each_llama_cpp_has_a_key_of_its_own_that_only_its_worker_knows(tmp_path):
     env = {**SIDE, "MODEL_NAME": models.demo_gguf(), "LOG_LEVEL": "debug"}
-    async with doors.listening("dev", env, tmp_path) as (child, url), calling(url) as queue:
+    async with entry_points.listening("dev", env, tmp_path) as (child, url), calling(url) as queue:
         for job in (SHORT, EMBED):
             assert (await queue.call("/runsync", {"input": job})).said["status"] == "COMPLETED"
         engines = [process for process in child.descendants() if "llama-server" in process.name()]

@@ -13,7 +13,7 @@ import pytest
 from engine import Engine
 from engine.pool import Pool
 from engine.supervisor import health, restarts, supervisor
-from tests.support import doors
+from tests.support import entry_points
 from tests.support.fake_engine import words
 from tests.support.fake_queue import text
 from tests.support.models import pinned_command
@@ -208,7 +208,7 @@ async def test_a_shortage_of_descriptors_is_not_blamed_on_the_engine():
 
 async def test_stoker_dev_restarts_an_engine_that_hangs_and_refuses_the_culprit(tmp_path):
     async with (
-        doors.listening("dev", {**OWN_ENGINE, "STALL_TIMEOUT": 1}, tmp_path) as (child, url),
+        entry_points.listening("dev", {**OWN_ENGINE, "STALL_TIMEOUT": 1}, tmp_path) as (child, url),
         calling(url) as caller,
     ):
         refused = (await caller.call("/runsync", {"input": faulty("jam")})).said

@@ -7,6 +7,8 @@ from tests.stoker.devqueue.process import started, wait_for
 from tests.support import gpus
 from utils.settings import Settings
 
+pytestmark = pytest.mark.real
+
 SYSTEM = "Understanding internationalization responsibilities requires extraordinary communication. " * 7
 STORY = {"prompt": "Once upon a time", "max_tokens": 40, "ignore_eos": True, "temperature": 0}
 

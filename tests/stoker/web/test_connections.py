@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from stoker.web import connections
-from tests.support import doors
+from tests.support import entry_points
 from tests.support.net import until
 from tests.support.serving import served
 from tests.support.vast import CHAT, QUICK, vast_worker
@@ -28,19 +28,19 @@ def address(url):
 
 @contextlib.asynccontextmanager
 async def entry_point(name):
-    """Yields the process, its URL, and a call that returns `doors.OK` once a job has been answered."""
+    """Yields the process, its URL, and a call that returns `entry_points.OK` once a job has been answered."""
     command = [*FEW_DESCRIPTORS, *STOKER, name]
     if name == "vast":
         async with vast_worker({**OWN_ENGINE, **QUICK}, command=command) as vast:
             url = vast.scaler.worker_url
             envelope = lambda: {"auth_data": vast.scaler.auth_data(), "payload": QUESTION}  # noqa: E731
-            yield vast.child, url, lambda: doors.post(url + CHAT, json.dumps(envelope()).encode())
+            yield vast.child, url, lambda: entry_points.post(url + CHAT, json.dumps(envelope()).encode())
         return
     route, body = (CHAT, QUESTION) if name == "serve" else ("/v2/e/runsync", {"input": QUESTION})
     with Child(command, {**OWN_ENGINE, "HOST": "127.0.0.1", "PORT": 0}) as child:
         await child.until(lambda: "Ready at " in child.log())
         url = "http://{}:{}".format(*address(child.log().split("Ready at ")[1].split()[0].rstrip(".")))
-        yield child, url, lambda: doors.post(url + route, json.dumps(body).encode())
+        yield child, url, lambda: entry_points.post(url + route, json.dumps(body).encode())
         child.process.terminate()
         await child.exited()
 
@@ -55,13 +55,13 @@ async def test_a_server_outlasts_more_silent_connections_than_it_has_descriptors
             for _ in range(400):
                 _, writer = await asyncio.open_connection(*address(url))
                 silent.callback(writer.close)
-            assert await ask() == doors.OK
+            assert await ask() == entry_points.OK
         for malformed in (b"a-private-prompt\x00 / HTTP/1.1", b"GET / HTTP/1.1\r\nKey a-private-key"):
             reader, writer = await asyncio.open_connection(*address(url))
             writer.write(malformed + b"\r\n\r\n")
             assert b" 400 " in await reader.readline()
             writer.close()
-        assert await ask() == doors.OK
+        assert await ask() == entry_points.OK
         log = child.log()
     assert "a-private" not in log and "Traceback" not in log and log.count("Starting the engine") == 1
 

@@ -51,7 +51,7 @@ def embedder(request):
 
 
 def attached_to(server, flag):
-    """A second worker in front of the first one's engine, as under `stoker dev`."""
+    """A second worker in front of the first one's engine."""
     (engine,) = [one for one in server.child.descendants() if flag in one.cmdline()]
     port = engine.cmdline()[-1]
     return served(f"http://127.0.0.1:{port}", ENGINE_API_KEY=engine.environ().get("LLAMA_API_KEY", ""))

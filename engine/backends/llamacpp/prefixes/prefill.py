@@ -65,6 +65,13 @@ class SharedPrefixes:
     def _is_paused(self) -> bool:
         return self._is_stopped or time.monotonic() < self._paused_until
 
+    def arrived(self, body: dict[str, Any]) -> bool:
+        """Note a request before it waits for its turn. True while the pool keeps idle conversations."""
+        if self._eviction is None:
+            return False
+        self._eviction.arrived(prompt_of(body))
+        return self._eviction.keeps_histories
+
     async def events(self, ask: Ask, body: dict[str, Any]) -> Events:
         """`ask` must get progress events from the server: the first shows that a request has its slot."""
         if body.get("id_slot") not in (None, -1):
@@ -84,10 +91,13 @@ class SharedPrefixes:
                     self._slots.mark_begun(slot)
                     if event is END:
                         continue
-                    slot.tokens = _tokens_held(event.data) or slot.tokens
-                    if restored_tokens and "prompt_progress" in event.data:
-                        self._check_reuse(restored_tokens, event.data["prompt_progress"]["cache"])
+                    progress = event.data.get("prompt_progress")
+                    if progress:
+                        self._slots.counted(slot, progress["total"])
+                        self._check_reuse(restored_tokens, progress["cache"])
                         restored_tokens = 0
+                    elif "timings" in event.data:
+                        slot.tokens = _tokens_held(event.data["timings"])
                     if prefill:
                         _count_prefill(event.data, prefill)
                     yield event
@@ -199,12 +209,8 @@ class SharedPrefixes:
             self._guesses_left = 0
 
 
-def _tokens_held(chunk: dict[str, Any]) -> int:
-    """0 if the chunk does not say."""
-    if "prompt_progress" in chunk:
-        return int(chunk["prompt_progress"]["total"])
-    timings = chunk.get("timings")
-    return timings["cache_n"] + timings["prompt_n"] + timings["predicted_n"] if timings else 0
+def _tokens_held(timings: Timings) -> int:
+    return int(timings["cache_n"] + timings["prompt_n"] + timings["predicted_n"])
 
 
 def _count_prefill(chunk: dict[str, Any], prefill: Timings) -> None:

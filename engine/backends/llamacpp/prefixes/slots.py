@@ -14,13 +14,13 @@ from utils import aio
 
 _SIMILAR = 0.1  # the server prefers a slot that holds more than this share of a prompt
 _POLL_S = 0.01
+_TYPICAL_BYTES = 1000  # in a shorter prompt, the template's own tokens weigh too much
 
 
 @dataclass(eq=False)
 class Slot:
     prompt: bytes = b""
     cached: int = 0  # how many bytes of the prompt it held before its request
-    bytes_before: int = 0  # the length of the prompt that it held then
     tokens: int = 0  # of the prompt and the answer
     id: int | None = None
     is_taken: bool = False
@@ -34,6 +34,7 @@ class Slots:
         self._reserved: set[Slot] = set()  # their requests need this very slot, and have not begun in it
         self._unplaced: set[Slot] = set()  # sent with no id, and the server has not yet chosen
         self._looking_up = asyncio.Lock()
+        self.tokens_a_byte = 0.25  # as of the last long prompt that the server counted
 
     @property
     def tokens(self) -> int:
@@ -51,7 +52,6 @@ class Slots:
         slot = max(cached, key=cached.__getitem__)
         if cached[slot] <= _SIMILAR * len(prompt):
             slot = next(iter(cached))
-        slot.bytes_before = len(slot.prompt)
         slot.prompt = prompt
         slot.cached = cached[slot]
         slot.is_taken = True
@@ -92,6 +92,11 @@ class Slots:
         """The server has begun on the slot's request."""
         self._reserved.discard(slot)
         self._unplaced.discard(slot)
+
+    def counted(self, slot: Slot, prompt_tokens: int) -> None:
+        slot.tokens = prompt_tokens
+        if len(slot.prompt) >= _TYPICAL_BYTES:
+            self.tokens_a_byte = prompt_tokens / len(slot.prompt)
 
     def release(self, slot: Slot) -> None:
         if slot in self._unplaced or not slot.is_sent:  # the server has read no more of the prompt

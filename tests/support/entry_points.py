@@ -63,7 +63,7 @@ VALID: dict[str, Callable[[int], bytes]] = {
 
 
 @dataclass
-class Door:
+class EntryPoint:
     send: Callable[[bytes], Awaitable[str]]  # takes a chat request, and returns OK or why it was refused
     cpu_s: Callable[[], float]
     peak_mb: Callable[[], float]  # since it was last asked
@@ -87,7 +87,7 @@ def cpu_s(pid: int) -> float:
     return time.clock_gettime(~pid << 3 | 2)
 
 
-def server_door(child: Child, send: Callable[[bytes], Awaitable[str]], limit_bytes: int) -> Door:
+def server_entry_point(child: Child, send: Callable[[bytes], Awaitable[str]], limit_bytes: int) -> EntryPoint:
     processes = [psutil.Process(child.pid), *child.descendants()]
 
     def peak() -> float:
@@ -96,7 +96,7 @@ def server_door(child: Child, send: Callable[[bytes], Awaitable[str]], limit_byt
             Path(f"/proc/{process.pid}/clear_refs").write_text("5")
         return highest
 
-    return Door(send, lambda: sum(cpu_s(process.pid) for process in processes), peak, limit_bytes)
+    return EntryPoint(send, lambda: sum(cpu_s(process.pid) for process in processes), peak, limit_bytes)
 
 
 def verdict(status: int, reply: Any) -> str:
@@ -114,7 +114,7 @@ async def post(url: str, body: bytes) -> str:
 
 
 @contextlib.asynccontextmanager
-async def run_door(env: Env, folder: Path) -> AsyncIterator[Door]:
+async def run_entry_point(env: Env, folder: Path) -> AsyncIterator[EntryPoint]:
     """A process for each job, so its figures include starting up."""
     peaks: list[float] = []
 
@@ -134,7 +134,7 @@ async def run_door(env: Env, folder: Path) -> AsyncIterator[Door]:
         assert said and "Traceback" not in log and "MemoryError" not in log, log
         return said[1]
 
-    yield Door(
+    yield EntryPoint(
         send, lambda: sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]), lambda: max(peaks), 20 * MB
     )
 
@@ -153,7 +153,7 @@ class RawQueue(FakeQueue):
 
 
 @contextlib.asynccontextmanager
-async def queue_door(env: Env, folder: Path) -> AsyncIterator[Door]:
+async def queue_entry_point(env: Env, folder: Path) -> AsyncIterator[EntryPoint]:
     """RunPod's queue refuses what is over 20 MB, as `stoker dev` does, so none reaches a worker."""
     queue = RawQueue()
     async with queue_worker(env, command=capped(*HANDLER), queue=queue) as child:
@@ -161,9 +161,9 @@ async def queue_door(env: Env, folder: Path) -> AsyncIterator[Door]:
         async def send(body: bytes) -> str:
             return verdict(200, (await child.run(body)).results[0])
 
-        door = server_door(child, send, 20 * MB)
-        door.has_own_limit = False
-        yield door
+        entry_point = server_entry_point(child, send, 20 * MB)
+        entry_point.has_own_limit = False
+        yield entry_point
 
 
 @contextlib.asynccontextmanager
@@ -178,19 +178,21 @@ async def listening(name: str, env: Env, folder: Path) -> AsyncIterator[tuple[Ch
 
 
 @contextlib.asynccontextmanager
-async def serve_door(env: Env, folder: Path) -> AsyncIterator[Door]:
+async def serve_entry_point(env: Env, folder: Path) -> AsyncIterator[EntryPoint]:
     async with listening("serve", env, folder) as (child, url):
-        yield server_door(child, lambda body: post(url + CHAT, body), 30 * MB)
+        yield server_entry_point(child, lambda body: post(url + CHAT, body), 30 * MB)
 
 
 @contextlib.asynccontextmanager
-async def dev_door(env: Env, folder: Path) -> AsyncIterator[Door]:
+async def dev_entry_point(env: Env, folder: Path) -> AsyncIterator[EntryPoint]:
     async with listening("dev", env, folder) as (child, url):
-        yield server_door(child, lambda body: post(f"{url}/v2/e/runsync", b'{"input":%b}' % body), 20 * MB)
+        yield server_entry_point(
+            child, lambda body: post(f"{url}/v2/e/runsync", b'{"input":%b}' % body), 20 * MB
+        )
 
 
 @contextlib.asynccontextmanager
-async def vast_door(env: Env, folder: Path) -> AsyncIterator[Door]:
+async def vast_entry_point(env: Env, folder: Path) -> AsyncIterator[EntryPoint]:
     async with vast_worker({**env, **QUICK}, command=capped(*STOKER, "vast"), cwd=folder) as vast:
 
         async def send(body: bytes) -> str:
@@ -199,7 +201,13 @@ async def vast_door(env: Env, folder: Path) -> AsyncIterator[Door]:
                 vast.scaler.worker_url + CHAT, b'{"auth_data":%b,"payload":%b}' % (signed, body)
             )
 
-        yield server_door(vast.child, send, 30 * MB)
+        yield server_entry_point(vast.child, send, 30 * MB)
 
 
-DOORS = {"run": run_door, "queue": queue_door, "serve": serve_door, "dev": dev_door, "vast": vast_door}
+ENTRY_POINTS = {
+    "run": run_entry_point,
+    "queue": queue_entry_point,
+    "serve": serve_entry_point,
+    "dev": dev_entry_point,
+    "vast": vast_entry_point,
+}
