@@ -33,8 +33,8 @@ async def refusals(name: str, entry_point: EntryPoint) -> bool:
         took_s = time.perf_counter() - began
         used_s = entry_point.cpu_s() - cpu_before
         met &= (good := said != OK and used_s <= MOST_CPU_S)
-        figures = f"{len(body) / MB:3.0f} MB {took_s:5.2f} s {used_s:5.2f} s CPU "
-            f"{entry_point.peak_mb():5.0f} MB peak"
+        peak_mb = entry_point.peak_mb()
+        figures = f"{len(body) / MB:3.0f} MB {took_s:5.2f} s {used_s:5.2f} s CPU {peak_mb:5.0f} MB peak"
         print(f"{name:6}{kind:23}{figures}  {'ok  ' if good else 'MISS'}  {said[:60]}", flush=True)
     return met
 
