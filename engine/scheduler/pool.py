@@ -21,6 +21,7 @@ class PoolState:
     def __init__(self, tokens: int, cheap_tokens: int | None = None) -> None:
         self.now = Pool(tokens, cheap_tokens or tokens, _FIRST_ANSWER_TOKENS)
         self._cheap_tokens = self.now.cheap_tokens
+        self._check: asyncio.Task[None] | None = None
         self._answers: collections.deque[int] = collections.deque(maxlen=_RECENT)
         self._prompts: collections.deque[int] = collections.deque(maxlen=_RECENT)
 
@@ -48,14 +49,20 @@ class PoolState:
     def emptied(self) -> None:
         self.now = self.now._replace(leaving=0, largest_leftover=0)
 
-    async def await_hang_ups(self, has_noticed: Callable[[], Awaitable[bool]]) -> None:
-        """Return once the tokens that are leaving now no longer count."""
+    def check_hang_ups(self, has_noticed: Callable[[], Awaitable[bool]], then: Callable[[], None]) -> None:
+        """Ask in the background until the engine has let go of the tokens that are leaving now."""
         tokens = self.now.leaving
 
         async def poll() -> None:
             while not await has_noticed():
                 await asyncio.sleep(_POLL_S)
 
-        with contextlib.suppress(TimeoutError):
-            await aio.within(_MOST_WAIT_S, poll())
-        self.now = self.now._replace(leaving=max(self.now.leaving - tokens, 0))
+        async def check() -> None:
+            with contextlib.suppress(TimeoutError):
+                await aio.within(_MOST_WAIT_S, poll())
+            self.now = self.now._replace(leaving=max(self.now.leaving - tokens, 0))
+            self._check = None
+            then()
+
+        if tokens and self._check is None:
+            self._check = asyncio.create_task(check())

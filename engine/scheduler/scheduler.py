@@ -2,7 +2,6 @@
 
 import asyncio
 import bisect
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -12,24 +11,19 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 
 from engine.calls.continuing import Demand, PoolFull
 from engine.scheduler import policy
-from engine.scheduler.blocklist import Blocklist
 from engine.scheduler.budget import Budget
 from engine.scheduler.entries import ONE_TRIAL, Capacity, Preemption, Priority
 from engine.scheduler.pool import PoolState
 from engine.scheduler.reading import read_into
 from engine.scheduler.run import CutShort, Preempted, Run
 from engine.scheduler.sequence import Part, Sequence, State, next_number
+from engine.scheduler.suspects import Suspects
 from engine.scheduler.turnover import Turnover
 from utils.errors import EngineTimeout, EngineUnavailable, StokerError
 from utils.scope import Scope
 
 log = logging.getLogger("stoker.engine")
 
-MOST_RERUNS = 64
-MOST_UNEXPLAINED_RERUNS = 2  # the request itself may be the cause, and each loss costs a restart
-
-_MOST_ABANDONED = 64
-_STUCK_AFTER_S = 1
 _BLAME_WAIT_S = 10  # a stream that cannot go on waits this long to learn whether it is the culprit
 _DECIDE_EVERY = 4  # tokens of each running sequence, where their growth can change a decision
 _JOB_ENDED = "The job ended while this call to the engine was open."
@@ -52,20 +46,17 @@ class Scheduler:
         self.pool: PoolState | None = None
         self.failure: StokerError | None = None
         self.recovers = False  # a supervisor restarts a lost engine, so its sequences may wait and run again
-        self.blocklist = Blocklist()
+        self.suspects = Suspects()
         self.turnover = Turnover()
         self.jobs = 0  # that an entry point has taken for this engine, with or without a sequence yet
         self.preemptions = 0
         self.answered = 0  # sequences that ran to their end
-        # Their callers left while they showed no progress, so the engine may still be stuck on them.
-        self.abandoned: collections.deque[Sequence] = collections.deque(maxlen=_MOST_ABANDONED)
         self._waiting: list[Sequence] = []  # sorted by `policy.order`
         self._running: list[Sequence] = []
         self._paused: list[Sequence] = []
         self._open = asyncio.Event()
         self._undecided_tokens = 0  # written since the last decision
         self._next_decision: asyncio.Handle | None = None
-        self._hang_up_check: asyncio.Task[None] | None = None
 
     # What entry points and metrics read
 
@@ -176,8 +167,8 @@ class Scheduler:
     def engine_lost(self, loss: StokerError) -> list[Sequence]:
         """Pause everything that runs. Returns all that the engine held, oldest first."""
         self.hold()
-        held = sorted([*self.abandoned, *self.in_engine], key=lambda sequence: sequence.run.began)
-        self.abandoned.clear()
+        held = sorted([*self.suspects.abandoned, *self.in_engine], key=lambda sequence: sequence.run.began)
+        self.suspects.abandoned.clear()
         for sequence in held:
             sequence.was_lost = True
         for sequence in list(self._running):
@@ -199,12 +190,6 @@ class Scheduler:
         finally:
             await self._stop(sequence)
 
-    def forget(self, cleared: Iterable[Sequence]) -> None:
-        """The engine has made progress since these were abandoned, so it is not stuck on them."""
-        for sequence in cleared:
-            if sequence in self.abandoned:
-                self.abandoned.remove(sequence)
-
     def settle(self) -> None:
         """The supervisor has found out what it could: each paused sequence runs again, or fails."""
         for sequence in list(self._paused):
@@ -219,7 +204,7 @@ class Scheduler:
         self._move(sequence, State.WAITING)
         if self.pool and sequence.needs_slot:
             self.pool.arrived(sequence.demand)
-        error = EngineUnavailable(_JOB_ENDED) if scope.ended else self.blocklist.refusal(sequence.request)
+        error = EngineUnavailable(_JOB_ENDED) if scope.ended else self.suspects.refusal(sequence.request)
         if error:
             self._end(sequence, error)
         self._decide()
@@ -248,12 +233,13 @@ class Scheduler:
             self._preempt(sequence)
         if decision.preempt or decision.rotate:
             self._decide_soon()
-        elif self._waiting and len(self._running) < self.slots:
-            self._check_hang_ups()
+        elif self.pool and self._waiting and len(self._running) < self.slots:
+            # A sequence waits beside a free slot, perhaps for room that the engine has given up by now.
+            self.pool.check_hang_ups(self._has_noticed_hang_ups, then=self._decide)
 
     def _start(self, sequence: Sequence) -> None:
         self._move(sequence, State.RUNNING)
-        sequence.culprits_before = self.blocklist.culprits
+        sequence.culprits_before = self.suspects.culprits
         if sequence.task is None:
             sequence.run = Run(self._progressed, functools.partial(self._call_stopped, sequence))
             sequence.task = asyncio.create_task(self._read(sequence))
@@ -264,7 +250,7 @@ class Scheduler:
 
     async def _read(self, sequence: Sequence) -> None:
         # An identical request may have been blocked while this one waited.
-        refusal = self.blocklist.refusal(sequence.request)
+        refusal = self.suspects.refusal(sequence.request)
         if refusal:
             raise refusal
         await read_into(sequence.buffer, sequence.work(sequence.run), lambda: bool(self._waiting))
@@ -309,13 +295,8 @@ class Scheduler:
     def _requeue(self, sequence: Sequence) -> None:
         """It keeps its number, and so comes before all that have arrived since."""
         self._move(sequence, State.NEW)
-        if sequence.task is None:  # it begins again, and the job is not charged for what was lost
-            if sequence.run.call_usage:
-                sequence.demand = sequence.demand._replace(
-                    prompt_tokens=sequence.run.call_usage["prompt_tokens"]
-                )
-            sequence.buffer.clear()
-            sequence.run = Run()
+        if sequence.task is None:
+            sequence.begin_again()
         sequence.run.to_prefill = None
         sequence.loss = None
         sequence.was_lost = False
@@ -346,20 +327,10 @@ class Scheduler:
             self._end(sequence, None)
         self._decide()
 
-    def _check_hang_ups(self) -> None:
-        """A sequence waits beside a free slot, perhaps for room that the engine has given up by now."""
-        if self.pool and self.pool.now.leaving and not self._hang_up_check:
-            self._hang_up_check = asyncio.create_task(self._await_hang_ups(self.pool))
-
-    async def _await_hang_ups(self, pool: PoolState) -> None:
-        async def has_noticed() -> bool:
-            begun = [one for one in self._running if one.needs_slot and one.to_prefill is not None]
-            busy = await self._busy_slots()
-            return busy is not None and busy <= len(begun)
-
-        await pool.await_hang_ups(has_noticed)
-        self._hang_up_check = None
-        self._decide()
+    async def _has_noticed_hang_ups(self) -> bool:
+        begun = [one for one in self._running if one.needs_slot and one.to_prefill is not None]
+        busy = await self._busy_slots()
+        return busy is not None and busy <= len(begun)
 
     # Losing the engine
 
@@ -369,10 +340,10 @@ class Scheduler:
         if isinstance(loss, PoolFull):
             self._overflowed(loss)
             self._resume_or_fail(sequence)
-        elif self._open.is_set() or not self.recovers or sequence.priority is Priority.TRIAL:
+        elif self._open.is_set() or not self.recovers or sequence.is_trial:
             self._resume_or_fail(sequence)  # there is nothing to find out
-        elif not _can_go_on(sequence):
-            asyncio.get_running_loop().call_later(_BLAME_WAIT_S, self._fail_unblamed, sequence)
+        elif not sequence.can_go_on:
+            asyncio.get_running_loop().call_later(_BLAME_WAIT_S, self._stop_waiting_for_blame, sequence)
 
     def _overflowed(self, error: PoolFull) -> None:
         """A server does not say whether its slots share a pool, and may have other clients."""
@@ -382,26 +353,14 @@ class Scheduler:
             )
             self.pool = PoolState(error.tokens)
 
-    def _fail_unblamed(self, sequence: Sequence) -> None:
+    def _stop_waiting_for_blame(self, sequence: Sequence) -> None:
         if sequence.state is State.PAUSED:
-            self._remember_as_suspect(sequence)
-            self._end(sequence, self.blocklist.refusal(sequence.request) or sequence.loss)
+            self._abandon(sequence, self.suspects.refusal(sequence.request) or sequence.loss)
 
     def _resume_or_fail(self, sequence: Sequence) -> None:
-        sequence.reruns += 1
-        if sequence.task and sequence.generated_this_turn > 0:  # it keeps what it has written
-            sequence.unexplained_reruns = 0
-        elif sequence.culprits_before == self.blocklist.culprits:
-            sequence.unexplained_reruns += 1
         is_engine_back = isinstance(sequence.loss, PoolFull) or (self.recovers and sequence.was_lost)
-        may_go_on = (
-            is_engine_back
-            and _can_go_on(sequence)
-            and sequence.priority is not Priority.TRIAL
-            and sequence.reruns <= MOST_RERUNS
-            and sequence.unexplained_reruns <= MOST_UNEXPLAINED_RERUNS
-        )
-        refusal = self.blocklist.refusal(sequence.request)
+        may_go_on = is_engine_back and sequence.can_go_on and self.suspects.allows_rerun(sequence)
+        refusal = self.suspects.refusal(sequence.request)
         if may_go_on and not refusal:
             self._requeue(sequence)
         else:
@@ -422,24 +381,17 @@ class Scheduler:
         for sequence in sequences:
             await sequence.done.wait()
 
-    def _abandon(self, sequence: Sequence) -> None:
-        last_token = sequence.run.last_token
-        was_stuck = last_token is None or time.perf_counter() - last_token > _STUCK_AFTER_S
-        if sequence.state is State.PAUSED or (sequence.state is State.RUNNING and was_stuck):
-            self._remember_as_suspect(sequence)
-        self._end(sequence, EngineUnavailable(_JOB_ENDED))
-
-    def _remember_as_suspect(self, sequence: Sequence) -> None:
-        is_listed_already = sequence.was_lost or sequence.priority is Priority.TRIAL
-        if self.recovers and not is_listed_already:
-            self.abandoned.append(sequence)
+    def _abandon(self, sequence: Sequence, error: StokerError | None = None) -> None:
+        if self.recovers:
+            self.suspects.note_abandoned(sequence)
+        self._end(sequence, error or EngineUnavailable(_JOB_ENDED))
 
     def _end(self, sequence: Sequence, error: Exception | None) -> None:
         self._move(sequence, State.DONE)
         if sequence.task:  # it was waiting to go on
             sequence.task.cancel()
             sequence.task = None
-        if error is None and sequence.priority is not Priority.TRIAL:
+        if error is None and not sequence.is_trial:
             self.answered += 1
             if self.pool and sequence.needs_slot:
                 self.pool.answer_ended(sequence.generated)
@@ -469,11 +421,6 @@ class Scheduler:
         run = sequence.run
         if self.pool and sequence.needs_slot and (run.call_usage or run.has_hung_up):
             self.pool.slot_left(sequence.tokens, has_hung_up=run.has_hung_up)
-
-
-def _can_go_on(sequence: Sequence) -> bool:
-    """From where it was, if its task still waits for that; or else from its start."""
-    return sequence.task is not None or not sequence.buffer.was_read
 
 
 def _copy_of(error: StokerError) -> StokerError:

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable, Collection
 
 from engine.calls.request import Request
 from engine.scheduler import losses
-from engine.scheduler.blocklist import fingerprint
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.sequence import Sequence
+from engine.scheduler.suspects import fingerprint
 from utils import aio, jsonio
 from utils.errors import EngineDied, StokerError
 
@@ -69,7 +69,7 @@ class CulpritSearch:
         if self._losses.count(loss.message) < losses.losses_to_blame(loss):
             return None
         culprit = self.suspects[0].request
-        self._scheduler.blocklist.add(culprit, loss.message)
+        self._scheduler.suspects.block(culprit, loss.message)
         self._next_suspect()
         # The requests of one batch share a schema, so those that have one are still tried.
         self.suspects = collections.deque(filter(_is_risky, self.suspects))

@@ -69,6 +69,22 @@ class Sequence:
         self.unexplained_reruns = 0  # those in a row with no progress, and with no culprit found
 
     @property
+    def is_trial(self) -> bool:
+        return self.priority is Priority.TRIAL
+
+    @property
+    def can_go_on(self) -> bool:
+        """After a loss: from where it was, if its task still waits for that; or else from its start."""
+        return not self.is_trial and (self.task is not None or not self.buffer.was_read)
+
+    def begin_again(self) -> None:
+        """The job is not charged for what is dropped."""
+        if self.run.call_usage:
+            self.demand = self.demand._replace(prompt_tokens=self.run.call_usage["prompt_tokens"])
+        self.buffer.clear()
+        self.run = Run()
+
+    @property
     def preemption(self) -> Preemption:
         if self.run.can_continue:
             return Preemption.CONTINUES

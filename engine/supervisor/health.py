@@ -93,23 +93,24 @@ class HealthMonitor:
         """Silence is counted across requests, because each caller may give up before its own time-out."""
         client = self._link.client
         scheduler = self._scheduler
+        suspects = scheduler.suspects
         tick_s = min(1, self._settings.stall_timeout / 10)
         silent_s = 0.0
         while True:
             reads_before = client.reads
-            abandoned_before = list(scheduler.abandoned)
+            abandoned_before = list(suspects.abandoned)
             await asyncio.sleep(tick_s)  # ticks are counted, so that a frozen worker's time is not
             if client.reads != reads_before:
-                scheduler.forget(abandoned_before)
-            if client.reads != reads_before or not (scheduler.in_engine or scheduler.abandoned):
+                suspects.forget(abandoned_before)
+            if client.reads != reads_before or not (scheduler.in_engine or suspects.abandoned):
                 silent_s = 0
                 continue
             silent_s += tick_s
             left_s = self._allowed_silence_s() - silent_s
             if left_s <= 0 or not scheduler.in_engine:
-                abandoned_before = list(scheduler.abandoned)
+                abandoned_before = list(suspects.abandoned)
                 await self._prove_working(max(left_s, 0) + self.patience_s)
-                scheduler.forget(abandoned_before)
+                suspects.forget(abandoned_before)
                 silent_s = 0
 
     def _allowed_silence_s(self) -> float:

@@ -17,7 +17,7 @@ from utils.settings import gigabytes
 @handler_option
 @reports_errors()
 def command(gpu: str | None, as_json: bool, every_setting: bool, handler_file: Path | None) -> None:
-    """Say whether the model fits, on which card and with how many slots.
+    """Say whether the model fits, on which card, and with how much context.
 
     \b
     MODEL_NAME=Qwen/Qwen3-8B-GGUF stoker check
