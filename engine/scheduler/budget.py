@@ -23,8 +23,10 @@ def wanted(entry: Entry, pool: Pool) -> int:
     Half of a usual answer is enough: answers end at different times, and pre-emption is cheap.
     """
     reserve = max((pool.usual_answer - entry.generated) // 2, _LEAST_RESERVE)
-    if entry.may_end:
+    if entry.may_be_cut_short:
         reserve = max(min(_ENDING_RESERVE, pool.tokens // 4) - entry.generated, pool.usual_answer)
+    # One that had to begin again asks for twice the room each time, so at worst it comes to run alone.
+    reserve = max(reserve, 2 * entry.dropped - entry.generated)
     return entry.tokens + _at_most(HEADROOM + reserve, entry.room_left)
 
 

@@ -37,7 +37,7 @@ class Entry(Protocol):
     @property
     def preemption(self) -> Preemption: ...
     @property
-    def may_end(self) -> bool:
+    def may_be_cut_short(self) -> bool:
         """Whether its `preemption` may become ENDS."""
 
     @property
@@ -52,6 +52,10 @@ class Entry(Protocol):
     def generated(self) -> int: ...
     @property
     def generated_this_turn(self) -> int: ...
+    @property
+    def dropped(self) -> int:
+        """The longest answer that it had written when it had to begin again."""
+
     @property
     def to_prefill(self) -> int | None:
         """The tokens of its prompt that the engine has still to read; None until it has begun on them."""

@@ -63,7 +63,7 @@ def _overflowing(running: Sequence[E], pool: Pool) -> list[E]:
 
 
 def _cheapest_first(entries: Sequence[E]) -> list[E]:
-    """Among equals the youngest goes first, so that the oldest always finishes."""
+    """By what giving way costs them, and then the youngest first."""
     return sorted(entries, key=lambda entry: (entry.preemption, -entry.number))
 
 
@@ -117,4 +117,4 @@ def _starting(queue: Sequence[E], running: Sequence[E], capacity: Capacity) -> l
 def _may_pass(entry: Entry, passed: Entry) -> bool:
     """Nothing passes an answer that has paused."""
     is_short = entry.tokens <= _SHORT_SHARE * passed.tokens
-    return is_short and not passed.generated and not entry.may_end
+    return is_short and not passed.generated and not entry.may_be_cut_short

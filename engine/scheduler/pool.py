@@ -2,13 +2,11 @@
 
 import asyncio
 import collections
-import contextlib
 import statistics
 from collections.abc import Awaitable, Callable
 
 from engine.calls.continuing import Demand
 from engine.scheduler.entries import Pool
-from utils import aio
 
 _RECENT = 64  # answers and prompts from which the usual lengths are taken
 _FIRST_ANSWER_TOKENS = 256
@@ -18,9 +16,12 @@ _MOST_WAIT_S = 5  # for the engine to notice a hang-up. Another client may be ke
 
 
 class PoolState:
-    def __init__(self, tokens: int, cheap_tokens: int | None = None) -> None:
+    def __init__(self, tokens: int, on_room: Callable[[], None], cheap_tokens: int | None = None) -> None:
+        """`on_room` is called when the tokens of calls that have hung up no longer count."""
         self.now = Pool(tokens, cheap_tokens or tokens, _FIRST_ANSWER_TOKENS)
         self._cheap_tokens = self.now.cheap_tokens
+        self._on_room = on_room
+        self._hang_ups: dict[object, int] = {}  # the tokens of each
         self._check: asyncio.Task[None] | None = None
         self._answers: collections.deque[int] = collections.deque(maxlen=_RECENT)
         self._prompts: collections.deque[int] = collections.deque(maxlen=_RECENT)
@@ -43,26 +44,32 @@ class PoolState:
         self.now = self.now._replace(usual_answer=sum(self._answers) // len(self._answers))
 
     def slot_left(self, tokens: int, *, has_hung_up: bool) -> None:
-        leaving = self.now.leaving + (tokens if has_hung_up else 0)
-        self.now = self.now._replace(leaving=leaving, largest_leftover=max(self.now.largest_leftover, tokens))
+        self.now = self.now._replace(largest_leftover=max(self.now.largest_leftover, tokens))
+        if has_hung_up:
+            hang_up = object()
+            self._hang_ups[hang_up] = tokens
+            self.now = self.now._replace(leaving=self.now.leaving + tokens)
+            asyncio.get_running_loop().call_later(_MOST_WAIT_S, self._release, {hang_up})
 
     def emptied(self) -> None:
+        self._hang_ups.clear()
         self.now = self.now._replace(leaving=0, largest_leftover=0)
 
-    def check_hang_ups(self, has_noticed: Callable[[], Awaitable[bool]], then: Callable[[], None]) -> None:
+    def check_hang_ups(self, has_noticed: Callable[[], Awaitable[bool]]) -> None:
         """Ask in the background until the engine has let go of the tokens that are leaving now."""
-        tokens = self.now.leaving
 
-        async def poll() -> None:
-            while not await has_noticed():
-                await asyncio.sleep(_POLL_S)
+        async def check(hang_ups: set[object]) -> None:
+            try:
+                while hang_ups & self._hang_ups.keys() and not await has_noticed():
+                    await asyncio.sleep(_POLL_S)
+            finally:
+                self._check = None
+            self._release(hang_ups)
 
-        async def check() -> None:
-            with contextlib.suppress(TimeoutError):
-                await aio.within(_MOST_WAIT_S, poll())
-            self.now = self.now._replace(leaving=max(self.now.leaving - tokens, 0))
-            self._check = None
-            then()
+        if self._hang_ups and self._check is None:
+            self._check = asyncio.create_task(check(set(self._hang_ups)))
 
-        if tokens and self._check is None:
-            self._check = asyncio.create_task(check())
+    def _release(self, hang_ups: set[object]) -> None:
+        tokens = sum(self._hang_ups.pop(hang_up, 0) for hang_up in hang_ups)
+        self.now = self.now._replace(leaving=self.now.leaving - tokens)
+        self._on_room()

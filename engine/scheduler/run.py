@@ -47,6 +47,7 @@ class Run:
         self._tripwire = Tripwire()
         self._continuation: Continuation | None = None
         self._last_event: Event | None = None  # of the call that is open
+        self._last_chunk: dict[str, Any] = {}  # of any call
 
     @property
     def can_continue(self) -> bool:
@@ -78,7 +79,7 @@ class Run:
                     self.has_hung_up = False
                     return
                 except Preempted as preempted:
-                    if isinstance(preempted, CutShort) and self._last_event:
+                    if isinstance(preempted, CutShort):  # the tripwire stays, and stops any later call too
                         yield self._ending()
                         return
                     cause: Exception = preempted
@@ -114,9 +115,10 @@ class Run:
         if self.first_token is None:
             self.first_token = self.last_token
         self._last_event = event
-        usage = event.data.get("usage") if isinstance(event.data, dict) else None
+        self._last_chunk = event.data if isinstance(event.data, dict) else {}
+        usage = self._last_chunk.get("usage")
         if usage and type(usage.get("prompt_tokens")) is type(usage.get("completion_tokens")) is int:
-            self.call_usage = usage
+            self.call_usage = dict(usage)  # the steps above add to the chunk's own
         if self._continuation:
             self._continuation.see(event)
         was_in_prefill = self.to_prefill != 0
@@ -125,9 +127,11 @@ class Run:
 
     def _ending(self) -> Event:
         """The last chunk of an answer for which the pool has no more room."""
-        assert self._last_event
-        last = self._last_event.data
+        last = self._last_chunk
         head = {name: last[name] for name in ("id", "object", "created", "model") if name in last}
         nothing: dict[str, Any] = {"delta": {}} if "chat" in head.get("object", "") else {"text": ""}
         choice = {"index": 0, **nothing, "finish_reason": "length"}
-        return Event(None, {**head, "choices": [choice], "usage": self.call_usage})
+        usage = self.call_usage and dict(self.call_usage)
+        if usage and self._last_event is None:  # a later call, which has written nothing
+            usage.update(completion_tokens=0, total_tokens=usage["prompt_tokens"])
+        return Event(None, {**head, "choices": [choice], "usage": usage})

@@ -53,7 +53,7 @@ class Scheduler:
         self.answered = 0  # sequences that ran to their end
         self._waiting: list[Sequence] = []  # sorted by `policy.order`
         self._running: list[Sequence] = []
-        self._paused: list[Sequence] = []
+        self._lost: list[Sequence] = []
         self._open = asyncio.Event()
         self._undecided_tokens = 0  # written since the last decision
         self._next_decision: asyncio.Handle | None = None
@@ -66,7 +66,7 @@ class Scheduler:
 
     @property
     def waiting(self) -> int:
-        return len(self._waiting) + len(self._paused)
+        return len(self._waiting) + len(self._lost)
 
     @property
     def running(self) -> int:
@@ -136,7 +136,7 @@ class Scheduler:
         if pool_tokens is None:
             self.pool = None
         elif self.pool is None or self.pool.now.tokens != pool_tokens:
-            self.pool = PoolState(pool_tokens, cheap_tokens)
+            self.pool = PoolState(pool_tokens, self._decide_soon, cheap_tokens)
         self._decide()
 
     def open(self) -> None:
@@ -162,10 +162,10 @@ class Scheduler:
     @property
     def in_engine(self) -> list[Sequence]:
         """What the engine is working on, or was when they lost touch with it."""
-        return [*self._paused, *self._running]
+        return [*self._lost, *self._running]
 
     def engine_lost(self, loss: StokerError) -> list[Sequence]:
-        """Pause everything that runs. Returns all that the engine held, oldest first."""
+        """Stop everything that runs. Returns all that the engine held, oldest first."""
         self.hold()
         held = sorted([*self.suspects.abandoned, *self.in_engine], key=lambda sequence: sequence.run.began)
         self.suspects.abandoned.clear()
@@ -174,7 +174,7 @@ class Scheduler:
         for sequence in list(self._running):
             if not sequence.is_cancelled:
                 self._interrupt(sequence)
-                self._pause(sequence, EngineUnavailable(loss.message))
+                self._lose(sequence, EngineUnavailable(loss.message))
         if self.pool and self.recovers:
             self.pool.emptied()
         return held
@@ -191,8 +191,8 @@ class Scheduler:
             await self._stop(sequence)
 
     def settle(self) -> None:
-        """The supervisor has found out what it could: each paused sequence runs again, or fails."""
-        for sequence in list(self._paused):
+        """The supervisor has found out what it could: each lost sequence runs again, or fails."""
+        for sequence in list(self._lost):
             self._resume_or_fail(sequence)
         self._decide()
 
@@ -235,7 +235,7 @@ class Scheduler:
             self._decide_soon()
         elif self.pool and self._waiting and len(self._running) < self.slots:
             # A sequence waits beside a free slot, perhaps for room that the engine has given up by now.
-            self.pool.check_hang_ups(self._has_noticed_hang_ups, then=self._decide)
+            self.pool.check_hang_ups(self._has_noticed_hang_ups)
 
     def _start(self, sequence: Sequence) -> None:
         self._move(sequence, State.RUNNING)
@@ -304,8 +304,10 @@ class Scheduler:
 
     async def _call_stopped(self, sequence: Sequence, cause: Exception) -> None:
         """In the sequence's own task. Returns when its answer may go on."""
+        if sequence.is_cancelled or sequence.state is State.DONE:
+            raise asyncio.CancelledError  # before Python 3.11, a tripwire may have hidden the cancellation
         if isinstance(cause, StokerError) and sequence.state is State.RUNNING:
-            self._pause(sequence, cause)
+            self._lose(sequence, cause)
             self._decide()
         await sequence.is_running.wait()
 
@@ -317,7 +319,7 @@ class Scheduler:
         if sequence.is_cancelled:
             self._abandon(sequence)
         elif isinstance(error, EngineUnavailable | EngineTimeout | PoolFull):
-            self._pause(sequence, error)
+            self._lose(sequence, error)
         elif isinstance(error, Exception):
             self._end(sequence, error)
         elif task.cancelled() or error:  # the event loop is closing
@@ -334,15 +336,15 @@ class Scheduler:
 
     # Losing the engine
 
-    def _pause(self, sequence: Sequence, loss: StokerError) -> None:
+    def _lose(self, sequence: Sequence, loss: StokerError) -> None:
         sequence.loss = loss
-        self._move(sequence, State.PAUSED)
+        self._move(sequence, State.LOST)
         if isinstance(loss, PoolFull):
             self._overflowed(loss)
             self._resume_or_fail(sequence)
         elif self._open.is_set() or not self.recovers or sequence.is_trial:
             self._resume_or_fail(sequence)  # there is nothing to find out
-        elif not sequence.can_go_on:
+        elif not sequence.can_run_again:
             asyncio.get_running_loop().call_later(_BLAME_WAIT_S, self._stop_waiting_for_blame, sequence)
 
     def _overflowed(self, error: PoolFull) -> None:
@@ -351,15 +353,15 @@ class Scheduler:
             log.warning(
                 "The engine's slots share %d tokens of cache, so requests now take turns.", error.tokens
             )
-            self.pool = PoolState(error.tokens)
+            self.pool = PoolState(error.tokens, self._decide_soon)
 
     def _stop_waiting_for_blame(self, sequence: Sequence) -> None:
-        if sequence.state is State.PAUSED:
+        if sequence.state is State.LOST:
             self._abandon(sequence, self.suspects.refusal(sequence.request) or sequence.loss)
 
     def _resume_or_fail(self, sequence: Sequence) -> None:
         is_engine_back = isinstance(sequence.loss, PoolFull) or (self.recovers and sequence.was_lost)
-        may_go_on = is_engine_back and sequence.can_go_on and self.suspects.allows_rerun(sequence)
+        may_go_on = is_engine_back and sequence.can_run_again and self.suspects.allows_rerun(sequence)
         refusal = self.suspects.refusal(sequence.request)
         if may_go_on and not refusal:
             self._requeue(sequence)
@@ -378,6 +380,7 @@ class Scheduler:
                 sequence.task.cancel()  # `_work_ended` frees the slot, once the call is closed
             else:
                 self._abandon(sequence)
+                self._decide_soon()  # others may have been waiting behind it
         for sequence in sequences:
             await sequence.done.wait()
 
@@ -403,7 +406,7 @@ class Scheduler:
     def _move(self, sequence: Sequence, state: State) -> None:
         if sequence.state is State.RUNNING:
             self._leave_slot(sequence)
-        lists = {State.WAITING: self._waiting, State.RUNNING: self._running, State.PAUSED: self._paused}
+        lists = {State.WAITING: self._waiting, State.RUNNING: self._running, State.LOST: self._lost}
         if sequence.state in lists:
             lists[sequence.state].remove(sequence)
         sequence.state = state

@@ -29,14 +29,14 @@ class Part(NamedTuple):
     work: Work
     demand: Demand = Demand()
     needs_slot: bool = True
-    is_read_at_once: bool = False  # its events reach the caller before its end
+    caller_streams: bool = False  # its events reach the caller before its end
 
 
 class State(enum.Enum):
     NEW = enum.auto()
     WAITING = enum.auto()  # for its first turn, or for another after it gave way
     RUNNING = enum.auto()
-    PAUSED = enum.auto()  # it has lost touch with the engine, and the supervisor is finding out why
+    LOST = enum.auto()  # it has lost touch with the engine, and the supervisor is finding out why
     DONE = enum.auto()
 
 
@@ -49,7 +49,7 @@ class Sequence:
         self.demand = part.demand
         self.needs_slot = part.needs_slot
         self.adapter: Hashable = part.demand.adapter
-        self.may_end = part.is_read_at_once and not part.demand.is_continuable
+        self.may_be_cut_short = part.caller_streams and not part.demand.is_continuable
         self.priority = priority
         self.number = next_number()
         self.state = State.NEW
@@ -61,8 +61,9 @@ class Sequence:
         self.is_cancelled = False  # its caller has left
         self.is_cut_short = False
         self.generated_before_turn = 0
+        self.dropped = 0
 
-        self.loss: StokerError | None = None  # why it was paused
+        self.loss: StokerError | None = None  # why it is in the state LOST
         self.was_lost = False  # the engine is being restarted under it
         self.culprits_before = 0  # how many had been found when its turn began
         self.reruns = 0
@@ -73,7 +74,7 @@ class Sequence:
         return self.priority is Priority.TRIAL
 
     @property
-    def can_go_on(self) -> bool:
+    def can_run_again(self) -> bool:
         """After a loss: from where it was, if its task still waits for that; or else from its start."""
         return not self.is_trial and (self.task is not None or not self.buffer.was_read)
 
@@ -81,6 +82,7 @@ class Sequence:
         """The job is not charged for what is dropped."""
         if self.run.call_usage:
             self.demand = self.demand._replace(prompt_tokens=self.run.call_usage["prompt_tokens"])
+        self.dropped = max(self.dropped, self.generated)
         self.buffer.clear()
         self.run = Run()
 

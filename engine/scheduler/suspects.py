@@ -63,7 +63,7 @@ class Suspects:
             return
         last_token = sequence.run.last_token
         is_silent = last_token is None or time.perf_counter() - last_token > _STUCK_AFTER_S
-        if sequence.state is State.PAUSED or (sequence.state is State.RUNNING and is_silent):
+        if sequence.state is State.LOST or (sequence.state is State.RUNNING and is_silent):
             self.abandoned.append(sequence)
 
     def forget(self, cleared: Iterable[Sequence]) -> None:

@@ -228,7 +228,7 @@ class LlamaCpp(Backend):
         with contextlib.suppress(Overloaded):
             _, slots = await client.probe("/slots")
             if isinstance(slots, list):
-                return sum(slot["is_processing"] for slot in slots)
+                return sum(slot.get("is_processing", True) for slot in slots)
         return None
 
     def prefers_stream(self, request: Request) -> bool:

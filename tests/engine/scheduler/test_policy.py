@@ -24,6 +24,7 @@ class Entry:
     room_left: int | None = None
     generated: int = 0
     generated_this_turn: int = 0
+    dropped: int = 0
     to_prefill: int | None = None
     arrived: int = 0
     ended: int | None = None
@@ -33,7 +34,7 @@ class Entry:
         return self.prompt + self.generated
 
     @property
-    def may_end(self):
+    def may_be_cut_short(self):
         return self.preemption is Preemption.ENDS
 
 
@@ -67,7 +68,8 @@ class Simulation:
                 continue
             self.numbers += 1
             entry.number = self.numbers if entry in decision.rotate else entry.number
-            entry.generated *= entry.preemption is Preemption.CONTINUES
+            if entry.preemption is Preemption.RESTARTS:
+                entry.dropped, entry.generated = max(entry.dropped, entry.generated), 0
             entry.generated_this_turn, entry.to_prefill = 0, None
             self.waiting.append(entry)
 

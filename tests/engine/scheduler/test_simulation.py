@@ -87,7 +87,7 @@ async def test_each_answer_is_exact_or_an_error_and_no_slot_leaks(seed, pool):
 
         await steps(arrives)
         request, read, is_cut = Request("/", {}), [], False
-        part = Part(request, work, Demand(PROMPT, None, continues), is_read_at_once=streams)
+        part = Part(request, work, Demand(PROMPT, None, continues), caller_streams=streams)
         try:
             async with scheduler.scheduled([part]) as (sequence,):
                 async for event in sequence.buffer:
