@@ -254,6 +254,11 @@ class Scheduler:
         if refusal:
             raise refusal
         await read_into(sequence.buffer, sequence.work(sequence.run), lambda: bool(self._waiting))
+        # Ended here, since `_work_ended` would leave the slot idle for a pass of a busy event loop.
+        if sequence.task is asyncio.current_task() and not sequence.is_cancelled:
+            sequence.task = None
+            self._end(sequence, None)
+            self._decide()
 
     def _progressed(self, in_prefill: bool) -> None:
         """Called for every token. Only a pool, or another adapter's wait, makes that matter."""
