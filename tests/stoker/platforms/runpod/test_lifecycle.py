@@ -192,12 +192,16 @@ async def test_an_engine_that_is_healthy_but_generates_nothing_is_replaced_and_t
 @pytest.mark.real
 async def test_real_llama_cpp_is_restarted_and_sigterm_leaves_nothing():
     async with queue_worker({"MODEL_NAME": DEMO_MODEL, "MAX_MODEL_LEN": 1024}) as worker:
-        job = worker.queue.put({"prompt": "1, 2,", "max_tokens": 900, "ignore_eos": True, "stream": True})
+        body = {"prompt": "1, 2,", "max_tokens": 100, "temperature": 0, "stream": True}
+        body["stream_options"] = {"include_usage": True}
+        job = worker.queue.put({"openai_route": "/v1/completions", "openai_input": body})
         await worker.until(lambda: job.posts)
         (engine,) = [child for child in worker.descendants() if "llama-server" in child.name()]
         engine.kill()
         await worker.until(lambda: job.results)
-        assert job.error["status"] == 503
+        assert worker.log().count("llama.cpp ready") == 2
+        assert ", ".join(map(str, range(3, 60))).startswith(text(job.sse).strip())
+        assert events(job.sse)[-1]["usage"]["completion_tokens"] == 100
         assert (await worker.run(SHORT)).output[0]["model"] == DEMO_MODEL
 
         children = worker.descendants()
