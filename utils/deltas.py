@@ -73,6 +73,11 @@ def add_typed(held: dict[str, Any], later: dict[str, Any]) -> bool:
     return False
 
 
+def head_of(chunk: dict[str, Any]) -> dict[str, Any]:
+    """The fields that all chunks of one answer share."""
+    return {name: chunk[name] for name in ("id", "object", "created", "model") if name in chunk}
+
+
 def new_head(model: str | None, *, is_chat: bool) -> dict[str, Any]:
     """The fields that every chunk of one answer repeats."""
     prefix = "chatcmpl" if is_chat else "cmpl"

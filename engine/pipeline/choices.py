@@ -57,7 +57,7 @@ async def interleaved(request: Request, buffers: Sequence[Buffer]) -> Events:
     head: dict[str, Any] = {}
     async for index, event in Buffer.merged(buffers):
         chunk = event.data
-        head = head or {key: chunk[key] for key in ("id", "object", "created", "model") if key in chunk}
+        head = head or deltas.head_of(chunk)
         usages[index] = chunk.pop("usage", None) or usages[index]
         if chunk.get("choices"):
             yield Event(None, {**chunk, **head, "choices": [{**chunk["choices"][0], "index": index}]})

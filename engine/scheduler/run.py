@@ -7,6 +7,7 @@ from typing import Any
 
 from engine.calls.client import END
 from engine.calls.continuing import PREFILL, Continuation, PoolFull
+from utils import deltas
 from utils.aio import Tripwire
 from utils.errors import EngineUnavailable, StokerError
 from utils.sse import Event, Events
@@ -127,8 +128,7 @@ class Run:
 
     def _ending(self) -> Event:
         """The last chunk of an answer for which the pool has no more room."""
-        last = self._last_chunk
-        head = {name: last[name] for name in ("id", "object", "created", "model") if name in last}
+        head = deltas.head_of(self._last_chunk)
         nothing: dict[str, Any] = {"delta": {}} if "chat" in head.get("object", "") else {"text": ""}
         choice = {"index": 0, **nothing, "finish_reason": "length"}
         usage = self.call_usage and dict(self.call_usage)

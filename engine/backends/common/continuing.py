@@ -8,8 +8,6 @@ from utils.sse import Event
 
 Chunk = dict[str, Any]
 
-_HEAD = ("id", "object", "created", "model")
-
 
 def cannot_continue() -> IncompleteStream:
     return IncompleteStream(
@@ -38,7 +36,7 @@ class Answer:
 
     def see(self, chunk: Chunk) -> None:
         if not self._head:
-            self._head = {name: chunk[name] for name in _HEAD if name in chunk}
+            self._head = deltas.head_of(chunk)
         self.begin(chunk.get("usage") or {})
         for choice in chunk.get("choices") or ():
             self.finish_reason = choice.get("finish_reason") or self.finish_reason

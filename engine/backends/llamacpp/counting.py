@@ -4,11 +4,11 @@ import contextlib
 from typing import Any
 
 from engine.backends.llamacpp import multimodal
+from engine.backends.llamacpp.prompts import render, tokenize
 from engine.calls.client import Client
 from engine.calls.request import Request
 from utils import jsonio
 from utils.errors import StokerError
-from utils.routes import TOKENIZE
 
 _TEMPLATE_TOKENS = 1024  # that a chat template may add: a default system prompt, and how to call tools
 _MEDIA_TOKENS = 4096  # for an image or a piece of audio, until the server has begun on it and says
@@ -37,7 +37,7 @@ async def close_bound(client: Client, request: Request, context: int | None) -> 
 
 async def prompt_tokens(client: Client, body: dict[str, Any]) -> int:
     """Of a chat. There is no prefill, so one past the context is counted too."""
-    return await _tokens_in(client, (await client.json("/apply-template", body))["prompt"])
+    return await _tokens_in(client, await render(client, body))
 
 
 async def _text_tokens(client: Client, body: dict[str, Any]) -> int:
@@ -50,7 +50,7 @@ async def _text_tokens(client: Client, body: dict[str, Any]) -> int:
 
 
 async def _tokens_in(client: Client, prompt: Any) -> int:
-    return len((await client.json(TOKENIZE, {"content": prompt, "add_special": True}))["tokens"])
+    return len(await tokenize(client, prompt, add_special=True))
 
 
 def _as_json(body: dict[str, Any]) -> bytes:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from engine.backends.common import fields, reasoning, schema_checks, tools, turns
 from engine.backends.common.constraints import extraction, grammars
 from engine.backends.llamacpp.adapters import Adapters
+from engine.backends.llamacpp.prompts import render, tokenize
 from engine.calls.client import Client
 from engine.calls.request import Request, require
 from utils.errors import Unsupported
@@ -110,7 +111,7 @@ async def prepare(client: Client, request: Request) -> None:
 
 async def _last_tokens(client: Client, prompt: str, count: int) -> str:
     """As text, so that the server adds the tokens that begin a prompt."""
-    tokens = (await client.json(TOKENIZE, {"content": prompt}))["tokens"]
+    tokens = await tokenize(client, prompt)
     if len(tokens) <= count:
         return prompt
     return str((await client.json("/detokenize", {"tokens": tokens[-count:]}))["content"])
@@ -120,7 +121,7 @@ async def _check_tokens(client: Client, grammar: str) -> None:
     names = sorted(grammars.named_tokens(grammar))
     require("grammar", len(names) <= _MAX_NAMED_TOKENS, f"one that names at most {_MAX_NAMED_TOKENS} tokens")
     for name in names:
-        if len((await client.json(TOKENIZE, {"content": name}))["tokens"]) != 1:
+        if len(await tokenize(client, name)) != 1:
             grammars.refuse(f"{name[:80]}, which is not one token of this model")
 
 
@@ -136,11 +137,11 @@ async def _at_the_answer(client: Client, body: dict[str, Any]) -> dict[str, Any]
         messages = [*body["messages"], {"role": "assistant", "content": text}]
         return {**body, "messages": messages, "add_generation_prompt": False}
 
-    prompt = (await client.json("/apply-template", body))["prompt"].rstrip()
+    prompt = (await render(client, body)).rstrip()
     if prompt.endswith("</think>") or body["messages"][-1]["role"] == "assistant":
         return body
     # If the template puts something between the prompt and a begun answer, that closes the reasoning.
-    begun = (await client.json("/apply-template", begun_with("X")))["prompt"]
+    begun = await render(client, begun_with("X"))
     if not begun.endswith("X"):
         return body
     before_the_answer = begun.removesuffix("X").rstrip()

@@ -96,7 +96,7 @@ class _FreePass:
         if not second:
             return
 
-        head = {name: event.data[name] for name in ("id", "object", "created", "model") if name in event.data}
+        head = deltas.head_of(event.data)
         last_of_first_pass = {"index": 0, "delta": choice["delta"], "finish_reason": None}
         yield Event(None, {**head, "choices": [last_of_first_pass]})
         async with contextlib.aclosing(second) as events:
