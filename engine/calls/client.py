@@ -43,8 +43,6 @@ _COMMENTS = re.compile(rb"(?::[^\r\n]*[\r\n]+)+")
 
 _reused_at: ContextVar[float] = ContextVar("reused_at")  # when this task took a kept connection
 
-END = Event(None, "[DONE]")
-
 
 def runs_model(path: str) -> bool:
     """A server answers the other routes at once, even while its model is busy or stuck."""
@@ -130,7 +128,7 @@ class Client:
                     yield chunk
 
     async def events(self, path: str, body: Any, *, reuse: bool = True) -> Events:
-        """Parsed server-sent events, and END for `[DONE]`. An error event is raised."""
+        """Parsed server-sent events, up to `[DONE]`. An error event is raised."""
         parser = sse.Parser()
         first_chunk = b""
         async with contextlib.aclosing(self.chunks(path, body, reuse=reuse)) as chunks:
@@ -138,7 +136,6 @@ class Client:
                 first_chunk = first_chunk or chunk
                 for name, data in parser.feed(chunk):
                     if data == b"[DONE]":
-                        yield END
                         # Reading on keeps the connection, but the answer is whole whatever happens now.
                         with contextlib.suppress(TimeoutError, EngineError):
                             await aio.within(0.5, anext(chunks, None))
@@ -148,8 +145,9 @@ class Client:
         if first_chunk.startswith(b"{"):  # JSON in place of a stream: raise its error, if it has one
             _parsed(first_chunk)
         for name, data in parser.close():
-            with contextlib.suppress(_NotJson):  # cut mid-event: the caller notices the missing end
-                yield END if data == b"[DONE]" else Event(name, _parsed(data))
+            # `[DONE]`, or an event that was cut: the caller notices if the answer's end is missing.
+            with contextlib.suppress(_NotJson):
+                yield Event(name, _parsed(data))
 
     def abort(self, error: StokerError) -> None:
         """Fail every request in flight."""

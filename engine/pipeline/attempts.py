@@ -5,7 +5,6 @@ import dataclasses
 import functools
 from typing import Any
 
-from engine.calls.client import END
 from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.link import Link
@@ -29,10 +28,9 @@ async def events(link: Link, request: Request, profile: Profile, run: Run) -> Ev
                     return
                 async with contextlib.aclosing(await _finished(link, attempt, profile, run)) as answer:
                     async for event in answer:
-                        if event is not END:
-                            stream.see(event)
-                            run.usage = stream.usage
-                            yield event
+                        stream.see(event)
+                        run.usage = stream.usage
+                        yield event
                 stream.require_end()
                 return
         except StokerError as failure:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from engine.calls.client import END
 from engine.calls.continuing import PREFILL, Continuation, PoolFull
 from utils import deltas
 from utils.aio import Tripwire
@@ -75,8 +74,16 @@ class Run:
                 self.has_hung_up = True
                 try:
                     async with contextlib.aclosing(events):
-                        while event := await self._next(events):
-                            yield event
+                        while True:
+                            with self._tripwire:
+                                event = await anext(events, None)
+                            if event is None:
+                                break
+                            if event.name == PREFILL:
+                                self._note_prefill(event)
+                            else:
+                                self._count(event)
+                                yield event
                     self.has_hung_up = False
                     return
                 except Preempted as preempted:
@@ -95,20 +102,10 @@ class Run:
         finally:
             self._last_event = None
 
-    async def _next(self, events: Events) -> Event | None:
-        """The next event of the answer, counted; None at its end."""
-        while True:
-            with self._tripwire:
-                event = await anext(events, None)
-            if event is None:
-                return None
-            if event.name == PREFILL:
-                self.call_usage = event.data["usage"]
-                self.to_prefill = event.data["to_prefill"]
-                self._on_progress(True)
-            elif event is not END:
-                self._count(event)
-                return event
+    def _note_prefill(self, event: Event) -> None:
+        self.call_usage = event.data["usage"]
+        self.to_prefill = event.data["to_prefill"]
+        self._on_progress(True)
 
     def _count(self, event: Event) -> None:
         self.events += 1

@@ -3,7 +3,6 @@
 import contextlib
 from typing import Any
 
-from engine.calls.client import END
 from engine.calls.request import Budget, Request, require
 from utils.errors import InvalidRequest
 from utils.routes import CHAT
@@ -103,7 +102,7 @@ async def within_budget(events: Events, budget: Budget) -> Events:
     tokens = 0
     async with contextlib.aclosing(events):
         async for event in events:
-            choices = () if event is END else event.data.get("choices") or ()
+            choices = event.data.get("choices") or ()
             if any(choice.get("delta", {}).get("reasoning_content") for choice in choices):
                 tokens += 1
             if tokens > budget.tokens + _SPARE_TOKENS:

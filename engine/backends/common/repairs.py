@@ -4,7 +4,6 @@ import contextlib
 from typing import Any
 
 from engine.backends.common import fields
-from engine.calls.client import END
 from engine.calls.request import Request
 from utils import deltas
 from utils.routes import COMPLETIONS
@@ -24,7 +23,7 @@ async def _with_echo(events: Events, prompt: str) -> Events:
     """For one choice of a completion: the prompt in front of the first text."""
     async with contextlib.aclosing(events):
         async for event in events:
-            if prompt and event is not END and event.data.get("choices"):
+            if prompt and event.data.get("choices"):
                 choice = event.data["choices"][0]
                 choice["text"] = prompt + choice["text"]
                 prompt = ""
@@ -37,8 +36,7 @@ async def _with_logprobs(events: Events, request: Request) -> Events:
     offset = 0
     async with contextlib.aclosing(events):
         async for event in events:
-            choices = () if event is END else event.data.get("choices") or ()
-            for choice in choices:
+            for choice in event.data.get("choices") or ():
                 given = (choice.get("logprobs") or {}).get("content") or ()
                 entries = [_entry(entry, top) for entry in given]
                 if entries and request.path == COMPLETIONS:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from engine.backends.base import Ask
-from engine.calls.client import END
 from engine.calls.request import Request
 from utils import deltas
 from utils.sse import Event, Events
@@ -31,8 +30,6 @@ async def cut(events: Events, request: Request) -> Events:
     held_chars = 0  # up to the end of the stop string, once there is one
     async with contextlib.aclosing(events):
         async for event in events:
-            if event is END:
-                continue
             held.append(event)
             held_chars += len(stops.feed(deltas.text_of(event.data)))
             doubtful = stops.doubtful()

@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from engine.backends.llamacpp.log import PATTERNS
-from engine.calls.client import END, Client
+from engine.calls.client import Client
 from engine.calls.errors import overflow_in
 from utils import deltas
 from utils.errors import IncompleteStream, StokerError
@@ -16,8 +16,7 @@ async def completion(client: Client, body: dict[str, Any]) -> Events:
     head = deltas.new_head(body.get("model"), is_chat=False)
     async with contextlib.aclosing(client.events("/completion", body, reuse=False)) as events:
         async for event in events:
-            if event is not END:
-                yield Event(None, head | _as_chunk(event.data))
+            yield Event(None, head | _as_chunk(event.data))
 
 
 def _as_chunk(native: dict[str, Any]) -> dict[str, Any]:
@@ -65,7 +64,7 @@ def _text_only(turn: dict[str, Any]) -> dict[str, Any]:
 async def prompt_tokens(answer: Events) -> int:
     """From an answer of one token: /tokenize would count a picture's marker, and not the picture."""
     try:
-        usages = [event.data.get("usage") async for event in answer if event is not END]
+        usages = [event.data.get("usage") async for event in answer]
     except StokerError as error:
         overflow = overflow_in(error.message, PATTERNS.overflows)
         if overflow and overflow.prompt_tokens:

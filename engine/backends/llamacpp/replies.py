@@ -3,7 +3,6 @@
 import contextlib
 from typing import Any
 
-from engine.calls.client import END
 from engine.calls.continuing import prefill_event
 from engine.calls.request import Request
 from utils import deltas
@@ -19,8 +18,6 @@ async def counted(events: Events, request: Request) -> Events:
     finishing = None  # a chat's last chunk, whose usage the server sends with it as a further chunk
     async with contextlib.aclosing(events):
         async for event in events:
-            if event is END:
-                continue
             chunk = event.data
             if "created" in chunk:  # the server gives each chunk the time at which it is sent
                 created = created or chunk["created"]

@@ -9,7 +9,7 @@ from engine.backends.base import Ask, Backend, Benchmark
 from engine.backends.common import stops
 from engine.backends.tgi import log, replies, requests
 from engine.backends.tgi.launch import OWN_QUEUE, plan
-from engine.calls.client import END, Client
+from engine.calls.client import Client
 from engine.calls.profile import Profile
 from engine.calls.request import Request
 from engine.launch import Launch, Planner, adapter_sources
@@ -111,6 +111,5 @@ class Tgi(Backend):
         answer_id = replies.new_id()
         async with contextlib.aclosing(client.events(request.path, self.streamed(request))) as events:
             async for event in events:
-                if event is not END:
-                    replies.tidy(event.data, answer_id, is_streamed=True)
-                    yield Event(None, event.data)
+                replies.tidy(event.data, answer_id, is_streamed=True)
+                yield Event(None, event.data)

@@ -13,7 +13,6 @@ from typing import Any
 from engine.backends.base import Call
 from engine.backends.common import fields, stops
 from engine.backends.common.continuing import Answer, Chunk, cannot_continue
-from engine.calls.client import END
 from engine.calls.request import Request
 from utils import deltas
 from utils.routes import CHAT
@@ -162,8 +161,6 @@ class Continuation:
         is_checked = not (self._answer.is_chat and self._part) or bool(self._request.fields.get("stop"))
         async with contextlib.aclosing(self._call(self._next_request())) as events:
             async for event in events:
-                if event is END:
-                    continue
                 chunk = event.data
                 self._drop_the_prompt(chunk)
                 details = (chunk.get("usage") or {}).get("completion_tokens_details")

@@ -3,7 +3,6 @@
 import contextlib
 from typing import Any
 
-from engine.calls.client import END
 from engine.calls.request import Request
 from utils.errors import StokerError, Unsupported
 from utils.routes import ENGINE_ROUTES, Task
@@ -46,6 +45,5 @@ def mark_cut_calls(data: dict[str, Any], request: Request, context: int | None) 
 async def with_cut_calls_marked(events: Events, request: Request, context: int | None) -> Events:
     async with contextlib.aclosing(events):
         async for event in events:
-            if event is not END:
-                mark_cut_calls(event.data, request, context)
+            mark_cut_calls(event.data, request, context)
             yield event

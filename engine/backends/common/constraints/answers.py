@@ -7,7 +7,6 @@ from typing import Any
 
 from engine.backends.common.constraints import numbers
 from engine.backends.common.constraints.rules import Form
-from engine.calls.client import END
 from utils import aio, deltas
 from utils.errors import InvalidRequest
 from utils.sse import Event, Events
@@ -22,8 +21,6 @@ async def finished(events: Events, form: Form) -> Events:
     held: list[dict[str, Any]] = []
     async with contextlib.aclosing(events):
         async for event in events:
-            if event is END:
-                continue
             held.append(event.data)
             reason = _finish_reason(event.data)
             if not reason and _must_wait(held, form):

@@ -13,7 +13,6 @@ from engine.backends.base import Ask
 from engine.backends.common import fields, loosening, reasoning, tools
 from engine.backends.common.constraints import answers, rules
 from engine.backends.common.constraints.rules import Form, Rule
-from engine.calls.client import END
 from engine.calls.request import Request
 from utils import aio, deltas
 from utils.sse import Event, Events
@@ -82,7 +81,7 @@ class _FreePass:
         second = None
         async with contextlib.aclosing(self._ask(self._body)) as events:
             async for event in events:
-                if event is END or not event.data["choices"]:
+                if not event.data["choices"]:
                     yield event
                     continue
                 choice = event.data["choices"][0]

@@ -18,7 +18,7 @@ from engine.backends.llamacpp.prefixes.copies import LEAST_SHARED_BYTES, Copies,
 from engine.backends.llamacpp.prefixes.eviction import Eviction
 from engine.backends.llamacpp.prefixes.prompts import common_length, prompt_of
 from engine.backends.llamacpp.prefixes.slots import Slot, Slots
-from engine.calls.client import END, Client
+from engine.calls.client import Client
 from engine.calls.profile import Profile
 from engine.models.model_info import ModelInfo
 from utils.errors import EngineTimeout, EngineUnavailable, StokerError
@@ -89,8 +89,6 @@ class SharedPrefixes:
             async with contextlib.aclosing(ask(body | await self._slots.mark_sent(slot))) as events:
                 async for event in events:
                     self._slots.mark_begun(slot)
-                    if event is END:
-                        continue
                     progress = event.data.get("prompt_progress")
                     if progress:
                         self._slots.counted(slot, progress["total"])
@@ -173,8 +171,7 @@ class SharedPrefixes:
         timings = None
         async with contextlib.aclosing(ask(body | own)) as events:
             async for event in events:
-                if event is not END:
-                    timings = event.data.get("timings") or timings
+                timings = event.data.get("timings") or timings
         return timings
 
     async def _slot_action(self, action: str, slot: Slot, copy: Copy) -> dict[str, Any]:
