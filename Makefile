@@ -17,8 +17,7 @@ test: lint $(TEXT_GENERATION)/.installed  ## Lint, type-check and run every test
 
 # Most of these tests wait on a child process, so more of them run at once than there are cores.
 test-fast: $(TEXT_GENERATION)/.installed  ## Run the tests that need no real engine or model
-	$(BIN)/pytest -n 6 --dist loadfile -m 'not (real or vllm or offload or frameworks)' \
-	  --ignore tests/system/conformance $(ARGS)
+	$(BIN)/pytest -n 6 --dist loadfile -m 'not (real or vllm or offload or frameworks)' $(ARGS)
 
 lint: lint-dockerfile
 	$(BIN)/ruff check .

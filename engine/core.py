@@ -5,7 +5,7 @@ import copy
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any, NamedTuple, overload
 
-from engine import pool
+from engine import engines
 from engine.pipeline import routing, stages, validation
 from engine.rewriting.requests import note_request
 from engine.scripted import canned
@@ -27,7 +27,7 @@ class Ranked(NamedTuple):
 class _Engine:
     def __init__(self) -> None:
         self._settings: Settings | None = None
-        if pool.started() is None:
+        if engines.started() is None:
             with contextlib.suppress(StokerError):  # `generate` reports it; on import it would be a traceback
                 self._settings = Settings.load()
 
@@ -40,15 +40,15 @@ class _Engine:
     ) -> AsyncGenerator[Output, None]:
         try:
             job_input = self._routed(job_input)
-            engines = pool.started() or self._attached()
-            link = engines.link(job_input.openai_route, (job_input.openai_input or {}).get("model"))
+            links = engines.started() or self._attached()
+            link = links.link(job_input.openai_route, (job_input.openai_input or {}).get("model"))
             checked = validation.build(job_input, link.settings, link.backend.native_routes)
             note_request(checked.path, checked.fields)
             job = scope.current.get()
             if job and not job.ended:
                 checked.scope = job
             if checked.path == MODELS:
-                yield await routing.listing(engines.links, checked.model)
+                yield await routing.listing(links.links, checked.model)
                 return
             if own_answer is not None:
                 link = canned(own_answer, link, checked)
@@ -58,9 +58,9 @@ class _Engine:
         except StokerError as error:
             yield error.as_item()
 
-    def _attached(self) -> pool.Links:
+    def _attached(self) -> engines.Links:
         self._settings = self._settings or Settings.load()
-        return pool.attached(self._settings)
+        return engines.attached(self._settings)
 
     def _routed(self, job_input: JobInput) -> JobInput:
         return job_input

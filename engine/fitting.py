@@ -82,6 +82,26 @@ class DoesNotFit(OutOfMemory):
     fit: Fit  # the smallest that was tried
 
 
+class _Problem(NamedTuple):
+    info: ModelInfo
+    layout: Layout
+    model: Model | None  # None if its dimensions are not known
+    constraints: Constraints
+    gpus: Sequence[Gpu]
+    usual_slots: int
+    divisors: Sequence[int]  # the size that fits is divided by each of these
+
+    def check_spill(self, smallest: Sequence[Size]) -> None:
+        """For a model that fits in none of these sizes: refuse it, unless the rest may go to the CPU."""
+
+        def fits(other: ModelInfo, other_gpus: Sequence[Gpu]) -> bool:
+            return bool(_that_fit(smallest, Model(other, self.layout), other_gpus))
+
+        if not self.constraints.may_spill:
+            tried = _described(smallest[0], self.model, self.gpus)
+            raise refusal(self.info, tried, fits, self.constraints.named)
+
+
 def fit(
     info: ModelInfo,
     layout: Layout,
@@ -97,41 +117,30 @@ def fit(
     model = _model(info, layout, warn=bool(gpus))
     if model and not model.takes_small_cache:
         constraints = constraints._replace(own_cache_type=True)
-    choose = _pool if constraints.is_pooled else _split_slots
-    chosen, modest = choose(info, layout, model, constraints, gpus, usual_slots, shrinks)
+    problem = _Problem(info, layout, model, constraints, gpus, usual_slots, _SHRINK_BY[:shrinks])
+    chosen, modest = _pool(problem) if constraints.is_pooled else _split_slots(problem)
     result = _described(chosen, model, gpus)
     if _cache_tokens(chosen) < _cache_tokens(modest):
         log.warning("Memory is so short that the engine gets only %s. A larger GPU would give more.", result)
     return result
 
 
-def _pool(
-    info: ModelInfo,
-    layout: Layout,
-    model: Model | None,
-    constraints: Constraints,
-    gpus: Sequence[Gpu],
-    usual_slots: int,
-    shrinks: int,
-) -> tuple[Size, Size]:
+def _pool(problem: _Problem) -> tuple[Size, Size]:
     """The size, and the one below which memory counts as short."""
+    constraints = problem.constraints
+    model = problem.model
     limits = _pool_limits(constraints)
     first_context = padded(constraints.context or min(limits.context, FIRST_CONTEXT))
-    slots = constraints.slots or constraints.most_slots or usual_slots
+    slots = constraints.slots or constraints.most_slots or problem.usual_slots
     chosen = limits.size(slots, slots * first_context)
-
-    def fits(other: ModelInfo, other_gpus: Sequence[Gpu]) -> bool:
-        least = [limits.smallest, limits.smallest._replace(small_cache=False)]
-        return bool(_that_fit(least, Model(other, layout), other_gpus))
-
-    if model and gpus:
+    if model and problem.gpus:
         within_ram = _within_main_memory(limits, chosen, model, constraints)
-        found = pool_size.largest(within_ram, lambda size: bool(_that_fit([size], model, gpus)))
-        if not (found or constraints.may_spill):
-            raise refusal(info, _described(limits.smallest, model, gpus), fits, constraints.named)
+        found = pool_size.largest(within_ram, lambda size: bool(_that_fit([size], model, problem.gpus)))
+        if not found:
+            problem.check_spill([limits.smallest, limits.smallest._replace(small_cache=False)])
         slots = constraints.slots or constraints.most_slots or 1
         chosen = found or limits.size(slots, slots * first_context)
-    for divisor in _SHRINK_BY[:shrinks]:
+    for divisor in problem.divisors:
         chosen = pool_size.shrunk(chosen, divisor, limits)
     return chosen, limits.size(1, first_context)
 
@@ -164,36 +173,28 @@ def _within_main_memory(
     return limits
 
 
-def _split_slots(
-    info: ModelInfo,
-    layout: Layout,
-    model: Model | None,
-    constraints: Constraints,
-    gpus: Sequence[Gpu],
-    usual_slots: int,
-    shrinks: int,
-) -> tuple[Size, Size]:
+def _split_slots(problem: _Problem) -> tuple[Size, Size]:
     """As `_pool`, for slots that each have a cache of their own."""
+    constraints = problem.constraints
+    model = problem.model
+    gpus = problem.gpus
     if constraints.is_side_model:
-        sizes = _side_sizes(constraints, usual_slots)
+        sizes = _side_sizes(constraints, problem.usual_slots)
         modest = sizes[0]
     else:
-        sizes = _sizes(constraints, most_slots=None if model and gpus else usual_slots)
+        sizes = _sizes(constraints, most_slots=None if model and gpus else problem.usual_slots)
         modest = _sizes(constraints, most_slots=1)[-1]
-
-    def fits(other: ModelInfo, other_gpus: Sequence[Gpu]) -> bool:
-        return bool(_that_fit(sizes[:2], Model(other, layout), other_gpus))
 
     candidates = sizes
     if model and gpus:
         candidates = _that_fit(sizes, model, gpus)
-        if not candidates and not constraints.may_spill:
-            raise refusal(info, _described(sizes[0], model, gpus), fits, constraints.named)
+        if not candidates:
+            problem.check_spill(sizes[:2])
         if constraints.is_side_model:
             share = [gpu._replace(free=int(gpu.free * _SIDE_SHARE)) for gpu in gpus]
             candidates = _that_fit(candidates, model, share)
     chosen = candidates[-1] if candidates else modest
-    for divisor in _SHRINK_BY[:shrinks]:
+    for divisor in problem.divisors:
         chosen = _shrunk(chosen, divisor, sizes)
     return chosen, modest
 

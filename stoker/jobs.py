@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
-from engine.pool import Pool
+from engine.engines import Engines
 from stoker import hooks
 from stoker.dialects import errors as dialect_errors
 from utils import errors, jsonio, scope, sse
@@ -40,13 +40,13 @@ _SAFE_TO_LOG = (
 class Job:
     """`raw` is what the handler gets: `id`, `input`, perhaps `headers`. Deliver it inside `with job`."""
 
-    def __init__(self, raw: dict[str, Any], pool: Pool, job_scope: Scope | None = None) -> None:
+    def __init__(self, raw: dict[str, Any], engines: Engines, job_scope: Scope | None = None) -> None:
         self.raw = raw
-        self.pool = pool
+        self.engines = engines
         self.scope = job_scope or Scope()
         self.id = str(raw.get("id"))
-        self.shape = Shape(raw.get("input"), pool.settings)
-        self._log_content = pool.settings.log_content
+        self.shape = Shape(raw.get("input"), engines.settings)
+        self._log_content = engines.settings.log_content
         self._first_output = None
         self._last_output = None
 
@@ -67,7 +67,7 @@ class Job:
             self.scope.error = cause
         else:
             self.scope.status = HUNG_UP if cause else 200
-        record = self.record() if hooks.recording or self.pool.settings.log_format == "json" else None
+        record = self.record() if hooks.recording or self.engines.settings.log_format == "json" else None
         self._log_outcome(record)
         if record:
             hooks.job_ended(record)
@@ -133,7 +133,7 @@ class Job:
             if isinstance(self.raw.get("input"), StokerError):  # the entry point has refused the input
                 raise self.raw["input"]
             self._check_route()
-            await self.pool.prepared()
+            await self.engines.prepared()
             async with contextlib.aclosing(self._in_dialect(handler)) as outputs:
                 async for output in outputs:
                     if needs_frames and not isinstance(output, str):
@@ -147,7 +147,7 @@ class Job:
             await self.scope.stop_calls()
 
     def _check_route(self) -> None:
-        allowed = self.pool.settings.allowed_routes
+        allowed = self.engines.settings.allowed_routes
         route = self.shape.counts_as if allowed else None
         if route and route not in allowed:
             message = f"The route {route[:100]!r} is closed. ALLOWED_ROUTES has {', '.join(allowed)}."
@@ -162,7 +162,7 @@ class Job:
     def error_event(self, error: StokerError) -> Any:
         """The output that tells a stream's reader of a failure, in the stream's own form."""
         outputs = (self._first_output, self._last_output)
-        return dialect_errors.event(self.shape, error, self.pool.settings, outputs)
+        return dialect_errors.event(self.shape, error, self.engines.settings, outputs)
 
     def _in_dialect(self, handler: Handler) -> AsyncGenerator[Any, None]:
         """The handler itself only ever speaks the engine's dialect."""

@@ -11,8 +11,8 @@ import sys
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
+from engine.engines import Engines
 from engine.link import Link
-from engine.pool import Pool
 from stoker import deadline, hooks
 from utils import JobInput, aio, logs, outlet
 from utils.errors import EngineUnavailable
@@ -37,7 +37,7 @@ class Lifecycle:
         # On the user's own machine, a worker may run the demo model, and on the CPU.
         on_runpod = on_queue and LOCAL_QUEUE_VARIABLE not in os.environ
         alongside = functools.partial(_hooks, settings, on_queue)
-        self.pool = Pool(settings, on_platform=on_platform or on_runpod, alongside=alongside)
+        self.engines = Engines(settings, on_platform=on_platform or on_runpod, alongside=alongside)
         self.stop = asyncio.Event()  # set by the first signal
         self._hurry = asyncio.Event()  # set by a second
         self.running: dict[Scope, Link] = {}  # the jobs that were taken on, and their engines
@@ -47,13 +47,13 @@ class Lifecycle:
 
     async def __aenter__(self) -> "Lifecycle":
         self.take_signals()
-        await self.pool.__aenter__()
+        await self.engines.__aenter__()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._is_closing = True
         deadline.move(_CLOSING_S)
-        await self.pool.__aexit__()
+        await self.engines.__aexit__()
 
     def take_signals(self) -> None:
         for number in stop_signals():
@@ -73,7 +73,7 @@ class Lifecycle:
 
     def hold(self, scope: Scope, route: str) -> None:
         """Have `drain` wait for this job, until `release`."""
-        self.running[scope] = self.pool.link(route)
+        self.running[scope] = self.engines.link(route)
         self._idle.clear()
 
     def release(self, scope: Scope) -> None:

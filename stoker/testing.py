@@ -14,7 +14,7 @@ from engine import scripted
 from engine.calls.client import Client
 from engine.calls.profile import Profile
 from engine.calls.request import Request
-from engine.pool import Pool
+from engine.engines import Engines
 from stoker import hooks
 from stoker.jobs import Handler, Job, encoded
 from utils import deltas, jsonio, sse
@@ -73,11 +73,11 @@ class ScriptedEngine:
             return getattr(hook, "__globals__", {}).get("handler", handler) is handler
 
         opening = functools.partial(hooks.running, self._settings.startup_timeout, is_its_own)
-        pool = Pool(self._settings, alongside=opening)
-        pool.use_only(scripted.linked(_Backend(self._settings, self), "scripted"))
+        engines = Engines(self._settings, alongside=opening)
+        engines.use_only(scripted.linked(_Backend(self._settings, self), "scripted"))
         lowered = {name.lower(): value for name, value in (headers or {}).items()}
         raw = {"id": "test", "input": jsonio.loads(encoded(job_input)), "headers": lowered}
-        job = Job(raw, pool)
+        job = Job(raw, engines)
         outputs = []
 
         async def answer() -> None:
@@ -85,7 +85,7 @@ class ScriptedEngine:
                 async for output in job.outputs(handler):
                     outputs.append(jsonio.loads(encoded(output)))
 
-        async with pool:
+        async with engines:
             await asyncio.create_task(answer())  # the job's scope stays out of the caller's context
         return Result(outputs, job.scope.error, job.record())
 

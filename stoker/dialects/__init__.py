@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, Protocol
 
-from engine.pool import Pool
+from engine.engines import Engines
 from utils.job import Shape
 
 Call = Callable[[dict[str, Any]], AsyncGenerator[Any, None]]  # runs the handler on a job's input
@@ -12,5 +12,5 @@ Call = Callable[[dict[str, Any]], AsyncGenerator[Any, None]]  # runs the handler
 class Job(Protocol):
     """What a dialect needs to know of the job that it translates."""
 
-    pool: Pool
+    engines: Engines
     shape: Shape

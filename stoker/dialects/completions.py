@@ -19,7 +19,7 @@ _ROUTING = ("route", "body", "method", "openai_route", "openai_input", "stream")
 
 async def backend_of(job: Job) -> Backend:
     """The kind of engine. For a server that Stoker did not start, it is known once that has answered."""
-    link = job.pool.link(COMPLETIONS)
+    link = job.engines.link(COMPLETIONS)
     if link.settings.engine_url:
         await link.ready()
     return link.backend

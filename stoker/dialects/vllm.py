@@ -25,7 +25,7 @@ async def translate(job: Job, call: Call) -> AsyncGenerator[Any, None]:
     job_input = completions.job_input(job, body, backend, stream or bool(own_stops))
 
     def snapshot(texts: list[str]) -> Snapshot:
-        return Snapshot(jsonio.dumps({"text": texts}).decode() + job.pool.settings.delimiter)
+        return Snapshot(jsonio.dumps({"text": texts}).decode() + job.engines.settings.delimiter)
 
     last_sent = None
     async with contextlib.aclosing(completions.chunks(call(job_input), until=answers.stops)) as chunks:

@@ -92,7 +92,7 @@ async def _outputs(handler: Handler, raw: dict[str, Any], terminal: TextIO | Non
 
     # The handler starts while the engine loads, so a wrong job fails without waiting for it.
     async with Lifecycle(lifecycle.prepare(prints_answers=True)) as life:
-        await aio.first_of(answer(Job(raw, life.pool)), life.stop.wait())
+        await aio.first_of(answer(Job(raw, life.engines)), life.stop.wait())
         if life.stop.is_set():
             raise asyncio.CancelledError
     return outputs

@@ -17,15 +17,15 @@ def admit(
     life: Lifecycle, scope: Scope, route: str, max_waiting: float | None, *, needs_slot: bool = True
 ) -> Iterator[None]:
     """Hold a place, or raise at once. Taking it before the body is read bounds memory too."""
-    pool = life.pool
-    if pool.failure:
-        raise EngineUnavailable(pool.failure.message)
+    engines = life.engines
+    if engines.failure:
+        raise EngineUnavailable(engines.failure.message)
     if life.stop.is_set():
         raise EngineUnavailable("The server is shutting down.")
-    scheduler = pool.link(route).scheduler
+    scheduler = engines.link(route).scheduler
     if max_waiting is None:
         max_waiting = max(_LEAST_WAITING, _WAITING_PER_SLOT * scheduler.slots)
-    if scheduler.queued_jobs >= max_waiting and (needs_slot or not pool.is_open):
+    if scheduler.queued_jobs >= max_waiting and (needs_slot or not engines.is_open):
         raise Overloaded(f"Every slot is taken and {max_waiting} requests wait (MAX_WAITING). Try again.")
     life.hold(scope, route)
     scheduler.add_job()

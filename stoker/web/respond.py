@@ -8,7 +8,7 @@ from typing import Any
 
 from aiohttp import web
 
-from engine.pool import Pool
+from engine.engines import Engines
 from stoker.dialects import errors
 from stoker.jobs import Handler, Job, encoded
 from stoker.web.bodies import json_reply
@@ -26,12 +26,12 @@ class _Stream(web.StreamResponse):
     _send_headers_immediately = False  # aiohttp then sends them in one packet with the first token
 
 
-def job_for(route: str, body: dict[str, Any] | None, pool: Pool, scope: Scope | None = None) -> Job:
+def job_for(route: str, body: dict[str, Any] | None, engines: Engines, scope: Scope | None = None) -> Job:
     """A `body` of None makes it a GET."""
     fields: dict[str, Any] = {"openai_route": route, "openai_input": body}
     if body == {}:  # a job with an empty body would otherwise be a GET too
         fields["method"] = "POST"
-    return Job({"id": f"http-{secrets.token_hex(8)}", "input": fields}, pool, scope)
+    return Job({"id": f"http-{secrets.token_hex(8)}", "input": fields}, engines, scope)
 
 
 async def respond(
@@ -116,8 +116,8 @@ class _Watch:
         self._request = request
         self._scope = job.scope
         self._wait_timeout_s = wait_timeout_s
-        self._pool = job.pool
-        self._link = job.pool.link(job.shape.route)
+        self._engines = job.engines
+        self._link = job.engines.link(job.shape.route)
         self._waited_s = 0.0
         self._stuck_s = 0.0
         self._unsent_bytes = 0
@@ -147,7 +147,7 @@ class _Watch:
 
     def _check_wait(self, timeout_s: float) -> None:
         """Only time in which the engine is full or not ready counts, and not the handler's own."""
-        is_ready = self._link.scheduler.is_open and self._pool.is_prepared
+        is_ready = self._link.scheduler.is_open and self._engines.is_prepared
         if is_ready and not self._link.scheduler.waiting:
             return
         self._waited_s += _LOOK_EVERY_S

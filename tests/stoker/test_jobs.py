@@ -11,7 +11,7 @@ import pytest
 from aiohttp import web
 
 from engine import LlamaCPPEngine
-from engine.pool import Pool
+from engine.engines import Engines
 from handler import handler as stock_handler
 from stoker.jobs import Job
 from tests.support.fake_engine import words
@@ -29,17 +29,17 @@ STALLS = {"prompt": "Hi", "stream": True, "fake": {"fault": "stall"}}
 
 
 @contextlib.asynccontextmanager
-async def engines(url, slots):
-    async with Pool(Settings(engine_url=url, max_concurrency=slots)) as pool:
-        await pool.ready()
-        yield pool
+async def running(url, slots):
+    async with Engines(Settings(engine_url=url, max_concurrency=slots)) as engines:
+        await engines.ready()
+        yield engines
 
 
 @pytest.fixture
-async def pool(fake):
+async def engines(fake):
     gc.disable()  # a slot must not wait for the collector
-    async with engines(fake.url, 1) as pool:
-        yield pool
+    async with running(fake.url, 1) as engines:
+        yield engines
     gc.enable()
 
 
@@ -54,8 +54,8 @@ def generate(fields):
     return LlamaCPPEngine().generate(JobInput(fields))
 
 
-async def answer(pool, handler, fields):
-    with Job({"id": "j", "input": fields}, pool) as job:
+async def answer(engines, handler, fields):
+    with Job({"id": "j", "input": fields}, engines) as job:
         return [output async for output in job.outputs(handler)]
 
 
@@ -85,11 +85,11 @@ async def fails_with_several_open(job):
 
 
 @pytest.mark.parametrize("handler", [kept_in_a_cycle, read_by_a_task_left_behind, fails_with_several_open])
-async def test_whatever_a_handler_leaves_open_ends_with_its_job(pool, fake, handler, job_lines):
+async def test_whatever_a_handler_leaves_open_ends_with_its_job(engines, fake, handler, job_lines):
     fields = dict(STALLS)
     with contextlib.suppress(StokerError):
-        await answer(pool, handler, fields)
-    assert (pool.link().scheduler.running, pool.link().scheduler.waiting) == (0, 0)
+        await answer(engines, handler, fields)
+    assert (engines.link().scheduler.running, engines.link().scheduler.waiting) == (0, 0)
     assert " tokens/s" in job_lines()[0]
     await until(lambda: fake.calls[0].cut)
     if "task" in fields:
@@ -97,7 +97,9 @@ async def test_whatever_a_handler_leaves_open_ends_with_its_job(pool, fake, hand
 
 
 @pytest.mark.parametrize("route", ["/generate", "/generate_stream"])
-async def test_a_stop_string_in_a_dialect_frees_the_slot_and_counts_the_tokens(pool, fake, route, job_lines):
+async def test_a_stop_string_in_a_dialect_frees_the_slot_and_counts_the_tokens(
+    engines, fake, route, job_lines
+):
     kept = []
 
     async def handler(job):
@@ -107,9 +109,9 @@ async def test_a_stop_string_in_a_dialect_frees_the_slot_and_counts_the_tokens(p
 
     body = {"inputs": "Hi", "parameters": {"stop": ["w1"], "max_new_tokens": 1000}}
     fake.gap = 0.05
-    last = (await answer(pool, handler, {"route": route, "body": body}))[-1]
+    last = (await answer(engines, handler, {"route": route, "body": body}))[-1]
     assert (jsonio.loads(last[6:]) if isinstance(last, str) else last)["generated_text"] == " w0 w1"
-    assert pool.link().scheduler.running == 0
+    assert engines.link().scheduler.running == 0
     assert 2 <= int(re.search(r"(\d+) tokens,", job_lines()[0])[1]) < 1000
     await until(lambda: fake.calls[0].cut)
 
@@ -127,9 +129,9 @@ async def test_a_handler_may_call_the_engine_while_its_own_stream_is_open(fake, 
                     assert aside["choices"][0]["text"] == words(1)
             yield output
 
-    async with engines(fake.url, slots) as pool:
+    async with running(fake.url, slots) as engines:
         fields = {"prompt": "Hi", "max_tokens": 4, "stream": True}
-        answers = await asyncio.gather(*(answer(pool, handler, fields) for _ in range(jobs)))
+        answers = await asyncio.gather(*(answer(engines, handler, fields) for _ in range(jobs)))
     assert [text("".join(outputs)) for outputs in answers] == [words(4)] * jobs
     assert fake.most_inside <= slots
 
@@ -144,29 +146,29 @@ async def test_a_nested_call_finishes_on_real_llama_cpp(llama_url):
             yield output
 
     fields = {"prompt": "Once", "max_tokens": 12, "temperature": 0, "stream": True, "cache_prompt": False}
-    async with engines(llama_url, 1) as pool:
-        nested, plain = await answer(pool, handler, fields), await answer(pool, stock_handler, fields)
+    async with running(llama_url, 1) as engines:
+        nested, plain = await answer(engines, handler, fields), await answer(engines, stock_handler, fields)
     assert text("".join(nested)) == text("".join(plain)) != ""
 
 
-async def test_errors_and_events_pass_the_handler_with_their_types(pool, monkeypatch):
+async def test_errors_and_events_pass_the_handler_with_their_types(engines, monkeypatch):
     with pytest.raises(InvalidRequest):
-        await answer(pool, stock_handler, {"prompt": "Hi", "n": 0})
+        await answer(engines, stock_handler, {"prompt": "Hi", "n": 0})
     parsed, parse = [], sse.parse
     monkeypatch.setattr(sse, "parse", lambda text: (parsed.append(text), parse(text))[1])
     body = {"inputs": "Hi", "parameters": {"max_new_tokens": 2, "details": True}}
-    (reply,) = await answer(pool, stock_handler, {"route": "/generate", "body": body})
+    (reply,) = await answer(engines, stock_handler, {"route": "/generate", "body": body})
     assert (reply["generated_text"], parsed) == (words(2), ["data: [DONE]\n\n"])
 
 
-async def test_an_error_that_the_handler_changes_counts_as_changed(pool):
+async def test_an_error_that_the_handler_changes_counts_as_changed(engines):
     async def handler(job):
         item = EngineUnavailable("secret").as_item()
         item.update(error="masked", status=418)
         yield item
 
     with pytest.raises(StokerError) as caught:
-        await answer(pool, handler, {})
+        await answer(engines, handler, {})
     assert (caught.value.message, caught.value.status) == ("masked", 418)
 
 
@@ -181,10 +183,10 @@ async def test_an_error_that_the_handler_changes_counts_as_changed(pool):
         {"route": "/v1/embeddings", "body": {"input": "Hi"}},
     ],
 )
-async def test_the_entry_point_and_the_engine_agree_on_whether_a_job_streams(pool, fields, flag):
+async def test_the_entry_point_and_the_engine_agree_on_whether_a_job_streams(engines, fields, flag):
     fields = {**fields, "stream": flag}
     wanted = flag in (1, "true", "yes")
-    streamed = isinstance((await answer(pool, stock_handler, fields))[0], str)
+    streamed = isinstance((await answer(engines, stock_handler, fields))[0], str)
     assert JobInput(fields).stream is wanted
     assert Shape(fields).stream is streamed is (wanted and "embeddings" not in fields.get("route", ""))
 
@@ -244,7 +246,7 @@ async def test_truncate_reaches_llama_cpp_only_by_way_of_the_handler(llama_url, 
     assert "a word" in str(sent) and "Rumpel" not in str(sent)
 
 
-async def test_a_task_that_outlives_its_job_and_calls_again_does_not_keep_the_job_open(pool, fake):
+async def test_a_task_that_outlives_its_job_and_calls_again_does_not_keep_the_job_open(engines, fake):
     async def insists():
         while "error" in (await anext(generate({"prompt": "Hi", "fake": {"fault": "silent"}}))):
             pass
@@ -255,20 +257,20 @@ async def test_a_task_that_outlives_its_job_and_calls_again_does_not_keep_the_jo
         yield "done"
 
     fields = {}
-    assert await answer(pool, handler, fields) == ["done"]
+    assert await answer(engines, handler, fields) == ["done"]
     await until(lambda: len(fake.calls) == 2)
     fields["task"].cancel()
     assert [call.cut for call in fake.calls] == [True, False]
 
 
-async def test_a_task_started_outside_every_job_serves_them_all(pool):
+async def test_a_task_started_outside_every_job_serves_them_all(engines):
     async def handler(job):
         call = anext(generate({"prompt": "Hi", "max_tokens": 2, "fake": {"gap": 0.05}}))
         job["input"]["task"] = contextvars.Context().run(asyncio.ensure_future, call)
-        await until(lambda: pool.link().scheduler.running)
+        await until(lambda: engines.link().scheduler.running)
         yield "done"
 
-    await answer(pool, handler, fields := {})
+    await answer(engines, handler, fields := {})
     assert (await fields["task"])["choices"][0]["text"] == words(2)
 
 
@@ -281,7 +283,7 @@ async def test_a_dialect_blames_a_malformed_reply_on_the_engine(reply, body):
         streams = (await request.json())["stream"]
         return web.Response(text=sse.frame(reply)) if streams else web.json_response(reply)
 
-    async with serve([web.post(COMPLETIONS, complete)]) as url, engines(url, 1) as pool:
+    async with serve([web.post(COMPLETIONS, complete)]) as url, running(url, 1) as engines:
         with pytest.raises(EngineError) as caught:
-            await answer(pool, stock_handler, {"route": "/generate", "body": body})
+            await answer(engines, stock_handler, {"route": "/generate", "body": body})
     assert caught.value.status == 502

@@ -49,13 +49,13 @@ async def served(engine_url, handler=stock_handler, *, wait=True, **env):
     where = server.where(ServerSettings.load(env), http, "127.0.0.1", None)
     life = Lifecycle(Settings.load(env))
     async with (
-        life.pool,
+        life.engines,
         server.serving(handler, life, http, where) as url,
         calling(url) as caller,
     ):
-        caller.life, caller.link = life, life.pool.link()
+        caller.life, caller.link = life, life.engines.link()
         if wait:
-            await life.pool.ready()
+            await life.engines.ready()
         yield caller
 
 

@@ -301,7 +301,7 @@ def attached_to(server):
 
 async def test_a_worker_without_an_engines_key_says_so_and_does_not_start(stack):
     async with served(attached_to(stack)["ENGINE_URL"], wait=False) as server:
-        assert "refused the key: check ENGINE_API_KEY" in (await server.life.pool.failed()).message
+        assert "refused the key: check ENGINE_API_KEY" in (await server.life.engines.failed()).message
 
 
 def serving(stack, name):

@@ -71,7 +71,7 @@ def _is_unfinished(output: str) -> bool:
 async def _generate(job: Job, call: Call, backend: Backend) -> AsyncGenerator[Any, None]:
     inputs, params = parameters.read(completions.body_of(job), job.shape.stream)
     if params.adapter_id and backend.normalised:
-        parameters.check_adapter(params.adapter_id, await job.pool.link(COMPLETIONS).ready())
+        parameters.check_adapter(params.adapter_id, await job.engines.link(COMPLETIONS).ready())
     job_input = _completions_input(job, inputs, params, backend)
 
     at_root = job.shape.route == ROOT
@@ -141,7 +141,7 @@ async def _reply(call: Call, job_input: dict[str, Any], params: Parameters, open
 async def _info(job: Job, call: Call) -> dict[str, Any]:
     listings = [listing async for listing in call(completions.rerouted(job, MODELS, None))]
     names = [model["id"] for listing in listings for model in listing["data"]]
-    profile = job.pool.link(COMPLETIONS).profile
+    profile = job.engines.link(COMPLETIONS).profile
     context = profile.context if profile else None
     return {
         "model_id": names[0] if names else "",

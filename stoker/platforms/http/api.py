@@ -109,7 +109,7 @@ class Api:
             body = await read_json(request, self._settings.max_body_bytes, scope=scope) if posts else None
             if body == {} and route in ENGINE_ROUTES:
                 raise InvalidRequest("The request body is an object with no fields.")
-            job = job_for(request.path, body, self._life.pool, scope)
+            job = job_for(request.path, body, self._life.engines, scope)
             job.raw["headers"] = _for_the_handler(request.headers)
             return await respond(
                 request, self._handler, job, self._settings.wait_timeout, self._settings.keep_alive
@@ -120,17 +120,17 @@ class Api:
 
     def _health(self, request: web.Request) -> web.Response:
         """RunPod reads 204 as "starting". Other probes read every 2xx as ready, so only /ping says it."""
-        pool = self._life.pool
-        states = {one.role.label: _state(one.link) for one in pool.supervisors}
+        engines = self._life.engines
+        states = {one.role.label: _state(one.link) for one in engines.supervisors}
         each = {"engines": states} if len(states) > 1 else {}
         if self._life.stop.is_set():
             return json_reply({"status": "stopping"}, 503)
-        failure = pool.failure
+        failure = engines.failure
         if failure:
             return json_reply(
                 {"status": "failed", "error": self._failure(request, failure), **each}, failure.status
             )
-        if pool.is_open:
+        if engines.is_open:
             return json_reply({"status": "ready", **each})
         if request.path in self._pings:
             return web.Response(status=204)

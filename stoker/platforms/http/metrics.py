@@ -60,19 +60,21 @@ class Metrics(Collector):
             self._first_token.observe(job.first_token - job.received)
 
     def collect(self) -> Iterator[Metric]:
-        pool = self._life.pool
+        engines = self._life.engines
         running = self._life.running
         waiting = sum(job.sent is None for job in running)
-        restarts = sum(supervisor.restarts for supervisor in pool.supervisors)
+        restarts = sum(supervisor.restarts for supervisor in engines.supervisors)
         yield GaugeMetricFamily("stoker_requests_active", "Requests admitted and not ended.", len(running))
         yield GaugeMetricFamily("stoker_requests_waiting", "Requests that wait for a slot.", waiting)
-        yield GaugeMetricFamily("stoker_slots", "The engines' slots.", pool.slots)
-        yield GaugeMetricFamily("stoker_engine_ready", "1 while every engine takes requests.", pool.is_open)
+        yield GaugeMetricFamily("stoker_slots", "The engines' slots.", engines.slots)
+        yield GaugeMetricFamily(
+            "stoker_engine_ready", "1 while every engine takes requests.", engines.is_open
+        )
         yield CounterMetricFamily("stoker_engine_restarts", "Restarts of the engine.", restarts)
         for name, (meaning, value_of) in _BY_ENGINE.items():
             kind = CounterMetricFamily if name in ("restarts", "preemptions") else GaugeMetricFamily
             family = kind(f"stoker_model_{name}", f"{meaning}, by engine.", labels=("engine",))
-            for supervisor in pool.supervisors:
+            for supervisor in engines.supervisors:
                 family.add_metric([supervisor.role.label], value_of(supervisor))
             yield family
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import AsyncIterator
 from urllib.parse import urlsplit
 
-from engine.pool import Pool
+from engine.engines import Engines
 from stoker import lifecycle
 from stoker.jobs import Handler
 from stoker.lifecycle import Lifecycle
@@ -72,8 +72,8 @@ async def _serve(handler: Handler, settings: Settings, http: HttpSettings, serve
     life = Lifecycle(settings, on_platform=http.load_balanced)
     async with life, serving(handler, life, http, server) as url:
         lifecycle.warm_up()
-        await aio.first_of(_follow(life.pool, url), life.stop.wait())
-        failure = life.pool.failure
+        await aio.first_of(_follow(life.engines, url), life.stop.wait())
+        failure = life.engines.failure
         if failure:
             linger_s = http.error_linger_s
             if linger_s > 1:
@@ -84,9 +84,9 @@ async def _serve(handler: Handler, settings: Settings, http: HttpSettings, serve
         await life.drain()
 
 
-async def _follow(pool: Pool, url: str) -> None:
+async def _follow(engines: Engines, url: str) -> None:
     """Return once an engine is lost for good."""
     with contextlib.suppress(StokerError):
-        await pool.ready()
+        await engines.ready()
         log.info("Ready at %s. OpenAI clients take %s/v1 as their base URL.", url, url)
-    await pool.failed()
+    await engines.failed()

@@ -35,7 +35,7 @@ class Loop:
         self._life = life
         self._pinged = pinged
         self._settings = life.settings
-        self._scheduler = life.pool.link().scheduler  # the main engine's
+        self._scheduler = life.engines.link().scheduler  # the main engine's
         self._deliveries: dict[asyncio.Task[None], Delivery] = {}
         self._tasks_by_id: dict[str, asyncio.Task[None]] = {}
         self._polls: set[asyncio.Task[None]] = set()
@@ -51,7 +51,7 @@ class Loop:
         """Work until the worker is stopped or its engine is lost, then drain."""
         helpers = [asyncio.create_task(self._follow_stops()), asyncio.create_task(self._keep_watch())]
         try:
-            await aio.first_of(self._life.stop.wait(), self._life.pool.failed(), self._take_jobs())
+            await aio.first_of(self._life.stop.wait(), self._life.engines.failed(), self._take_jobs())
             log.info("Stopping: no more jobs are taken.")
             for wait_s in (_POLL_GRACE_S, self._settings.shutdown_timeout):
                 if self._polls and wait_s:
@@ -70,11 +70,11 @@ class Loop:
         if len(self._requested) >= (self._settings.max_polls if self._backlog else 1):
             return 0
         # Jobs that only wait for their uploads hold memory, so a slow queue slows intake in the end.
-        unsent_room = 4 * self._life.pool.slots + 32 - len(self._deliveries)
+        unsent_room = 4 * self._life.engines.slots + 32 - len(self._deliveries)
         # A poll may first have to wait for another's end.
         fetch_s = self._queue.round_trip_s * (1 + 1 / self._settings.max_polls)
         # Polls can stay open until the worker is idle, so they never ask for more than could then start.
-        room = self._life.pool.room(fetch_s)
+        room = self._life.engines.room(fetch_s)
         return min(room, unsent_room) - sum(self._requested.values())
 
     async def _take_jobs(self) -> None:
@@ -101,7 +101,7 @@ class Loop:
             jobs = await self._queue.take(count, busy=busy, on_reply=lambda: self._answered.add(poll))
             self._backlog = len(jobs) >= count
             for job in jobs:
-                self._begin(Job(job, self._life.pool))
+                self._begin(Job(job, self._life.engines))
             if not jobs:  # do not spin on a queue that answers at once
                 await asyncio.sleep(0.05 - (time.monotonic() - began))
         except PollFailed as error:
@@ -129,7 +129,7 @@ class Loop:
         if earlier and not self._deliveries[earlier].ending:
             log.warning("job %s was handed over again while it runs here, and runs once.", job_id)
             return
-        scheduler = self._life.pool.link(job.shape.route).scheduler
+        scheduler = self._life.engines.link(job.shape.route).scheduler
         scheduler.add_job()
         finished = functools.partial(self._handler_finished, scheduler, time.monotonic())
         outbox = Outbox(self._handler, job, finished)
@@ -141,7 +141,7 @@ class Loop:
         task.add_done_callback(lambda _: self._ended(job, task))
 
     def _is_ending(self) -> bool:
-        return self._life.stop.is_set() or self._life.pool.failure is not None
+        return self._life.stop.is_set() or self._life.engines.failure is not None
 
     def _post_spacing_s(self) -> float:
         """A post costs as much CPU as several tokens, so the streams share a budget of them."""

@@ -17,12 +17,12 @@ from utils.settings import Settings
 
 
 def run(handler: Handler, settings: Settings) -> None:
-    pool = Lifecycle(settings, on_queue=True).pool
+    engines = Lifecycle(settings, on_queue=True).engines
     loop = asyncio.new_event_loop()
     watched: set[int] = set()
 
     async def merged(raw: dict[str, Any]) -> AsyncGenerator[Any, None]:
-        job = Job(raw, pool)
+        job = Job(raw, engines)
         outbox = Outbox(handler, job)
         task = asyncio.current_task()
         if task:  # the SDK cancels a job's task, and never closes this generator
@@ -38,25 +38,25 @@ def run(handler: Handler, settings: Settings) -> None:
         for pid in {child.pid or 0 for child in multiprocessing.active_children()} - watched:
             watched.add(pid)
             reaper.watch(pid)
-        has_side_engines = len(pool.links) > 1
-        ahead = 1 if has_side_engines and settings.prefetch != 0 else 0  # as in `Pool.room`
-        return pool.link().scheduler.slots + ahead
+        has_side_engines = len(engines.links) > 1
+        ahead = 1 if has_side_engines and settings.prefetch != 0 else 0  # as in `Engines.room`
+        return engines.link().scheduler.slots + ahead
 
     async def stop_when_lost() -> None:
-        await pool.failed()
+        await engines.failed()
         signal.raise_signal(signal.SIGTERM)
 
     with contextlib.ExitStack() as stack:
-        loop.run_until_complete(pool.__aenter__())
-        stack.callback(lambda: loop.run_until_complete(pool.__aexit__()))
+        loop.run_until_complete(engines.__aenter__())
+        stack.callback(lambda: loop.run_until_complete(engines.__aexit__()))
         stack.callback(lambda: loop.run_until_complete(aio.cancel(*asyncio.all_tasks(loop))))
-        loop.run_until_complete(pool.main.launched.wait())
+        loop.run_until_complete(engines.main.launched.wait())
         runpod = runpod_sdk.load()
-        loop.run_until_complete(pool.ready())
+        loop.run_until_complete(engines.ready())
         runpod_sdk.schedule_on(loop)  # so that jobs and the supervisor share one link to the engine
         stack.callback(loop.create_task(stop_when_lost()).cancel)
         del sys.argv[1:]
         config = {"handler": merged, "concurrency_modifier": concurrency, "return_aggregate_stream": True}
         runpod.serverless.start(config)
-        if pool.failure:
-            raise pool.failure
+        if engines.failure:
+            raise engines.failure

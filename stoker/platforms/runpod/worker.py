@@ -5,7 +5,7 @@ import gc
 import logging
 import time
 
-from engine.pool import Pool
+from engine.engines import Engines
 from stoker import lifecycle, runpod_sdk
 from stoker.jobs import Handler
 from stoker.lifecycle import Lifecycle
@@ -31,7 +31,7 @@ async def _work(handler: Handler, settings: Settings) -> None:
     gc.disable()  # until the imports are over: they make many objects and no garbage
     began = time.monotonic()
     async with Lifecycle(settings, on_queue=True) as life:
-        await aio.first_of(_get_ready(life.pool), life.stop.wait())
+        await aio.first_of(_get_ready(life.engines), life.stop.wait())
         if life.stop.is_set():
             return
         from stoker.platforms.runpod.loop import Loop
@@ -41,12 +41,12 @@ async def _work(handler: Handler, settings: Settings) -> None:
             async with contextlib.aclosing(QueueClient(settings.post_timeout)) as queue:
                 log.info("Start-up: taking jobs after %.2f s", time.monotonic() - began)
                 await Loop(handler, queue, life, pinged).run()
-        if life.pool.failure:
-            raise life.pool.failure
+        if life.engines.failure:
+            raise life.engines.failure
 
 
-async def _get_ready(pool: Pool) -> None:
-    await pool.main.launched.wait()
+async def _get_ready(engines: Engines) -> None:
+    await engines.main.launched.wait()
     import aiohttp  # noqa: F401 - here, so that two threads do not import it at once
 
     def meanwhile() -> None:
@@ -62,7 +62,7 @@ async def _get_ready(pool: Pool) -> None:
 
     checks = aio.in_thread(meanwhile)
     try:
-        await pool.ready()
+        await engines.ready()
     except StartupError:
         await checks  # reporting the error needs the SDK
         raise

@@ -13,7 +13,7 @@ from typing import Any
 
 from engine.backends.base import Backend, Benchmark
 from engine.calls.profile import Profile
-from engine.pool import Pool
+from engine.engines import Engines
 from engine.runtime.machine import Machine, thread_limit
 from stoker.platforms.vast.settings import VastSettings
 from utils import jsonio
@@ -62,15 +62,15 @@ class Plan:
         return {**prompt, "max_tokens": self.tokens, **to_the_limit}
 
 
-def route(settings: VastSettings, pool: Pool) -> str:
+def route(settings: VastSettings, engines: Engines) -> str:
     """The one that is set, else the first that is open to callers and has a model."""
     if settings.vast_benchmark_route:
         return settings.vast_benchmark_route
-    usual = pool.link().backend.benchmark.route
-    allowed = pool.settings.allowed_routes
+    usual = engines.link().backend.benchmark.route
+    allowed = engines.settings.allowed_routes
     for candidate in (usual, COMPLETIONS, CHAT, EMBEDDINGS, *RERANK):
         is_open = not allowed or candidate in allowed
-        if is_open and pool.link(candidate).has_model_for(candidate):
+        if is_open and engines.link(candidate).has_model_for(candidate):
             return candidate
     return usual
 

@@ -41,7 +41,7 @@ async def serving(handler: Handler, life: Lifecycle, keep_alive_s: float = 0) ->
             raise web.HTTPUnauthorized() from None
         began = time.monotonic()
         body = await request.content.read()  # the gate has checked its size
-        job = job_for(request.path, jsonio.loads(body), life.pool)
+        job = job_for(request.path, jsonio.loads(body), life.engines)
         life.hold(job.scope, request.path)
         try:
             response = await respond(request, handler, job, None, keep_alive_s)
@@ -55,7 +55,7 @@ async def serving(handler: Handler, life: Lifecycle, keep_alive_s: float = 0) ->
         if error and isinstance(response, web.Response):
             server.last_refusal = f"{response.status} {response.text}"
             sent = request.path.encode() + body
-            shared = life.pool.link(request.path).backend.hits_every_request(error)
+            shared = life.engines.link(request.path).backend.hits_every_request(error)
             response.set_status(failures.status(error, response.status, shared, sent, began))
         return response
 

@@ -77,12 +77,12 @@ class _Worker:
         self.log_file = LogFile(path, settings, self.vast) if path else None
         self.began = time.time()
         self.life = Lifecycle(settings, on_platform=True)
-        self.pool = self.life.pool
+        self.engines = self.life.engines
 
     async def run(self) -> None:
         async with self.life as life:
             # Launch the engine before the slow imports below. But Vast wants reports during a download.
-            await aio.first_of(self.pool.main.launched.wait(), asyncio.sleep(_LAUNCH_WAIT_S))
+            await aio.first_of(self.engines.main.launched.wait(), asyncio.sleep(_LAUNCH_WAIT_S))
             from stoker.platforms.vast.gate import Gate
             from stoker.platforms.vast.model_server import serving
 
@@ -97,18 +97,18 @@ class _Worker:
                         await aio.first_of(*ends)
                     finally:
                         # If one of several engines has failed, the others can still finish their jobs.
-                        can_finish = life.stop.is_set() or len(self.pool.links) > 1
+                        can_finish = life.stop.is_set() or len(self.engines.links) > 1
                         await life.drain(finish=gate.open and can_finish)
 
     async def _serve(self, worker: sdk.Worker, gate: "Gate", server: "ModelServer") -> None:
         await worker.has_key()
         machine = await aio.in_thread(Machine.detect)
-        await self.pool.ready()
-        route = benchmark.route(self.vast, self.pool)
-        profile = await self.pool.link(route).ready()
+        await self.engines.ready()
+        route = benchmark.route(self.vast, self.engines)
+        profile = await self.engines.link(route).ready()
         if self.log_file:
             await self.log_file.loaded()
-        backend = self.pool.link(route).backend
+        backend = self.engines.link(route).backend
         vast = self.vast.model_copy(update={"vast_benchmark_route": route})
         plan = benchmark.plan(vast, backend, profile.context, profile.slots)
         saved_in = benchmark.score_file(plan, self.settings, backend.name, profile, machine)
@@ -136,6 +136,6 @@ class _Worker:
 
     async def _engine_fails(self) -> NoReturn:
         if self.log_file:
-            follow = self.log_file.follow(lambda: self.pool.main.answers(_HEALTH_WAIT_S))
-            await aio.first_of(self.pool.failed(), follow)
-        raise await self.pool.failed()
+            follow = self.log_file.follow(lambda: self.engines.main.answers(_HEALTH_WAIT_S))
+            await aio.first_of(self.engines.failed(), follow)
+        raise await self.engines.failed()

@@ -12,8 +12,8 @@ import pytest
 from engine import Engine
 from engine.calls.continuing import PREFILL
 from engine.calls.request import Request
+from engine.engines import Engines
 from engine.link import Link
-from engine.pool import Pool
 from tests import support
 from tests.support.net import until
 from tests.support.worker import llama_cpp
@@ -48,9 +48,9 @@ async def linked(url):
 
 @contextlib.asynccontextmanager
 async def running(**env):
-    async with Pool(Settings.load({**os.environ, **env})) as pool:
-        await pool.ready()
-        yield pool
+    async with Engines(Settings.load({**os.environ, **env})) as engines:
+        await engines.ready()
+        yield engines
 
 
 async def answer(link, body, *, pauses):
@@ -166,16 +166,16 @@ async def count(first, given, asked):
 
 
 async def test_two_answers_that_overflow_an_attached_pool_are_both_whole(small_pool):
-    async with running(ENGINE_URL=small_pool) as pool:
+    async with running(ENGINE_URL=small_pool) as engines:
         await asyncio.gather(count(10, 30, 4), count(50, 30, 4))
-        assert pool.link().scheduler.pool, "it never overflowed"
+        assert engines.link().scheduler.pool, "it never overflowed"
 
 
 async def test_of_two_answers_that_outgrow_the_pool_one_pauses_and_both_are_whole():
-    async with running(ENGINE_ARGS="-c 256 -np 2 -kvu") as pool:
+    async with running(ENGINE_ARGS="-c 256 -np 2 -kvu") as engines:
         await count(10, 5, 1)  # so that short answers are expected, and both are admitted
         await asyncio.gather(count(10, 7, 26), count(50, 7, 26))
-        assert pool.link().scheduler.preemptions
+        assert engines.link().scheduler.preemptions
 
 
 async def test_streams_on_every_api_outlive_a_crash_and_one_under_a_grammar_fails():
@@ -190,16 +190,16 @@ async def test_streams_on_every_api_outlive_a_crash_and_one_under_a_grammar_fail
     seen = {route: [] for route in bodies}
     under_grammar = []
     flags = f"--chat-template-file {TEMPLATE}"
-    async with running(ENGINE_ARGS=flags, MAX_MODEL_LEN="2048", MAX_CONCURRENCY="5") as pool:
+    async with running(ENGINE_ARGS=flags, MAX_MODEL_LEN="2048", MAX_CONCURRENCY="5") as engines:
         streams = asyncio.gather(
             streamed(COMPLETIONS, constrained, under_grammar),
             *(streamed(route, body, seen[route]) for route, body in bodies.items()),
         )
         await until(lambda: under_grammar and all(" 4," in text_in(chunks) for chunks in seen.values()))
-        assert pool.link().scheduler.running == 5
-        psutil.Process(pool.main._process.pid).kill()
+        assert engines.link().scheduler.running == 5
+        psutil.Process(engines.main._process.pid).kill()
         await streams
-        assert pool.main.restarts == 1
+        assert engines.main.restarts == 1
     assert {text_in(chunks) for chunks in seen.values()} == {counting(4, 10)}
     assert seen[MESSAGES][-2]["delta"]["stop_sequence"] == " 11,"
     assert seen[RESPONSES][-1]["response"]["usage"]["output_tokens"] == 22

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from engine import Engine
 from engine.backends.llamacpp.backend import LlamaCpp
 from engine.backends.llamacpp.prefixes import copies, prompts
+from engine.engines import Engines
 from engine.launch import Flags, Planner
 from engine.models.model_info import ModelInfo
-from engine.pool import Pool
 from engine.runtime.machine import Machine
 from tests.support import models, sparse
 from tests.support.net import until
@@ -52,13 +52,13 @@ def likeliest(reply):
 
 @contextlib.asynccontextmanager
 async def running(**env):
-    async with Pool(Settings.load({**os.environ, **ENV, **env})) as pool:
-        await pool.ready()
-        yield pool
+    async with Engines(Settings.load({**os.environ, **ENV, **env})) as engines:
+        await engines.ready()
+        yield engines
 
 
-async def engines_own_count(pool):
-    client = pool.link().client
+async def engines_own_count(engines):
+    client = engines.link().client
     headers = {"Authorization": f"Bearer {client.api_key}"}
     async with client._session.get(f"{client.url}/metrics", headers=headers) as page:
         return int(float((await page.text()).split("\nllamacpp:prompt_tokens_total ")[1].split()[0]))
@@ -67,17 +67,17 @@ async def engines_own_count(pool):
 @pytest.mark.real
 async def test_a_document_is_read_once_and_the_answers_are_those_of_reading_it_alone():
     jobs = [job(1, question, logprobs=True, top_logprobs=8) for question in QUESTIONS]
-    async with running(ENGINE_ARGS="--metrics") as pool:
+    async with running(ENGINE_ARGS="--metrics") as engines:
         replies = await asyncio.gather(*map(answer, jobs))
         *followers, leader = sorted(replies, key=computed)
         length = leader["usage"]["prompt_tokens"]
         assert computed(leader) == length and all(computed(reply) < 20 for reply in followers)
         assert leader["timings"]["prompt_n"] == length
-        assert 0 <= await engines_own_count(pool) - sum(map(computed, replies)) <= 1
+        assert 0 <= await engines_own_count(engines) - sum(map(computed, replies)) <= 1
 
         # The next document's first job comes alone, and the others while it is being read.
         first = asyncio.create_task(answer(job(2, QUESTIONS[0], max_tokens=8, ignore_eos=True)))
-        await until(lambda: len(pool.link().backend._prefixes._copies._all) == 2)
+        await until(lambda: len(engines.link().backend._prefixes._copies._all) == 2)
         later = await asyncio.gather(*(answer(job(2, question)) for question in QUESTIONS[1:]))
         assert computed(await first) > 60 and all(computed(reply) < 20 for reply in later)
         assert computed(await answer(job(1, "And now?"))) < 20  # no slot holds it any more, but its copy does
@@ -91,14 +91,14 @@ async def test_a_document_is_read_once_and_the_answers_are_those_of_reading_it_a
 
 @pytest.mark.real
 async def test_followers_outlast_a_leader_that_leaves_and_a_job_that_is_too_long_fails_alone():
-    async with running() as pool:
-        held = pool.link().backend._prefixes._copies
+    async with running() as engines:
+        held = engines.link().backend._prefixes._copies
         leader, *followers = (asyncio.create_task(answer(job(3, question))) for question in QUESTIONS[:3])
         await until(lambda: held._all and held._all[0].readers == 2)
         leader.cancel()
         too_long = await answer(job(3, "word " * 600))
         assert too_long["type"] == "context_length_exceeded"
-        assert min(map(computed, await asyncio.gather(*followers))) < 20 and pool.main.restarts == 0
+        assert min(map(computed, await asyncio.gather(*followers))) < 20 and engines.main.restarts == 0
 
 
 @pytest.mark.real
@@ -107,24 +107,24 @@ async def test_a_model_that_cannot_be_wound_back_soon_stops_being_copied(tmp_pat
     model = sparse.small_recurrent(tmp_path / "mamba.gguf")
     async with running(
         MODEL_NAME=str(model), MAX_MODEL_LEN="4096", ENGINE_ARGS="--ctx-checkpoints 0"
-    ) as pool:
+    ) as engines:
         for document in "ab":
             # Sampled, this model may end its answer at once, and that job's reading is not copied.
             limits = {"max_tokens": 1, "temperature": 0}
             jobs = [{"prompt": f"{document * 1500} {tail * 20}", **limits} for tail in "wxyz"]
             assert all("choices" in reply for reply in await asyncio.gather(*map(answer, jobs)))
-        assert caplog.text.count("reuses nothing") == 1 and pool.main.restarts == 0
-        assert len(list(pool.main._launch.scratch.iterdir())) == 1
+        assert caplog.text.count("reuses nothing") == 1 and engines.main.restarts == 0
+        assert len(list(engines.main._launch.scratch.iterdir())) == 1
 
 
 @pytest.mark.real
 async def test_a_recurrent_model_that_ends_its_answer_at_once_survives_its_prefill(tmp_path):
     model = sparse.small_recurrent(tmp_path / "mamba.gguf")
     ends = {"logit_bias": [[2, 100]], "temperature": 0}
-    async with running(MODEL_NAME=str(model), MAX_MODEL_LEN="4096") as pool:
+    async with running(MODEL_NAME=str(model), MAX_MODEL_LEN="4096") as engines:
         jobs = [{"prompt": f"{'a' * 1500} {tail}", **ends} for tail in "xy"]
         assert all("choices" in reply for reply in await asyncio.gather(*map(answer, jobs)))
-        assert pool.main.restarts == 0
+        assert engines.main.restarts == 0
 
 
 @pytest.mark.real

@@ -9,8 +9,8 @@ import types
 import pytest
 
 from engine import Engine
+from engine.engines import Engines
 from engine.models import Weights, preload
-from engine.pool import Pool
 from tests.support import models
 from tests.support.net import until
 from utils.settings import Settings
@@ -93,8 +93,10 @@ async def test_a_copy_that_fails_leaves_the_engine_the_original(volume, monkeypa
 @pytest.mark.real
 async def test_llama_cpp_runs_from_the_copy(monkeypatch):
     monkeypatch.setattr(preload, "_SHARE_OF_DISK_KEPT", 0)
-    async with Pool(Settings.load({**os.environ, "PRELOAD_WEIGHTS": "copy", "MAX_MODEL_LEN": "512"})) as pool:
+    async with Engines(
+        Settings.load({**os.environ, "PRELOAD_WEIGHTS": "copy", "MAX_MODEL_LEN": "512"})
+    ) as engines:
         assert "Paris" in await Engine().chat("What is the capital of France?", temperature=0, max_tokens=9)
-        copy = pool.main._launch.weights.path
+        copy = engines.main._launch.weights.path
         assert copy.name == models.demo_gguf().name and copy != models.demo_gguf()
-        assert str(copy) in pool.main._launch.command
+        assert str(copy) in engines.main._launch.command

@@ -52,8 +52,8 @@ async def test_an_engine_inherits_no_key_of_another_service(monkeypatch):
     names = "API_KEY RUNPOD_API_KEY RUNPOD_WEBHOOK_PING EMBEDDING_API_KEY VAST_API_KEY OPENAI_API_KEY"
     for name in names.split():
         monkeypatch.setenv(name, "not-for-the-engine")
-    async with running(OWN_ENGINE) as pool:
-        assert "not-for-the-engine" not in engine_process(pool.main).environ().values()
+    async with running(OWN_ENGINE) as engines:
+        assert "not-for-the-engine" not in engine_process(engines.main).environ().values()
 
 
 @pytest.mark.real
@@ -65,9 +65,9 @@ async def test_ollama_listens_where_browsers_refuse_to_connect_and_ignores_the_u
     monkeypatch.setenv("HOME", str(tmp_path))
     env = {"ENGINE": "ollama", "ENGINE_COMMAND": str(program), "ENGINE_ARGS": "--num-thread 1"}
     env |= {"MODEL_NAME": str(models.demo_gguf()), "STOKER_CACHE": str(tmp_path), "MAX_MODEL_LEN": "256"}
-    async with running(env) as pool, calling(pool.link().client.url) as direct:
+    async with running(env) as engines, calling(engines.link().client.url) as direct:
         assert "choices" in await last(SHORT)
-        sockets = engine_process(pool.main).net_connections()
+        sockets = engine_process(engines.main).net_connections()
         (address,) = [one.laddr for one in sockets if one.status == psutil.CONN_LISTEN]
         assert address.ip.startswith("127.") and address.port in BROWSER_BLOCKED_PORTS
         assert address.port == urlsplit(direct.url).port
@@ -78,9 +78,9 @@ async def test_ollama_listens_where_browsers_refuse_to_connect_and_ignores_the_u
 async def test_tgi_gets_a_key_that_is_not_the_workers(tmp_path, monkeypatch):
     monkeypatch.setenv("API_KEY", "the-workers-key")
     env = {"ENGINE": "tgi", "ENGINE_COMMAND": TGI_LAUNCHER, "ENGINE_ARGS": "--model-id o/r"}
-    async with running(env) as pool:
-        key = engine_process(pool.main).environ()["API_KEY"]
-        assert key == pool.link().client.api_key != "the-workers-key"
+    async with running(env) as engines:
+        key = engine_process(engines.main).environ()["API_KEY"]
+        assert key == engines.link().client.api_key != "the-workers-key"
 
 
 @pytest.mark.parametrize(

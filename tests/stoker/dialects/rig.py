@@ -4,7 +4,7 @@ import asyncio
 
 from engine import backends
 from engine.backends.base import Backend
-from engine.pool import Pool
+from engine.engines import Engines
 from stoker.jobs import Job
 from utils import sse
 from utils.job import Shape
@@ -40,13 +40,13 @@ class Scripted:
         yield sse.DONE
 
 
-async def outputs(handler, fields, pool):
-    return [output async for output in Job({"id": "job", "input": fields}, pool).outputs(handler)]
+async def outputs(handler, fields, engines):
+    return [output async for output in Job({"id": "job", "input": fields}, engines).outputs(handler)]
 
 
 def answer(handler, fields, engine=None):
     """The job's outputs. `engine` is the name of the backend that the dialect should believe in."""
-    pool = Pool(Settings.load())
+    engines = Engines(Settings.load())
     kinds = {kind.name: kind for kind in map(backends.kind, backends.KINDS)}
-    pool.link().backend = kinds.get(engine, Backend)(pool.settings)
-    return asyncio.run(outputs(handler, fields, pool))
+    engines.link().backend = kinds.get(engine, Backend)(engines.settings)
+    return asyncio.run(outputs(handler, fields, engines))

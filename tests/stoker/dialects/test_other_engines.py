@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from engine import pool
+from engine import engines
 from handler import handler
 from tests.stoker.dialects import rig
 from tests.support.fake_queue import events
@@ -15,7 +15,7 @@ COUNTING = "1, 2, 3, 4,"
 
 
 async def outputs(route, **body):
-    return await rig.outputs(handler, {"route": route, "body": body}, pool.started())
+    return await rig.outputs(handler, {"route": route, "body": body}, engines.started())
 
 
 @pytest.mark.parametrize(

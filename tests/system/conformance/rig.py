@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from engine.pool import Pool
+from engine.engines import Engines
 from handler import handler
 from stoker.dialects import errors
 from tests.support import models, pictures, strict
@@ -127,5 +127,5 @@ async def running(env):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in env.items():
             patch.setenv(name, str(value))
-        async with Pool(Settings.load()) as pool:
-            yield pool.main
+        async with Engines(Settings.load()) as engines:
+            yield engines.main

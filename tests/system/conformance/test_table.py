@@ -18,7 +18,11 @@ from tests.system.conformance.table import FEATURES, documented
 from utils.errors import ConfigError
 
 TABLE = documented()
-ENGINES = {"llama.cpp": (), "ollama": (), "vllm": (pytest.mark.vllm, pytest.mark.timeout(900))}
+ENGINES = {
+    "llama.cpp": pytest.mark.real,
+    "ollama": pytest.mark.real,
+    "vllm": (pytest.mark.vllm, pytest.mark.timeout(900)),
+}
 CASES = [
     pytest.param(kind, row, marks=marks, id=f"{kind}-{feature.check.__name__}")
     for kind, marks in ENGINES.items()

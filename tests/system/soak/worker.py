@@ -14,10 +14,11 @@ import subprocess
 
 import psutil
 
-from engine import pool
+from engine import engines
+from engine.calls.request import Request
+from engine.scheduler.sequence import Part
 from handler import handler as stock_handler
 from stoker.entry import main
-from utils.scope import Scope
 
 SABOTAGE = os.environ.get("SABOTAGE")
 _numbers = itertools.count(1)
@@ -28,6 +29,10 @@ def vitals():
     gc.collect()
     process = psutil.Process()
     return {"tasks": len(asyncio.all_tasks()), "fds": process.num_fds(), "rss": process.memory_info().rss}
+
+
+async def endless(run):
+    yield await asyncio.Event().wait()
 
 
 async def sabotage(job):
@@ -43,7 +48,7 @@ async def sabotage(job):
     elif SABOTAGE == "never-end":
         await asyncio.Event().wait()
     elif SABOTAGE == "slot" and not _kept:
-        _kept.append(pool.started().link().slot(Scope()))
+        _kept.append(engines.started().link().scheduler.scheduled([Part(Request("/leak", {}), endless)]))
         await _kept[0].__aenter__()
     elif SABOTAGE == "socket":
         _kept.append(socket.socket())

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from engine.pool import Pool
+from engine.engines import Engines
 from handler import handler
 from stoker.web.respond import job_for, respond
 from tests.support.net import until
@@ -39,13 +39,13 @@ async def test_leaving_stops_a_running_request_and_drops_a_waiting_one(fake, bod
 @pytest.mark.parametrize("body", CASES)
 async def test_respond_notices_by_itself_on_a_server_that_cancels_no_handler(fake, body):
     async def route(request):
-        return await respond(request, handler, job_for(COMPLETIONS, await request.json(), pool))
+        return await respond(request, handler, job_for(COMPLETIONS, await request.json(), engines))
 
     runner = web.ServerRunner(web.Server(route, handler_cancellation=False), shutdown_timeout=0.1)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
     url = f"http://127.0.0.1:{runner.addresses[0][1]}"
-    async with Pool(Settings(engine_url=fake.url)) as pool, calling(url) as server:
+    async with Engines(Settings(engine_url=fake.url)) as engines, calling(url) as server:
         running = asyncio.create_task(server.call(COMPLETIONS, body))
         await until(lambda: fake.inside)
         running.cancel()

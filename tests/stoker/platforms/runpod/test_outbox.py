@@ -1,7 +1,7 @@
 import asyncio
 import contextlib
 
-from engine.pool import Pool
+from engine.engines import Engines
 from stoker.jobs import Job
 from stoker.platforms.runpod.outbox import Outbox
 from utils import sse
@@ -15,7 +15,7 @@ async def test_spacing_holds_back_the_middle_of_a_stream_but_not_its_start_or_en
         while (token := await tokens.get()) is not None:
             yield sse.frame(token)
 
-    outbox = Outbox(handler, Job({"id": "j", "input": {}}, Pool(Settings())))
+    outbox = Outbox(handler, Job({"id": "j", "input": {}}, Engines(Settings())))
     async with contextlib.aclosing(outbox.batches(lambda: 3600)) as batches:
         for token in (1, 2):
             tokens.put_nowait(token)

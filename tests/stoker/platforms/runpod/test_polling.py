@@ -26,7 +26,7 @@ async def test_short_pauses_of_the_engine_never_cancel_a_poll(monkeypatch):
     queue = types.SimpleNamespace(
         take=take, stops=asyncio.Event().wait, reconnect=lambda: None, round_trip_s=0
     )
-    scheduler = life.pool.link().scheduler
+    scheduler = life.engines.link().scheduler
     scheduler.resize(1)
     scheduler.opened = lambda: asyncio.sleep(0)
     await loop.Loop(None, queue, life, set()).run()

@@ -1,4 +1,4 @@
-"""A pool of engines, and the supervisor of each."""
+"""A worker's engines, and the supervisor of each."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from aiohttp import web
 
 from engine import LlamaCPPEngine
 from engine.backends.llamacpp import LlamaCpp
-from engine.pool import Pool, attached
+from engine.engines import Engines, attached
 from engine.supervisor import health
 from tests.support import models
 from tests.support.fake_engine import FakeEngine, words
@@ -40,39 +40,41 @@ async def generate(fields):
 async def test_each_route_has_its_engine_and_that_engines_slots(fake):
     embedder = FakeEngine()
     async with serve(embedder.routes()) as url:
-        pool = Pool(Settings(engine_url=fake.url, max_concurrency=1, embedding_url=url, embedding_model="e"))
-        async with pool:
-            await pool.ready()
+        engines = Engines(
+            Settings(engine_url=fake.url, max_concurrency=1, embedding_url=url, embedding_model="e")
+        )
+        async with engines:
+            await engines.ready()
             stuck = asyncio.create_task(generate({"prompt": "Hi", "fake": {"fault": "silent"}}))
             await until(lambda: fake.inside)
             (reply,) = await generate({"route": EMBEDDINGS, "body": {"input": "Hi"}})
-            assert (reply["model"], pool.slots, embedder.calls) == ("e", 9, [])
+            assert (reply["model"], engines.slots, embedder.calls) == ("e", 9, [])
     assert (await stuck)[0]["status"] == 503
 
 
 @pytest.mark.real
 async def test_a_real_engine_stops_and_starts_again_and_jobs_wait_meanwhile():
-    async with Pool(Settings(max_model_len=256)) as pool:
-        await pool.ready()
-        first = psutil.Process(pool.main._process.pid)
-        await pool.main.stop()
-        assert not alive([first]) and not pool.is_open and not pool.failure
+    async with Engines(Settings(max_model_len=256)) as engines:
+        await engines.ready()
+        first = psutil.Process(engines.main._process.pid)
+        await engines.main.stop()
+        assert not alive([first]) and not engines.is_open and not engines.failure
         waiting = asyncio.create_task(generate(SHORT))
-        pool.main.start()
-        pool.main.start()
+        engines.main.start()
+        engines.main.start()
         assert (await waiting)[0]["usage"]["completion_tokens"] == 1
-        second = psutil.Process(pool.main._process.pid)
+        second = psutil.Process(engines.main._process.pid)
         assert [child for child in psutil.Process().children() if "llama" in child.name()].count(second) == 1
-    assert not alive([second]) and pool.main.restarts == 0
+    assert not alive([second]) and engines.main.restarts == 0
 
 
 async def test_a_supervisor_that_gave_up_can_start_again(tmp_path):
     program = tmp_path / "engine"
-    async with Pool(Settings.load({**OWN_ENGINE, "ENGINE_COMMAND": str(program)})) as pool:
-        assert isinstance(await pool.failed(), ConfigError)
+    async with Engines(Settings.load({**OWN_ENGINE, "ENGINE_COMMAND": str(program)})) as engines:
+        assert isinstance(await engines.failed(), ConfigError)
         program.write_text(f'#!/bin/sh\nexec {FAKE_ENGINE} "$@"\n')
         program.chmod(0o755)
-        pool.main.start()
+        engines.main.start()
         assert (await generate(SHORT))[0]["choices"][0]["text"] == words(1)
 
 
@@ -85,23 +87,23 @@ async def test_the_port_is_held_while_the_model_is_fetched(monkeypatch):
         return plan(self, planner)
 
     monkeypatch.setattr(LlamaCpp, "plan", slow_plan)
-    async with Pool(Settings.load(OWN_ENGINE)) as pool:
+    async with Engines(Settings.load(OWN_ENGINE)) as engines:
         await until(lambda: ports)
         with pytest.raises(OSError) as taken:
             socket.create_server(("127.0.0.1", ports[0])).close()
         fetched.set()
-        await pool.ready()
+        await engines.ready()
     assert taken.value.errno == errno.EADDRINUSE
 
 
 @pytest.mark.parametrize("fault", ["hang", 503])
 async def test_progress_counts_as_health(fake, fault):
-    async with Pool(Settings(engine_url=fake.url, stall_timeout=1)) as pool:
-        await pool.ready()
+    async with Engines(Settings(engine_url=fake.url, stall_timeout=1)) as engines:
+        await engines.ready()
         fake.health_fault = fault
         outputs = await generate({"prompt": "Hi", "max_tokens": 150, "stream": True, "fake": {"gap": 0.02}})
-        assert (text("".join(outputs)), pool.main.restarts) == (words(150), 0)
-        await until(lambda: pool.main.restarts)  # with no progress, the check counts again
+        assert (text("".join(outputs)), engines.main.restarts) == (words(150), 0)
+        await until(lambda: engines.main.restarts)  # with no progress, the check counts again
 
 
 @pytest.mark.real
@@ -115,14 +117,14 @@ async def test_a_server_that_comes_back_is_used_with_its_new_slots(before, after
         with Child([str(word) for word in (models.llama_server(), *flags)]) as child:
             yield child
 
-    async with Pool(Settings(engine_url=f"http://127.0.0.1:{port}")) as pool:
-        link, most = pool.link(), 0
+    async with Engines(Settings(engine_url=f"http://127.0.0.1:{port}")) as engines:
+        link, most = engines.link(), 0
         with server(before) as child:
-            await child.until(lambda: pool.is_open)
+            await child.until(lambda: engines.is_open)
             await generate(SHORT)
             assert link.scheduler.slots == before
         with server(after) as child:
-            await child.until(lambda: pool.is_open and link.scheduler.slots == after)
+            await child.until(lambda: engines.is_open and link.scheduler.slots == after)
             jobs = asyncio.gather(*(generate({**SHORT, "max_tokens": 8}) for _ in range(4)))
             while not jobs.done():
                 most = max(most, link.scheduler.running)
@@ -149,8 +151,8 @@ async def test_slots_stay_as_known_through_bad_replies_and_then_follow_the_serve
     monkeypatch.setattr("engine.link._FRESH_S", 0)
     async with serve([web.get("/props", report), web.get("/v1/models", report), *fake.routes()]) as url:
         monkeypatch.setenv("ENGINE_URL", url)
-        async with Pool(Settings.load()) if supervised else contextlib.nullcontext() as pool:
-            link = pool.link() if supervised else attached(Settings.load()).link()
+        async with Engines(Settings.load()) if supervised else contextlib.nullcontext() as engines:
+            link = engines.link() if supervised else attached(Settings.load()).link()
             await slots_become(4)
             state["status"] = 429
             while len(refused) < 3:

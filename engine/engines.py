@@ -33,11 +33,11 @@ class Links:
         return next(named, self.links[0])
 
 
-class Pool(Links):
-    """`async with pool` starts its engines side by side, and has the engine classes call them.
+class Engines(Links):
+    """`async with engines` starts them side by side, and has the engine classes call them.
 
-    `alongside` gives a context that is entered while they load, and left before they stop. The pool is not
-    ready without it, and its error is the pool's failure.
+    `alongside` gives a context that is entered while they load, and left before they stop. They are not
+    ready without it, and its error is their failure.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Pool(Links):
         self.supervisors = []
         super().__init__([link])
 
-    async def __aenter__(self) -> "Pool":
+    async def __aenter__(self) -> "Engines":
         global _started
         _started = self
         for supervisor in self.supervisors:
@@ -152,17 +152,17 @@ class Pool(Links):
             link.fail(error)
 
 
-_started: Pool | None = None
+_started: Engines | None = None
 _attached: dict[tuple[asyncio.AbstractEventLoop, Settings], Links] = {}
 
 
-def started() -> Pool | None:
+def started() -> Engines | None:
     """For the engine classes, which a handler builds with no arguments."""
     return _started
 
 
 def attached(settings: Settings) -> Links:
-    """In a program that started no pool: the running loop's links to the servers that `settings` name."""
+    """In a program that started no engines: the running loop's links to the servers that `settings` name."""
     key = asyncio.get_running_loop(), settings
     if key not in _attached:
         for stale in [old for old in list(_attached) if old[0].is_closed()]:
