@@ -59,7 +59,7 @@ async def _finished(link: Link, request: Request, profile: Profile, run: Run) ->
 
 
 async def _reply(link: Link, request: Request, profile: Profile, run: Run) -> Any:
-    reply = await link.backend.send(link.client, request, profile)
+    reply = await run.wait_for(link.backend.send(link.client, request, profile))
     answers.check_reply(request, reply)
     if isinstance(reply, dict):
         run.usage = reply.get("usage")

@@ -63,8 +63,8 @@ def _overflowing(running: Sequence[E], pool: Pool) -> list[E]:
 
 
 def _cheapest_first(entries: Sequence[E]) -> list[E]:
-    """By what giving way costs them, and then the youngest first."""
-    return sorted(entries, key=lambda entry: (entry.preemption, -entry.number))
+    """By what giving way costs them, and then the youngest first. One that needs no more room is last."""
+    return sorted(entries, key=lambda entry: (entry.room_left == 0, entry.preemption, -entry.number))
 
 
 def _has_had_its_turn(entry: Entry) -> bool:

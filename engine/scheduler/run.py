@@ -59,6 +59,17 @@ class Run:
         """Raise `cause` in the call that is open, or else in the next one."""
         self._tripwire.trip(cause)
 
+    async def wait_for(self, reply: Awaitable[Any]) -> Any:
+        """A reply that the engine gives in one piece."""
+        self.has_hung_up = True
+        try:
+            reply = await reply
+        except StokerError:
+            self.has_hung_up = False
+            raise
+        self.has_hung_up = False
+        return reply
+
     async def follow(
         self,
         call: Callable[[], Events],

@@ -100,7 +100,10 @@ class Sequence:
     @property
     def generated(self) -> int:
         usage = self.run.call_usage
-        return usage["completion_tokens"] if usage else self.run.events
+        if usage:
+            return usage["completion_tokens"]
+        limit = self.demand.limit
+        return self.run.events if limit is None else min(self.run.events, limit)
 
     @property
     def generated_this_turn(self) -> int:

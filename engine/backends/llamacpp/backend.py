@@ -55,6 +55,7 @@ class LlamaCpp(Backend):
     key_variable = "LLAMA_API_KEY"
     side_tasks = frozenset({Task.EMBEDDING, Task.RERANK})
     _model = requests.Model()
+    _context = 0
     _sees_no_gpu = False
     _has_overflowed = False
     _media_marker = "<__media__>"  # newer builds choose one at random
@@ -117,6 +118,7 @@ class LlamaCpp(Backend):
         if slots:
             profile.slots = min(self.settings.max_concurrency or slots, slots)
         profile.context = (props.get("default_generation_settings") or {}).get("n_ctx") or profile.context
+        self._context = profile.context or 0
         self._model = await self._inspect_model(client, props, launch)
         if profile.served:
             profile.models.update(dict.fromkeys(self._model.adapters.names, profile.models[profile.served]))
@@ -206,8 +208,10 @@ class LlamaCpp(Backend):
     def demand(self, request: Request) -> Demand:
         body = request.fields
         adapter = repr(body["lora"]) if body.get("lora") else None
-        if not request.generates:  # one of EXTRA_ROUTES, which may fill a slot and reports no counts
-            return Demand(counting.upper_bound({"prompt": body.get("prompt")}), adapter=adapter)
+        if not request.generates:
+            # One of EXTRA_ROUTES. It reports no counts and cannot pause, so all its room is set aside now.
+            tokens = counting.with_answer(body, self._context) if _FILLS_A_SLOT.search(request.path) else 0
+            return Demand(tokens, limit=0, adapter=adapter)
         limit = body.get("max_tokens") or 0
         return Demand(
             prompt_tokens=counting.upper_bound(body),

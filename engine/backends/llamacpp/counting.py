@@ -12,7 +12,8 @@ from utils.errors import StokerError
 
 _TEMPLATE_TOKENS = 1024  # that a chat template may add: a default system prompt, and how to call tools
 _MEDIA_TOKENS = 4096  # for an image or a piece of audio, until the server has begun on it and says
-_IN_A_PROMPT = ("messages", "tools", "chat_template_kwargs", "documents")
+_IN_A_CHAT = ("messages", "tools", "chat_template_kwargs", "documents")
+_IN_AN_INFILL = ("input_prefix", "input_suffix", "input_extra")
 
 
 def upper_bound(body: dict[str, Any]) -> int:
@@ -20,6 +21,22 @@ def upper_bound(body: dict[str, Any]) -> int:
     text = multimodal.without_media(body)
     template_tokens = 0 if "prompt" in body else _TEMPLATE_TOKENS
     return len(_as_json(text)) + template_tokens + _MEDIA_TOKENS * multimodal.media_count(body)
+
+
+def with_answer(body: dict[str, Any], context: int) -> int:
+    """An upper bound for a call to one of the server's own routes, with all the answers that it asks for."""
+    limit = body.get("n_predict", body.get("max_tokens"))
+    prompts = body.get("prompt")
+    choices = body.get("n_cmpl", body.get("n"))
+    answers = len(prompts) if isinstance(prompts, list) and not _is_token_ids(prompts) else 1
+    answers *= choices if isinstance(choices, int) and choices > 0 else 1
+    if not isinstance(limit, int) or limit < 0 or multimodal.media_count({"prompt": prompts}):
+        return answers * context
+    return answers * min(len(_as_json(body)) + limit, context)
+
+
+def _is_token_ids(prompt: list[Any]) -> bool:
+    return any(isinstance(part, int) for part in prompt)
 
 
 async def close_bound(client: Client, request: Request, context: int | None) -> int:
@@ -55,6 +72,6 @@ async def _tokens_in(client: Client, prompt: Any) -> int:
 
 def _as_json(body: dict[str, Any]) -> bytes:
     try:
-        return jsonio.dumps([body[name] for name in ("prompt", *_IN_A_PROMPT) if name in body])
+        return jsonio.dumps([body[name] for name in ("prompt", *_IN_A_CHAT, *_IN_AN_INFILL) if name in body])
     except TypeError:  # it is not JSON, so the client refuses it
         return b""

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from engine import Engine
-from engine.pool import Pool
+from engine.engines import Engines
 from tests.support import models
 from tests.support.net import until
 from tests.support.serving import served
@@ -44,12 +44,12 @@ async def test_a_stream_that_nobody_reads_is_finished_and_frees_its_slot(llama_u
 
 async def test_a_list_in_slices_gets_the_vectors_of_its_texts_and_a_short_job_passes_it():
     texts = [f"Note {number}: {'the harbour was quiet ' * 2}" for number in range(48)]
-    async with Pool(Settings.load({**os.environ, "MODEL_NAME": models.EMBEDDING_MODEL})) as pool:
-        await pool.ready()
-        pool.link().slicer.slice_chars = 200
+    async with Engines(Settings.load({**os.environ, "MODEL_NAME": models.EMBEDDING_MODEL})) as engines:
+        await engines.ready()
+        engines.link().slicer.slice_chars = 200
         engine = Engine()
         whole = asyncio.create_task(engine.embed(texts))
-        await until(lambda: pool.link().scheduler.answered)
+        await until(lambda: engines.link().scheduler.answered)
         last_alone = await engine.embed(texts[-1])
         assert not whole.done()
         vectors = await whole

@@ -87,10 +87,10 @@ class TestOnePool:
 
     @pytest.mark.parametrize("stream", [False, True])
     async def test_answers_on_an_extra_route_that_do_not_fit_together_take_turns(self, engines, stream):
-        bodies = [{"prompt": word, "n_predict": 140, "ignore_eos": True, "stream": stream} for word in "abcd"]
+        bodies = [{"prompt": word, "n_predict": 180, "ignore_eos": True, "stream": stream} for word in "abc"]
         replies = await asyncio.gather(*(answer({"route": "/completion", "body": body}) for body in bodies))
         replies = [reply.event.data if stream else reply for reply in replies]
-        assert [reply["tokens_predicted"] for reply in replies] == [140] * 4
+        assert [reply["tokens_predicted"] for reply in replies] == [180] * 3
 
 
 async def test_images_that_do_not_fit_together_take_turns(tmp_path):
