@@ -36,17 +36,22 @@ async def bare(card: Card, shape: Shape, name: str) -> AsyncIterator[Server]:
     variables = [f"{variable}={value}" for variable, value in card.engine_env(shape).items()]
     flags = ["-m", card.model, "-c", card.pool(shape), "--fit", "off", *BARE_FLAGS[name].split()]
     connector = aiohttp.TCPConnector(limit=0, force_close=True)  # llama.cpp drops a connection after a stream
-    async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session:
-        with engine_process("env", *variables, card.program, *flags) as url:
+    async with contextlib.AsyncExitStack() as stack:
+        session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
+        await stack.enter_async_context(session)
+        try:
+            url = stack.enter_context(engine_process("env", *variables, card.program, *flags))
+        except AssertionError as error:  # as when its slots, each rounded up, no longer fit the card
+            raise Failed(f"The server did not start: {str(error).strip()[-200:]}") from None
 
-            async def post(route: str, body: Body) -> str:
-                try:
-                    async with session.post(url + route, json=body) as response:
-                        return await response.text()
-                except aiohttp.ClientError as error:
-                    raise Failed(f"The server was lost: {error}") from error
+        async def post(route: str, body: Body) -> str:
+            try:
+                async with session.post(url + route, json=body) as response:
+                    return await response.text()
+            except aiohttp.ClientError as error:
+                raise Failed(f"The server was lost: {error}") from error
 
-            yield Server(post)
+        yield Server(post)
 
 
 @contextlib.asynccontextmanager
