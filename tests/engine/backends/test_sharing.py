@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from engine import Engine
 from engine.backends.llamacpp.backend import LlamaCpp
-from engine.backends.llamacpp.prefixes import copies, prompts
+from engine.backends.llamacpp.prefixes import copies, prefill, prompts
 from engine.engines import Engines
 from engine.launch import Flags, Planner
 from engine.models.model_info import ModelInfo
@@ -87,6 +87,30 @@ async def test_a_document_is_read_once_and_the_answers_are_those_of_reading_it_a
             expected, got = likeliest(alone), likeliest(shared)
             assert computed(alone) == alone["usage"]["prompt_tokens"]
             assert all(got[token] == pytest.approx(expected[token], abs=0.25) for token in list(expected)[:3])
+
+
+@pytest.mark.real
+async def test_jobs_that_get_their_slots_one_by_one_still_share_and_guessing_ends(monkeypatch):
+    count_prompt = LlamaCpp.count_prompt
+
+    async def after_the_first(backend, client, request, profile):
+        if QUESTIONS[0] not in str(request.body):
+            await until(lambda: engines.link().scheduler.answered or backend._prefixes._copies._all)
+        return await count_prompt(backend, client, request, profile)
+
+    monkeypatch.setattr(LlamaCpp, "count_prompt", after_the_first)
+    monkeypatch.setattr(prefill, "_GUESSES", 2)
+    monkeypatch.setattr(prefill, "_ARRIVING_S", 60)
+    async with running() as engines:
+        await answer({"messages": [{"role": "user", "content": QUESTIONS[0]}], "max_tokens": 1})
+        engines.link().scheduler.answered = 0
+        replies = await asyncio.gather(*(answer(job(1, question)) for question in QUESTIONS[:3]))
+        assert sum(computed(reply) > 60 for reply in replies) == 1
+
+        # Each of these restores the document, and adds a long text of its own that nobody shares.
+        for number in range(4):
+            await answer(job(1, job(100 + number, "")["messages"][0]["content"]))
+        assert len(engines.link().backend._prefixes._copies._all) == 1 + 2
 
 
 @pytest.mark.real

@@ -25,6 +25,7 @@ _SAFETY = 2  # computing must take this many times as long as copying
 @dataclass(eq=False)
 class Copy:
     prompt: bytes
+    known_shared: int = 0  # bytes at its start that other requests are known to have too
     name: str = field(default_factory=lambda: f"{uuid.uuid4().hex}.kv")
     tokens: int = 0
     size: int = 0

@@ -6,6 +6,7 @@ with the request token by token: a wrong guess here costs time, and cannot chang
 """
 
 import asyncio
+import collections
 import contextlib
 import logging
 import re
@@ -30,8 +31,10 @@ PAUSE_S = 600
 
 _MOST_MISSES = 3
 _RECURRENT = re.compile(r"\.(ssm|wkv|shortconv|kda)\.")  # among a header's keys
-_GUESSES = 4  # after a prompt was shared, so many new ones are prefilled first in case they will be too
+_GUESSES = 4  # after a prompt was shared, so many new ones are saved in case they will be too
 _GATHER_S = 0.002  # for requests that arrive together to see each other
+_ARRIVING_S = 1  # counting their tokens spreads such requests out, though by less than this
+_MOST_ARRIVALS = 64
 
 Timings = dict[str, Any]  # as llama-server reports them
 
@@ -50,6 +53,7 @@ class SharedPrefixes:
         # holds all of an answer but its last token, so such a model's prefill must generate two.
         may_be_recurrent = not model.keys or any(map(_RECURRENT.search, model.keys))
         self._prefill_tokens = 2 if may_be_recurrent else 1
+        self._arrivals: collections.deque[bytes] = collections.deque()  # the latest prompts
         self._guesses_left = 0
         self._misses = 0
         self._paused_until = 0.0
@@ -67,9 +71,13 @@ class SharedPrefixes:
 
     def arrived(self, body: dict[str, Any]) -> bool:
         """Note a request before it waits for its turn. True while the pool keeps idle conversations."""
+        prompt = prompt_of(body)
+        if len(prompt) >= LEAST_SHARED_BYTES and len(self._arrivals) < _MOST_ARRIVALS:
+            self._arrivals.append(prompt)
+            asyncio.get_running_loop().call_later(_ARRIVING_S, self._arrivals.popleft)
         if self._eviction is None:
             return False
-        self._eviction.arrived(prompt_of(body))
+        self._eviction.arrived(prompt)
         return self._eviction.keeps_histories
 
     async def events(self, ask: Ask, body: dict[str, Any]) -> Events:
@@ -132,6 +140,9 @@ class SharedPrefixes:
             finally:
                 copy.readers -= 1
             slot.cached = common_length(slot.prompt, copy.prompt)
+            if slot.cached - copy.known_shared >= LEAST_SHARED_BYTES:  # saving it has paid
+                copy.known_shared = slot.cached
+                self._guesses_left = _GUESSES
             tokens = copy.tokens * slot.cached // len(copy.prompt)
         return tokens
 
@@ -139,11 +150,11 @@ class SharedPrefixes:
         """Only if other requests have this prefix, or are likely to."""
         copies = self._copies
         length = len(slot.prompt)
-        is_shared = copies.pays(self._slots.shared_with_others(slot) - slot.cached, length)
+        is_shared = copies.pays(self._shared_length(slot) - slot.cached, length)
         is_likely = self._guesses_left > 0 and copies.pays(length - slot.cached, length)
         if not (is_shared or is_likely) or self._is_paused:
             return None
-        copy = Copy(slot.prompt)
+        copy = Copy(slot.prompt, known_shared=slot.cached)
         copies.use(copy)
         self._guesses_left -= 1
         try:
@@ -153,14 +164,18 @@ class SharedPrefixes:
                 return timings
             copies.computing.add(timings["prompt_ms"], timings["prompt_n"])
             copy.tokens = timings["cache_n"] + timings["prompt_n"]
-            if (is_shared or copy.readers) and copies.make_room(copy):
-                self._guesses_left = _GUESSES
+            if copies.make_room(copy):
                 report = await self._slot_action("save", slot, copy)
                 copies.saved(copy, report.get("n_written", 0))
             return timings
         finally:
             if not copy.is_settled.is_set():
                 copies.drop(copy)
+
+    def _shared_length(self, slot: Slot) -> int:
+        """The longest prefix that another request has too, whether that has a slot or is on its way."""
+        arriving = sorted(common_length(slot.prompt, prompt) for prompt in self._arrivals)
+        return max([self._slots.shared_with_others(slot), *arriving[:-1]])  # the longest is its own
 
     async def _prefill(self, slot: Slot, ask: Ask, body: dict[str, Any]) -> Timings | None:
         own = {
