@@ -12,7 +12,7 @@ from engine.scheduler import reading
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.sequence import Part
 from stoker.jobs import Job
-from tests.stoker.test_jobs import engines, generate
+from tests.stoker.test_jobs import generate, running
 from tests.support.fake_engine import words
 from tests.support.fake_queue import text
 from tests.support.net import until
@@ -41,16 +41,16 @@ async def test_a_handler_that_reads_one_event_and_waits_is_charged_what_the_engi
     async def handler(job):
         outputs = generate(job["input"])
         yield await anext(outputs)
-        await until(lambda: fake.calls[0].ended and not pool.link().scheduler.running)
+        await until(lambda: fake.calls[0].ended and not engines.link().scheduler.running)
 
-    async with engines(fake.url, 1) as pool:
-        with Job({"input": {"prompt": "Hi", "max_tokens": 1000, "stream": True}}, pool) as job:
+    async with running(fake.url, 1) as engines:
+        with Job({"input": {"prompt": "Hi", "max_tokens": 1000, "stream": True}}, engines) as job:
             assert len([output async for output in job.outputs(handler)]) == 1
     assert job.record().completion_tokens == 1000
 
 
 async def test_a_reader_that_comes_back_late_gets_the_whole_answer(fake):
-    async with engines(fake.url, 1):
+    async with running(fake.url, 1):
         late = generate({"prompt": "Hi", "max_tokens": 1000, "stream": True})
         first = await anext(late)
         (other,) = [reply async for reply in generate({"prompt": "Hi", "max_tokens": 1})]

@@ -85,11 +85,11 @@ class TestOnePool:
             usage = (await answer(job(history, 1)))["usage"]
             assert usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"] < 5
 
-    @pytest.mark.parametrize("stream", [False, True])
-    async def test_answers_on_an_extra_route_that_do_not_fit_together_take_turns(self, engines, stream):
-        bodies = [{"prompt": word, "n_predict": 180, "ignore_eos": True, "stream": stream} for word in "abc"]
+    async def test_answers_on_an_extra_route_that_do_not_fit_together_take_turns(self, engines):
+        bodies = [{"prompt": word, "n_predict": 180, "ignore_eos": True} for word in "abc"]
+        bodies[1]["stream"] = True
         replies = await asyncio.gather(*(answer({"route": "/completion", "body": body}) for body in bodies))
-        replies = [reply.event.data if stream else reply for reply in replies]
+        replies[1] = replies[1].event.data
         assert [reply["tokens_predicted"] for reply in replies] == [180] * 3
 
 

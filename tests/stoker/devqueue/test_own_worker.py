@@ -13,11 +13,6 @@ SYSTEM = "Understanding internationalization responsibilities requires extraordi
 STORY = {"prompt": "Once upon a time", "max_tokens": 40, "ignore_eos": True, "temperature": 0}
 
 
-def question(text):
-    messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": text}]
-    return {"messages": messages, "max_tokens": 1}
-
-
 def finished(job):
     wait_for(lambda: job.status() not in ("IN_QUEUE", "IN_PROGRESS"))
     return job.rp_client.get(f"any-id/status/{job.job_id}")
@@ -31,10 +26,10 @@ def kill_engine(dev):
 def test_a_prefix_is_computed_once_and_a_job_outlives_the_engine_until_the_worker_gives_up(tmp_path):
     with started(tmp_path, MAX_RESTARTS=1, MAX_MODEL_LEN=512) as dev:
         endpoint = dev.ready().endpoint()
-        jobs = [endpoint.run(question(text)) for text in ("Why?", "How?")]
-        usages = [finished(job)["output"][0]["usage"] for job in jobs]
-        first, second = sorted(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
-        assert first == 0 and second > 50
+        # As one job, so that both arrive together. Each gets a slot of its own.
+        body = {"prompt": [f"{SYSTEM} Why?", f"{SYSTEM} How?"], "max_tokens": 1}
+        usage = finished(endpoint.run({"route": "/v1/completions", "body": body}))["output"][0]["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] > 0.4 * usage["prompt_tokens"]
 
         job = endpoint.run(STORY)
         wait_for(lambda: job.status() != "IN_QUEUE")
