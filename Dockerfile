@@ -46,7 +46,7 @@ COPY requirements.txt ./
 RUN /usr/bin/python3 -m venv /opt/stoker/venv \
     && /opt/stoker/venv/bin/pip install --no-cache-dir -r requirements.txt
 
-# Editable, so that `python handler.py` and the `stoker` command run one copy of the code.
+# Editable, so that the worker and the `stoker` command run one copy of the code.
 # The README is left empty, so that editing it does not fetch the weights again.
 COPY pyproject.toml LICENSE ./
 COPY utils utils
@@ -82,4 +82,4 @@ COPY *.py test_input.json ./
 HEALTHCHECK NONE
 # tini passes signals on and reaps an engine's orphans; with -s, also under a platform's own init.
 ENTRYPOINT ["/usr/bin/tini", "-s", "--"]
-CMD ["/opt/stoker/venv/bin/python", "/opt/stoker/app/handler.py"]
+CMD ["/opt/stoker/venv/bin/python", "-m", "stoker.entry"]

@@ -7,7 +7,7 @@ apt-install = dpkg -s $(1) >/dev/null 2>&1 || { \
 # TGI's own client pins huggingface-hub below 1, so it stays out of the venv's resolution.
 TEXT_GENERATION := $(VENV)/text-generation-client
 
-.PHONY: run test test-fast lint lint-dockerfile test-conformance test-dialects test-vast test-vllm test-offload test-frameworks image-test bench bench-bare bench-card soak docs pins
+.PHONY: run test test-fast lint lint-dockerfile test-conformance test-dialects test-vast test-vllm test-offload test-frameworks image-test deploy-test bench bench-bare bench-card soak docs pins
 
 run: $(VENV)/.runtime  ## Run test_input.json through handler.py on a real engine
 	@$(BIN)/python handler.py
@@ -54,6 +54,10 @@ image-test: $(VENV)/.dev  ## Build the Dockerfile on a local base and run it. Ne
 	@$(call apt-install,buildah debootstrap netavark)
 	$(if $(SUDO),$(SUDO) --set-home) $(BIN)/python -B -m pytest -p no:cacheprovider --timeout 1800 -v tests/system/image/built_image.py $(ARGS)
 
+deploy-test: $(VENV)/.dev  ## Run `stoker deploy` with its workers in real containers, and time their start. Needs the same
+	@$(call apt-install,buildah debootstrap netavark)
+	$(if $(SUDO),$(SUDO) --set-home) $(BIN)/python -B -m pytest -p no:cacheprovider --timeout 1800 -s tests/system/image/deployed.py $(ARGS)
+
 bench: $(VENV)/.dev  ## Measure the queue worker; ARGS=--help lists the options
 	$(BIN)/python -m benchmarks.worker $(ARGS)
 
@@ -74,20 +78,31 @@ docs: $(VENV)/.runtime  ## Write the settings and command reference from the cod
 
 # Vast installs its SDK on top of requirements.txt, so the runtime pins are cut from a resolution that holds it.
 COMPILE = $(BIN)/uv pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate pyproject.toml
-pins: $(VENV)/.dev  ## Resolve both requirements files again; ARGS=--upgrade moves every pin
+# A deployed worker installs its packages at each cold start, so it leaves out all that it never imports.
+WORKER_PINS := stoker/project/container/worker-requirements.txt
+NOT_ON_A_WORKER := aiodns boto3 colorama cryptography fastapi inquirerpy openai paramiko prettytable py-cpuinfo \
+  py-rattler rich rignore watchdog watchfiles
+pins: $(VENV)/.dev  ## Resolve the requirements files again; ARGS=--upgrade moves every pin
 	$(COMPILE) --all-extras --group dev --output-file requirements-dev.txt $(ARGS)
 	$(COMPILE) --constraint requirements-dev.txt --output-file requirements.txt --upgrade
+	printf '%s\n' $(NOT_ON_A_WORKER) | $(COMPILE) --constraint requirements.txt --excludes - \
+	  --output-file $(WORKER_PINS) --upgrade
+	grep '^uv==' requirements-dev.txt >> $(WORKER_PINS)
+
+# The pins are complete, and Python compiles what it imports, which is a small part of them.
+PINNED := --no-deps --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 $(BIN)/python:
 	@$(PYTHON) -m venv $(VENV) >&2
 
 $(VENV)/.runtime: requirements.txt pyproject.toml | $(BIN)/python
 	@echo "Installing Python packages into $(VENV)" >&2
-	@$(BIN)/python -m pip install --quiet -r requirements.txt -e . >&2
+	@$(BIN)/python -m pip install --quiet $(PINNED) -r requirements.txt -e . >&2
 	@touch $@
 
 $(VENV)/.dev: requirements-dev.txt $(VENV)/.runtime
-	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	$(BIN)/python -m pip install --quiet $(PINNED) -r requirements-dev.txt
 	@touch $@
 
 $(TEXT_GENERATION)/.installed: | $(VENV)/.dev

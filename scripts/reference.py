@@ -21,8 +21,9 @@ Option = tuple[str, str]  # its flags, and its help
 COMMANDS_INTRO = "`stoker COMMAND --help` adds examples. Several commands [share options](#shared-options)."
 
 SETTINGS_INTRO = """\
-Settings come from environment variables, then from `.env` in the working directory. `stoker check` shows what
-they resolve to. Other workers' variables are in [moving in](moving-in.md).
+Settings come from environment variables, then from `.env` and [`stoker.toml`](projects.md#stokertoml) in the
+working directory. `stoker check` shows what they resolve to. Other workers' variables are in
+[moving in](moving-in.md).
 
 - Blank, `None` and `null` mean unset. Spaces and one pair of quotes around the whole value are dropped.
 - Booleans take `true`/`false`, `1`/`0`, `yes`/`no` and `on`/`off`, in any letter case.

@@ -26,8 +26,9 @@ def main() -> None:
     """Turn a model name into a serverless LLM endpoint.
 
     \b
+    stoker init shop           a small project
     stoker run --chat "Hi"     answer one job on a real engine
     stoker dev                 RunPod's queue API on this machine
     stoker serve               an OpenAI-compatible HTTP server
-    stoker deploy MODEL ...    a serverless endpoint on RunPod
+    stoker deploy              a serverless endpoint on RunPod
     """

@@ -14,22 +14,27 @@ from utils.settings import environ
 
 def main(handler: Handler) -> None:
     """Run the worker, or one local job, and exit."""
+    _run(lambda: handler, Path(sys.argv[0]).absolute())
+
+
+def _run(load: Callable[[], Handler], script: Path | None) -> None:
     flags = _parser().parse_args()
-    script = Path(sys.argv[0]).absolute()
     if flags.rp_log_level:
         os.environ["RUNPOD_LOG_LEVEL"] = flags.rp_log_level.upper()
     try:
         if flags.test_input is not None:
-            sys.exit(local.run(handler, local.parse_job(flags.test_input, "--test_input")))
+            sys.exit(local.run(load(), local.parse_job(flags.test_input, "--test_input")))
         elif flags.rp_serve_api:
             from stoker.devqueue import server
 
             where = {"host": flags.rp_api_host, "port": flags.rp_api_port}
             server.run(**where, workers=flags.rp_api_concurrency, handler_file=script)
-        elif not serve_platform(lambda: handler):
+        elif not serve_platform(load):
             job_file = Path(local.DEFAULT_JOB)
-            job = local.read_job(job_file if job_file.exists() else script.parent / job_file)
-            sys.exit(local.run(handler, job))
+            if script and not job_file.exists():
+                job_file = script.parent / job_file
+            job = local.read_job(job_file)
+            sys.exit(local.run(load(), job))
     except StokerError as error:
         sys.exit(f"Error: {error.message}")
     except KeyboardInterrupt:
@@ -84,3 +89,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--rp_log_level", metavar="LEVEL", help="the RunPod SDK's own log level")
     return parser
+
+
+if __name__ == "__main__":  # a container's command, which also runs a handler.py that does not call `main`
+    from stoker.project import handler as project_handler
+
+    _run(lambda: project_handler.load_handler(None), None)

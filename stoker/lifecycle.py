@@ -115,13 +115,13 @@ def stop_signals() -> list[signal.Signals]:
 
 
 def prepare(*, prints_answers: bool = False) -> Settings:
-    """Export .env, check the settings and start logging."""
+    """Export .env and stoker.toml, check the settings and start logging."""
     if not prints_answers:
         outlet.install("stderr", "stdout")
     elif not sys.stderr.isatty():  # on a terminal, the log and the answer must keep their order
         outlet.install("stderr")
     logs.configure("info")
-    environ.export_dotenv()
+    environ.export_files()
     settings = Settings.load()
     logs.configure(settings.log_level)
     if settings.log_format == "json":

@@ -19,6 +19,7 @@ from engine.runtime.budget import Claim
 from engine.runtime.machine import Machine, UnknownGpuMemory
 from stoker.all_settings import GROUPS
 from stoker.platforms.http.settings import EndpointSettings
+from stoker.project import shape
 from utils import logs
 from utils.errors import ConfigError, FaultyHost, StokerError
 from utils.routes import Task
@@ -82,16 +83,17 @@ class Findings:
 
 def examine(gpu_gb: Sequence[float], load_handler: Callable[[], object]) -> Findings:
     """`gpu_gb` stands in for this machine's GPUs. A setting that no start would take raises ConfigError."""
-    environ.export_dotenv()
+    environ.export_files()
     env = environ.environment()
     found = Findings(env, [group.load(env) for group in GROUPS], Settings.load(env))
     found.notes += other_workers.notices(env, found.settings.engine)
     found.problems += misspelt(env)
-    try:
-        with _printing_to_stderr():
-            load_handler()
-    except ConfigError as error:
-        found.problems.append(error.message)
+    for step in (shape.from_file, load_handler):
+        try:
+            with _printing_to_stderr():
+                step()
+        except ConfigError as error:
+            found.problems.append(error.message)
     backends.configured(found.settings)  # refuses an engine that does not exist
     if not all(role.settings.engine_url for role in roles(found.settings)):
         _plan_starts(found, gpu_gb)

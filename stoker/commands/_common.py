@@ -15,6 +15,10 @@ handler_option = click.option(
     help="The file that defines `handler(job)`. Default: ./handler.py, else Stoker's own.",
 )
 
+reload_option = click.option(
+    "--reload", is_flag=True, help="Start anew after an edit of a .py or .jinja file, stoker.toml or .env."
+)
+
 
 @contextlib.contextmanager
 def reports_errors() -> Iterator[None]:

@@ -3,9 +3,9 @@
 import sys
 from pathlib import Path
 
-from stoker.commands._handler import load_handler
 from stoker.devqueue.own_worker import GAVE_UP
 from stoker.platforms.runpod import worker
+from stoker.project.handler import load_handler
 from utils.errors import StokerError
 
 

@@ -5,7 +5,7 @@ import click
 
 from stoker.check import findings, report
 from stoker.commands._common import handler_option, reports_errors
-from stoker.commands._handler import load_handler
+from stoker.project.handler import load_handler
 from utils.errors import StokerError
 from utils.settings import gigabytes
 
@@ -23,7 +23,7 @@ def command(gpu: str | None, as_json: bool, every_setting: bool, handler_file: P
     MODEL_NAME=Qwen/Qwen3-8B-GGUF stoker check
     ENGINE=vllm MODEL_NAME=Qwen/Qwen3-8B stoker check --gpu 24 --json
 
-    It reads the environment and .env as a worker does, imports the handler, and masks secrets. It reads the
+    It reads the settings as a worker does, imports the handler, and masks secrets. It reads the
     model's header, but downloads no weights and installs nothing. It exits 1 if the model does not fit, if
     --gpu is given and that cannot be told, or if it finds a mistake.
     """

@@ -1,7 +1,6 @@
 """`stoker deploy`"""
 
 import contextlib
-import re
 import signal
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,149 +8,138 @@ from typing import Any
 import click
 
 from stoker.commands._common import reports_errors
+from stoker.project import shape
+from stoker.project.shape import WEEK_S, Shape
 from utils.errors import ConfigError, StokerError
-from utils.settings import environ
+from utils.settings import environ, project_file
 
-_WEEK_S = 7 * 24 * 3600
+_METAVARS = {
+    "gpu": "POOL",
+    "min_cuda": "X.Y",
+    "disk": "GB",
+    "image": "IMAGE",
+    "registry": "ID",
+    "data_center": "ID",
+}
+_ACTIONS = {
+    "status": "Show the release, the workers and what they have cost.",
+    "logs": "Follow the workers' logs, until Ctrl-C.",
+    "rollback": "Put the previous release back.",
+    "delete": "Delete the endpoint, and the secrets that hold its files.",
+}
 
 
-def _matching(
-    pattern: str, example: str
-) -> Callable[[click.Context, click.Parameter, str | None], str | None]:
-    def check(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
-        if value is not None and not re.fullmatch(pattern, value, re.ASCII):
-            raise click.BadParameter(f"it must look like {example}.")
-        return value
+def _shape_options(command: Callable[..., None]) -> Callable[..., None]:
+    for key, field in reversed(Shape.model_fields.items()):
+        usual = "S" if key.endswith("timeout") else "N" if key.endswith(("count", "workers")) else "NAME"
+        form: Any = {"metavar": _METAVARS.get(key, usual), "multiple": key == "gpu"}
+        if key == "load_balancer":
+            form = {"is_flag": True, "default": None}
+        command = click.option(shape.flag_for(key), help=field.description, **form)(command)
+    return command
 
-    return check
+
+def _action_options(command: Callable[..., None]) -> Callable[..., None]:
+    for action, meaning in reversed(_ACTIONS.items()):
+        command = click.option(f"--{action}", is_flag=True, help=meaning)(command)
+    return command
 
 
 @click.command("deploy")
 @click.argument("model", required=False)
-@click.option(
-    "--image",
-    metavar="IMAGE",
-    callback=_matching(r"\w[\w./:@-]*", "registry/stoker:1"),
-    help="Stoker's image, in a registry that RunPod can pull from.",
-)
-@click.option(
-    "--name",
-    metavar="NAME",
-    callback=_matching(r"[!-~]([ -~]*[!-~])?", "my-endpoint"),
-    help="The endpoint's name. Default: from the model's.",
-)
-@click.option(
-    "--gpu", "gpus", metavar="POOL", multiple=True, help="A pool or a card, such as ADA_24 or L4. Repeatable."
-)
-@click.option(
-    "--gpu-count",
-    type=click.IntRange(1, 8),
-    metavar="N",
-    help="GPUs in a worker. Default: the fewest that fit; 1 with --gpu.",
-)
-@click.option(
-    "--max-workers",
-    type=click.IntRange(min=1),
-    metavar="N",
-    default=2,
-    help="Most workers at once. Default: 2.",
-)
-@click.option(
-    "--disk", "disk_gb", type=click.IntRange(min=1), metavar="GB", help="Default: from the weights' size."
-)
-@click.option(
-    "--min-cuda",
-    metavar="X.Y",
-    callback=_matching(r"\d+\.\d+", "12.8"),
-    help="Default: that of the engine's image.",
-)
-@click.option("--registry", metavar="ID", help="RunPod's saved credential for a private image.")
-@click.option(
-    "--env", "extra_variables", metavar="NAME", multiple=True, help="Also send this variable. Repeatable."
-)
+@_shape_options
+@click.option("--env", "extra", metavar="NAME", multiple=True, help="Also send this variable. Repeatable.")
 @click.option("--send-hf-token", is_flag=True, help="Send HF_TOKEN, for a gated or private model.")
 @click.option(
-    "--hf-secret",
+    "--unset",
     metavar="NAME",
-    callback=_matching(r"[\w.-]+", "my_token"),
-    help="Take HF_TOKEN from this RunPod secret.",
+    multiple=True,
+    help="Drop a variable, or a value such as `volume`, that a flag or the console has set. Repeatable.",
 )
 @click.option("--no-test", is_flag=True, help="Send no test job.")
 @click.option(
     "--timeout",
     "timeout_s",
-    type=click.IntRange(1, _WEEK_S // 2),
+    type=click.IntRange(1, WEEK_S // 2),
     metavar="S",
     help="Seconds to wait for the test job. Default: the start's time-out and 15 minutes.",
 )
 @click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 @click.option("--dry-run", is_flag=True, help="Print the request, and change nothing.")
-@click.option("--status", is_flag=True, help="Show the endpoint and its workers.")
-@click.option("--delete", is_flag=True, help="Delete the endpoint.")
+@_action_options
 @click.option(
     "--api-url", metavar="URL", default="https://api.runpod.io", show_default=True, help="RunPod's API."
 )
 @reports_errors()
-def command(
-    model: str | None,
-    name: str | None,
-    api_url: str,
-    yes: bool,
-    status: bool,
-    delete: bool,
-    no_test: bool,
-    **given: Any,
-) -> None:
-    """Create or update a RunPod endpoint on the cheapest GPUs that fit, and test it.
+def command(model: str | None, **given: Any) -> None:
+    """Create or update a RunPod endpoint from this folder, on the cheapest GPUs that fit, and test it.
 
     \b
+    stoker deploy
+    stoker deploy --volume weights --min-workers 1
     stoker deploy Qwen/Qwen3-8B-GGUF:Q4_K_M --image registry/stoker:1
-    stoker deploy Qwen/Qwen3-8B-GGUF:Q4_K_M --status
+    stoker deploy --status
 
-    It needs RUNPOD_API_KEY, and sends the worker's settings from the environment and .env. MODEL defaults to
-    MODEL_NAME. It has never run against RunPod itself.
+    It needs RUNPOD_API_KEY. It sends the project's files, and the worker's settings from stoker.toml, .env
+    and the environment. MODEL defaults to MODEL_NAME. The flags up to --hf-secret can also stand under
+    [endpoint] in stoker.toml. What a flag or the console has set stays until you change it.
     """
-    if status and delete:
-        raise click.UsageError("Give only one of --status and --delete.")
+    actions = [action for action in _ACTIONS if given[action]]
+    if len(actions) > 1:
+        raise click.UsageError(f"Give only one of --{actions[0]} and --{actions[1]}.")
     if given["send_hf_token"] and given["hf_secret"]:
         raise click.UsageError("Give only one of --send-hf-token and --hf-secret.")
-    if not (status or delete or given["image"]):
-        raise click.UsageError("Name the worker's image with --image.")
-    from stoker.clients.errors import ClientError
-    from stoker.deploy import actions, api, options, plan, screen, variables
-
-    env = _environment(model)
-    first = variables.first_model(env)
-    if not (first or (name and (status or delete))):
-        raise click.UsageError("Name a MODEL, such as a Hugging Face repository.")
-    if variables.KEY not in env:
-        raise ConfigError(f"Set {variables.KEY} to a key from RunPod's console.")
-    out = screen.Screen(env)
-    try:
-        runpod = api.Api(api_url, env[variables.KEY], out.masked)
-        deployment = actions.Deployment(name or plan.default_name(first or ""), runpod, out, yes=yes)
-        if status:
-            deployment.status()
-        elif delete:
-            deployment.delete(dry_run=given["dry_run"])
-        else:
-            with _signals_as_ctrl_c():
-                deployment.deploy(env, options.Options(test=not no_test, **given))
-    except (ClientError, StokerError) as error:
-        lines = out.masked(str(error)).split("\n")
-        raise ConfigError("\n".join(out.safe(line) for line in lines)) from None
-
-
-def _environment(model: str | None) -> dict[str, str]:
-    """The variables from the environment and .env, with the MODEL argument as MODEL_NAME."""
-    name = environ.clean(model)
-    if model is not None and not name:  # as from a script's unset variable
+    if model is not None and not environ.clean(model):  # as from a script's unset variable
         raise click.UsageError("MODEL is blank. Name a model, or leave it out to use MODEL_NAME.")
-    environ.export_dotenv()
-    env = environ.environment()
-    if name:
-        env["MODEL_NAME"] = name
-    return env
+    try:
+        flags = shape.from_flags({key: given[key] for key in Shape.model_fields})
+    except ConfigError as error:
+        raise click.UsageError(error.message) from None
+    with _signals_as_ctrl_c():
+        _run(actions[0] if actions else None, environ.clean(model), flags, given)
+
+
+def _run(action: str | None, model: str | None, flags: Shape, given: dict[str, Any]) -> None:
+    from stoker.clients.errors import ClientError
+    from stoker.deploy import actions, api, plan, screen, variables
+
+    out = screen.Screen({}, yes=False, public={})
+    deployment = None
+    try:
+        if action and flags.name:  # a mistake in stoker.toml must not keep anyone from stopping a bill
+            env = environ.dotenv() | environ.lenient_environment()
+            file = Shape()
+        else:
+            environ.export_files()
+            env = environ.environment()
+            file = shape.from_file()
+        out = screen.Screen(env, yes=given["yes"], public={} if action else project_file.read().variables)
+        first = model or variables.first_model(env)
+        name = flags.name or file.name or (first and plan.default_name(first))
+        if not name:
+            raise click.UsageError("Name a MODEL, or make a project with `stoker init`.")
+        if variables.KEY not in env:
+            raise ConfigError(f"Set {variables.KEY} to a key from RunPod's console, such as in .env.")
+        runpod = api.Api(given["api_url"], env[variables.KEY], out.masked)
+        deployment = actions.Deployment(name, runpod, out, dry_run=given["dry_run"])
+        if action:
+            getattr(deployment, action)()
+            return
+        wishes = plan.Wishes(
+            name, env, flags, file, model, given["extra"], given["send_hf_token"], given["unset"]
+        )
+        deployment.deploy(wishes, test=not given["no_test"], timeout_s=given["timeout_s"])
+    except click.UsageError:
+        raise
+    except BaseException as error:
+        left = deployment.if_it_ends_now if deployment else actions.NOTHING_CHANGED
+        if not isinstance(error, ClientError | StokerError | OSError | KeyboardInterrupt | click.Abort):
+            out.say(left)
+            raise
+        cause = out.masked(str(error)) or "It was interrupted."
+        ending = "" if action in ("status", "logs") else f" {left}"
+        lines = f"{cause}{'' if cause.endswith(('.', '?')) else '.'}{ending}".split("\n")
+        raise ConfigError("\n".join(map(out.safe, lines))) from None
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from stoker.commands._common import handler_option, reports_errors
+from stoker.commands._common import handler_option, reload_option, reports_errors
 from utils.settings.environ import split_words
 
 
@@ -44,12 +44,13 @@ def _words(context: click.Context, option: click.Parameter, value: str | None) -
     help="Run this worker, built on the runpod SDK, in place of Stoker's. No engine is started.",
 )
 @handler_option
+@reload_option
 @reports_errors()
 def command(program: list[str] | None, **options: Any) -> None:
     """Run RunPod's queue API on this machine, with real workers behind it.
 
     \b
-    stoker dev
+    stoker dev --reload
     stoker dev --workers 2 --latency-ms 30
     stoker dev --command "python my_worker.py"
     """

@@ -4,8 +4,8 @@ from pathlib import Path
 import click
 
 from stoker.commands._common import handler_option, reports_errors
-from stoker.commands._handler import load_handler
 from stoker.platforms import local
+from stoker.project.handler import load_handler
 
 
 @click.command("run")

@@ -3,8 +3,8 @@ from pathlib import Path
 import click
 
 from stoker.commands._common import handler_option, reports_errors
-from stoker.commands._handler import load_handler
 from stoker.platforms.vast import worker
+from stoker.project.handler import load_handler
 
 START_SCRIPT = object()  # the context's object when worker.py runs the command
 

@@ -4,7 +4,7 @@ import click
 
 from stoker import entry
 from stoker.commands._common import handler_option, reports_errors
-from stoker.commands._handler import load_handler
+from stoker.project.handler import load_handler
 
 
 @click.command("worker")

@@ -1,12 +1,12 @@
-"""RunPod's REST API, version 2. Every call blocks, and raises ClientError."""
+"""RunPod's REST API, version 2. Every call raises ClientError."""
 
 import asyncio
 import contextlib
 import json
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import aiohttp
 
@@ -22,15 +22,17 @@ Json = dict[str, Any]
 ENDPOINTS = "/v2/serverless"
 RETRIES = 6
 TIMEOUT_S = 60
-_PUBLIC_QUEUE = "https://api.runpod.ai"
+_JOBS_HOST = "api.runpod.ai"
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
-_LOG_LINES = 60
-_LOG_WAIT_S = 10
-_LOG_QUIET_S = 1
+_SECRETS = "/v2/account/secrets"
 
 
 class Unsettled(ClientError):
     """A request that must not be repeated may have taken effect."""
+
+
+class Refused(ClientError):
+    """RunPod has turned the request down, so it has had no effect."""
 
 
 class _Transport(PlainTransport):
@@ -67,64 +69,101 @@ class Api:
     def cards(self, count: int) -> list[Json]:
         return self._list(f"/v2/catalog/gpus?include=AVAILABILITY&product=SERVERLESS&count={count}", "gpus")
 
-    def named(self, name: str) -> list[Json]:
+    def endpoints(self) -> list[Json]:
         """Oldest first. RunPod lets endpoints share a name."""
-        found = [endpoint for endpoint in self._list(ENDPOINTS, "endpoints") if endpoint["name"] == name]
-        return sorted(found, key=lambda endpoint: (endpoint["createdAt"], endpoint["id"]))
+        return sorted(self._list(ENDPOINTS, "endpoints"), key=lambda one: (one["createdAt"], one["id"]))
 
     def create(self, body: Json) -> Json:
         """Sent again only after a failure that cannot have made an endpoint; else raises Unsettled."""
-        return self._call("POST", ENDPOINTS, body)
+        endpoint = block_on(self._call("POST", ENDPOINTS, body, may_repeat=False))
+        if not isinstance(endpoint.get("id"), str):
+            raise Unsettled("RunPod's reply names no endpoint.")
+        return endpoint
 
-    def update(self, endpoint: Json, changes: Json) -> Json:
-        return self._call("PATCH", path_of(endpoint), changes)
+    def update(self, endpoint: Json, changes: Json) -> None:
+        block_on(self._call("PATCH", path_of(endpoint), changes))
 
     def delete(self, endpoint: Json) -> None:
-        try:
-            self._call("DELETE", path_of(endpoint))
-        except RequestFailed as failure:
-            if failure.status != 404:  # the answer to a repeat, when the first reply was lost
-                raise
+        self._unless_done(404, "DELETE", path_of(endpoint))
 
-    def workers(self, endpoint: Json) -> list[Json]:
-        return self._list(f"{path_of(endpoint)}/workers", "workers")
+    def secrets(self) -> list[Json]:
+        return self._list(_SECRETS, "secrets")
 
-    def log(self, endpoint: Json, worker: str) -> list[str]:
-        """A worker's last lines. The stream has no end, so it is left once it falls silent."""
-        path = f"{path_of(endpoint)}/workers/{quote(worker, safe='')}/logs?tail={_LOG_LINES}"
-        events: list[Any] = []
+    def create_secret(self, name: str, value: str) -> None:
+        self._unless_done(409, "POST", _SECRETS, {"name": name, "value": value})
 
-        async def read() -> None:
-            decoder = Decoder()
-            async with self._open("GET", path) as response:
-                with contextlib.suppress(asyncio.TimeoutError):
-                    while not response.content.at_eof():
-                        quiet_s = _LOG_QUIET_S if events else None
-                        chunk = await asyncio.wait_for(response.content.readany(), quiet_s)
-                        events.extend(decoder.feed(chunk))
+    def delete_secret(self, secret: Json) -> None:
+        self._unless_done(404, "DELETE", f"{_SECRETS}/{quote(secret['id'], safe='')}")
 
-        with contextlib.suppress(asyncio.TimeoutError):
-            block_on(asyncio.wait_for(read(), _LOG_WAIT_S))
-        return [str(event.get("line", "")) for event in events[-_LOG_LINES:] if isinstance(event, dict)]
+    def volumes(self, kind: str) -> list[Json]:
+        """`kind` is `network` or `global`."""
+        return self._list(f"/v2/{kind}-volumes", f"{kind}Volumes")
 
-    def queue(self, endpoint: Json) -> Target:
+    def create_volume(self, volume: Json) -> None:
+        block_on(self._call("POST", "/v2/network-volumes", volume, may_repeat=False))
+
+    def cost(self, endpoint: Json, days: int) -> float:
+        """In dollars, over the last days, of which today is one."""
+        query = urlencode({"serverlessId": endpoint["id"], "bucketSize": "day", "lastN": days})
+        return sum(
+            day.get("totalAmount") or 0 for day in self._list(f"/v2/billing/serverless?{query}", "records")
+        )
+
+    async def workers(self, endpoint: Json) -> list[Json]:
+        return await self._pages(f"{path_of(endpoint)}/workers", "workers")
+
+    async def log(self, endpoint: Json, worker: str, start: Json) -> AsyncGenerator[Json, None]:
+        """A worker's lines, from `tail` or `since`. The stream has no end of its own."""
+        path = f"{path_of(endpoint)}/workers/{quote(worker, safe='')}/logs?{urlencode(start)}"
+        decoder = Decoder()
+        async with self._open("GET", path) as response:
+            async for chunk in response.content.iter_any():
+                for event in decoder.feed(chunk):
+                    if isinstance(event, dict):
+                        yield event
+
+    def address(self, endpoint: Json) -> Target:
         """Where the endpoint takes jobs. An API on loopback cannot send the key off this machine."""
+        urls = endpoint.get("requestUrls") or {}
         with contextlib.suppress(ClientError):
-            reported = Target.parse((endpoint.get("requestUrls") or {}).get("run", ""), "queue")
+            reported = Target.parse(urls.get("run") or urls.get("base") or "", "queue")
             if self._is_local and _LOOPBACK.fullmatch(reported.host):
                 return reported
             if not self._is_local and reported.base.startswith("https:"):
                 return reported
-        origin = _PUBLIC_QUEUE if self.target.at("runpod.io") else self.target.base
-        return Target.parse(f"{origin}/v2/{quote(endpoint['id'], safe='')}/run", "queue")
+        id = quote(endpoint["id"], safe="")
+        if not self.target.at("runpod.io"):
+            return Target.parse(f"{self.target.base}/v2/{id}", "queue")
+        is_load_balanced = endpoint.get("type") == "LOAD_BALANCER"
+        return Target.parse(f"{id}.{_JOBS_HOST}" if is_load_balanced else f"{_JOBS_HOST}/v2/{id}", "queue")
 
     def _list(self, path: str, key: str) -> list[Json]:
-        found = self._call("GET", path).get(key)
-        if not isinstance(found, list):
-            raise ClientError(f"{self.target.base}{path} lists no {key}: check --api-url.")
-        return found
+        return block_on(self._pages(path, key))
 
-    def _call(self, method: str, path: str, body: Json | None = None) -> Json:
+    async def _pages(self, path: str, key: str) -> list[Json]:
+        found = []
+        page = path
+        while True:
+            reply = await self._call("GET", page)
+            if not isinstance(reply.get(key), list):
+                raise ClientError(f"{self.target.base}{path} lists no {key}: check --api-url.")
+            found += reply[key]
+            cursor = (reply.get("pagination") or {}).get("nextCursor")
+            if not cursor:
+                return found
+            page = f"{path}{'&' if '?' in path else '?'}{urlencode({'cursor': cursor})}"
+
+    def _unless_done(self, status: int, method: str, path: str, body: Json | None = None) -> None:
+        """`status` is the answer to a repeat, when the first reply was lost."""
+        try:
+            block_on(self._call(method, path, body))
+        except RequestFailed as failure:
+            if failure.status != status:
+                raise
+
+    async def _call(
+        self, method: str, path: str, body: Json | None = None, *, may_repeat: bool = True
+    ) -> Json:
         async def attempt() -> Json:
             try:
                 async with self._open(method, path, body) as response:
@@ -137,9 +176,11 @@ class Api:
                     f"{self.target.base}{path} did not answer with JSON.", errors.INVALID_RESPONSE
                 )
             except RequestFailed as failure:
+                if not (may_repeat or was_refused(failure)):
+                    raise Unsettled(failure.message) from None
                 raise _explained(failure, method) from None
 
-        return block_on(retries.with_retries(attempt, RETRIES))
+        return await retries.with_retries(attempt, RETRIES)
 
     def _open(
         self, method: str, path: str, body: Json | None = None
@@ -159,16 +200,16 @@ def was_refused(failure: RequestFailed) -> bool:
 
 def _explained(failure: RequestFailed, method: str) -> ClientError:
     status = failure.status or 0
-    if method == "POST" and not was_refused(failure):
-        return Unsettled(failure.message)
     # A PATCH or a DELETE may be what stops an endpoint's bill, so those are retried despite a long limit.
     wait_s = failure.retry_after_s or 0
     if status == 429 and method in ("GET", "POST") and wait_s > retries.MAX_DELAY_S:
-        return ClientError(f"RunPod's rate limit is used up: try again in {wait_s:.0f} s.")
+        return Refused(f"RunPod's rate limit is used up: try again in {wait_s:.0f} s.")
     if status in (401, 403):
-        return ClientError(f"{failure.message} RUNPOD_API_KEY must be a key that may manage endpoints.")
-    if status in (400, 422):
-        return ClientError(f"RunPod refused the request ({status}): {failure.message}")
+        return Refused(
+            f"{failure.message} RUNPOD_API_KEY must be a key that may manage endpoints and secrets."
+        )
+    if status in (400, 402, 413, 422):
+        return Refused(f"RunPod refused the request ({status}): {failure.message}")
     return failure
 
 

@@ -1,39 +1,49 @@
-"""The endpoint that the settings ask for: its request, its price, and how an existing one differs."""
+"""The endpoint that is wanted: from the flags, the project, the defaults, and what is live already."""
 
 import contextlib
+import functools
 import hashlib
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from engine.models import names
-from stoker.deploy import pools, trial, variables
+from stoker.deploy import pools, record, secrets, state, variables, volumes
 from stoker.deploy.api import Api, Json
-from stoker.deploy.options import Options
 from stoker.deploy.pools import Pool
 from stoker.deploy.sizing import Sizer
+from stoker.deploy.state import State
+from stoker.platforms.http.settings import EndpointSettings
+from stoker.project import bundle, image
+from stoker.project.shape import Shape
 from utils import logs
 from utils.errors import ConfigError
 from utils.settings import Settings
 
-MARK = "STOKER_DEPLOY"  # the variable by which an endpoint is known to be this command's
-CUDA = {"llama.cpp": "12.8", "vllm": "13.0", "ollama": "12.8", "tgi": "12.4"}  # of the Dockerfile's bases
-
 _NAME_CHARS = 60
-_SPARE_DISK_GB = 10  # for compiled kernels, saved prefixes and a repository's small files
-_USABLE_DISK_SHARE = 0.9  # the SDK ends a worker that has less than a tenth free
-_UNSIZED_BYTES = 60 * 10**9
 _SLOW_BYTES_PER_S = 50 * 10**6  # of a download or a conversion
+_INSTALL_MINUTES = 5  # at the most, with a slow mirror or large requirements
 _JOB_TIMEOUT_S = 600  # the console's default. The API's is half of it
+_IDLE_TIMEOUT_S = 300  # RunPod's own 5 s would have a second request pay for a second download
+_MAX_WORKERS = 2
+_BY_WAIT = {"type": "QUEUE_DELAY", "queueDelay": 4}  # the only scaler of a queue that takes an idle time-out
+_LOAD_BALANCED = {"ENDPOINT_TYPE": "load-balancer", "PORT": "80", "PORT_HEALTH": "80"}
+_STATE_KEYS = {"job_timeout": "timeout", "hf_secret": "$HF_TOKEN"}  # where not the flag's
 
 
 @dataclass
-class Plan:
-    body: Json  # the request that would create the endpoint
-    rows: list[tuple[str, str]]
-    warnings: list[str]
-    routes: list[str]  # for the test job, likeliest first
+class Wishes:
+    name: str
+    env: Mapping[str, str]  # this machine's variables
+    flags: Shape
+    file: Shape
+    model: str | None  # the command's argument
+    extra_variables: tuple[str, ...]
+    send_hf_token: bool
+    unset: tuple[str, ...]
 
 
 def default_name(model: str) -> str:
@@ -49,130 +59,220 @@ def default_name(model: str) -> str:
     return f"{name[: _NAME_CHARS - 9]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
-def make(name: str, env: Mapping[str, str], options: Options, api: Api, existing: Json | None) -> Plan:
-    env = _with_engine(env, options.image)
-    sent = variables.to_send(env, options)
-    warnings = list(variables.warnings(env, sent))
-    sizer = Sizer(sent, Settings.load(env).hf_token, options.gpu_count or 1)
-    settings = sizer.settings
-    cuda = options.min_cuda or CUDA.get(settings.engine, CUDA["llama.cpp"])
-    chosen = _choose_pools(options, api, sizer, cuda, existing)
+class Plan:
+    """Building one reads from RunPod and the Hub, and changes nothing. Each step needs those before it."""
 
-    weights_bytes = sizer.disk_bytes + (_UNSIZED_BYTES if sizer.unread else 0)
-    disk_gb = options.disk_gb or math.ceil((weights_bytes / 1e9 + _SPARE_DISK_GB) / _USABLE_DISK_SHARE)
-    # Longer than STARTUP_TIMEOUT, so that Stoker reports a stuck engine before RunPod ends the worker.
-    start_minutes = math.ceil((settings.startup_timeout + weights_bytes / _SLOW_BYTES_PER_S) / 60) + 1
-    sent = {variables.INIT_TIMEOUT: str(60 * start_minutes), **sent, MARK: "1"}
-    jobs = min(_jobs_at_once(pool, sizer) for pool in chosen)
-    body = {
-        "name": name,
-        "type": "QUEUE",
-        "image": options.image,
-        **({"registry": options.registry} if options.registry else {}),
-        "gpu": _gpu_field(chosen, cuda),
-        "disk": disk_gb,
-        # A second worker starts only when the first one is full. This scaler takes no idleTimeout.
-        "scaling": {"type": "REQUEST_COUNT", "requestCount": jobs},
-        "workers": {"min": 0, "max": options.max_workers},
-        "flashboot": "FLASHBOOT",
-        "timeout": round(1000 * max(_JOB_TIMEOUT_S, settings.request_timeout or 0)),
-        "env": dict(sorted(sent.items())),
-    }
-    warnings += _warnings(body, chosen, sizer, cuda)
-    routes = trial.routes_for(sizer.tasks(), settings.allowed_routes)
-    return Plan(body, _rows(body, chosen, sizer, cuda), warnings, routes)
+    def __init__(self, wishes: Wishes, api: Api, existing: Json | None) -> None:
+        self.wishes = wishes
+        self._api = api
+        self.live = state.of(existing) if existing else None
+        self.wanted: State = {}
+        self.env: dict[str, str] = {}
+        self._written = variables.written(wishes.env, wishes.file)
+        self.merge = record.Merge(self.live, self._keys_to_unset())
+        self.is_load_balanced = self._is_load_balanced(existing)
 
+        self._by_flag = self._variables_by_flag()
+        self._settle_variables()
+        self._settle_image()
+        gpu_count = wishes.flags.gpu_count or wishes.file.gpu_count or (self.live and self.live["gpu_count"])
+        self.sizer = Sizer(self.env, Settings.load(wishes.env).hf_token, gpu_count or 1)
+        self._pack()
+        self._settle_volume()
+        self._settle_gpus()
+        self._settle_workers()
+        self._settle_times()
+        self.wanted["env"] = self.env | self._placeholders
+        self.wanted = record.following(self.live, self.wanted, self.merge.sources)
 
-def _choose_pools(options: Options, api: Api, sizer: Sizer, cuda: str, existing: Json | None) -> list[Pool]:
-    if options.gpus:
-        count = options.gpu_count or 1
-        return pools.named(options.gpus, api.cards(count), sizer, cuda, count)
-    current = (existing or {}).get("gpu") or {}
-    return pools.cheapest(api.cards, sizer, cuda, options.gpu_count, in_use=current.get("pools", ()))
+    @property
+    def request(self) -> Json:
+        """To create the endpoint, or else to update it. It is empty if nothing differs."""
+        if self.live:
+            return state.update(self.wanted, state.differing(self.live, self.wanted))
+        kind = "LOAD_BALANCER" if self.is_load_balanced else "QUEUE"
+        return {
+            "name": self.wishes.name,
+            "type": kind,
+            "flashboot": "FLASHBOOT",
+            **state.creation(self.wanted),
+        }
 
+    def _settle(self, key: str, value_for: Callable[[Any], Any]) -> Any:
+        flag, written = (getattr(shape, key) for shape in (self.wishes.flags, self.wishes.file))
+        key = _STATE_KEYS.get(key, key)
+        self.wanted[key] = self.merge.settle(key, flag, written, value_for)
+        return self.wanted[key]
 
-def _jobs_at_once(pool: Pool, sizer: Sizer) -> int:
-    launch = pool.plan(sizer).launch
-    if launch and launch.fit and launch.fit.pool:
-        return sizer.jobs_at_once(launch.fit)
-    if launch and launch.slots:
-        return launch.slots
-    return sizer.settings.max_concurrency or 1
-
-
-def _gpu_field(chosen: list[Pool], cuda: str) -> Json:
-    gpu = {"pools": [pool.id for pool in chosen], "count": chosen[0].count, "minCudaVersion": cuda}
-    excluded = sorted(card for pool in chosen for card in pool.excluded)
-    if excluded:
-        gpu["excludedTypes"] = excluded
-    return gpu
-
-
-def _warnings(body: Json, chosen: list[Pool], sizer: Sizer, cuda: str) -> Iterator[str]:
-    if sizer.locked and not sizer.unread and "HF_TOKEN" not in body["env"]:
-        yield (
-            f"{', '.join(sizer.locked)} is gated or private, and no token will be sent: unless the image "
-            "holds the weights, the worker will fail. Add --send-hf-token or --hf-secret NAME."
+    def _settle_variable(self, name: str, default: str | None = None) -> None:
+        key = record.key_of(name)
+        value = self.merge.settle(
+            key, self._by_flag.get(name), self._written.get(name), lambda given: given or default
         )
-    for pool in chosen:
-        if not pool.in_stock(cuda):
-            yield f"{pool.id} is out of stock now."
-    starts = [pool.plan(sizer) for pool in chosen]
-    if sizer.unread or not all(start.fits for start in starts):
-        yield f"Whether the model fits is not known. {sizer.unread}"
-    if any(start.fit and start.fit.small_cache for start in starts):
-        yield "The model only just fits, with a q8_0 cache. --gpu can name a larger card."
-    if any(start.fit and start.fit.short_context for start in starts):
-        yield "The model only just fits, with a short context. --gpu can name a larger card."
-    if sizer.disk_bytes / 1e9 > body["disk"] * _USABLE_DISK_SHARE:
-        yield f"--disk {body['disk']} is too small for {sizer.disk_bytes / 1e9:.1f} GB of downloads."
+        if value is not None:
+            self.env[name] = value
 
+    def _keys_to_unset(self) -> list[str]:
+        keys = []
+        for name in self.wishes.unset:
+            key = name.lstrip("-").replace("-", "_")
+            if key in (*Shape.model_fields, "handler") and key not in ("name", "load_balancer"):
+                keys.append(_STATE_KEYS.get(key, key))
+            elif self.live and name in state.variables(self.live):
+                keys += [record.key_of(name), f"--env {name}"]
+            else:
+                raise ConfigError(
+                    f"--unset {name} is neither a variable of the endpoint nor a flag of its shape."
+                )
+        return keys
 
-def _rows(body: Json, chosen: list[Pool], sizer: Sizer, cuda: str) -> list[tuple[str, str]]:
-    """The request as a table for the user."""
-    engine = sizer.settings.engine
-    rows = [("Image", f"{body['image']}, taken to hold {engine} (ENGINE); CUDA {cuda} or newer")]
-    for pool in chosen:
-        start = pool.plan(sizer)
-        cards = ", ".join(card["name"] for card in pool.cards)
-        fit = f": {start.fit}" if start.fits else ""
-        rows.append(("GPU", f"{pool.count} x {pool.id} ({cards}) at ${pool.price:.2f} an hour{fit}"))
-    workers = body["workers"]["max"]
-    jobs = body["scaling"]["requestCount"]
-    dearest = max(pool.price for pool in chosen)
-    weights = "weights of unknown size" if sizer.unread else f"{sizer.disk_bytes / 1e9:.1f} GB of weights"
-    return [
-        *rows,
-        ("Workers", f"0 to {workers}, one for every {jobs} jobs, with FlashBoot"),
-        (
-            "Price",
-            f"up to ${dearest:.2f} an hour while a worker runs, and ${dearest * workers:.2f} while all do",
-        ),
-        ("Disk", f"{body['disk']} GB, for {weights}"),
-    ]
+    def _is_load_balanced(self, existing: Json | None) -> bool:
+        env = self.wishes.env
+        by_variable = EndpointSettings.load(env).load_balanced if "ENDPOINT_TYPE" in env else None
+        wishes = (self.wishes.flags.load_balancer, by_variable, self.wishes.file.load_balancer)
+        wanted = next((wish for wish in wishes if wish is not None), None)
+        if existing is None:
+            return bool(wanted)
+        is_now = existing.get("type") == "LOAD_BALANCER"
+        if wanted not in (None, is_now):
+            raise ConfigError(
+                f"{self.wishes.name} is a {'load balancer' if is_now else 'queue'}, and RunPod cannot change "
+                "that. Deploy under another --name, or --delete it first."
+            )
+        return is_now
 
+    def _variables_by_flag(self) -> dict[str, str]:
+        """One that `--env` has sent before is sent again when its value here changes."""
+        wishes = self.wishes
+        live = state.variables(self.live) if self.live else {}
+        names = list(wishes.extra_variables)
+        for name in live:
+            last_sent = self.merge.noted(f"--env {name}")
+            if last_sent:
+                self.merge.note(f"--env {name}", last_sent)
+            if last_sent and name in wishes.env and state.digest(wishes.env[name]) != last_sent:
+                names.append(name)
+        sent = variables.by_flag(
+            wishes.env, names, wishes.flags.hf_secret, send_hf_token=wishes.send_hf_token
+        )
+        for name in set(names) - {"HF_TOKEN"}:  # it may be someone else's token next time
+            self.merge.note(f"--env {name}", state.digest(sent[name]))
+        if wishes.model:
+            sent["MODEL_NAME"] = wishes.model
+        elif not variables.first_model(wishes.env):  # the live model stays
+            sent |= {name: live[name] for name in variables.MODELS if name in live}
+        return sent
 
-def changes(existing: Json, body: Json) -> Json:
-    """The fields to PATCH. Each is sent whole, and `env` then replaces the endpoint's variables."""
-    has = existing | {"workers": {key: existing["workers"][key] for key in body["workers"]}}
-    if _placement(existing.get("gpu") or {}) == _placement(body["gpu"]):
-        has["gpu"] = body["gpu"]
-    changed = {key: value for key, value in body.items() if key != "type" and has.get(key) != value}
-    if "gpu" in changed:  # the console may have set this list, which RunPod refuses beside minCudaVersion
-        changed["gpu"] = body["gpu"] | {"allowedCudaVersions": []}
-    return changed
+    def _settle_variables(self) -> None:
+        known = {*self._written, *self._by_flag, *(state.variables(self.live) if self.live else ())}
+        defaults = _LOAD_BALANCED if self.is_load_balanced else {}
+        for name in sorted(known | defaults.keys()):
+            if not name.startswith(bundle.PREFIX):
+                self._settle_variable(name, defaults.get(name))
+        ports = [f"{self.env.get('PORT', 80)}/http"] if self.is_load_balanced else None
+        self.wanted["ports"] = self.live["ports"] if self.live else ports
+        variables.check_models(self.env)
 
+    def _settle_image(self) -> None:
+        engine = Settings.load({"ENGINE": self.env.get("ENGINE", "")}).engine
+        named = self._settle("image", lambda given: given or image.of_engine(engine))
+        self._settle("registry", lambda given: given)
+        held = image.engine_in(named)
+        if held and "ENGINE" in self.env and engine in image.CUDA and engine != held:
+            raise ConfigError(f"ENGINE is {engine}, but the image's name says {held}. Change one of them.")
+        self._settle_variable("ENGINE", held)
 
-def _placement(gpu: Json) -> list[object]:
-    """What decides where a worker runs. A reply may order the lists otherwise, and hold more."""
-    lists = (sorted(gpu.get(key) or ()) for key in ("pools", "excludedTypes", "allowedCudaVersions"))
-    return [*lists, gpu.get("count") or 1, gpu.get("minCudaVersion")]
+    def _pack(self) -> None:
+        self.installs = image.is_an_engines(self.wanted["image"])
+        self.bundle: bundle.Bundle | None
+        if self.installs:
+            self.bundle = bundle.for_engine_image(Path(), self.wanted["image"])
+        else:
+            self.bundle = bundle.for_stoker_image(Path())
+        if self.bundle and self.bundle.has_handler:
+            self.merge.note("handler", "own")
+        elif self.merge.noted("handler"):
+            raise ConfigError(
+                f"{self.wishes.name} runs a project's handler, and this folder has no handler.py. Deploy "
+                "from the project's folder, or add --unset handler to go without."
+            )
+        parts = self.bundle.variables if self.bundle else {}
+        self.secrets = {secrets.name_for(self.wishes.name, part): part for part in parts.values()}
+        self._placeholders = {
+            variable: secrets.placeholder(secrets.name_for(self.wishes.name, part))
+            for variable, part in parts.items()
+        }
+        if self.bundle:
+            self.wanted |= {"entrypoint": self.bundle.entrypoint, "cmd": self.bundle.command}
+        elif self.live and bundle.PREFIX not in str(self.live["entrypoint"]):  # the console's own
+            self.wanted |= {"entrypoint": self.live["entrypoint"], "cmd": self.live["cmd"]}
+        else:
+            self.wanted |= {"entrypoint": None, "cmd": None}
 
+    def _settle_volume(self) -> None:
+        center = self.wishes.flags.data_center or self.wishes.file.data_center
+        self.volumes = volumes.Volumes(self._api, center, self.sizer.disk_gb)
+        mounted = self._settle("volume", self.volumes.mounts_for)
+        if self.sizer.on_volume and not mounted:
+            raise ConfigError(f"{self.sizer.on_volume[0]!r} lies on a volume: name that with --volume.")
+        homes = self.volumes.data_centers(mounted)
+        chosen = self._settle("data_center", lambda given: [given] if given else homes or None)
+        if homes and chosen and not set(homes) & set(chosen):
+            raise ConfigError(
+                f"The volume is in {homes[0]}, so workers cannot run in {chosen[0]} (--data-center)."
+            )
+        self._centers = homes or chosen or []
 
-def _with_engine(env: Mapping[str, str], image: str) -> Mapping[str, str]:
-    """A published image has its engine at the end of its tag."""
-    tagged = next((name for name in CUDA if image.partition("@")[0].endswith((f"-{name}", f":{name}"))), None)
-    engine = Settings.load({"ENGINE": env.get("ENGINE", tagged or "")}).engine
-    if tagged and engine in CUDA and engine != tagged:
-        raise ConfigError(f"ENGINE is {engine}, but the image's tag says {tagged}. Change one of them.")
-    return {"ENGINE": tagged, **env} if tagged else env
+    def _settle_gpus(self) -> None:
+        usual_cuda = image.CUDA.get(self.sizer.settings.engine, image.CUDA["llama.cpp"])
+        cuda = self._settle("min_cuda", lambda given: state.cuda(given or usual_cuda))
+        self.cuda: str = cuda["minCudaVersion"] or usual_cuda
+        catalogue = functools.cache(lambda count: pools.within(self._api.cards(count), self._centers))
+
+        count: int | None = self._settle("gpu_count", lambda given: given)
+
+        def placement(cards: tuple[str, ...] | None) -> Json:
+            nonlocal count
+            if cards:
+                chosen = pools.named(cards, catalogue(count or 1), self.sizer, self.cuda, count or 1)
+            else:
+                in_use = self.live["gpu"]["pools"] if self.live else ()
+                chosen = pools.cheapest(catalogue, self.sizer, self.cuda, count, in_use)
+            count = chosen[0].count
+            excluded = sorted(card for pool in chosen for card in pool.excluded)
+            return {"pools": [pool.id for pool in chosen], "excludedTypes": excluded}
+
+        gpu = self._settle("gpu", placement)
+        # Where the number is free, it is the one that goes with the pools, whether those are new or kept.
+        usual = count or (self.live["gpu_count"] if self.live else 1)
+        settled = self._settle("gpu_count", lambda given: given or usual)
+        self.pools: list[Pool] = pools.placed(gpu, settled, catalogue(settled), self.sizer)
+        self._settle("disk", lambda given: given or self.sizer.disk_gb)
+
+    def _settle_workers(self) -> None:
+        least = self._settle("min_workers", lambda given: given or 0)
+        most = self._settle("max_workers", lambda given: given or max(_MAX_WORKERS, least))
+        if least > most:
+            raise ConfigError(f"min_workers is {least}, which is more than max_workers, {most}.")
+        jobs = min(pool.jobs_at_once(self.sizer) for pool in self.pools)
+        usual = {"type": "REQUEST_COUNT", "requestCount": jobs} if self.is_load_balanced else _BY_WAIT
+        scaling = self.wanted["scaling"] = self.merge.settle("scaling", None, None, lambda _: usual)
+        takes_idle_timeout = self.is_load_balanced or scaling["type"] == _BY_WAIT["type"]
+        idle_s = self._settle(
+            "idle_timeout", lambda given: given or (_IDLE_TIMEOUT_S if takes_idle_timeout else None)
+        )
+        if idle_s and not takes_idle_timeout:
+            self.wanted["scaling"] = _BY_WAIT
+
+    def _settle_times(self) -> None:
+        settings = self.sizer.settings
+        usual_s = max(_JOB_TIMEOUT_S, settings.request_timeout or 0)
+        self._settle("job_timeout", lambda given: round(1000 * (given or usual_s)))
+        # Longer than STARTUP_TIMEOUT, so that Stoker reports a stuck engine before RunPod ends the worker.
+        start_s = settings.startup_timeout + self.sizer.weights_bytes / _SLOW_BYTES_PER_S
+        minutes = math.ceil(start_s / 60) + 1 + (_INSTALL_MINUTES if self.installs else 0)
+        self._settle_variable(variables.INIT_TIMEOUT, str(60 * minutes))
+        if not re.fullmatch(r"[1-9][0-9]{0,6}", self.env.get(variables.INIT_TIMEOUT, "1")):
+            raise ConfigError(
+                f"{variables.INIT_TIMEOUT} is not accepted: it must be a whole number of seconds."
+            )

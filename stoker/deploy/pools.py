@@ -43,6 +43,14 @@ class Pool:
             return f"has no machine with CUDA {cuda} or newer"
         return ""
 
+    def jobs_at_once(self, sizer: Sizer) -> int:
+        launch = self.plan(sizer).launch
+        if launch and launch.fit and launch.fit.pool:
+            return sizer.jobs_at_once(launch.fit)
+        if launch and launch.slots:
+            return launch.slots
+        return sizer.settings.max_concurrency or 1
+
     def in_stock(self, cuda: str) -> bool:
         free = [card for card in self.cards if card.get("availability") != "NONE"]
         return any(host["available"] for card in free for host in _hosts(card, cuda))
@@ -102,6 +110,31 @@ def named(names: Sequence[str], cards: list[Json], sizer: Sizer, cuda: str, coun
             raise ConfigError(f"It does not fit {count} x {pool.id} (--gpu, --gpu-count). {refusal}")
         chosen.append(pool)
     return chosen
+
+
+def placed(gpu: Json, count: int, cards: list[Json], sizer: Sizer) -> list[Pool]:
+    """The pools of an endpoint's `gpu`. An earlier deploy may have chosen them, for a smaller model."""
+    usable = [card for card in cards if card["id"] not in gpu["excludedTypes"]]
+    pools = [Pool(id, [card for card in usable if card["pool"] == id], count) for id in gpu["pools"]]
+    pools = [pool for pool in pools if pool.cards]
+    way_out = "Name another with --gpu, or let Stoker choose with --unset gpu."
+    if not pools:
+        raise ConfigError(f"RunPod no longer offers the endpoint's GPUs. {way_out}")
+    for pool in pools:
+        refusal = pool.plan(sizer).refusal
+        if refusal:
+            raise ConfigError(f"It does not fit the endpoint's {pool.count} x {pool.id}. {refusal} {way_out}")
+    return pools
+
+
+def within(cards: list[Json], data_centers: Collection[str]) -> list[Json]:
+    """The catalogue, with only what these data centres have counted as in stock. None means all."""
+
+    def is_there(card: Json) -> bool:
+        places = card.get("dataCenters") or ()
+        return any(place["id"] in data_centers and place["availability"] != "NONE" for place in places)
+
+    return [card if not data_centers or is_there(card) else card | {"availability": "NONE"} for card in cards]
 
 
 def _cards_named(name: str, cards: list[Json]) -> list[Json]:

@@ -1,5 +1,6 @@
 """What a new worker would download, and how it would fit a card: the planning of `stoker check`."""
 
+import math
 import os
 from collections.abc import Mapping
 
@@ -11,7 +12,7 @@ from engine.models.model_info import ModelInfo
 from engine.roles import roles
 from engine.runtime.machine import Machine
 from stoker.check.findings import Plan, plan_on_cards
-from stoker.deploy.variables import model_names
+from stoker.deploy.variables import is_on_volume, model_names
 from utils.errors import ConfigError
 from utils.routes import Task
 from utils.settings import Settings, shell
@@ -19,6 +20,9 @@ from utils.settings import Settings, shell
 # The catalogue has the memory that a card is sold with. Error correction and the driver take up to 7% of it.
 _USABLE_SHARE = 0.93
 _AMPLE_GB = 1000
+USABLE_DISK_SHARE = 0.9  # the SDK ends a worker that has less than a tenth free
+_SPARE_DISK_GB = 10  # for the installation, compiled kernels, saved prefixes and a repository's small files
+_UNSIZED_BYTES = 60 * 10**9
 _USUAL_JOB_TOKENS = 2048  # of a prompt and its answer
 
 
@@ -27,7 +31,16 @@ class Sizer:
 
     def __init__(self, sent: Mapping[str, str], hub_token: str | None, gpu_count: int) -> None:
         # A new worker's disk is empty, so the Hub is asked even for weights that this machine has.
-        self.settings = Settings.load({**sent, "HF_TOKEN": "", "STOKER_CACHE": os.devnull})
+        self.settings = Settings.load(
+            {**sent, "HF_TOKEN": "", "ENGINE_COMMAND": "", "STOKER_CACHE": os.devnull}
+        )
+        self.on_volume = [name for name in model_names(self.settings) if is_on_volume(name)]
+        # An adapter is small, so the model can be sized without one that only a worker can read.
+        readable = [
+            one for one in self.settings.lora_adapters if not is_on_volume(one.rpartition("=")[2].strip())
+        ]
+        self.settings = self.settings.model_copy(update={"lora_adapters": tuple(readable)})
+        self._is_readable = not any(map(is_on_volume, model_names(self.settings)))
         prefixes = backends.configured(self.settings).variable_prefixes
         on_worker = {**sent, **shell.variables(sent.get("ENGINE_ARGS", ""))}
         for name in [name for name in os.environ if name.startswith(prefixes) and name not in on_worker]:
@@ -49,6 +62,8 @@ class Sizer:
             self.infos = self._read_infos(gpu_count)
 
     def on(self, card_gb: int, count: int) -> Plan:
+        if not self._is_readable:
+            return Plan()
         if (card_gb, count) not in self._plans:
             self._plans[card_gb, count] = plan_on_cards(self._planner, [card_gb * _USABLE_SHARE] * count)
         return self._plans[card_gb, count]
@@ -83,6 +98,15 @@ class Sizer:
     def disk_bytes(self) -> int:
         return sum(one.weights_bytes + one.projector_bytes + one.source_bytes for one in self.infos.values())
 
+    @property
+    def weights_bytes(self) -> int:
+        """With a generous guess for what could not be read."""
+        return self.disk_bytes + (_UNSIZED_BYTES if self.unread else 0)
+
+    @property
+    def disk_gb(self) -> int:
+        return math.ceil((self.weights_bytes / 1e9 + _SPARE_DISK_GB) / USABLE_DISK_SHARE)
+
     def tasks(self) -> list[Task]:
         """What the worker's first model may be for, likeliest first. Only a GGUF's header settles it."""
         settings = self.settings
@@ -97,11 +121,15 @@ class Sizer:
 
     def _read_infos(self, gpu_count: int) -> dict[str, ModelInfo]:
         """By model name. A plan for ample GPUs reads every header that the engine needs into the cache."""
-        plan_on_cards(self._planner, [_AMPLE_GB] * gpu_count)
+        if self._is_readable:
+            plan_on_cards(self._planner, [_AMPLE_GB] * gpu_count)
         found = {key[1]: one for key, one in self._planner.cache.items() if isinstance(one, ModelInfo)}
         adapters = adapter_sources(self.settings).values()
         # What a backend does not size still takes room on the disk.
         for name in [name for name in model_names(self.settings) if name not in found]:
+            if is_on_volume(name):
+                found[name] = ModelInfo(unread=f"{name} lies on the volume, where only a worker can read it.")
+                continue
             try:
                 found[name] = self._planner.model_info(name, gguf=False, adapter=name in adapters)
             except ConfigError as error:

@@ -1,138 +1,154 @@
-"""The test job, and the same request as a snippet for the user."""
+"""Tests a release: its own worker must answer the test job, and no container of it may crash first."""
 
 import asyncio
+import collections
 import contextlib
-import json
-import shlex
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeVar
-from urllib.parse import quote
+import re
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from stoker.clients import errors
-from stoker.clients.dialects.queue import QueueDialect
 from stoker.clients.errors import ClientError, RequestFailed
-from stoker.clients.retries import with_retries
-from stoker.clients.running import block_on
-from stoker.clients.target import Target
-from stoker.clients.transport import PlainTransport
-from stoker.deploy.api import RETRIES, TIMEOUT_S, Json, was_refused
-from utils.routes import CHAT, COMPLETIONS, EMBEDDINGS, MODELS, RERANK, ROUTES, Task
+from stoker.deploy import watching
+from stoker.deploy.api import Api, Json
+from stoker.deploy.calling import Caller
+from utils import aio
 
-T = TypeVar("T")
+PROGRESS_EVERY_S = 10.0
 
-_QUESTION = "What is the capital of France?"
-_BODIES: dict[str, Json] = {
-    CHAT: {"messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 32, "temperature": 0},
-    COMPLETIONS: {"prompt": _QUESTION, "max_tokens": 32, "temperature": 0},
-    EMBEDDINGS: {"input": _QUESTION},
-    **{route: {"query": _QUESTION, "documents": ["Paris", "Rome"]} for route in RERANK},
-}
-_TTL_MARGIN_S = 60
-_POLL_RETRIES = 1000  # the start is being paid for, so only the time-out ends the wait for a queue that fails
-
-
-def routes_for(tasks: Sequence[Task], allowed: Sequence[str]) -> list[str]:
-    usable = [route for route in _BODIES if route in (allowed or _BODIES)]
-    suited = [route for task in tasks for route in usable if ROUTES[route].task is task]
-    return suited or usable[:1] or [MODELS]
-
-
-def snippet(queue: Target, route: str, model: str | None) -> str:
-    words = ["curl", shlex.quote(f"{queue.base}/openai{route}"), '-H "Authorization: Bearer $RUNPOD_API_KEY"']
-    if route in _BODIES:
-        body = {"model": model, **_BODIES[route]} if model else _BODIES[route]
-        words += ["-H 'Content-Type: application/json' -d", shlex.quote(json.dumps(body))]
-    return " ".join(words)
+_MOST_LOGS = 2
+_LAST_WORDS_S = 1.5  # for a crashed worker's last lines, and for a job that it has failed with the cause
+_LONGEST_PAUSE_S = 30
+_ENTRY_POINT_FAILED = "Stoker cannot start:"
+_CONTAINER_FAILED = re.compile(r"exited with (exit )?code [1-9]")  # in the host's log
 
 
 class Trial:
-    def __init__(self, queue: Target, key: str | None) -> None:
-        self._queue = queue
-        self._key = key
-        self.job: str | None = None
-        self.may_have_duplicates = False  # a submission failed in a way that may have queued it
+    def __init__(
+        self,
+        api: Api,
+        endpoint: Json,
+        caller: Caller,
+        say: Callable[[str], None],
+        earlier: Iterable[Json],
+        *,
+        is_update: bool,
+    ) -> None:
+        """`earlier` are the workers from before the update."""
+        self._is_update = is_update
+        self._caller = caller
+        self._say = say
+        self._watcher = watching.Watcher(api, endpoint, self._changed, self._logged, earlier)
+        self._logs: dict[str, collections.deque[str]] = {}
+        self._latest_line = ""
+        self._stale: set[str] = set()  # the workers that were on an older release since the job was sent
+        self._fresh: set[str] = set()  # those that RunPod has listed with this release
+        self._stale_answers = 0
+        self._crash = ""
+        self._crashed: str | None = None  # its worker
 
-    def run(self, routes: Sequence[str], timeout_s: int) -> tuple[str, str | None]:
-        """The route that answered, and the model's name. A route that is refused gives way to the next."""
-        refusals = []
-        for route in routes:
+    async def run(self, inputs: Sequence[Any], timeout_s: int) -> Any:
+        """The input that was answered. One that is refused as a bad request gives way to the next."""
+        answering = asyncio.create_task(self._first_answered(inputs, timeout_s))
+        async with contextlib.aclosing(self._watcher):
             try:
-                return route, self._ask(route, timeout_s)
+                steps = aio.first_of(answering, self._watcher.run(), self._until_a_crash(), self._progress())
+                await asyncio.wait_for(steps, timeout_s)
+            except asyncio.TimeoutError:
+                stale = " Only workers of the older release took it." if self._stale_answers else ""
+                raise ClientError(f"It had no answer after {timeout_s} s (--timeout).{stale}") from None
+            except RequestFailed:
+                if self._caller.worker:  # which may have come and gone between two looks
+                    self._watcher.read_log(self._caller.worker)
+                    await asyncio.sleep(watching.POLL_S)
+                raise
+        return answering.result()
+
+    def logs(self) -> list[str]:
+        """Of the workers that are to blame, or else of the newest."""
+        blamed = [worker for worker in (self._crashed, self._caller.worker) if worker in self._logs]
+        lines = []
+        for worker in dict.fromkeys(blamed or list(self._logs)[-_MOST_LOGS:]):
+            lines += [f"The log of worker {worker}:", *(f"  | {line}" for line in self._logs[str(worker)])]
+        return lines or ["No worker of this release has logged anything."]
+
+    async def _first_answered(self, inputs: Sequence[Any], timeout_s: int) -> Any:
+        refusals = []
+        for job_input in inputs:
+            try:
+                await self._ask_the_new_release(job_input, timeout_s)
+                return job_input
             except RequestFailed as failure:
                 refusals.append(failure)
                 if failure.status != 400:
                     raise
         raise refusals[0]
 
-    def queue_has_users(self) -> bool:
-        """Whether it has completed a job, or holds one. True in doubt: a live endpoint must not stop."""
-        with contextlib.suppress(ClientError, KeyError, TypeError):
-            jobs = self._call("/health", None, RETRIES)["jobs"]
-            return any(jobs[count] for count in ("completed", "inProgress", "inQueue"))
-        return True
-
-    def worker(self) -> str | None:
-        """The worker that took the job. One that has crashed is no longer in the endpoint's list."""
-        with contextlib.suppress(ClientError):
-            return self._about_job("status", None, 0).get("workerId") if self.job else None
-        return None
-
-    def cancel(self) -> None:
-        if self.job:
-            self._about_job("cancel", {}, RETRIES)
-
-    def purge(self) -> None:
-        self._call("/purge-queue", {}, RETRIES)
-
-    def _ask(self, route: str, timeout_s: int) -> str | None:
-        # With a time to live, a job cannot keep starting workers after this command has been killed.
-        job_input = {"openai_route": route, "openai_input": _BODIES.get(route, {})}
-        request = {"input": job_input, "policy": {"ttl": 1000 * (timeout_s + _TTL_MARGIN_S)}}
-
-        async def submit(transport: PlainTransport) -> Json:
+    async def _ask_the_new_release(self, job_input: Any, timeout_s: int) -> None:
+        """While RunPod replaces workers an old one may take the job, and its answer proves nothing."""
+        while True:
+            self._stale.clear()
+            await self._look()
+            failure = None
             try:
-                return await transport.json("/run", request)
-            except RequestFailed as failure:
-                if not was_refused(failure):
-                    self.may_have_duplicates = True
-                raise
+                await self._caller.ask(job_input, timeout_s)
+            except RequestFailed as error:
+                failure = error
+            await self._look()
+            if self._counts(self._caller.worker, has_failed=failure is not None):
+                break
+            self._stale_answers += 1
+            self._say("  A worker of the older release took the job, so it is sent again.")
+            await asyncio.sleep(min(watching.POLL_S * self._stale_answers, _LONGEST_PAUSE_S))
+        if failure:
+            raise failure
 
-        async def ask(transport: PlainTransport) -> Any:
-            try:
-                queued = await with_retries(lambda: submit(transport), RETRIES)
-            except RequestFailed as failure:
-                cause = failure.status or failure.type
-                raise ClientError(f"The queue did not take the test job ({cause}): {failure}") from None
-            job = queued.get("id")
-            if not isinstance(job, str):
-                raise errors.from_server(queued)
-            self.job = job
-            status = await asyncio.wait_for(QueueDialect(transport, _POLL_RETRIES).wait(job), timeout_s)
-            return status.get("output")
+    async def _look(self) -> None:
+        await self._watcher.look()
+        for worker in self._watcher.workers.values():
+            self._note_release(worker)
 
-        try:
-            output = self._connected(ask, timeout_s + TIMEOUT_S)
-        except asyncio.TimeoutError:
-            raise ClientError(f"It had no answer after {timeout_s} s (--timeout).") from None
-        answer = output[0] if isinstance(output, list) and output else output
-        if not answer:
-            raise ClientError("It ended with no answer: is the image Stoker's?")
-        if errors.is_error(answer):
-            raise errors.from_server(answer)
-        return answer.get("model") if isinstance(answer, dict) else None
+    def _note_release(self, worker: Json) -> None:
+        (self._stale if worker.get("isStale") else self._fresh).add(worker["id"])
 
-    def _about_job(self, action: str, body: Json | None, retries: int) -> Json:
-        return self._call(f"/{action}/{quote(str(self.job), safe='')}", body, retries)
+    def _counts(self, worker: str | None, *, has_failed: bool) -> bool:
+        """In doubt a failure counts, as a new worker that cannot start is soon gone. An answer does not."""
+        if worker in self._stale or (worker is None and self._stale):
+            return False
+        is_new = worker in self._fresh if worker else bool(self._fresh)
+        return is_new or has_failed or not self._is_update
 
-    def _call(self, route: str, body: Json | None, retries: int) -> Json:
-        return self._connected(lambda transport: with_retries(lambda: transport.json(route, body), retries))
+    async def _until_a_crash(self) -> None:
+        await aio.until(lambda: self._crash)
+        await asyncio.sleep(_LAST_WORDS_S)
+        raise ClientError(self._crash)
 
-    def _connected(self, work: Callable[[PlainTransport], Awaitable[T]], silence_s: float = TIMEOUT_S) -> T:
-        async def connected() -> T:
-            transport = PlainTransport(self._queue, self._key, silence_s)
-            try:
-                return await work(transport)
-            finally:
-                await transport.close()
+    async def _progress(self) -> None:
+        began = time.monotonic()
+        while True:
+            await asyncio.sleep(PROGRESS_EVERY_S)
+            waiting = "waiting for RunPod to start a worker" if not self._logs else "no new line in the log"
+            self._say(f"  {time.monotonic() - began:.0f} s: {self._latest_line[:200] or waiting}")
+            self._latest_line = ""
 
-        return block_on(connected())
+    def _changed(self, worker: Json) -> None:
+        self._say(f"  Worker {watching.described(worker)}.")
+        self._note_release(worker)
+        if worker["status"] == "UNHEALTHY" and not worker.get("isStale"):
+            self._note_crash(worker["id"], "RunPod calls it unhealthy.")
+
+    def _logged(self, worker: str, event: Json) -> None:
+        if self._watcher.workers.get(worker, {}).get("isStale"):
+            return
+        line = self._latest_line = str(event.get("line", ""))
+        self._logs.setdefault(worker, collections.deque(maxlen=watching.TAIL_LINES)).append(line)
+        if line.startswith(_ENTRY_POINT_FAILED):
+            self._crash = ""  # this says more than any other sign
+            self._note_crash(worker, line)
+        elif event.get("source") == "system" and _CONTAINER_FAILED.search(line):
+            self._note_crash(worker, line)
+
+    def _note_crash(self, worker: str, sign: str) -> None:
+        if not self._crash:
+            self._crash = f"The container of worker {worker} crashed. {sign}"
+            self._crashed = worker

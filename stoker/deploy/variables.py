@@ -4,7 +4,7 @@ import contextlib
 import ipaddress
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from urllib.parse import urlsplit
 
 from engine import backends
@@ -15,40 +15,54 @@ from engine.models import names
 from engine.roles import roles
 from stoker.all_settings import GROUPS
 from stoker.check.findings import misspelt
-from stoker.deploy.options import Options
+from stoker.deploy import secrets
 from stoker.deploy.screen import flags_in
-from stoker.platforms.http.settings import EndpointSettings
+from stoker.platforms.http.settings import HttpSettings
+from stoker.project.shape import Shape
 from utils.errors import ConfigError
-from utils.settings import Settings, environ, shell
+from utils.settings import VOLUME, Settings, environ, project_file, shell
 
 KEY = "RUNPOD_API_KEY"
 INIT_TIMEOUT = "RUNPOD_INIT_TIMEOUT"
-# These describe this machine. So do the other groups of settings, which are for servers that listen.
+MODELS = ("MODEL_NAME", "EMBEDDING_MODEL", "RERANK_MODEL")
+# These describe this machine. So do addresses, ports and API_KEY.
 _LOCAL = {"stoker_cache", "gpu_memory_gb", "engine_command", "engine_url", "hf_token", "private_media_hosts"}
+_OF_A_LOAD_BALANCER = {name.upper() for name in HttpSettings.model_fields} - {"ENDPOINT_TYPE", "PORT_HEALTH"}
 _HUB_TOKEN = re.compile(r"""(--hf[-_]token|-hft|HF_TOKEN|HUB_TOKEN)[\s=]+["']?[^\s$"']""")
 
 
-def to_send(env: Mapping[str, str], options: Options) -> dict[str, str]:
-    """The worker's settings as the user wrote them, and whatever else `options` ask for."""
-    if EndpointSettings.load(env).load_balanced:
-        raise ConfigError("This command makes queue endpoints: unset ENDPOINT_TYPE, or use RunPod's console.")
+def written(env: Mapping[str, str], file: Shape) -> dict[str, str]:
+    """The worker's settings as the user wrote them, and every other variable in stoker.toml."""
     settings = Settings.load(env)
-    for name in options.extra_variables:
+    known = {name.upper() for group in GROUPS for name in group.model_fields}
+    own = project_file.read().variables.keys() - known
+    wanted = {*_workers_variables(settings, env), *own, *_OF_A_LOAD_BALANCER, INIT_TIMEOUT}
+    sent = {name: env[name] for name in sorted(wanted) if name in env}
+    return sent | ({"HF_TOKEN": secrets.placeholder(file.hf_secret)} if file.hf_secret else {})
+
+
+def by_flag(
+    env: Mapping[str, str], names: Iterable[str], hf_secret: str | None, *, send_hf_token: bool
+) -> dict[str, str]:
+    """The variables that flags send. It also refuses a secret in any variable that would be sent."""
+    sent = {}
+    for name in names:
         if name not in env:
             shown = name.partition("=")[0]  # what follows may be a secret
             raise ConfigError(f"--env takes the name of a variable that is set, and {shown} is not.")
-    wanted = {*_workers_variables(settings, env), *options.extra_variables, INIT_TIMEOUT}
-    sent = {name: env[name] for name in sorted(wanted) if name in env}
-    if not re.fullmatch(r"[1-9][0-9]{0,6}", sent.get(INIT_TIMEOUT, "1")):
-        raise ConfigError(f"{INIT_TIMEOUT} is not accepted: it must be a whole number of seconds.")
-    _refuse_secrets(sent, env[KEY], settings, options)
-    if options.hf_secret:
-        sent["HF_TOKEN"] = f"{{{{ RUNPOD_SECRET_{options.hf_secret} }}}}"
-    elif options.send_hf_token:
-        if not settings.hf_token:
+        sent[name] = env[name]
+    hub_token = Settings.load(env).hf_token
+    for name, value in (written(env, Shape()) | sent).items():
+        if env[KEY] in value:
+            raise ConfigError(f"{name} holds your RunPod key, which no worker needs: it is never sent.")
+        if (_HUB_TOKEN.search(value) or (hub_token and hub_token in value)) and not send_hf_token:
+            raise ConfigError(f"{name} holds a Hub token, which is sent only with --send-hf-token.")
+    if hf_secret:
+        sent["HF_TOKEN"] = secrets.placeholder(hf_secret)
+    elif send_hf_token:
+        if not hub_token:
             raise ConfigError("--send-hf-token has nothing to send: set HF_TOKEN.")
-        sent["HF_TOKEN"] = settings.hf_token
-    _check_models(sent)
+        sent["HF_TOKEN"] = hub_token
     return sent
 
 
@@ -65,29 +79,24 @@ def _workers_variables(settings: Settings, env: Mapping[str, str]) -> set[str]:
     return variables
 
 
-def _refuse_secrets(sent: Mapping[str, str], runpod_key: str, settings: Settings, options: Options) -> None:
-    for name, value in sent.items():
-        if runpod_key in value:
-            raise ConfigError(f"{name} holds your RunPod key, which no worker needs: it is never sent.")
-        has_token = _HUB_TOKEN.search(value) or (settings.hf_token and settings.hf_token in value)
-        if has_token and not options.send_hf_token:
-            raise ConfigError(f"{name} holds a Hub token, which is sent only with --send-hf-token.")
-
-
-def _check_models(sent: Mapping[str, str]) -> None:
+def check_models(sent: Mapping[str, str]) -> None:
     """The worker must have a model, and be able to fetch each one."""
     models = [] if "ENGINE_URL" in sent else model_names(Settings.load(sent))
     if not models:
         raise ConfigError(
-            "The worker would run no model of its own: such an endpoint is made in the console."
+            "The worker would run no model of its own. Name a MODEL, or set `model` in stoker.toml."
         )
     for name in models:
-        place = _local_place(name)
+        place = None if is_on_volume(name) else _local_place(name)
         if place:
             raise ConfigError(
                 f"{name!r} is {place}, which RunPod's workers cannot read. "
-                "Upload the model to the Hugging Face Hub, and name its repository."
+                f"Upload it to the Hub and name its repository, or to a volume and name {VOLUME}/FILE."
             )
+
+
+def is_on_volume(model: str) -> bool:
+    return model.startswith(f"{VOLUME}/")
 
 
 def first_model(env: Mapping[str, str]) -> str | None:
@@ -96,7 +105,7 @@ def first_model(env: Mapping[str, str]) -> str | None:
     if "model_name" in borrowed:
         _, model = borrowed["model_name"]
         return str(model)
-    return env.get("MODEL_NAME") or env.get("EMBEDDING_MODEL") or env.get("RERANK_MODEL")
+    return next(filter(None, map(env.get, MODELS)), None)
 
 
 def model_names(settings: Settings) -> list[str]:
@@ -118,16 +127,20 @@ def _held_back(env: Mapping[str, str], sent: Mapping[str, str]) -> list[str]:
     return sorted(name for name in others if name in meant or name.startswith(prefixes))
 
 
-def warnings(env: Mapping[str, str], sent: Mapping[str, str]) -> Iterator[str]:
+def warnings(env: Mapping[str, str], sent: Mapping[str, str], travelling: Collection[str]) -> Iterator[str]:
     yield from misspelt(env)
+    token = Settings.load(env).hf_token
+    if token and sent.get("HF_TOKEN", token) != token and not sent["HF_TOKEN"].startswith("{{"):
+        yield "The endpoint keeps its HF_TOKEN, which differs from yours. --send-hf-token replaces it."
     kept = _held_back(env, sent)
     if kept:
-        token = ", and --send-hf-token the token" if "HF_TOKEN" in kept else ""
-        yield f"Set here, and not sent: {', '.join(kept)}. --env NAME sends one{token}."
+        also = ", and --send-hf-token the token" if "HF_TOKEN" in kept else ""
+        yield f"Set here, and not sent: {', '.join(kept)}. --env NAME sends one{also}."
     for name, value in sent.items():
         for path in (word.rpartition("=")[2] for word in flags_in(name, value)):
-            if os.path.isfile(path) or ("/" in path and os.path.isdir(path)):
-                yield f"{name} names {path}, which is on this machine: the image must have it too."
+            is_here = os.path.isfile(path) or ("/" in path and os.path.isdir(path))
+            if is_here and os.path.normpath(path) not in travelling:
+                yield f"{name} names {path}, which is on this machine and does not travel."
 
 
 def _local_place(model: str) -> str | None:

@@ -1,23 +1,18 @@
 """How `stoker dev` starts Stoker's own worker: its command and its variables."""
 
-import sys
 from pathlib import Path
 
 from engine.fitting import GB
 from engine.runtime.machine import Machine
 from stoker import lifecycle
+from stoker.project.reloading import python_command
 from utils.settings import Settings
 
 GAVE_UP = 78  # the exit code of a worker whose engine cannot be started or kept running
 
 
 def command(handler_file: Path | None) -> list[str]:
-    # `-m` would look in the working directory first, where a project's own `utils` hides Stoker's.
-    root = str(Path(lifecycle.__file__).parents[1])
-    path = f"import sys; sys.path[:] = [{root!r}, *filter(None, sys.path)]"
-    source = f"{path}; from stoker.commands._dev_worker import main; main()"
-    arguments = [str(handler_file)] if handler_file else []
-    return [sys.executable, "-c", source, *arguments]
+    return python_command("stoker.commands._dev_worker", *([str(handler_file)] if handler_file else []))
 
 
 def variables(settings: Settings, workers: int) -> dict[str, str]:

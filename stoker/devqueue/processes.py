@@ -4,13 +4,13 @@ import asyncio
 import logging
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 
 from stoker.devqueue.queue import LocalQueue
 from stoker.devqueue.records import Worker
 from utils import reaper
 from utils.aio import first_of
-from utils.errors import ConfigError, EngineUnavailable
+from utils.errors import ConfigError, EngineUnavailable, StokerError
 
 log = logging.getLogger("stoker.dev")
 
@@ -22,7 +22,10 @@ STDERR = 2
 
 
 class Workers:
-    """`fatal_code` is the exit code by which a worker says that no other should be started."""
+    """`fatal_code` is the exit code by which a worker says that no other should be started.
+
+    At each of `edits` the workers are replaced, once their jobs have ended. A failed start waits for one.
+    """
 
     def __init__(
         self,
@@ -30,11 +33,14 @@ class Workers:
         command: Sequence[str],
         environment: Callable[[Worker], Mapping[str, str]],
         fatal_code: int | None,
+        edits: AsyncIterator[None] | None = None,
     ) -> None:
         self._queue = queue
         self._command = command
         self._environment = environment
         self._fatal_code = fatal_code
+        self._edits = edits
+        self._version = 0  # of the project: it rises with each edit
         self._ever_ready = False
 
     async def run(self, workers: Sequence[Worker], on_ready: Callable[[], None]) -> None:
@@ -49,24 +55,43 @@ class Workers:
             on_ready()
             await asyncio.Future()  # never return, or `first_of` would stop the workers
 
-        await first_of(announce(), *map(self._keep_running, workers))
+        watching = [self._retire_at(self._edits)] if self._edits else []
+        await first_of(announce(), *watching, *map(self._keep_running, workers))
+
+    async def _retire_at(self, edits: AsyncIterator[None]) -> None:
+        async for _ in edits:
+            self._version += 1
+            for worker in self._queue.workers.values():
+                self._queue.retire(worker)
+            self._queue.changes.notify()
 
     async def _keep_running(self, worker: Worker) -> None:
         pause_s = 0.0
         while True:
             started_at = time.monotonic()
-            ending = await self._run_process(worker)
-            if not (self._ever_ready or worker.has_polled):
-                raise ConfigError(
-                    f"The worker {ending} before it asked for a job. Anything that it printed is above."
-                )
-            steady = worker.has_finished_a_job or time.monotonic() - started_at > STEADY_AFTER_S
-            pause_s = 0 if steady else min(max(2 * pause_s, FIRST_PAUSE_S), LONGEST_PAUSE_S)
-            log.warning("Worker %s %s. Starting another%s.", worker.id, ending, _after(pause_s))
+            version = self._version
+            try:
+                ending = await self._run_process(worker)
+                if not (self._ever_ready or worker.has_polled or self._version != version):
+                    raise ConfigError(
+                        f"The worker {ending} before it asked for a job. Anything that it printed is above."
+                    )
+            except StokerError as error:
+                if not self._edits:
+                    raise
+                log.warning("%s Waiting for an edit.", error.message)
+                await self._edited_since(version)
+            if self._version == version:
+                steady = worker.has_finished_a_job or time.monotonic() - started_at > STEADY_AFTER_S
+                pause_s = 0 if steady else min(max(2 * pause_s, FIRST_PAUSE_S), LONGEST_PAUSE_S)
+                log.warning("Worker %s %s. Starting another%s.", worker.id, ending, _after(pause_s))
             worker = self._queue.add_worker()
             worker.unhealthy = True
-            await asyncio.sleep(pause_s)
-            worker.unhealthy = False
+            await self._edited_since(version, pause_s)
+            worker.unhealthy = worker.retiring = False
+
+    async def _edited_since(self, version: int, timeout_s: float | None = None) -> None:
+        await self._queue.changes.until(lambda: self._version != version, timeout_s)
 
     async def _run_process(self, worker: Worker) -> str:
         """Run one process to its end, and say how it ended."""

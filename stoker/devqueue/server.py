@@ -19,6 +19,7 @@ from stoker.devqueue.store import BUDGET_BYTES, Store
 from stoker.devqueue.waiting import Clock
 from stoker.devqueue.webhooks import Webhooks
 from stoker.devqueue.worker_api import ENDPOINT_ID, PING_LINE_BYTES, WorkerApi
+from stoker.project import reloading
 from stoker.web.listening import LOOPBACK, listening
 from utils.aio import first_of
 from utils.errors import ConfigError
@@ -46,13 +47,17 @@ def run(
     latency_ms: float = 0,
     command: Sequence[str] | None = None,
     handler_file: Path | None = None,
+    reload: bool = False,
 ) -> None:
     """Serve until interrupted, or raise StokerError. `command` replaces Stoker's worker."""
     if not 1 <= workers <= MAX_WORKERS:
         raise ConfigError(f"There must be from 1 to {MAX_WORKERS} workers, not {workers}.")
+    inherited = dict(os.environ)
     settings = lifecycle.prepare()
     server = ServerSettings.load()
-    if command:  # at the SDK's default level, it would log every answer
+    if command:
+        inherited = dict(os.environ)  # Stoker's own worker reads .env and stoker.toml itself, at each start
+        # At the SDK's default level, it would log every answer.
         extra = {"RUNPOD_LOG_LEVEL": os.environ.get("RUNPOD_LOG_LEVEL", "INFO")}
     else:
         extra = own_worker.variables(settings, workers)
@@ -64,8 +69,9 @@ def run(
         async with serving(*address, server, latency_ms=latency_ms) as site:
             log.info("The queue is open at %s. Jobs wait there until a worker is ready.", site.url)
             records = [site.queue.add_worker() for _ in range(workers)]
-            environment = functools.partial(_environment, extra, site)
-            processes = Workers(site.queue, program, environment, fatal_code)
+            environment = functools.partial(_environment, inherited, extra, site)
+            edits = reloading.edits(handler_file) if reload else None
+            processes = Workers(site.queue, program, environment, fatal_code, edits)
             await processes.run(records, lambda: print(_banner(site.url, server), flush=True))
 
     async def until_signalled() -> None:
@@ -104,8 +110,10 @@ async def serving(
                 queue.purge()  # callers who still wait get an answer
 
 
-def _environment(extra: Mapping[str, str], site: Site, worker: Worker) -> dict[str, str]:
-    env = {"PYTHONUNBUFFERED": "1", **os.environ}
+def _environment(
+    inherited: Mapping[str, str], extra: Mapping[str, str], site: Site, worker: Worker
+) -> dict[str, str]:
+    env = {"PYTHONUNBUFFERED": "1", **inherited}
     # Keep the heartbeat away from the user's proxy, or long jobs would count as lost.
     bypass = env.get("no_proxy") or env.get("NO_PROXY")
     if bypass != "*":  # which means every host, but only when it stands alone

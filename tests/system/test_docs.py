@@ -78,28 +78,29 @@ async def test_the_job_examples_run(llama_url, monkeypatch):
 
 @pytest.mark.real
 async def test_the_readmes_examples_run(tmp_path):
-    """All but the two `make` lines, which are how this test came to run. Only addresses are changed."""
+    """All but the `make` lines, which are how this test came to run. The model and addresses are changed."""
     port = free_port()
-    first, second, third = re.findall(
-        r"```sh\n(.*?)```", PAGES[0].read_text().replace(":8000", f":{port}"), re.DOTALL
-    )
-    assert [line.split()[:2] for line in first.splitlines()] == [["make", "run"], ["make", "test"]]
+    readme = PAGES[0].read_text().replace(":8000", f":{port}").replace("Qwen/Qwen3-8B-GGUF", DEMO_MODEL)
+    first, second, third = re.findall(r"```sh\n(.*?)```", readme, re.DOTALL)
+    init, dev, deploy = (line.partition("#")[0] for line in first.splitlines())
+    assert [line.split()[:2] for line in second.splitlines()] == [["make", "run"], ["make", "test"]]
     env = {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "PORT": port,
         "MAX_MODEL_LEN": 256,
     }
-    with ControlPlane(tmp_path, env) as plane, Hub() as hub:
-        hub.add(DEMO_MODEL, {"model.gguf": models.demo_gguf()})  # a deployment always asks the Hub
-        second = second.replace("stoker deploy", f"stoker deploy --yes --api-url {plane.url}")
-        done = await run(["sh", "-ec", second], {**env, "RUNPOD_API_KEY": KEY, "HF_ENDPOINT": hub.url})
-    assert done.returncode == 0, done.stderr
-    assert re.search(r'It fits in 24.*"status": "COMPLETED".*Base URL', done.stdout, re.DOTALL)
-    with Child(["sh", "-ec", "stoker dev"], env) as terminal:
+    assert (await run(["sh", "-ec", init], env)).returncode == 0
+    with Child(["sh", "-ec", dev], env) as terminal:
         await terminal.until(lambda: "curl " in terminal.log(), timeout=200)
+        os.chdir("shop")
         done = await run(["sh", "-ec", third], env)
     assert done.returncode == 0, done.stderr
-    assert '"COMPLETED"' in done.stdout
+    assert re.search(r'It fits in 24.*"COMPLETED"', done.stdout, re.DOTALL)
+    with ControlPlane(tmp_path, env) as plane, Hub() as hub:
+        hub.add(DEMO_MODEL, {"model.gguf": models.demo_gguf()})  # a deployment always asks the Hub
+        keys = {"RUNPOD_API_KEY": KEY, "HF_ENDPOINT": hub.url}
+        done = await run(["sh", "-ec", f"{deploy} --yes --api-url {plane.url}"], env | keys)
+    assert "The test job was answered" in done.stderr and "Base URL" in done.stdout, done.stderr
     assert [bool(json.loads(line)["text"]) for line in Path("answers.jsonl").read_text().splitlines()] == [
         True,
         True,

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -62,6 +63,20 @@ async def test_an_installed_stoker_answers(way, request):
     done = await run([request.getfixturevalue(way) / "stoker", "run", "--chat", "Hi"], {"MAX_MODEL_LEN": 256})
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["output"][0]["choices"][0]["message"]["content"]
+
+
+async def test_a_wheel_has_all_that_a_project_and_its_image_need(from_wheel):
+    for words in (["init", "."], ["image"]):
+        done = await run([from_wheel / "stoker", *words])
+        assert done.returncode == 0, done.stderr
+    assert Path("test_input.json").read_text() == (ROOT / "test_input.json").read_text()
+    context = Path(".stoker/image")
+    assert (context / "Dockerfile").read_text().startswith((ROOT / "Dockerfile").read_text())
+    assert all(
+        (context / name).is_file() for name in ("project/handler.py", "pyproject.toml", "engine/core.py")
+    )
+    pack = "from stoker.project import bundle; bundle.for_engine_image(bundle.Path(), 'image')"
+    assert (await run([from_wheel / "python", "-I", "-c", pack])).returncode == 0
 
 
 async def test_the_wire_format_holds_on_the_newest_sdk_allowed(from_wheel, fake):

@@ -125,7 +125,7 @@ def test_quotes_in_dotenv_that_enclose_only_a_part_are_refused_by_line(typed):
 def test_none_in_dotenv_is_a_choice_for_llama_cpp():
     Path(".env").write_text("LLAMA_ARG_DEVICE=none\nMODEL_REVISION=none\n")
     with mock.patch.dict(os.environ):
-        environ.export_dotenv()
+        environ.export_files()
         assert (os.getenv("LLAMA_ARG_DEVICE"), os.getenv("MODEL_REVISION")) == ("none", None)
 
 

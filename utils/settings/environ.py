@@ -1,6 +1,7 @@
 """Where settings come from, and how what people typed becomes a validated group of them."""
 
 import contextlib
+import itertools
 import os
 import re
 import shlex
@@ -12,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from utils import logs, text
 from utils.errors import ConfigError, InvalidRequest, first_mistake
-from utils.settings import env_file, shell
+from utils.settings import env_file, project_file, shell
 
 G = TypeVar("G", bound="SettingsGroup")
 Borrowed = dict[str, tuple[str, Any]]  # field -> the variable that stands in for it, and the value
@@ -50,14 +51,15 @@ def dotenv() -> dict[str, str]:
 
 
 def environment() -> dict[str, str]:
-    """Every variable that is set, cleaned. The process's own win over those in .env.
+    """Every variable that is set, cleaned. The process's own win over those in .env and stoker.toml.
 
     A name such as `max_model_len` also stands for its upper case, where that is not set. A single word
     does not: `host` or `port` may be any script's.
     """
     in_other_case = [(name.upper(), value) for name, value in os.environ.items() if "_" in name]
     variables = {}
-    for name, raw in (*in_other_case, *dotenv().items(), *os.environ.items()):
+    sources = (project_file.read().variables.items(), in_other_case, dotenv().items(), os.environ.items())
+    for name, raw in itertools.chain(*sources):
         value = _clean_variable(name, raw)
         if value is not None:
             variables[name] = value
@@ -65,30 +67,32 @@ def environment() -> dict[str, str]:
 
 
 def lenient_environment() -> dict[str, str]:
-    """`environment()`, or with a broken .env the process's own. Each entry point reports that file later."""
+    """`environment()`, or with a broken file the process's own. Each entry point reports that file later."""
     try:
         return environment()
     except ConfigError:
         return dict(os.environ)
 
 
-def export_dotenv() -> None:
-    """Put .env, and any variables that ENGINE_ARGS begins with, into the process environment.
+def export_files() -> None:
+    """Put .env and stoker.toml, and any variables that ENGINE_ARGS begins with, into the process environment.
 
     Libraries and engines read them there themselves.
     """
-    for name, raw in dotenv().items():
-        value = _clean_variable(name, raw)
-        if value is not None and _clean_variable(name, os.environ.get(name)) is None:
+    in_dotenv = dotenv()
+    env = environment()
+    for name in (*project_file.read().variables, *in_dotenv):
+        if name in env and _clean_variable(name, os.environ.get(name)) is None:
+            file = ".env" if name in in_dotenv else project_file.NAME
             try:
-                os.environ[name] = value
+                os.environ[name] = env[name]
             except UnicodeEncodeError:
                 raise ConfigError(
-                    f"{name} in .env is not in this locale's encoding: set PYTHONUTF8=1."
+                    f"{name} in {file} is not in this locale's encoding: set PYTHONUTF8=1."
                 ) from None
             except ValueError:
                 raise ConfigError(
-                    f".env cannot set {name!r}: it holds a character that no variable may."
+                    f"{file} cannot set {name!r}: it holds a character that no variable may."
                 ) from None
     with contextlib.suppress(ValueError):  # reading the setting reports it
         os.environ.update(shell.variables(environment().get("ENGINE_ARGS", "")))
@@ -152,7 +156,7 @@ class SettingsGroup(BaseModel):
 
     @classmethod
     def load(cls: type[G], env: Mapping[str, str] | None = None) -> G:
-        """Read the group from `env`, by default the environment and then .env."""
+        """Read the group from `env`, by default the environment, then .env, then stoker.toml."""
         env = environment() if env is None else env
         variables = {name: name.upper() for name in cls.model_fields}  # where each field is read from
         given: dict[str, Any] = {}

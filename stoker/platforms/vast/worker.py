@@ -41,7 +41,7 @@ def run(load_handler: Callable[[], Handler], *, under_start_script: bool = False
     `under_start_script`, a cause that has reached Vast is printed and not raised.
     """
     try:
-        environ.export_dotenv()
+        environ.export_files()
         sdk.check()
         settings = lifecycle.prepare()
         _warn_of_a_second_engine(settings)

@@ -2,6 +2,9 @@ import copy
 import io
 import json
 import os
+import re
+import subprocess
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -10,6 +13,7 @@ from click.testing import CliRunner
 from engine.models import task_runner
 from stoker.cli import main
 from stoker.clients import retries
+from stoker.deploy import watching
 from tests.engine.models.helpers import tiny_llama
 from tests.support import models, sparse
 from tests.support.control_plane import KEY, ControlPlane
@@ -59,25 +63,29 @@ def headers_read(shared_hub, monkeypatch):
 
 
 @pytest.fixture
-def plane(tmp_path):
+def plane(tmp_path_factory):
     given = {"STOKER_CACHE": models.CACHE, "MAX_MODEL_LEN": 256, "RUNPOD_LOG_LEVEL": "INFO"}
-    (folder := tmp_path / "worker").mkdir()
-    with ControlPlane(folder, given) as plane:
+    with ControlPlane(tmp_path_factory.mktemp("runpod"), given) as plane:
         yield plane
 
 
 @pytest.fixture
-def user_env(shared_hub, tmp_path):
-    return {"RUNPOD_API_KEY": KEY, "HF_ENDPOINT": shared_hub.url, "HF_HOME": str(tmp_path / "hf")}
+def user_env(shared_hub, tmp_path_factory):
+    return {
+        "RUNPOD_API_KEY": KEY,
+        "HF_ENDPOINT": shared_hub.url,
+        "HF_HOME": str(tmp_path_factory.mktemp("hf")),
+    }
 
 
 @pytest.fixture
 def deploy(plane, user_env, headers_read, monkeypatch):
     """Runs the command with these variables. `typed` gives it a terminal."""
+    monkeypatch.setattr(watching, "POLL_S", 0.1)
     monkeypatch.setattr(retries, "FIRST_DELAY_S", 0.001)
 
-    def run(*words, code=0, typed=None, **env):
-        words = ["deploy", "--image", IMAGE, "--api-url", plane.url, *words]
+    def run(*words, code=0, typed=None, image=IMAGE, **env):
+        words = ["deploy", *(["--image", image] if image else []), "--api-url", plane.url, *words]
         with mock.patch.dict(os.environ, user_env | env):
             stdin = typed and _Terminal(typed.encode())
             result = CliRunner().invoke(main, words, input=stdin, catch_exceptions=False)
@@ -92,3 +100,35 @@ def deploy(plane, user_env, headers_read, monkeypatch):
 def create(deploy):
     """Deploys with no question and no test job."""
     return lambda *words, **env: deploy(*(words or [SMALL]), "--yes", "--no-test", **env)
+
+
+@pytest.fixture
+def project():
+    """The working directory, after `stoker init`."""
+
+    def init(model=SMALL):
+        assert CliRunner().invoke(main, ["init", "shop", "--model", model]).exit_code == 0
+        os.chdir("shop")
+
+    return init
+
+
+def write_settings(settings="", endpoint="", model=SMALL):
+    text = f'model = "{model}"\n[settings]\n{settings}\n[endpoint]\nname = "shop"\n{endpoint}\n'
+    Path("stoker.toml").write_text(text)
+
+
+def variables(endpoint):
+    """Without Stoker's own record and files."""
+    return {
+        name: text for name, text in endpoint["env"].items() if not re.match("STOKER_(DEPLOY|FILES)", name)
+    }
+
+
+def pasted(result):
+    """What the printed snippet answers in a shell."""
+    env = {"PATH": os.environ["PATH"], "RUNPOD_API_KEY": KEY}
+    snippet = result.stdout.splitlines()[-1]
+    done = subprocess.run(["sh", "-c", snippet], env=env, capture_output=True, check=True, timeout=120)
+    answer = json.loads(done.stdout)
+    return answer["output"][0] if "output" in answer else answer

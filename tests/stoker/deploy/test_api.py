@@ -2,11 +2,13 @@
 
 import asyncio
 import math
+from unittest import mock
 
 import pytest
 
 from stoker.clients import retries
 from stoker.clients.errors import ClientError
+from stoker.deploy import actions
 from stoker.deploy.api import Api
 from tests.stoker.deploy.conftest import SMALL
 from tests.support.control_plane import KEY, ControlPlane
@@ -18,7 +20,7 @@ CREATE = "POST /v2/serverless$"
 
 def test_nothing_is_created_or_deleted_without_consent(deploy, plane):
     assert "no terminal to ask on, so add --yes" in deploy(SMALL, code=1).stderr
-    assert "Nothing was done." in deploy(SMALL, typed="\n", code=1).stderr
+    assert "You did not agree. Nothing was changed" in deploy(SMALL, typed="\n", code=1).stderr
     assert plane.writes == []
     deploy(SMALL, "--no-test", typed="y\n")
     assert "No test job was sent" in deploy(SMALL).stderr
@@ -29,23 +31,6 @@ def test_nothing_is_created_or_deleted_without_consent(deploy, plane):
     deploy("--name", "stoker-org-8b", "--delete", typed="y\n")
     assert plane.endpoints == {}
     assert "There is no endpoint named" in deploy(SMALL, "--status", code=1).stderr
-
-
-def test_a_second_run_changes_only_what_differs(create, plane):
-    first = (SMALL, "--gpu", "L4", "--registry", "mine")
-    create(*first, LOG_LEVEL="debug")
-    assert "Nothing to change" in create(*first, LOG_LEVEL="debug").stderr and len(plane.writes) == 1
-    assert "removes LOG_LEVEL" in create(*first).stderr
-    assert list(plane.writes[-1]) == ["env"] and "LOG_LEVEL" not in plane.endpoint["env"]
-    plane.endpoint["gpu"] |= {"minCudaVersion": None, "allowedCudaVersions": ["12.4"]}
-    create(SMALL, "--max-workers", "5")
-    assert plane.endpoint["workers"]["max"] == 5
-    assert plane.endpoint["gpu"] == {
-        "pools": ["AMPERE_16", "AMPERE_24"],
-        "count": 1,
-        "minCudaVersion": "12.8",
-        "allowedCudaVersions": [],
-    }
 
 
 def test_a_reply_in_another_order_and_with_more_fields_is_no_difference(create, plane):
@@ -115,6 +100,28 @@ def test_every_other_request_is_repeated(deploy, create, plane, status, took_eff
     assert plane.endpoints == {}
 
 
+@pytest.mark.parametrize("made", [True, False])
+def test_a_create_whose_reply_has_no_id_is_looked_for(create, plane, monkeypatch, made):
+    really_create = plane.create
+    monkeypatch.setattr(plane, "create", lambda body: {"ok": bool(made and really_create(body))})
+    said = create(SMALL, "--min-workers", "1", code=0 if made else 1).stderr
+    unsure = "may have been created, and then its warm workers bill: see --status"
+    assert ("Created stoker-org-8b as ep1" if made else unsure) in said
+
+
+def test_ctrl_c_while_a_lost_create_is_looked_for_says_what_may_bill(create, plane, monkeypatch):
+    plane.fail(CREATE)
+    monkeypatch.setattr(actions, "time", mock.Mock(**{"sleep.side_effect": KeyboardInterrupt}))
+    assert "It was interrupted. stoker-org-8b may have been created" in create(code=1).stderr
+
+
+def test_a_refused_update_changes_nothing_and_says_so(create, plane):
+    create()
+    plane.fail("PATCH", 422)
+    said = create(LOG_LEVEL="debug", code=1).stderr
+    assert "RunPod refused" in said and "bills while a worker runs" in said and len(plane.sent("PATCH")) == 1
+
+
 def test_a_rate_limit_is_waited_out_unless_it_is_long(create, plane, monkeypatch):
     waits, sleep = [], asyncio.sleep
     monkeypatch.setattr(retries.asyncio, "sleep", lambda seconds: waits.append(seconds) or sleep(0))
@@ -152,7 +159,7 @@ def test_a_redirect_is_not_followed(create, plane, tmp_path):
 )
 def test_where_jobs_go(api, reported, used):
     """Only addresses are worked out here: nothing is sent."""
-    assert Api(api, KEY, str).queue({"id": "a/$b", "requestUrls": {"run": reported}}).base == used
+    assert Api(api, KEY, str).address({"id": "a/$b", "requestUrls": {"run": reported}}).base == used
 
 
 def test_the_key_is_not_sent_in_the_clear():

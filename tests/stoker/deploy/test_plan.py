@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from stoker.deploy import plan
+from stoker.project import image
 from tests.engine.models.helpers import tiny_llama
-from tests.stoker.deploy.conftest import GATED, HUB_TOKEN, IMAGE, LARGE, MEDIUM, SMALL
+from tests.stoker.deploy.conftest import GATED, HUB_TOKEN, IMAGE, LARGE, MEDIUM, SMALL, variables
 from tests.support import models
 from tests.support.control_plane import card
 from tests.support.worker import ROOT, run
@@ -29,20 +30,20 @@ def test_a_dry_run_prints_the_request_that_a_real_run_sends(deploy, create, plan
     assert "1 x AMPERE_16 (A4500, A4000) at $0.60 an hour" in result.stderr
     assert "up to $0.70 an hour while a worker runs, and $1.40 while all do" in result.stderr
     create()
-    pool = re.search(r"\$0.60 an hour: a pool of ([\d,]+) tokens for 64 slots", result.stderr)[1]
-    jobs = int(pool.replace(",", "")) // 2048
-    assert plane.writes == [json.loads(result.stdout)]
-    assert plane.writes[0] == {
+    assert "$0.60 an hour: a pool of" in result.stderr
+    [sent] = plane.writes
+    assert sent | {"env": sent["env"] | {"STOKER_DEPLOY": "***"}} == json.loads(result.stdout)
+    assert sent | {"env": variables(sent)} == {
         "name": "stoker-org-8b",
         "type": "QUEUE",
         "image": IMAGE,
         "gpu": {"pools": ["AMPERE_16", "AMPERE_24"], "count": 1, "minCudaVersion": "12.8"},
         "disk": 17,
-        "scaling": {"type": "REQUEST_COUNT", "requestCount": jobs},
-        "workers": {"min": 0, "max": 2},
+        "scaling": {"type": "QUEUE_DELAY", "queueDelay": 4},
+        "workers": {"min": 0, "max": 2, "idleTimeout": 300},
         "flashboot": "FLASHBOOT",
         "timeout": 600_000,
-        "env": {"MODEL_NAME": SMALL, "RUNPOD_INIT_TIMEOUT": "1380", "STOKER_DEPLOY": "1"},
+        "env": {"MODEL_NAME": SMALL, "RUNPOD_INIT_TIMEOUT": "1380"},
     }
 
 
@@ -89,10 +90,12 @@ def test_several_gpus_serve_when_no_card_does_and_each_header_is_read_once(deplo
 
 
 def test_the_users_context_and_slots_decide_the_card_and_the_scaler(planned, deploy):
-    body = planned(SMALL, MAX_MODEL_LEN="8K", MAX_CONCURRENCY="36", LLAMA_ARG_N_PARALLEL="1")
+    body = planned(
+        SMALL, "--load-balancer", MAX_MODEL_LEN="8K", MAX_CONCURRENCY="36", LLAMA_ARG_N_PARALLEL="1"
+    )
     assert (body["gpu"]["pools"], body["scaling"]["requestCount"]) == (["AMPERE_48"], 36)
     assert "only just fits" in deploy(SMALL, "--dry-run", MAX_MODEL_LEN="100K").stderr
-    body = planned(SMALL, MAX_CONCURRENCY="64")
+    body = planned(SMALL, "--load-balancer", MAX_CONCURRENCY="64")
     assert (body["gpu"]["pools"][0], body["scaling"]["requestCount"]) == ("AMPERE_24", 64)
     refused = deploy(
         SMALL, "--dry-run", "--gpu-count", "1", code=1, MAX_MODEL_LEN="128K", MAX_CONCURRENCY="64"
@@ -138,7 +141,9 @@ def test_a_model_that_cannot_be_sized_needs_a_named_gpu(create, plane):
 def test_the_images_tag_names_the_engine_and_so_the_cuda_floor(planned, create):
     body = planned("org/folder", "--image", "registry.test/stoker:1.2.3-vllm")
     assert (body["env"]["ENGINE"], body["gpu"]["minCudaVersion"]) == ("vllm", "13.0")
-    assert "the image's tag says vllm" in create(SMALL, "--image", "s:1-vllm", ENGINE="ollama", code=1).stderr
+    assert (
+        "the image's name says vllm" in create(SMALL, "--image", "s:1-vllm", ENGINE="ollama", code=1).stderr
+    )
     assert "cannot size this model on tgi" in create("org/folder", ENGINE="tgi", code=1).stderr
     assert planned("org/folder", "--gpu", "L4", ENGINE="tgi")["disk"] == 12
     assert planned(SMALL, ENGINE="ollama")["disk"] == 17
@@ -152,7 +157,7 @@ def test_a_variable_for_vllm_is_never_left_behind_in_silence(create, plane):
 
 def test_the_cuda_floors_are_those_of_the_guide():
     guide = (ROOT / "docs/deploy.md").read_text()
-    assert dict(re.findall(r"^\| `([\w.]+)` \| `.* ([\d.]+) \|$", guide, re.M)) == plan.CUDA
+    assert dict(re.findall(r"^\| `([\w.]+)` \| `.* ([\d.]+) \|$", guide, re.M)) == image.CUDA
 
 
 def test_settings_travel_and_what_describes_this_machine_is_named_and_stays(create, plane):
@@ -164,10 +169,9 @@ def test_settings_travel_and_what_describes_this_machine_is_named_and_stays(crea
     local |= {"ENGINE_COMMAND": "/no/such", "RERANK_URL": "http://192.168.0.2:8080", "LLAMA_ARG_THREADS": "1"}
     sent = {"ENGINE_ARGS": "--chat-template-file chat.jinja", "RUNPOD_INIT_TIMEOUT": "99"}
     said = create(SMALL, "--env", "WANTED", **local, **sent, MAX_MODEL_LENN="1").stderr
-    assert plane.endpoint["env"] == sent | {
+    assert variables(plane.endpoint) == sent | {
         "MODEL_NAME": SMALL,
         "SERVED_MODEL_NAME": "módel 'x'",
-        "STOKER_DEPLOY": "1",
         "WANTED": "a-private-value",
     }
     assert f"not sent: {', '.join(sorted([*local, 'PORT', 'MY_OWN', 'HF_ENDPOINT']))}." in said
@@ -180,7 +184,11 @@ def test_settings_travel_and_what_describes_this_machine_is_named_and_stays(crea
     ("words", "env", "said"),
     [
         (["./model.gguf"], {}, "'./model.gguf' is a path on this machine"),
-        (["worker"], {}, "'worker' is a path on this machine"),
+        (["."], {}, "'.' is a path on this machine"),
+        (["/runpod-volume/my.gguf"], {}, "lies on a volume: name that with --volume"),
+        ([SMALL, "--volume", "nowhere"], {}, "There is no volume named nowhere"),
+        ([SMALL, "--min-workers", "3", "--max-workers", "2"], {}, "more than max_workers"),
+        ([SMALL, "--unset", "NOTHING"], {}, "neither a variable"),
         ([SMALL], {"LORA_ADAPTERS": "a=/loras/a.gguf"}, "is a path on this machine"),
         (["http://127.0.0.1:9/user/model:1b"], {"ENGINE": "ollama"}, "is in a registry on this network"),
         ([SMALL], {"ENGINE": "ollama", "EMBEDDING_MODEL": "localhost:9/a/b"}, "a registry on this network"),
@@ -190,14 +198,13 @@ def test_settings_travel_and_what_describes_this_machine_is_named_and_stays(crea
         ([SMALL], {"ENGINE_ARGS": f"--hf-token {HUB_TOKEN}"}, "only with --send-hf-token"),
         ([SMALL, "--send-hf-token"], {}, "set HF_TOKEN"),
         ([SMALL, "--env", "ENGINE_URL"], {"ENGINE_URL": "127.0.0.1:9"}, "no model of its own"),
-        ([SMALL], {"ENDPOINT_TYPE": "lb"}, "makes queue endpoints"),
         ([SMALL], {"RUNPOD_INIT_TIMEOUT": "soon"}, "whole number of seconds"),
         ([SMALL], {"RUNPOD_API_KEY": ""}, "Set RUNPOD_API_KEY"),
     ],
 )
 def test_what_cannot_be_deployed_is_one_sentence(create, plane, words, env, said):
     [line] = create(*words, code=1, **env).stderr.splitlines()
-    assert said in line and plane.writes == []
+    assert said in line and line.endswith("nothing new can bill.") and plane.writes == []
 
 
 def test_a_hub_token_is_sent_only_when_asked_for(create, plane):

@@ -1,35 +1,27 @@
 """The test job of `stoker deploy`, on real workers."""
 
-import json
 import math
-import os
+import shutil
 import signal
-import subprocess
 import sys
 
 import pytest
 
 from stoker.clients import retries
-from stoker.deploy import trial
-from tests.stoker.deploy.conftest import IMAGE, SMALL
-from tests.support import models
-from tests.support.control_plane import KEY
-from tests.support.worker import Child
+from stoker.deploy import calling
+from tests.stoker.deploy.conftest import IMAGE, SMALL, pasted
+from tests.support import containers, models
+from tests.support.worker import HANDLER, ROOT, Child
 from utils.routes import CHAT, COMPLETIONS, EMBEDDINGS, MODELS, Task
 from utils.settings import DEMO_MODEL
 
 pytestmark = pytest.mark.real
 
-STUCK = [sys.executable, "-c", "import signal; print('loading \\x1b[2J\\r\\x9b hush-hush'); signal.pause()"]
+STUCK = containers.running(
+    [sys.executable, "-c", "import signal; print('loading \\x1b[2J\\r\\x9b hush-hush'); signal.pause()"]
+)
 # A test run that a shell has put in the background ignores SIGINT, and so would its children.
 INTERRUPTIBLE = "import signal, stoker.cli; signal.signal(2, signal.default_int_handler); stoker.cli.main()"
-
-
-def pasted(result):
-    """What the printed snippet answers in a shell."""
-    env = {"PATH": os.environ["PATH"], "RUNPOD_API_KEY": KEY}
-    snippet = result.stdout.splitlines()[-1]
-    return json.loads(subprocess.run(["sh", "-c", snippet], env=env, capture_output=True, check=True).stdout)
 
 
 def cancelled(plane):
@@ -49,13 +41,13 @@ def test_from_a_name_to_an_answer_and_back_to_nothing(deploy, plane):
     assert result.stdout.startswith(f"Base URL: {plane.url}/v2/ep1/openai/v1\n")
     answer = pasted(result)
     assert "Paris" in answer["choices"][0]["message"]["content"]
-    assert plane.sent("POST /v2/ep1/openai")[0]["model"] == answer["model"] == name
+    assert answer["model"] == name
 
     again = deploy(*words, **env)
     assert "Nothing to change" in again.stderr and "was answered" in again.stderr
     assert again.stdout == result.stdout and plane.sent("PATCH") == []
     status = deploy(DEMO_MODEL, "--status").stdout
-    assert "0 to 2" in status and "is idle" in status
+    assert "0 to 2" in status and "is idle" in status and "$0.25 today (UTC) and $7.50 in 30 days" in status
     deploy(DEMO_MODEL, "--delete", "--yes")
     assert plane.endpoints == {}
 
@@ -66,7 +58,7 @@ def test_a_failed_start_stops_the_endpoint_until_a_run_succeeds(deploy, plane):
         log, _, cause = said.partition("The log of worker")[2].partition("Error: The test job failed")
         assert "--no-such-flag" in log and "The worker cannot start" in cause and "--no-such-flag" in cause
         assert "cannot bill" in cause and "hush" not in said
-        assert plane.endpoint["workers"] == {"min": 0, "max": 0}
+        assert plane.endpoint["workers"] == {"min": 0, "max": 0, "idleTimeout": 300}
     assert [body["workers"]["max"] for body in plane.sent("PATCH")] == [0, 2, 0]
     assert "it is stopped" in deploy(DEMO_MODEL, "--status").stdout
     assert "was answered" in deploy(DEMO_MODEL, "--yes").stderr
@@ -81,35 +73,41 @@ def test_a_failed_start_stops_the_endpoint_until_a_run_succeeds(deploy, plane):
     [([models.EMBEDDING_MODEL], {}, "data"), ([], {"RERANK_MODEL": models.RERANK_MODEL}, "results")],
 )
 def test_a_worker_that_cannot_chat_gets_a_job_that_suits_it(deploy, plane, words, env, field):
-    assert pasted(deploy(*words, "--yes", **env))[field]
-    assert len(plane.sent("/run$")) == 1
+    shutil.copy(ROOT / "test_input.json", ".")  # the stock question, which only a chat model could answer
+    result = deploy(*words, "--yes", **env)
+    assert len(plane.sent("/run$")) == 1 and pasted(result)[field]
 
 
 def test_a_model_of_unknown_kind_is_asked_until_it_answers(deploy, plane):
     """As with a model that only the image holds, whose header the plan cannot read."""
-    plane.worker_command = ["env", f"MODEL_NAME={models.embedding_gguf()}", *plane.worker_command]
+    plane.container = containers.running(["env", f"MODEL_NAME={models.embedding_gguf()}", *HANDLER])
     assert pasted(deploy("org/missing", "--gpu", "L4", "--yes"))["data"]
-    assert [job["input"]["openai_route"] for job in plane.sent("/run$")] == [CHAT, COMPLETIONS, EMBEDDINGS]
+    assert [job["input"]["openai_route"] for job in plane.sent("/run$")][:3] == [
+        CHAT,
+        COMPLETIONS,
+        EMBEDDINGS,
+    ]
 
 
 def test_the_job_takes_a_route_that_is_allowed():
-    assert trial.routes_for([Task.GENERATION], [COMPLETIONS, EMBEDDINGS]) == [COMPLETIONS]
-    assert trial.routes_for([Task.GENERATION], ["/tokenize"]) == [MODELS]
+    for allowed, route in (([COMPLETIONS, EMBEDDINGS], COMPLETIONS), (["/tokenize"], MODELS)):
+        assert [job["openai_route"] for job in calling.inputs_for([Task.GENERATION], allowed)] == [route]
 
 
 def test_a_time_out_cancels_the_job_and_leaves_a_live_endpoint_running(deploy, create, plane):
-    plane.worker_command = STUCK
+    plane.container = STUCK
     create()
-    said = deploy(SMALL, "--yes", "--timeout", "1", LOG_LEVEL="debug", code=1).stderr
-    assert "no answer after 1 s" in said and "left running" in said
+    said = deploy(SMALL, "--yes", "--timeout", "3", LOG_LEVEL="debug", code=1).stderr
+    assert "no answer after 3 s" in said and "rolled back" in said and "left running" in said
+    assert "LOG_LEVEL" not in plane.endpoint["env"]
     assert plane.endpoint["workers"]["max"] == 2
     assert cancelled(plane) == ["CANCELLED"]
-    assert plane.sent("/run$")[0]["policy"] == {"ttl": 61_000}
+    assert plane.sent("/run$")[0]["policy"] == {"ttl": 63_000}
 
 
 @pytest.mark.parametrize(("health_is_known", "workers"), [(True, 0), (False, 2)])
 def test_an_endpoint_that_appeared_late_is_new_to_the_next_run(deploy, plane, health_is_known, workers):
-    plane.worker_command = STUCK
+    plane.container = STUCK
     plane.fail("POST /v2/serverless$", lands_after=6)
     assert "has not appeared" in deploy(SMALL, "--yes", code=1).stderr
     plane.fail("/run$", 403)
@@ -120,13 +118,18 @@ def test_an_endpoint_that_appeared_late_is_new_to_the_next_run(deploy, plane, he
 
 
 def test_jobs_whose_receipts_were_lost_are_purged_or_named(deploy, plane):
-    plane.worker_command = STUCK
+    plane.container = STUCK
     plane.fail("/run$", 502, took_effect=True, times=math.inf)
     said = deploy(SMALL, "--yes", code=1).stderr
     assert "did not take the test job (502)" in said and "may wait" not in said
     assert [reply["removed"] for _, path, *_, reply in plane.exchanges if "purge" in path] == [7]
     assert "may wait in the queue" in deploy(SMALL, "--yes", code=1).stderr
     assert len(plane.sent("purge")) == 1  # an older endpoint's queue may hold the jobs of others
+
+
+def test_an_endpoint_that_is_still_paused_is_waited_for(deploy, plane):
+    plane.fail("/run$", 409, times=10)
+    assert "was answered" in deploy(DEMO_MODEL, "--yes").stderr
 
 
 def test_a_long_rate_limit_does_not_leave_an_endpoint_running(deploy, plane, monkeypatch):
@@ -144,7 +147,7 @@ def test_an_endpoint_that_cannot_be_stopped_is_said_to_bill(deploy, plane):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 async def test_an_interrupted_wait_shows_the_log_and_stops_the_endpoint(plane, user_env, number):
-    plane.worker_command, plane.holds_logs_open = STUCK, number == signal.SIGINT
+    plane.container, plane.holds_logs_open = STUCK, number == signal.SIGINT
     command = [
         sys.executable,
         "-c",
@@ -159,6 +162,8 @@ async def test_an_interrupted_wait_shows_the_log_and_stops_the_endpoint(plane, u
     ]
     with Child(command, user_env | {"ENGINE_API_KEY": "hush-hush"}) as child:
         await child.until(lambda: plane.sent("/status/") and "hush-hush" in plane.log())
+        looks = len(plane.sent("/workers$"))
+        await child.until(lambda: len(plane.sent("/workers$")) >= looks + 2)  # it has read the log by then
         child.process.send_signal(number)
         assert await child.exited() == 1
         assert r"| loading \x1b[2J\r\x9b ***" in child.log() and "it was interrupted" in child.log()

@@ -28,11 +28,12 @@ def bootstrap(root):
     mirror = re.findall(rf"^(?:Debian|Ubuntu) {suite} (https?://\S+)", sources, re.MULTILINE)[:1]
     components = "--components=main,universe" if ubuntu else "--components=main"
     call("debootstrap", "--variant=minbase", "--include=ca-certificates", components, suite, root, *mirror)
-    shutil.rmtree(root / "var/cache/apt/archives")
-    (root / "var/cache/apt/archives/partial").mkdir(parents=True)
+    for fetched in (root / "var/cache/apt/archives", root / "var/lib/apt/lists"):  # as public images do
+        shutil.rmtree(fetched)
+        (fetched / "partial").mkdir(parents=True)
     shutil.copy(_CERTIFICATES, root / "etc/ssl/machine.crt")
     inherited = {name: os.environ[name] for name in _PIP_SETTINGS if name in os.environ}
-    return {"PIP_CERT": "/etc/ssl/machine.crt", **inherited}
+    return {"PIP_CERT": "/etc/ssl/machine.crt", "SSL_CERT_FILE": "/etc/ssl/machine.crt", **inherited}
 
 
 def _ulimit(name, kind):
