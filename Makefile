@@ -12,12 +12,12 @@ TEXT_GENERATION := $(VENV)/text-generation-client
 run: $(VENV)/.runtime  ## Run test_input.json through handler.py on a real engine
 	@$(BIN)/python handler.py
 
-test: lint $(TEXT_GENERATION)/.installed  ## Lint, type-check and run every test that a laptop can
-	$(BIN)/pytest -n 4 --dist loadfile $(ARGS)
+# Many tests wait on a child process, so more of them run at once than two cores would suggest.
+test: lint $(TEXT_GENERATION)/.installed  ## Lint, type-check and test, on real llama.cpp and Ollama
+	$(BIN)/pytest -n 5 --dist loadfile $(ARGS)
 
-# Most of these tests wait on a child process, so more of them run at once than there are cores.
-test-fast: $(TEXT_GENERATION)/.installed  ## Run the tests that need no real engine or model
-	$(BIN)/pytest -n 6 --dist loadfile -m 'not (real or vllm or offload or frameworks)' $(ARGS)
+test-fast: $(TEXT_GENERATION)/.installed  ## Run the tests that need no real engine and few processes
+	$(BIN)/pytest -n 4 --dist loadfile -m 'not (real or processes or vllm or offload or frameworks)' $(ARGS)
 
 lint: lint-dockerfile
 	$(BIN)/ruff check .
@@ -29,7 +29,7 @@ lint-dockerfile: $(VENV)/.dev
 	$(BIN)/hadolint Dockerfile
 
 test-conformance: $(VENV)/.dev  ## Check the table in docs/engines.md on real llama.cpp and Ollama
-	$(BIN)/pytest tests/system/conformance $(ARGS)
+	$(BIN)/pytest -m 'not vllm' tests/system/conformance $(ARGS)
 
 test-dialects: $(TEXT_GENERATION)/.installed  ## Test `stoker serve` and the dialects alone
 	$(BIN)/pytest tests/stoker/platforms/http tests/stoker/dialects $(ARGS)

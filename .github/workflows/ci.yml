@@ -35,3 +35,4 @@ jobs:
           path: ~/.cache/stoker
           key: stoker-${{ hashFiles('engine/models/**/*.py', 'tests/support/models.py') }}
       - run: .ci/run
+      - run: make test-conformance test-offload

@@ -41,9 +41,8 @@ _IS_UNFINISHED = """printf %s "$job" | grep -Eq '"status": ?"IN_(QUEUE|PROGRESS)
 def inputs_for(tasks: Sequence[Task], allowed: Sequence[str]) -> list[Any]:
     """The input in test_input.json, or else one for each route that the model may serve, likeliest first."""
     usable = [route for route in _BODIES if route in (allowed or _BODIES)]
-    routes = (
-        [route for task in tasks for route in usable if ROUTES[route].task is task] or usable[:1] or [MODELS]
-    )
+    suited = [route for task in tasks for route in usable if ROUTES[route].task is task]
+    routes = suited or usable[:1] or [MODELS]
     by_route = {route: {"openai_route": route, "openai_input": _BODIES.get(route, {})} for route in routes}
     if Path(local.DEFAULT_JOB).exists():
         own = local.read_job(Path(local.DEFAULT_JOB))["input"]

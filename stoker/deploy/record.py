@@ -50,7 +50,8 @@ def following(live: State | None, wanted: State, sources: dict[str, list[str]]) 
     record = Record(sources, before.deployed_at, before.previous)
     if live is None or state.release(live) != state.release(wanted):
         record.deployed_at = datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%d %H:%M UTC")
-        if live and not before.stopped:
+        has_failed = live and before.stopped and not live["max_workers"]  # that is none to go back to
+        if live and not has_failed:
             record.previous = _way_back(live, wanted, before)
     return record.put_in(wanted, live)
 

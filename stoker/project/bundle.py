@@ -153,7 +153,7 @@ def _packed(archive: Archive) -> bytes:
             member.mtime = 1_000_000_000  # tar warns of a time of 0
             member.mode = 0o755 if isinstance(source, Path) and os.access(source, os.X_OK) else 0o644
             tar.addfile(member, io.BytesIO(content))
-    return gzip.compress(buffer.getvalue(), mtime=0)
+    return gzip.compress(buffer.getvalue(), compresslevel=6, mtime=0)
 
 
 def _digest(sources: Iterable[Path | bytes]) -> str:

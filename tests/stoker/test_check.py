@@ -19,6 +19,8 @@ from tests.support.gpus import driver, sliced_driver
 from tests.support.worker import ROOT, STOKER, run
 from utils.settings.environ import SettingsGroup
 
+pytestmark = pytest.mark.processes
+
 DOTENV = "# mine\nMODEL_NAME=org/m\nSERVED_MODEL_NAME=módel\nMAX_MODEL_LEN=4096\n"
 
 

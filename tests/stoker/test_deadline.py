@@ -5,9 +5,13 @@ import os
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.support.fake_queue import FakeQueue
 from tests.support.net import serve, until
 from tests.support.worker import FAKE_ENGINE, STOKER, alive, queue_worker
+
+pytestmark = pytest.mark.processes
 
 OWN_ENGINE = {"ENGINE_COMMAND": FAKE_ENGINE, "ENGINE_ARGS": "-m paced", "SHUTDOWN_TIMEOUT": 0}
 STUBBORN = {

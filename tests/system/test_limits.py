@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from tests.support.entry_points import ENTRY_POINTS, MESSAGE, OK, WRONG, chat, nested
 from utils import jsonio
 
+pytestmark = pytest.mark.processes
+
 
 @pytest.mark.parametrize("name", ENTRY_POINTS)
 async def test_an_entry_point_refuses_with_the_cause_and_goes_on_serving(name, fake, tmp_path):

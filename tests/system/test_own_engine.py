@@ -10,6 +10,8 @@ from tests.support.fake_queue import events
 from tests.support.serving import program
 from tests.support.worker import STOKER, run
 
+pytestmark = pytest.mark.processes
+
 ENV = {"ENGINE": "my_acme:Acme", "MODEL_NAME": "anvil"}
 # It refuses any answer but the engine's true one, so a job that succeeds has carried that answer.
 HANDLER = """

@@ -15,7 +15,7 @@ cause="its entry point failed" # if the script ends here
 trap 'echo "Stoker cannot start: $cause." >&2' EXIT
 trap 'trap - EXIT; exit 143' TERM
 
-# Python is unpacked and not installed. That takes half the time, and leaves it in a folder that can be saved.
+# Python is unpacked and not installed. That spares dpkg's scripts, and leaves it in a folder that can be saved.
 fetch_python() {
     mkdir -p "$scratch/partial" "$system"
     apt-get update -qq -o Acquire::Languages=none -o Acquire::Retries=3

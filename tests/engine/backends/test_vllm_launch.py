@@ -22,6 +22,8 @@ from tests.support.net import until
 from utils.errors import ConfigError
 from utils.settings import Settings
 
+pytestmark = pytest.mark.processes
+
 PARSER = """
 import argparse, os
 from vllm.platforms import current_platform

@@ -22,6 +22,8 @@ from tests.engine.models.helpers import GGUF, TRANSFORMERS, hub_cache, kill, res
 from tests.support.net import until
 from utils.errors import ConfigError, HostError
 
+pytestmark = pytest.mark.processes
+
 MIB = 1 << 20
 BIG = b"GGUF" + random.Random(0).randbytes(4 * MIB - 4)
 FIND = "find_gguf('o/r', settings).path"

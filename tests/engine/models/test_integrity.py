@@ -20,6 +20,8 @@ from tests.engine.models.helpers import GGUF, TRANSFORMERS, hub_cache, tiny_llam
 from tests.support import models
 from utils.errors import ConfigError, HostError
 
+pytestmark = pytest.mark.processes
+
 MB = 10**6
 BIG = b"GGUF" + random.Random(0).randbytes(11 * MB)
 SHARDS = {"m-00001-of-00002.gguf": GGUF, "m-00002-of-00002.gguf": BIG, "mmproj-F16.gguf": GGUF + b"eyes"}

@@ -25,6 +25,8 @@ from utils import JobInput
 from utils.routes import EMBEDDINGS, MESSAGES, TOKENIZE
 from utils.settings import Settings
 
+pytestmark = pytest.mark.processes
+
 OWN_ENGINE = {"ENGINE_COMMAND": FAKE_ENGINE, "ENGINE_ARGS": "-m paced", "MAX_CONCURRENCY": "8"}
 REAL_ENGINE = {"MAX_MODEL_LEN": "2048", "MAX_CONCURRENCY": "4"}
 COUNTING = {"prompt": "1, 2, 3, 4,", "temperature": 0, "max_tokens": 24}

@@ -73,6 +73,7 @@ def plane(tmp_path_factory):
 def user_env(shared_hub, tmp_path_factory):
     return {
         "RUNPOD_API_KEY": KEY,
+        "STOKER_CACHE": "",  # the developer's own would be listed as held back
         "HF_ENDPOINT": shared_hub.url,
         "HF_HOME": str(tmp_path_factory.mktemp("hf")),
     }

@@ -13,6 +13,8 @@ from tests.stoker.devqueue.process import started, wait_for
 from tests.support.net import free_port
 from tests.support.worker import alive
 
+pytestmark = pytest.mark.processes
+
 WORKER = shlex.join([sys.executable, str(Path(__file__).with_name("sdk_worker.py"))])
 # The least that counts as a worker: it asks for a job, and exits when it gets one.
 ONE_POLL = """import os, urllib.request as web

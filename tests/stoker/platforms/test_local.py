@@ -18,6 +18,8 @@ from tests.support.net import free_port, until
 from tests.support.worker import FAKE_ENGINE, HANDLER, ROOT, STOKER, alive, queue_worker, run
 from utils.errors import InvalidRequest
 
+pytestmark = pytest.mark.processes
+
 SHORT = '{"input": {"prompt": "Hé", "max_tokens": 2}}'
 
 

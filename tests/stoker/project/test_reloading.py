@@ -10,6 +10,8 @@ import pytest
 from tests.support.net import free_port, until
 from tests.support.worker import STOKER, Child, alive
 
+pytestmark = pytest.mark.processes
+
 HANDLER = """
 import asyncio, os, pathlib
 

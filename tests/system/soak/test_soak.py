@@ -1,4 +1,8 @@
+import pytest
+
 from tests.system.soak.campaign import FAULTS, Campaign
+
+pytestmark = pytest.mark.processes
 
 
 async def test_every_guarantee_holds_through_a_short_campaign():

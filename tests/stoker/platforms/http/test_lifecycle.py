@@ -4,11 +4,15 @@ import asyncio
 import signal
 import sys
 
+import pytest
+
 from tests.support.fake_engine import words
 from tests.support.fake_queue import events, text
 from tests.support.net import free_port
 from tests.support.serving import calling, program
 from tests.support.worker import FAKE_ENGINE, HANDLER, STOKER, alive, run
+
+pytestmark = pytest.mark.processes
 
 COMPLETIONS = "/v1/completions"
 OWN_ENGINE = {"ENGINE_COMMAND": FAKE_ENGINE, "ENGINE_ARGS": "-m fake.gguf"}

@@ -18,6 +18,8 @@ from tests.support.net import until
 from tests.support.worker import FAKE_ENGINE, STOKER, alive, failed_start, queue_worker
 from utils.settings import DEMO_MODEL
 
+pytestmark = pytest.mark.processes
+
 OWN_ENGINE = {"ENGINE_COMMAND": FAKE_ENGINE, "ENGINE_ARGS": "-m paced"}
 STALLS = {"prompt": "Hi", "stream": True, "fake": {"fault": "stall"}}
 SHORT = {"prompt": "Hi", "max_tokens": 1}

@@ -14,6 +14,8 @@ from tests.support.fake_queue import FakeQueue, events, text
 from tests.support.net import serve
 from tests.support.worker import STOKER, queue_worker
 
+pytestmark = pytest.mark.processes
+
 STALLS = {"prompt": "Hi", "stream": True, "fake": {"fault": "stall"}}
 
 

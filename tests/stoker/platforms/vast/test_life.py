@@ -14,6 +14,8 @@ from tests.support.vast import COMPLETIONS, QUICK, Autoscaler, vast_worker
 from tests.support.worker import FAKE_ENGINE, ROOT, alive
 from utils.errors import ConfigError
 
+pytestmark = pytest.mark.processes
+
 HI = {"prompt": "Hi", "max_tokens": 2}
 
 
