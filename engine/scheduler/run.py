@@ -8,8 +8,11 @@ from typing import Any
 from engine.calls.continuing import PREFILL, Continuation, PoolFull
 from utils import deltas
 from utils.aio import Tripwire
-from utils.errors import EngineUnavailable, StokerError
+from utils.errors import EngineTimeout, EngineUnavailable, StokerError
 from utils.sse import Event, Events
+
+# A call that ends with one of these has lost its place in the engine, and its answer may yet go on.
+LOSSES = (EngineUnavailable, EngineTimeout, PoolFull)
 
 
 class Preempted(Exception):
@@ -105,7 +108,7 @@ class Run:
                 except StokerError as error:
                     self.has_hung_up = False
                     cause = as_loss(error)
-                if not (isinstance(cause, Preempted | PoolFull | EngineUnavailable) and self.can_continue):
+                if not (isinstance(cause, (Preempted, *LOSSES)) and self.can_continue):
                     raise cause
                 self._tripwire = Tripwire()
                 await self._pause(cause)

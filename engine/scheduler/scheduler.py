@@ -15,11 +15,11 @@ from engine.scheduler.budget import Budget
 from engine.scheduler.entries import ONE_TRIAL, Capacity, Preemption, Priority
 from engine.scheduler.pool import PoolState
 from engine.scheduler.reading import read_into
-from engine.scheduler.run import CutShort, Preempted, Run
+from engine.scheduler.run import LOSSES, CutShort, Preempted, Run
 from engine.scheduler.sequence import Part, Sequence, State, next_number
 from engine.scheduler.suspects import Suspects
 from engine.scheduler.turnover import Turnover
-from utils.errors import EngineTimeout, EngineUnavailable, StokerError
+from utils.errors import EngineUnavailable, StokerError
 from utils.scope import Scope
 
 log = logging.getLogger("stoker.engine")
@@ -323,7 +323,7 @@ class Scheduler:
         sequence.task = None
         if sequence.is_cancelled:
             self._abandon(sequence)
-        elif isinstance(error, EngineUnavailable | EngineTimeout | PoolFull):
+        elif isinstance(error, LOSSES):
             self._lose(sequence, error)
         elif isinstance(error, Exception):
             self._end(sequence, error)

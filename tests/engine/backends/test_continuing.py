@@ -206,6 +206,17 @@ async def test_streams_on_every_api_outlive_a_crash_and_one_under_a_grammar_fail
     assert under_grammar[-1]["status"] == 503
 
 
+async def test_a_stream_outlives_an_engine_that_hangs():
+    chunks = []
+    async with running(STALL_TIMEOUT="6", MAX_MODEL_LEN="512") as engines:
+        stream = asyncio.create_task(streamed(COMPLETIONS, {"prompt": "1, 2, 3,", "stop": " 11,"}, chunks))
+        await until(lambda: " 4," in text_in(chunks))
+        psutil.Process(engines.main._process.pid).suspend()
+        await stream
+        assert engines.main.restarts == 1
+    assert text_in(chunks) == counting(4, 10)
+
+
 def text_in(chunks):
     """The reasoning and the text."""
     choices = (choice for chunk in chunks if "choices" in chunk for choice in chunk["choices"])
