@@ -1,5 +1,6 @@
 """The workers behind the stand-in for RunPod's API. Each release has a `stoker dev` with one container."""
 
+import contextlib
 import json
 import os
 import re
@@ -9,6 +10,8 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+
+import psutil
 
 from stoker.project.bundle import ROOT
 from tests.support.net import free_port
@@ -73,6 +76,13 @@ class Release:
             assert self.dev.process.poll() is None and time.monotonic() < deadline, self.dev.log()
             time.sleep(0.01)
         self.queue_address, self.worker = opened.groups()
+
+    def close(self):
+        """A container run by chroot has no process namespace, so its programs would outlive it."""
+        with self.dev, contextlib.suppress(psutil.NoSuchProcess):
+            for process in self.dev.descendants():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
 
     def as_worker(self, *, is_stale):
         status = "UNHEALTHY" if _EXITED in self.dev.log() else "IDLE"

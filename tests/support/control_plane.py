@@ -308,7 +308,7 @@ class ControlPlane:
             env = {name: _PLACEHOLDER.sub(self._secret, text) for name, text in endpoint["env"].items()}
             folder = containers.new_folder(self._folder)
             releases.append(containers.Release(endpoint, env, folder, self.container, self._image_env))
-            self._stack.enter_context(releases[-1].dev)
+            self._stack.callback(releases[-1].close)
             return releases[-1]
 
     def _secret(self, placeholder):
