@@ -77,6 +77,7 @@ RUN --mount=type=secret,id=HF_TOKEN \
 
 # Last, because handler.py is the file that changes.
 COPY *.py test_input.json ./
+RUN /opt/stoker/venv/bin/python -m compileall -q -l .
 
 # llama.cpp's image probes port 8080, where nothing listens.
 HEALTHCHECK NONE
