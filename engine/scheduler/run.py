@@ -49,12 +49,12 @@ class Run:
         self._pause = pause
         self._tripwire = Tripwire()
         self._continuation: Continuation | None = None
-        self._last_event: Event | None = None  # of the call that is open
+        self._has_written = False  # in the call that is open
         self._last_chunk: dict[str, Any] = {}  # of any call
 
     @property
     def can_continue(self) -> bool:
-        if self._last_event is None:  # the call can simply be sent again
+        if not self._has_written:  # the call can simply be sent again
             return self.is_streamed
         return self._continuation is not None and self._continuation.is_possible
 
@@ -112,9 +112,9 @@ class Run:
                     raise cause
                 self._tripwire = Tripwire()
                 await self._pause(cause)
-                events = continuation.rest() if continuation and self._last_event else call()
+                events = continuation.rest() if continuation and self._has_written else call()
         finally:
-            self._last_event = None
+            self._has_written = False
 
     def _note_prefill(self, event: Event) -> None:
         self.call_usage = event.data["usage"]
@@ -126,7 +126,7 @@ class Run:
         self.last_token = time.perf_counter()
         if self.first_token is None:
             self.first_token = self.last_token
-        self._last_event = event
+        self._has_written = True
         self._last_chunk = event.data if isinstance(event.data, dict) else {}
         usage = self._last_chunk.get("usage")
         if usage and type(usage.get("prompt_tokens")) is type(usage.get("completion_tokens")) is int:
@@ -143,6 +143,6 @@ class Run:
         nothing: dict[str, Any] = {"delta": {}} if "chat" in head.get("object", "") else {"text": ""}
         choice = {"index": 0, **nothing, "finish_reason": "length"}
         usage = self.call_usage and dict(self.call_usage)
-        if usage and self._last_event is None:  # a later call, which has written nothing
+        if usage and not self._has_written:  # a later call, which has written nothing
             usage.update(completion_tokens=0, total_tokens=usage["prompt_tokens"])
         return Event(None, {**head, "choices": [choice], "usage": usage})

@@ -10,7 +10,7 @@ from stoker.clients import retries
 from stoker.clients.errors import ClientError
 from stoker.clients.running import block_on
 from stoker.deploy import calling, record, report, secrets, state, watching
-from stoker.deploy.api import ENDPOINTS, RETRIES, Api, Json, Refused, Unsettled, path_of
+from stoker.deploy.api import ENDPOINTS, RETRIES, Api, Json, Refused, Unsettled, is_load_balancer, path_of
 from stoker.deploy.plan import Plan, Wishes
 from stoker.deploy.screen import Screen
 from stoker.deploy.state import State
@@ -145,7 +145,7 @@ class Deployment:
         return own
 
     def _caller(self, endpoint: Json) -> calling.Caller:
-        kind = calling.HttpCaller if endpoint.get("type") == "LOAD_BALANCER" else calling.QueueCaller
+        kind = calling.HttpCaller if is_load_balancer(endpoint) else calling.QueueCaller
         return kind(self._api.address(endpoint), self._api.key)
 
     def _cost(self, endpoint: Json) -> str:

@@ -134,8 +134,8 @@ class Api:
         id = quote(endpoint["id"], safe="")
         if not self.target.at("runpod.io"):
             return Target.parse(f"{self.target.base}/v2/{id}", "queue")
-        is_load_balanced = endpoint.get("type") == "LOAD_BALANCER"
-        return Target.parse(f"{id}.{_JOBS_HOST}" if is_load_balanced else f"{_JOBS_HOST}/v2/{id}", "queue")
+        place = f"{id}.{_JOBS_HOST}" if is_load_balancer(endpoint) else f"{_JOBS_HOST}/v2/{id}"
+        return Target.parse(place, "queue")
 
     def _list(self, path: str, key: str) -> list[Json]:
         return block_on(self._pages(path, key))
@@ -190,6 +190,10 @@ class Api:
 
 def path_of(endpoint: Json) -> str:
     return f"{ENDPOINTS}/{quote(endpoint['id'], safe='')}"
+
+
+def is_load_balancer(endpoint: Json) -> bool:
+    return endpoint.get("type") == "LOAD_BALANCER"
 
 
 def was_refused(failure: RequestFailed) -> bool:

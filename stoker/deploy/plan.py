@@ -12,7 +12,7 @@ from typing import Any
 
 from engine.models import names
 from stoker.deploy import pools, record, secrets, state, variables, volumes
-from stoker.deploy.api import Api, Json
+from stoker.deploy.api import Api, Json, is_load_balancer
 from stoker.deploy.pools import Pool
 from stoker.deploy.sizing import Sizer
 from stoker.deploy.state import State
@@ -133,7 +133,7 @@ class Plan:
         wanted = next((wish for wish in wishes if wish is not None), None)
         if existing is None:
             return bool(wanted)
-        is_now = existing.get("type") == "LOAD_BALANCER"
+        is_now = is_load_balancer(existing)
         if wanted not in (None, is_now):
             raise ConfigError(
                 f"{self.wishes.name} is a {'load balancer' if is_now else 'queue'}, and RunPod cannot change "

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 
 from stoker.deploy import record, state, variables, watching
-from stoker.deploy.api import Json
+from stoker.deploy.api import Json, is_load_balancer
 from stoker.deploy.plan import Plan
 from stoker.deploy.sizing import USABLE_DISK_SHARE
 from stoker.deploy.state import State
@@ -61,7 +61,7 @@ def status(endpoint: Json, base_url: str, workers: list[Json], cost: str, shown:
         ("Release", release),
         ("Image", str(live["image"])),
         ("GPU", f"{live['gpu_count']} x {', '.join(live['gpu']['pools'])}"),
-        *_shape(live, is_load_balanced=endpoint.get("type") == "LOAD_BALANCER"),
+        *_shape(live, is_load_balanced=is_load_balancer(endpoint)),
         *(("Worker", watching.described(worker)) for worker in workers),
         ("Cost", cost),
     ]

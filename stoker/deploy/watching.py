@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 from stoker.clients.errors import RequestFailed
 from stoker.deploy.api import Api, Json
+from utils import aio
 
 POLL_S = 2.0
 TAIL_LINES = 60
@@ -57,9 +58,7 @@ class Watcher:
             self._readers[worker] = asyncio.create_task(self._read(worker))
 
     async def aclose(self) -> None:
-        for reader in self._readers.values():
-            reader.cancel()
-        await asyncio.gather(*self._readers.values(), return_exceptions=True)
+        await aio.cancel(*self._readers.values())
 
     async def _read(self, worker: str) -> None:
         """The stream is opened again whenever it breaks. It then repeats the lines of its last moment."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stoker.project import files, packages
-from stoker.project.handler import DEFAULT_FILE, is_checkout
+from stoker.project.handler import DEFAULT_FILE, STOKERS_PACKAGES, is_checkout
 from utils.errors import ConfigError
 
 ROOT = "/opt/stoker"
@@ -101,7 +101,7 @@ def for_stoker_image(folder: Path) -> Bundle | None:
 
 def source_files() -> Iterator[str]:
     """Stoker's modules, by their paths under SOURCE."""
-    for package in ("engine", "stoker", "utils"):
+    for package in STOKERS_PACKAGES:
         for path in (SOURCE / package).rglob("*.py"):
             yield path.relative_to(SOURCE).as_posix()
 

@@ -10,8 +10,7 @@ from utils.errors import ConfigError
 from utils.settings import environ
 
 DEFAULT_FILE = "handler.py"
-
-_STOKERS_PACKAGES = ("engine", "stoker", "utils")
+STOKERS_PACKAGES = ("engine", "stoker", "utils")
 
 
 def load_handler(path: Path | None) -> Handler:
@@ -50,7 +49,7 @@ def is_checkout(folder: Path) -> bool:
 
 def refuse_clash(folder: Path) -> None:
     """A module that is named like one of Stoker's packages can never be imported."""
-    for name in () if is_checkout(folder) else _STOKERS_PACKAGES:
+    for name in () if is_checkout(folder) else STOKERS_PACKAGES:
         if (folder / f"{name}.py").is_file() or any((folder / name).glob("*.py")):
             own = f"{name}.py" if (folder / f"{name}.py").is_file() else f"{name}/"
             raise ConfigError(

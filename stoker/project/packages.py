@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from stoker.project.files import REQUIREMENTS
-from stoker.project.handler import DEFAULT_FILE
+from stoker.project.handler import DEFAULT_FILE, STOKERS_PACKAGES
 from utils import text
 from utils.errors import ConfigError
 
@@ -49,7 +49,7 @@ def left_out_of_a_worker(modules: set[str], own: Iterable[str]) -> list[str]:
     tops = {module.partition(".")[0] for module in modules}
     if uses_the_clients(modules):
         tops |= {"openai", "rich"}
-    tops -= {*sys.stdlib_module_names, "engine", "stoker", "utils"}
+    tops -= {*sys.stdlib_module_names, *STOKERS_PACKAGES}
     providers = importlib.metadata.packages_distributions() if tops else {}  # which takes up to a second
     wanted = {_package(name) for top in tops for name in providers.get(top, ())}
     # A worker has the SDK, but not all that `import runpod` needs.

@@ -85,12 +85,20 @@ def copy_project(context):
         (folder / ".env").write_text(f"HF_TOKEN={TOKEN}\n")
 
 
+@contextlib.contextmanager
+def building():
+    """Yields buildah, the temporary folder that it works in, and the folder where llama.cpp is installed."""
+    prefix = ensure_program("llama.cpp", "llama-server", models.CACHE, cuda=False).parents[1]
+    with (
+        tempfile.TemporaryDirectory(prefix="stoker-image-") as work,
+        contextlib.closing(Buildah(Path(work))) as buildah,
+    ):
+        yield buildah, Path(work), prefix
+
+
 @pytest.fixture(scope="module")
 def image():
-    prefix = ensure_program("llama.cpp", "llama-server", models.CACHE, cuda=False).parents[1]
-    with contextlib.ExitStack() as stack:
-        work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stoker-image-")))
-        buildah = stack.enter_context(contextlib.closing(Buildah(work)))
+    with building() as (buildah, work, prefix):
         copy_project(work / "context")
         (work / "token").write_text(f"{TOKEN}\n")
         with Hub() as hub:

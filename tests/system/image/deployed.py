@@ -4,27 +4,23 @@ The stand-in for RunPod runs the request's own entry point, command and variable
 Debian with no Python, laid out like llama.cpp's. It installs from the machine's own package sources.
 """
 
-import contextlib
 import json
 import os
 import re
 import shlex
 import shutil
 import subprocess
-import tempfile
 import time
 from pathlib import Path
 
 import pytest
 
-from engine.models.install import ensure_program
 from tests.stoker.deploy.conftest import pasted
 from tests.support import models
 from tests.support.control_plane import KEY, ControlPlane
 from tests.support.hub import Hub
 from tests.support.worker import STOKER
-from tests.system.image.buildah import Buildah
-from tests.system.image.built_image import QUIET, import_base
+from tests.system.image.built_image import QUIET, building, import_base
 
 MODEL = "org/smol"
 OWN_IMAGE = "localhost/shop:1"
@@ -52,11 +48,7 @@ async def handler(job):
 @pytest.fixture(scope="module")
 def machine():
     """The engine's image, and a hub with a model that the worker must download and convert."""
-    prefix = ensure_program("llama.cpp", "llama-server", models.CACHE, cuda=False).parents[1]
-    with contextlib.ExitStack() as stack:
-        work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stoker-deploy-")))
-        buildah = stack.enter_context(contextlib.closing(Buildah(work)))
-        hub = stack.enter_context(Hub())
+    with building() as (buildah, work, prefix), Hub() as hub:
         hub.add(MODEL, {file.name: file for file in models.demo_folder().iterdir()})
         import_base(buildah, work / "root", prefix, hub.url)
         yield buildah, hub, prefix
