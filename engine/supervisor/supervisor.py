@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable
 from engine.launch import LOOPBACK, Launch
 from engine.link import Link
 from engine.roles import Role
-from engine.runtime import diagnosis
+from engine.runtime import diagnosis, ports
 from engine.runtime.machine import Machine
 from engine.runtime.process import Process
 from engine.scheduler.losses import Exited, Hang
@@ -66,6 +66,7 @@ class Supervisor:
         self._task: asyncio.Task[None] | None = None
         self._planning: Planning | None = None
         self._process: Process | None = None
+        self._reserved_port: socket.socket | None = None
 
     @property
     def _launch(self) -> Launch | None:
@@ -91,6 +92,9 @@ class Supervisor:
         self._process = None
         if process:
             await process.stop()
+        if self._reserved_port:
+            self._reserved_port.close()
+            self._reserved_port = None
 
     async def _run(self) -> None:
         try:
@@ -118,10 +122,9 @@ class Supervisor:
                 return Planning(self.link.backend, planner)
 
         began = time.monotonic()
-        with socket.socket() as reserved:  # through a download of minutes, no other program can take it
-            reserved.bind((LOOPBACK, 0))
-            port = reserved.getsockname()[1]
-            self._planning = await aio.in_thread(lambda: plan(port))
+        self._reserved_port = self._reserved_port or ports.reserve(LOOPBACK)
+        port = self._reserved_port.getsockname()[1]
+        self._planning = await aio.in_thread(lambda: plan(port))
         launch = self._launch
         assert launch
         self.link.client.url = launch.url or f"http://{LOOPBACK}:{port}"

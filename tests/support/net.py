@@ -1,17 +1,24 @@
 """Loopback servers, and waiting for conditions."""
 
 import asyncio
+import collections
 import contextlib
-import socket
 import time
 
 from aiohttp import web
 
+from engine.launch import LOOPBACK
+from engine.runtime import ports
+
+_reserved = collections.deque()
+
 
 def free_port():
-    with socket.socket() as s:
-        s.bind(("127.0.0.1", 0))
-        return s.getsockname()[1]
+    """It stays reserved against tests in other processes, until long after this test has ended."""
+    if len(_reserved) == 64:
+        _reserved.popleft().close()
+    _reserved.append(ports.reserve(LOOPBACK))
+    return _reserved[-1].getsockname()[1]
 
 
 @contextlib.asynccontextmanager
