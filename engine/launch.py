@@ -41,6 +41,7 @@ class Launch:
     scratch: Path | None = None  # a private folder that the engine was given
     early: EarlyProcess | None = None  # the program, if it has been started ahead of its weights
     url: str | None = None  # where the engine listens, if not on the planner's port
+    adapters: tuple[str, ...] = ()  # the names of those that the command loads, in its order
 
     @property
     def environment(self) -> dict[str, str]:
@@ -50,6 +51,13 @@ class Launch:
 
     def start(self, label: str = "engine") -> Process:
         return Process(self.command, self.environment, label, self.early)
+
+
+class Sized(Exception):
+    """Ends a plan that was made only to learn how much memory the model takes."""
+
+    def __init__(self, fit: Fit) -> None:
+        self.fit = fit
 
 
 def whole_number(text: str | None) -> int | None:
@@ -127,6 +135,8 @@ class Planner:
     task: Task | None = None  # set for a side model: one that embeds or reranks beside the main one
     claim: Claim = field(default_factory=Claim)
     variables: Mapping[str, str] | None = None  # of the machine that the plan is for, if it is another
+    on_demand: Mapping[str, Path] = field(default_factory=dict)  # from `adapter`, to load beside the named
+    is_sizing: bool = False  # `reserve` raises Sized
 
     def once(self, key: object, find_out: Callable[[], T]) -> T:
         """Cache a result that is slow to get, and stays true when the same start is planned again."""
@@ -160,6 +170,8 @@ class Planner:
 
     def reserve(self, fit: Fit) -> None:
         """Set a side model's memory aside. The main model's plan waits for this, so call it early."""
+        if self.is_sizing:
+            raise Sized(fit)
         if self.task and fit.gpus:
             self.claim.make(fit.gpus[0], sum(fit.need) if fit.need else _UNSIZED_CLAIM)
 
@@ -215,7 +227,13 @@ class Planner:
 
     def adapters(self, *, gguf: bool) -> dict[str, Path]:
         sources = adapter_sources(self.settings)
-        return {name: self.weights(source, gguf=gguf, adapter=True).path for name, source in sources.items()}
+        return {name: self.adapter(source, gguf=gguf) for name, source in sources.items()} | {
+            **self.on_demand
+        }
+
+    def adapter(self, source: str, *, gguf: bool, setting: str = "LORA_ADAPTERS") -> Path:
+        """An adapter for the planned model, downloaded and converted if need be."""
+        return self.weights(source, gguf=gguf, adapter=True).path
 
     def program(self, name: str, package: str | None = None) -> list[str]:
         """ENGINE_COMMAND, else `name` on PATH, else conda-forge's `package` in the cache."""
@@ -239,15 +257,19 @@ class Planner:
 
 
 def adapter_sources(settings: Settings) -> dict[str, str]:
-    """LORA_ADAPTERS as name -> source, in order. An entry with no name is named after its source."""
+    return named_sources("LORA_ADAPTERS", settings.lora_adapters)
+
+
+def named_sources(setting: str, entries: Sequence[str]) -> dict[str, str]:
+    """`name=source` entries as name -> source, in order. An entry with no name is named after its source."""
     sources: dict[str, str] = {}
-    for position, entry in enumerate(settings.lora_adapters, 1):
+    for position, entry in enumerate(entries, 1):
         name, _, source = (part.strip() for part in entry.rpartition("="))
-        refusal = f"LORA_ADAPTERS is not accepted: item {position}"
+        refusal = f"{setting} is not accepted: item {position}"
         if not source:
             raise ConfigError(f"{refusal}, {entry!r}, has no source. Write it as `name=source`.")
         name = name or public_name(source)
         if name in sources:
-            raise ConfigError(f"{refusal} is a second adapter named {name!r}. Give them distinct names.")
+            raise ConfigError(f"{refusal} is the second one named {name!r}. Give them distinct names.")
         sources[name] = source
     return sources

@@ -21,6 +21,7 @@ StokerError
         ConfigError       every worker would fail this way
             OutOfMemory
             BadProjector
+            NoSuchAdapter
         HostError         this machine may be at fault
             FaultyHost    there is evidence against this machine, so another may do better
 """
@@ -216,6 +217,10 @@ class OutOfMemory(ConfigError):
 
 class BadProjector(ConfigError):
     pass
+
+
+class NoSuchAdapter(ConfigError):
+    """There is nothing of that name, or it is not an adapter."""
 
 
 class HostError(StartupError):

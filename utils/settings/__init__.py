@@ -101,6 +101,20 @@ class Settings(SettingsGroup):
     lora_adapters: Items = setting(
         (), "LoRA adapters as `name=source`, comma-separated. A source has the forms of `MODEL_NAME`."
     )
+    lora_sources: Items = setting(
+        (),
+        "Folders and Hub owners, comma-separated. A job may name any adapter in them, which is then "
+        "[loaded on demand](own-weights.md#adapters-on-demand).",
+    )
+    max_loaded_adapters: int = setting(8, "Most adapters from `LORA_SOURCES` that stay loaded.", gt=0, le=256)
+    extra_models: Items = setting(
+        (),
+        "[More chat models](own-weights.md#several-models) as `name=model`, comma-separated. "
+        "They are swapped if they do not fit together.",
+    )
+    swap_wait: float = setting(
+        60, "Seconds after which a busy model or adapter gives way to one that jobs wait for.", ge=0
+    )
     trust_remote_code: Flag = setting(False, "Let vLLM or TGI run Python code from the model's repository.")
     max_model_len: Annotated[PositiveInt | None, BeforeValidator(token_count)] = setting(
         None,

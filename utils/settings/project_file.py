@@ -89,6 +89,6 @@ def _as_typed(name: str, value: Any) -> str:
     if isinstance(value, list):
         items = [_as_typed(name, item) for item in value]
         return shlex.join(items) if name.endswith(("_ARGS", "_COMMAND")) else ",".join(items)
-    if isinstance(value, dict) and name == "LORA_ADAPTERS":
-        return ",".join(f"{adapter}={source}" for adapter, source in value.items())
+    if isinstance(value, dict) and name in ("LORA_ADAPTERS", "EXTRA_MODELS"):
+        return ",".join(f"{served}={source}" for served, source in value.items())
     return json.dumps(value, default=str) if isinstance(value, dict) else str(value)

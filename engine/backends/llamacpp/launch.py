@@ -66,7 +66,8 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
 
     own = _model_flags(name, weights, info, options, planner)
     own += _sizing_flags(info, options, fit, planner)
-    own += _feature_flags(info, options, planner)
+    adapters = planner.adapters(gguf=True)
+    own += _feature_flags(adapters, info, options, planner)
     copies = _folder_for_copies(info, options, fit, planner)
     if copies:
         own += ["--slot-save-path", str(copies)]
@@ -79,6 +80,7 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
         fit=fit,
         withheld=withheld,
         scratch=copies,
+        adapters=tuple(adapters),
     )
     return launch, sees_none
 
@@ -102,7 +104,7 @@ def _users_key(options: Options) -> str | None:
 
 
 def _has_adapters(options: Options, planner: Planner) -> bool:
-    return bool(planner.settings.lora_adapters or options.adapters())
+    return bool(planner.settings.lora_adapters or planner.on_demand or options.adapters())
 
 
 def _model_flags(
@@ -127,9 +129,11 @@ def _stored_path(name: str, weights: Weights, planner: Planner) -> Path:
     return (stored or weights).path
 
 
-def _feature_flags(info: ModelInfo, options: Options, planner: Planner) -> list[str]:
+def _feature_flags(
+    adapters: dict[str, Path], info: ModelInfo, options: Options, planner: Planner
+) -> list[str]:
     own = options.default("JINJA")
-    for path in planner.adapters(gguf=True).values():
+    for path in adapters.values():
         own += ["--lora", str(path)]
     if planner.settings.ngram_speculation and not (options.embeds(info) or options.has("SPEC_DRAFT_MODEL")):
         own += options.default("SPEC_TYPE", "ngram-simple")
@@ -226,7 +230,7 @@ def _info_by_name(
 ) -> ModelInfo:
     """Before a download, the engine is shown the header: it may be too old for the model."""
     on_disk = models.locate(name, planner.settings, gguf=True)
-    needs_sizes = has_gpu or planner.dry_run or planner.task
+    needs_sizes = has_gpu or planner.dry_run or planner.task or planner.is_sizing
     if on_disk and (planner.fetching or not needs_sizes):
         return _brief_info(on_disk.path, options)
     if planner.fetching:
@@ -277,7 +281,7 @@ def _brief_info(path: Path, options: Options) -> ModelInfo:
 def _fit(
     program: list[str], info: ModelInfo, options: Options, gpus: list[Gpu], sees_none: bool, planner: Planner
 ) -> Fit:
-    adapter_bytes = 0
+    adapter_bytes = sum(path.stat().st_size for path in planner.on_demand.values())
     draft = None
     if gpus:
         for source in adapter_sources(planner.settings).values():

@@ -21,13 +21,14 @@ from engine.runtime import cgroups
 from engine.runtime.machine import Gpu, thread_limit
 from utils.errors import ConfigError, HostError
 from utils.routes import Task
-from utils.settings import environ
+from utils.settings import Settings, environ
 
 log = logging.getLogger("stoker.engine")
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the only values that --max-lora-rank takes
 _FITS_ITS_CONTEXT = (0, 14)  # the first vLLM that takes --max-model-len auto
 _MAX_LORAS_AT_ONCE = 8  # each one holds GPU memory, used or not
+_ON_DEMAND_RANK = 64  # memory is set aside for it before any such adapter is known
 _NGRAMS = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 3, "prompt_lookup_max": 5}
 # These read files that Stoker's download leaves out, or none at all.
 _OWN_DOWNLOADS = ("mistral", "pt", "npcache", "tensorizer", "sharded_state", "dummy")
@@ -73,7 +74,7 @@ def plan(planner: Planner, default_slots: int) -> Launch:
     own += _context(options, info, program, env, planner, has_gpu=bool(fit.gpus))
     own += _features(options, sequences, planner)
     own += _parallelism(options, 1 if planner.task else planner.machine.usable_gpus, config)
-    own += _adapters(options, adapters)
+    own += _adapters(options, adapters, planner.settings)
 
     head = _program_with_model(program, str(weights.path) if weights else name)
     command = [*head, *own, *options.words(), "--host", LOOPBACK, "--port", str(planner.port)]
@@ -238,16 +239,20 @@ def _used(gpus: list[Gpu], options: Options, config: Mapping[str, Any]) -> list[
     )
 
 
-def _adapters(options: Options, adapters: Mapping[str, Path]) -> list[str]:
-    if not adapters:
+def _adapters(options: Options, adapters: Mapping[str, Path], settings: Settings) -> list[str]:
+    ranks = [read_json(path / "adapter_config.json").get("r") or 0 for path in adapters.values()]
+    if settings.lora_sources:
+        ranks += [_ON_DEMAND_RANK] * settings.max_loaded_adapters
+    if not ranks:
         return []
-    rank = max(read_json(path / "adapter_config.json").get("r") or 0 for path in adapters.values())
+    rank = max(ranks)
     modules = [json.dumps({"name": name, "path": str(path)}) for name, path in adapters.items()]
     return [
         *options.insist("enable-lora"),
-        *options.insist("lora-modules", *modules),
+        *(options.insist("lora-modules", *modules) if modules else ()),
         *options.default("max-lora-rank", next((size for size in _LORA_RANKS if size >= rank), rank)),
-        *options.default("max-loras", min(len(adapters), _MAX_LORAS_AT_ONCE)),
+        *options.default("max-loras", min(len(ranks), _MAX_LORAS_AT_ONCE)),
+        *(options.default("max-cpu-loras", len(ranks)) if len(ranks) > _MAX_LORAS_AT_ONCE else ()),
     ]
 
 
@@ -267,6 +272,8 @@ def _environment(planner: Planner, env: Mapping[str, str]) -> dict[str, str]:
         wanted["HF_HUB_CACHE"] = str(kept / "hub")
     wanted |= _cpu_threads(planner, env)
     own = {name: value for name, value in wanted.items() if name not in env}
+    if planner.settings.lora_sources:
+        own["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     if planner.settings.hf_token:
         own["HF_TOKEN"] = planner.settings.hf_token
     own["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), _GUARD_FOLDER]))
