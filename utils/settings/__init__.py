@@ -8,23 +8,19 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field, PositiveInt, ValidationInfo, field_validator
+from pydantic import BeforeValidator, PositiveInt, ValidationInfo, field_validator
 
 from utils import volumes
 from utils.routes import ROUTES
 from utils.settings import other_workers, shell
 from utils.settings.environ import Borrowed, Flag, Items, Lower, SettingsGroup, Words, check_items, clean
+from utils.settings.environ import setting as setting
+from utils.settings.server import ServerSettings as ServerSettings
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOLUME = Path("/runpod-volume")
 _MAX_GPU_GB = 1000  # a larger figure is megabytes, given by mistake
 _PATH = re.compile(r"(/[\w-][\w.-]*)+", re.ASCII)
-
-
-def setting(default: Any, description: str, shown: str | None = None, **rules: Any) -> Any:
-    """Declare a setting. `shown` words the default, where the value alone would not explain it."""
-    extra: Any = {"default": shown} if shown else None
-    return Field(default, description=description, json_schema_extra=extra, **rules)
 
 
 def _user_cache() -> Path:
@@ -318,16 +314,3 @@ class Settings(SettingsGroup):
 
     def is_set(self, name: str) -> bool:
         return name in self.model_fields_set
-
-
-class ServerSettings(SettingsGroup):
-    """Listening"""
-
-    api_key: str | None = setting(
-        None, "The key that callers of `stoker serve` and `stoker dev` must send.", repr=False
-    )
-    allow_no_key: Flag = setting(False, "Allow listening beyond loopback with no `API_KEY`.")
-    host: str | None = setting(
-        None, "The address to listen on, also on Vast.", "loopback; every interface on a platform"
-    )
-    port: int = setting(8000, "The port to listen on.", ge=0, le=65535)

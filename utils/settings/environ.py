@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from utils import logs, text
 from utils.errors import ConfigError, InvalidRequest, first_mistake
@@ -138,6 +138,12 @@ Flag = Annotated[bool, BeforeValidator(boolean)]
 Words = Annotated[tuple[str, ...], BeforeValidator(split_words)]
 Items = Annotated[tuple[str, ...], BeforeValidator(_items)]
 Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+def setting(default: Any, description: str, shown: str | None = None, **rules: Any) -> Any:
+    """Declare a setting. `shown` words the default, where the value alone would not explain it."""
+    extra: Any = {"default": shown} if shown else None
+    return Field(default, description=description, json_schema_extra=extra, **rules)
 
 
 class SettingsGroup(BaseModel):
