@@ -21,10 +21,12 @@ from utils.settings import Settings, environ, other_workers
 
 T = TypeVar("T")
 
-log = logging.getLogger("stoker")
+log = logging.getLogger("stoker.lifecycle")
 
 LOCAL_QUEUE_VARIABLE = "STOKER_DEV"  # `stoker dev` sets it in its workers
+LOCAL_CALLER_FIELD = "stokerCaller"  # in a job from `stoker dev`, the name of its key
 
+_IMAGE_PREFIX = "/opt/stoker/venv"  # where the Dockerfile installs Stoker
 _ERROR_GRACE_S = 10  # past SHUTDOWN_TIMEOUT, for jobs to send their errors
 _CLOSING_S = 40  # for the handler's lifespans and recorders, and for the engines
 
@@ -114,8 +116,11 @@ def stop_signals() -> list[signal.Signals]:
     return [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
 
 
-def prepare(*, prints_answers: bool = False) -> Settings:
-    """Export .env and stoker.toml, check the settings and start logging."""
+def prepare(*, prints_answers: bool = False, is_local: bool = False) -> Settings:
+    """Export .env and stoker.toml, check the settings and start logging.
+
+    The log of a command that `is_local`, or of a worker of `stoker dev`, is quiet unless more is wanted.
+    """
     if not prints_answers:
         outlet.install("stderr", "stdout")
     elif not sys.stderr.isatty():  # on a terminal, the log and the answer must keep their order
@@ -123,12 +128,20 @@ def prepare(*, prints_answers: bool = False) -> Settings:
     logs.configure("info")
     environ.export_files()
     settings = Settings.load()
-    logs.configure(settings.log_level)
+    is_local = is_local or LOCAL_QUEUE_VARIABLE in os.environ
+    logs.configure(settings.log_level, quiet=is_local and not _wants_full_log(settings))
     if settings.log_format == "json":
         logs.write_json()
     for notice in other_workers.notices(environ.environment(), settings.engine):
         logging.getLogger("stoker.settings").warning("%s", notice)
     return settings
+
+
+def _wants_full_log(settings: Settings) -> bool:
+    is_asked_for = bool(os.environ.get(logs.VERBOSE_VARIABLE)) or settings.log_level == "debug"
+    return (
+        is_asked_for or settings.log_content or settings.log_format == "json" or sys.prefix == _IMAGE_PREFIX
+    )
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:

@@ -13,6 +13,7 @@ from tests.support.fake_engine import FakeEngine
 from tests.support.hub import Hub
 from tests.support.net import serve
 from tests.support.worker import llama_cpp
+from utils import logs
 from utils.settings import ServerSettings, Settings
 
 pytest.register_assert_rewrite("tests.system.conformance")
@@ -38,6 +39,8 @@ os.environ.update(
     # llama.cpp's threads spin while they wait for each other, so several crawl on a busy machine.
     LLAMA_ARG_THREADS="1",
 )
+# Tests read the full log of the programs that they start. One of the quiet log removes this.
+os.environ[logs.VERBOSE_VARIABLE] = "true"
 
 
 def pytest_configure(config):

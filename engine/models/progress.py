@@ -5,6 +5,8 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
+from utils import logs
+
 if TYPE_CHECKING:
     from rich.progress import Progress
 
@@ -30,15 +32,16 @@ class Display:
         self._logged_bytes = 0
 
     def update(self, label: str, done: int, total: int) -> None:
-        """Report `done` of `total` bytes. A new label starts a new bar."""
+        """Report `done` of `total` bytes. A new label starts a new bar, once no other is shown."""
         now = time.monotonic()
         if label != self._label:
             self.close()
             self._label = label
             self._logged_at = now
             self._logged_bytes = done
-            if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
-                self._bar = _start_bar(label)
+        wants_bar = not self._bar and sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+        if wants_bar and logs.progress_bar.acquire(blocking=False):
+            self._bar = _start_bar(label)
         elapsed_s = now - self._logged_at
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=done, total=total)
@@ -51,6 +54,7 @@ class Display:
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
+            logs.progress_bar.release()
         self._label = None
         self._bar = None
 
@@ -58,6 +62,7 @@ class Display:
 def _start_bar(label: str) -> "Progress":
     from rich import progress
     from rich.console import Console
+    from rich.table import Column
 
     class CursorStays(Console):
         """A worker that is killed mid-download must not leave the terminal without a cursor."""
@@ -65,13 +70,15 @@ def _start_bar(label: str) -> "Progress":
         def show_cursor(self, show: bool = True) -> bool:
             return False
 
+    console = CursorStays(stderr=True)
+    label_column = Column(no_wrap=True, max_width=console.width // 2 - 4)  # the bar must stay on one line
     bar = progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
+        progress.TextColumn("{task.description}", markup=False, table_column=label_column),
         progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn(),
-        console=CursorStays(stderr=True),
+        progress.DownloadColumn(table_column=Column(no_wrap=True)),
+        progress.TransferSpeedColumn(table_column=Column(no_wrap=True)),
+        progress.TimeRemainingColumn(table_column=Column(no_wrap=True)),
+        console=console,
         transient=True,
         redirect_stdout=False,
         redirect_stderr=False,

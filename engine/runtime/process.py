@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import itertools
 import json
 import logging
 import re
@@ -16,13 +17,16 @@ from utils import aio, logs, reaper
 from utils.errors import ConfigError
 
 log = logging.getLogger("stoker.engine")
+output_log = logging.getLogger(logs.ENGINE_OUTPUT)
 
 _STOP_GRACE_S = 5
+_REMIND_EVERY_S = 30  # in a quiet log, that the engine is still starting
 _MAX_LINE_BYTES = 2000
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # Keys that are for other services, RunPod's addresses, and names that TGI would read as its flags.
+# Stoker also reads its own keys from names in lower case.
 _WITHHELD = re.compile(
-    r"((ENGINE|EMBEDDING|RERANK|RUNPOD|RUNPOD_AI|VAST|CONTAINER|OPENAI|ANTHROPIC)_)?API_KEY"
+    r"(?i:((ENGINE|EMBEDDING|RERANK|RUNPOD|RUNPOD_AI|VAST|CONTAINER|OPENAI|ANTHROPIC)_)?API_KEYS?)"
     r"|(MASTER|JUPYTER|OPEN_BUTTON)_TOKEN|RUNPOD_WEBHOOK_\w+|HOST|PORT"
 )
 
@@ -91,7 +95,10 @@ class Process:
         self.output: collections.deque[str] = collections.deque(maxlen=2000)
         self.log_line: Callable[[str], tuple[int, str]] = lambda line: (logging.INFO, line)
         self._secrets = logs.secrets_in(command, env)
-        log.info("Starting the %s: %s", label, logs.masked_command(command, env))
+        if logs.is_quiet():
+            log.info("Starting the %s. LOG_LEVEL=debug shows its command and its output.", label)
+        else:
+            log.info("Starting the %s: %s", label, logs.masked_command(command, env))
         begun = early.begin(command, env) if early else None
         if begun:
             self._child, self._release = begun
@@ -110,6 +117,12 @@ class Process:
 
     async def fails(self, name: str, patterns: Patterns) -> NoReturn:
         """Raise the cause if the program exits. Wait on this while it starts."""
+        for waited_s in itertools.count(_REMIND_EVERY_S, _REMIND_EVERY_S):
+            has_exited, _ = await asyncio.wait([self._exit], timeout=_REMIND_EVERY_S)
+            if has_exited:
+                break
+            if logs.is_quiet() and not logs.progress_bar.locked():
+                log.info("The %s is still starting, after %d s.", self._label, waited_s)
         raise diagnose(name, await self.exited(), self.output, patterns)
 
     async def stop(self, *, force: bool = False) -> None:
@@ -140,4 +153,4 @@ class Process:
                 if line and starts_line:
                     level, text = self.log_line(logs.masked(line, self._secrets))
                     self.output.append(text)
-                    log.log(level, "%s | %s", self._label, text)
+                    output_log.log(level, "%s | %s", self._label, text)

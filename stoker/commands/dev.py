@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from stoker.commands._common import handler_option, reload_option, reports_errors
+from stoker.commands._common import handler_option, reload_option, reports_errors, verbose_option
 from utils.settings.environ import split_words
 
 
@@ -45,6 +45,7 @@ def _words(context: click.Context, option: click.Parameter, value: str | None) -
 )
 @handler_option
 @reload_option
+@verbose_option
 @reports_errors()
 def command(program: list[str] | None, **options: Any) -> None:
     """Run RunPod's queue API on this machine, with real workers behind it.

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from stoker.commands._common import handler_option, reports_errors
+from stoker.commands._common import handler_option, reports_errors, verbose_option
 from stoker.platforms import local
 from stoker.project.handler import load_handler
 
@@ -13,6 +13,7 @@ from stoker.project.handler import load_handler
 @click.option("--chat", metavar="TEXT", help="Send this as a user's message, in place of a job file.")
 @click.option("--stream", is_flag=True, help="With --chat: stream the answer.")
 @handler_option
+@verbose_option
 @reports_errors()
 def command(file: Path | None, chat: str | None, stream: bool, handler_file: Path | None) -> None:
     """Run one job on a real engine and print its result as JSON.
@@ -22,7 +23,8 @@ def command(file: Path | None, chat: str | None, stream: bool, handler_file: Pat
     stoker run job.json
     echo '{"input": {"prompt": "Once"}}' | stoker run -
 
-    FILE defaults to test_input.json. A failed job exits 1.
+    FILE defaults to test_input.json. On a terminal, --chat prints only the answer's text. A failed
+    job exits 1.
     """
     if chat is None:
         if stream:
@@ -33,4 +35,4 @@ def command(file: Path | None, chat: str | None, stream: bool, handler_file: Pat
     else:
         messages = [{"role": "user", "content": chat}]
         job = {"id": "local_test", "input": {"messages": messages, "stream": stream}}
-    sys.exit(local.run(load_handler(handler_file), job))
+    sys.exit(local.run(load_handler(handler_file), job, prefers_text=chat is not None))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from stoker.commands._common import handler_option, reload_option, reports_errors
+from stoker.commands._common import handler_option, reload_option, reports_errors, verbose_option
 from stoker.project.handler import load_handler
 from utils import logs
 
@@ -14,6 +14,7 @@ from utils import logs
 @click.option("--port", type=click.IntRange(0, 65535), help="0 picks a free one. Default: PORT, else 8000.")
 @handler_option
 @reload_option
+@verbose_option
 @reports_errors()
 def command(host: str | None, port: int | None, handler_file: Path | None, reload: bool) -> None:
     """Serve the OpenAI, Anthropic, TGI and legacy vLLM APIs over HTTP.
@@ -36,5 +37,5 @@ def _serve_each_version(flags: dict[str, object], handler_file: Path | None) -> 
 
     given = [f"{flag}={value}" for flag, value in flags.items() if value is not None]
     program = reloading.python_command("stoker.cli", "serve", *given)
-    logs.configure("info")
+    logs.configure("info", quiet=True)
     lifecycle.run(reloading.keep_current(program, handler_file))

@@ -12,7 +12,7 @@ from utils import reaper
 from utils.aio import first_of
 from utils.errors import ConfigError, EngineUnavailable, StokerError
 
-log = logging.getLogger("stoker.dev")
+log = logging.getLogger("stoker.dev.processes")
 
 STOP_GRACE_S = 5
 STEADY_AFTER_S = 10

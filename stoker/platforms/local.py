@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from stoker import lifecycle
 from stoker.jobs import Handler, Job, encoded, error_text
 from stoker.lifecycle import Lifecycle
-from utils import aio, deltas, jsonio, sse, text
+from utils import aio, deltas, jsonio, logs, sse, text
 from utils.errors import InvalidRequest, StokerError, TooLarge
 
 DEFAULT_JOB = "test_input.json"
@@ -60,8 +60,11 @@ def _as_typed(source: str) -> dict[str, Any]:
     return {}
 
 
-def run(handler: Handler, job: dict[str, Any]) -> int:
-    """Print `{"id", "status", "output" | "error"}` and return the exit code."""
+def run(handler: Handler, job: dict[str, Any], *, prefers_text: bool = False) -> int:
+    """Print `{"id", "status", "output" | "error"}` and return the exit code.
+
+    With `prefers_text` and a quiet log, a terminal gets only the text of an answer that has one.
+    """
     stdout = sys.stdout
     terminal = next((stream for stream in (stdout, sys.stderr) if stream.isatty()), None)
     result: dict[str, Any]
@@ -73,6 +76,8 @@ def run(handler: Handler, job: dict[str, Any]) -> int:
         result = {"status": "FAILED", "error": error_text(error)}
     except asyncio.CancelledError:
         result = {"status": "CANCELLED"}
+    if prefers_text and stdout.isatty() and logs.is_quiet() and _printed_as_text(result.get("output", [])):
+        return 0
     shown = json.dumps({"id": job["id"], **result}, ensure_ascii=False, indent=2 if stdout.isatty() else None)
     stdout.buffer.write(shown.encode(errors="backslashreplace") + b"\n")
     stdout.flush()
@@ -91,11 +96,23 @@ async def _outputs(handler: Handler, raw: dict[str, Any], terminal: TextIO | Non
                         _show(item, job, terminal)
 
     # The handler starts while the engine loads, so a wrong job fails without waiting for it.
-    async with Lifecycle(lifecycle.prepare(prints_answers=True)) as life:
+    async with Lifecycle(lifecycle.prepare(prints_answers=True, is_local=True)) as life:
         await aio.first_of(answer(Job(raw, life.engines)), life.stop.wait())
         if life.stop.is_set():
             raise asyncio.CancelledError
     return outputs
+
+
+def _printed_as_text(outputs: list[Any]) -> bool:
+    """Print a chat's answer, unless its stream has shown it. False if the outputs hold no such text."""
+    match outputs:
+        case [{"choices": [{"message": {"content": str(answer)} as message}]}]:
+            if not answer or message.get("tool_calls"):
+                return False
+            print(_CONTROL.sub("", answer), flush=True)
+            return True
+    events = (event for item in outputs if isinstance(item, str) for event in sse.decoded(item))
+    return any(deltas.text_of(data) for _, data in events)
 
 
 def _show(item: str, job: Job, terminal: TextIO) -> None:
