@@ -38,6 +38,8 @@ class JobRecord:
     total_s: float
     user: str | None
     headers: dict[str, str]  # over HTTP, by names in lower case, without keys and cookies
+    caller: str | None = None  # the name of its key in API_KEYS
+    request_id: str | None = None  # over HTTP, the reply's x-request-id
 
 
 # By name, so that a file that is imported twice registers once.

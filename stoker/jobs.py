@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import inspect
 import logging
+import os
 import time
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
@@ -11,10 +12,11 @@ from typing import Any
 from engine.engines import Engines
 from stoker import hooks
 from stoker.dialects import errors as dialect_errors
+from stoker.lifecycle import LOCAL_CALLER_FIELD, LOCAL_QUEUE_VARIABLE
 from utils import errors, jsonio, scope, sse
 from utils.errors import HandlerError, InvalidRequest, InvalidRoute, StokerError
 from utils.job import Shape
-from utils.routes import Dialect
+from utils.routes import Dialect, advice_on
 from utils.scope import HUNG_UP, Scope
 
 log = logging.getLogger("stoker.jobs")
@@ -44,6 +46,8 @@ class Job:
         self.raw = raw
         self.engines = engines
         self.scope = job_scope or Scope()
+        if LOCAL_CALLER_FIELD in raw and LOCAL_QUEUE_VARIABLE in os.environ:  # no other queue vouches for it
+            self.scope.caller = raw.pop(LOCAL_CALLER_FIELD)
         self.id = str(raw.get("id"))
         self.shape = Shape(raw.get("input"), engines.settings)
         self._log_content = engines.settings.log_content
@@ -115,6 +119,8 @@ class Job:
             total_s=since_received(time.perf_counter()) or 0,
             user=self.shape.user,
             headers=self.raw.get("headers") or {},
+            caller=scope.caller,
+            request_id=scope.request_id,
         )
 
     def abandon(self) -> None:
@@ -185,13 +191,18 @@ class Job:
                 async for item in items:
                     if isinstance(item, dict) and item.get("error"):
                         is_route = item == errors.INVALID_ROUTE
-                        raise InvalidRoute(self.shape.route) if is_route else StokerError.from_item(item)
+                        raise _invalid_route(self.shape.route) if is_route else StokerError.from_item(item)
                     yield f"{item}\n\n" if item == sse.DONE else item
         except StokerError:
             raise
         except (Exception, SystemExit) as error:
             hooks.log_failure(f"job {self.id}: the handler", error)
             raise HandlerError(f"The handler raised {type(error).__name__}: {error}"[:4000]) from error
+
+
+def _invalid_route(route: str) -> InvalidRequest:
+    message = f"invalid route {route[:100]!r}. {advice_on(route)}"
+    return InvalidRequest(message, param="route", type=InvalidRoute.type)
 
 
 async def _adapted(called: Any) -> AsyncGenerator[Any, None]:

@@ -1,6 +1,7 @@
 """Every route that a job may name, with what each layer needs to know about it."""
 
 import enum
+import re
 from typing import NamedTuple
 
 CHAT = "/v1/chat/completions"
@@ -76,3 +77,26 @@ ROUTES = ENGINE_ROUTES | {
     ROOT: Route(Dialect.TGI, streams=True),
 }
 OTHER = Route(streams=True)  # what is assumed of one of an engine's own routes
+
+# OpenAI's routes that take a file, answer with one, or open a WebSocket. Nothing can open them.
+_NOT_JSON = re.compile(r"(/v1)?/(audio|files|uploads|batches|realtime|videos|images/(edits|variations))(/|$)")
+
+
+def advice_on(path: str) -> str:
+    """What to do about a route that is not served."""
+    if _NOT_JSON.match(path):
+        return (
+            "Stoker carries only JSON, so it cannot serve routes for audio or files. "
+            f"If the model reads audio or images, send them inside a message to {CHAT}."
+        )
+    if f"/v1{path}" in ROUTES:
+        return f"Call /v1{path}: OpenAI clients take a base URL that ends in /v1."
+    if path.startswith("/v1/") and path.removeprefix("/v1") in ROUTES:
+        return f"Call {path.removeprefix('/v1')}: this client takes a base URL without /v1."
+    tidied = "/" + path.strip("/ ").lower()
+    if tidied != path and tidied in ROUTES:
+        return f"Call {tidied}."
+    return (
+        f"The usual one is {CHAT}. If the engine has this route and it speaks JSON, "
+        "list it in EXTRA_ROUTES, and in ALLOWED_ROUTES if that is set."
+    )

@@ -15,6 +15,8 @@ class Scope:
     """An entry point opens one for each job. Times are `time.perf_counter()` readings, or None until then."""
 
     def __init__(self) -> None:
+        self.request_id: str | None = None  # over HTTP, the reply's x-request-id
+        self.caller: str | None = None  # the name of its key in API_KEYS
         self.received = time.perf_counter()
         self.sent: float | None = None  # the job got its first slot
         self.first_token: float | None = None
@@ -49,6 +51,10 @@ class Scope:
             if self.completion_tokens and self.released:
                 rate = self.completion_tokens / (self.released - self.sent)
                 parts.append(f"{self.completion_tokens} tokens, {rate:.1f} tokens/s")
+        if self.caller:
+            parts.append(f"caller {self.caller}")
+        if self.request_id:
+            parts.append(f"request {self.request_id}")
         return ", ".join(parts)
 
 

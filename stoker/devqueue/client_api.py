@@ -16,7 +16,9 @@ from stoker.devqueue.records import Job, Status, Worker
 from stoker.devqueue.replies import refusals
 from stoker.web.access import check_key
 from stoker.web.bodies import json_reply, read_json
+from stoker.web.tracing import trace_of, traced
 from utils.errors import InvalidRequest
+from utils.settings.server import Keys
 
 log = logging.getLogger("stoker.dev")
 
@@ -29,9 +31,9 @@ LARGE_BODIES_AT_ONCE = 8
 
 
 class ClientApi:
-    def __init__(self, queue: LocalQueue, api_key: str | None) -> None:
+    def __init__(self, queue: LocalQueue, keys: Keys) -> None:
         self._queue = queue
-        self._api_key = api_key
+        self._keys = keys
         self._large_bodies = asyncio.Semaphore(LARGE_BODIES_AT_ONCE)
 
     def app(self) -> web.Application:
@@ -51,13 +53,13 @@ class ClientApi:
         for prefix in ("/v2/{endpoint}", ""):
             for methods, path, handler in routes:
                 app.add_routes(web.route(method, prefix + path, handler) for method in methods.split())
-        return app
+        return traced(app)
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        check_key(request, self._api_key)
+        trace_of(request).caller = check_key(request, self._keys)
         # Any page open in the user's browser can post to loopback, and a job's webhook goes anywhere.
-        if self._api_key is None and not _is_local_origin(request.headers.get("Origin")):
+        if not self._keys and not _is_local_origin(request.headers.get("Origin")):
             raise InvalidRequest(
                 "Web pages of other hosts may call this queue only with API_KEY.", status=403
             )
@@ -76,13 +78,21 @@ class ClientApi:
 
     async def _submit(self, request: web.Request, *, sync: bool) -> Job:
         body = await self._body(request, SYNC_LIMIT_BYTES if sync else RUN_LIMIT_BYTES)
-        job = self._queue.submit(submission.parse(body), sync=sync)
+        job = self._enqueue(request, body, sync=sync)
         if not body["input"]:
             log.warning("Job %s has an empty `input`. As on RunPod, its worker gets none at all.", job.id)
         return job
 
+    def _enqueue(self, request: web.Request, body: dict[str, Any], *, sync: bool) -> Job:
+        trace = trace_of(request)
+        job = self._queue.submit(submission.parse(body, trace.caller), sync=sync)
+        trace.job_id = job.id
+        return job
+
     def _job(self, request: web.Request) -> Job:
-        return self._queue.store.get(request.match_info["job"])
+        job = self._queue.store.get(request.match_info["job"])
+        trace_of(request).job_id = job.id
+        return job
 
     async def _run(self, request: web.Request) -> web.Response:
         job = await self._submit(request, sync=False)
@@ -147,7 +157,7 @@ class ClientApi:
         job_input: dict[str, Any] = {"openai_route": f"/{request.match_info['route']}"}
         if request.method == "POST":
             job_input["openai_input"] = await self._body(request, SYNC_LIMIT_BYTES)
-        job = self._queue.submit(submission.parse({"input": job_input}), sync=True)
+        job = self._enqueue(request, {"input": job_input}, sync=True)
         return job, job_input.get("openai_input", {}).get("stream") is True
 
 

@@ -8,6 +8,7 @@ from orjson import Fragment
 
 from stoker.devqueue.submission import Submission
 from stoker.devqueue.waiting import Changes, Timer
+from stoker.lifecycle import LOCAL_CALLER_FIELD
 
 # What Python adds to the bytes themselves, rounded up; benchmarks/devqueue.py measures the first.
 JOB_OVERHEAD_BYTES = 1500
@@ -104,7 +105,10 @@ class Job:
     def for_worker(self) -> dict[str, Any]:
         # RunPod drops an empty `input`, which makes the SDK discard the job.
         given = b"" if self.submission.input == b"{}" else self.submission.input
-        return {"id": self.id} | _fragments(input=given, s3Config=self.submission.s3_config) | self._webhook()
+        job = {"id": self.id} | _fragments(input=given, s3Config=self.submission.s3_config) | self._webhook()
+        if self.submission.caller:
+            job[LOCAL_CALLER_FIELD] = self.submission.caller
+        return job
 
     def _webhook(self) -> dict[str, Any]:
         return {"webhook": self.submission.webhook} if self.submission.webhook else {}

@@ -53,7 +53,7 @@ def run(
     if not 1 <= workers <= MAX_WORKERS:
         raise ConfigError(f"There must be from 1 to {MAX_WORKERS} workers, not {workers}.")
     inherited = dict(os.environ)
-    settings = lifecycle.prepare()
+    settings = lifecycle.prepare(is_local=True)
     server = ServerSettings.load()
     if command:
         inherited = dict(os.environ)  # Stoker's own worker reads .env and stoker.toml itself, at each start
@@ -101,7 +101,7 @@ async def serving(
         queue = LocalQueue(clock, Store(budget_bytes), webhooks.send)
         worker_api = WorkerApi(queue, latency_ms)
         async with (
-            listening(ClientApi(queue, settings.api_key).app(), host, port, settings) as url,
+            listening(ClientApi(queue, settings.keys).app(), host, port, settings) as url,
             listening(worker_api.app(), LOOPBACK, 0, settings, max_line_size=PING_LINE_BYTES) as worker_url,
         ):
             try:
@@ -124,10 +124,11 @@ def _environment(
 
 
 def _banner(url: str, settings: ServerSettings) -> str:
-    key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
+    key = ' -H "Authorization: Bearer $API_KEY"' if settings.keys else ""
+    advice = "In a shell that has your key in API_KEY, try" if settings.keys else "Try"
     body = """'{"input": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}}'"""
     return (
-        f"\nReady at {url}. Ctrl-C stops it. Try:\n\n"
+        f"\nReady at {url}. Ctrl-C stops it. {advice}:\n\n"
         f"  curl {url}/runsync{key} -H 'Content-Type: application/json' -d {body}\n\n"
         f"  runpod client:  RUNPOD_ENDPOINT_BASE_URL={url}/v2\n"
         f"  openai client:  OPENAI_BASE_URL={url}/v2/{ENDPOINT_ID}/openai/v1\n"

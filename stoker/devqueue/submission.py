@@ -28,13 +28,14 @@ class Submission:
     s3_config: bytes = b""
     execution_timeout_s: float = DEFAULT_EXECUTION_TIMEOUT_S
     ttl_s: float = DEFAULT_TTL_S
+    caller: str | None = None  # the name of its key in API_KEYS
 
     @property
     def size(self) -> int:
         return len(self.input) + len(self.s3_config) + len(self.webhook or "")
 
 
-def parse(body: dict[str, Any]) -> Submission:
+def parse(body: dict[str, Any], caller: str | None = None) -> Submission:
     """Read the body of /run or /runsync, or raise InvalidRequest."""
     if not isinstance(body.get("input"), dict):
         raise InvalidRequest('`input` must be an object, as in {"input": {"prompt": "Hi"}}.', param="input")
@@ -50,6 +51,7 @@ def parse(body: dict[str, Any]) -> Submission:
         s3_config=pack(s3_config) if s3_config else b"",
         execution_timeout_s=execution_timeout_s or DEFAULT_EXECUTION_TIMEOUT_S,
         ttl_s=ttl_s or DEFAULT_TTL_S,
+        caller=caller,
     )
 
 

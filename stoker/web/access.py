@@ -1,4 +1,4 @@
-"""Who may call: holders of the key, and the web pages that CORS_ORIGINS names."""
+"""Who may call: holders of a key, and the web pages that CORS_ORIGINS names."""
 
 import hmac
 import ipaddress
@@ -7,21 +7,35 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from utils.errors import Unauthorized
+from utils.settings.server import Keys
 
 
-def check_key(request: web.BaseRequest, key: str | None) -> None:
-    """Raise Unauthorized unless the request holds `key` as a Bearer token, bare, or in x-api-key."""
-    if key is None:
-        return
+def offered_keys(request: web.BaseRequest) -> tuple[str, ...]:
+    """What the request holds as a Bearer token, as a bare Authorization, and in x-api-key."""
     authorization = request.headers.get("Authorization", "").strip()
     scheme, _, token = authorization.partition(" ")
     bearer = token.strip() if scheme.lower() == "bearer" else ""
-    offers = (bearer, authorization, request.headers.get("x-api-key", "").strip())
-    wanted = key.encode(errors="surrogateescape")
-    matches = [hmac.compare_digest(offer.encode(errors="surrogateescape"), wanted) for offer in offers]
-    if not any(matches):
+    return bearer, authorization, request.headers.get("x-api-key", "").strip()
+
+
+def check_key(request: web.BaseRequest, keys: Keys) -> str | None:
+    """The caller's name, if its key has one. If there are `keys`, any other caller is Unauthorized."""
+    if not keys:
+        return None
+    offers = [offer.encode(errors="surrogateescape") for offer in offered_keys(request)]
+    callers = [
+        name
+        for offer in offers
+        for key, name in keys.items()
+        if hmac.compare_digest(offer, key.encode(errors="surrogateescape"))
+    ]
+    if not callers:
         problem = "wrong" if any(offers) else "missing"
-        raise Unauthorized(f"The API key is {problem}: send API_KEY as `Authorization: Bearer <key>`.")
+        raise Unauthorized(
+            f"The API key is {problem}: send API_KEY, or a key from API_KEYS without its name, "
+            "as `Authorization: Bearer <key>` or `x-api-key: <key>`."
+        )
+    return next(filter(None, callers), None)
 
 
 class Browsers:
@@ -63,7 +77,7 @@ class Browsers:
             if self._allowed(request):
                 origin = "*" if "*" in self._origins else request.headers["Origin"]
                 response.headers["Access-Control-Allow-Origin"] = origin
-                response.headers["Access-Control-Expose-Headers"] = "Retry-After"
+                response.headers["Access-Control-Expose-Headers"] = "Retry-After, x-request-id"
 
     def _allowed(self, request: web.BaseRequest) -> bool:
         origin = request.headers.get("Origin")

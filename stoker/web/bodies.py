@@ -53,6 +53,8 @@ async def read_json(
         raise InvalidRequest("The request body does not match its length or encoding headers.") from None
     if not raw:
         raise InvalidRequest("The request body is empty: it must be a JSON object.")
+    if request.content_type == "multipart/form-data" and raw.startswith(b"--"):
+        raise InvalidRequest("The request body is a form: Stoker carries only JSON, and takes no uploads.")
     content = text.decode_unicode(raw, "The request body")
     body = jsonio.read_object(content, "The request body")
     if jsonio.too_deep(body):

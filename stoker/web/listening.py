@@ -31,7 +31,7 @@ async def listening(
 
     A handler is cancelled when its client hangs up. Port 0 picks a free port.
     """
-    if not (settings.api_key or settings.allow_no_key or await _is_loopback(host)):
+    if not (settings.keys or settings.allow_no_key or await _is_loopback(host)):
         raise ConfigError(
             f"Listening on {host} would let anyone who can reach this machine use it. "
             "Set API_KEY, or ALLOW_NO_KEY=true if something else guards the port."

@@ -14,10 +14,12 @@ from stoker.web.access import Browsers, check_key
 from stoker.web.admission import admit
 from stoker.web.bodies import json_reply, read_json
 from stoker.web.respond import job_for, refusal, respond
+from stoker.web.tracing import trace_of, traced
 from utils.errors import InvalidRequest, StokerError, Unauthorized
 from utils.job import Shape
-from utils.routes import ENGINE_ROUTES, MODELS, ONE_MODEL, ROOT, ROUTES
+from utils.routes import ENGINE_ROUTES, MODELS, ONE_MODEL, ROOT, ROUTES, advice_on
 from utils.scope import HUNG_UP, Scope
+from utils.settings.server import Keys
 
 HEALTH = "/health"
 METRICS = "/metrics"
@@ -29,11 +31,11 @@ _POST = ("POST",)
 
 class Api:
     def __init__(
-        self, handler: Handler, life: Lifecycle, settings: HttpSettings, key: str | None, browsers: Browsers
+        self, handler: Handler, life: Lifecycle, settings: HttpSettings, keys: Keys, browsers: Browsers
     ) -> None:
         self._handler = handler
         self._settings = settings
-        self._key = key
+        self._keys = keys
         self._browsers = browsers
         self._life = life
         self._metrics = metrics.Metrics(life)
@@ -49,7 +51,7 @@ class Api:
         app = web.Application()
         app.router.add_route("*", r"/{path:[\s\S]*}", self._dispatch)
         app.on_response_prepare.append(self._browsers.add_headers)
-        return app
+        return traced(app)
 
     def health_app(self) -> web.Application:
         async def check(request: web.Request) -> web.Response:
@@ -61,13 +63,16 @@ class Api:
 
         app = web.Application()
         app.add_routes([web.get(path, check) for path in set(self._checks)])
-        return app
+        app.on_response_prepare.append(self._browsers.add_headers)
+        return traced(app)
 
     async def _dispatch(self, request: web.Request) -> web.StreamResponse:
         route = MODELS if request.path.startswith(ONE_MODEL) else request.path
         scope = Scope()
         status = HUNG_UP
         is_check = request.method in _GET and route in self._checks
+        trace = trace_of(request)
+        trace.route = route if is_check or route in self._methods else None
         try:
             try:
                 self._browsers.check(request)
@@ -76,7 +81,7 @@ class Api:
                 elif request.method == "OPTIONS":
                     response = self._browsers.preflight(request)
                 else:
-                    check_key(request, self._key)
+                    trace.caller = check_key(request, self._keys)
                     response = await self._answer(request, route, scope)
             except StokerError as error:
                 response = self._refusal(route, error)
@@ -91,10 +96,7 @@ class Api:
 
     async def _answer(self, request: web.Request, route: str, scope: Scope) -> web.StreamResponse:
         if route not in self._methods:
-            message = (
-                f"There is no route {route[:100]!r}. OpenAI clients take a base URL that ends in /v1; "
-                "EXTRA_ROUTES opens more of the engine's routes."
-            )
+            message = f"There is no route {route[:100]!r}. {advice_on(route)}"
             raise InvalidRequest(message, status=404, type="route_not_found")
         methods = self._methods[route]
         if request.method not in methods:
@@ -111,6 +113,7 @@ class Api:
                 raise InvalidRequest("The request body is an object with no fields.")
             job = job_for(request.path, body, self._life.engines, scope)
             job.raw["headers"] = _for_the_handler(request.headers)
+            trace_of(request).hand_over(scope)
             return await respond(
                 request, self._handler, job, self._settings.wait_timeout, self._settings.keep_alive
             )
@@ -139,7 +142,7 @@ class Api:
     def _failure(self, request: web.Request, error: StokerError) -> dict[str, Any]:
         """Health checks need no key, but the cause quotes the engine's output, so that does."""
         try:
-            check_key(request, self._key)
+            check_key(request, self._keys)
         except Unauthorized:
             return {**error.details(), "message": "The engine failed. Send the API key to see why."}
         return error.details()

@@ -40,6 +40,12 @@ class Metrics(Collector):
         self._tokens = Counter(
             "stoker_model_tokens", "Tokens, by model.", ("model", "kind"), registry=registry
         )
+        self._caller_tokens = Counter(
+            "stoker_caller_tokens",
+            "Tokens, by name in API_KEYS.",
+            ("caller", "model", "kind"),
+            registry=registry,
+        )
         self._wait = seconds("wait", "From arrival to a slot.")
         self._first_token = seconds("first_token", "From arrival to the engine's first token.")
         self._duration = seconds("request", "From arrival to the end, for requests that got a slot.")
@@ -54,6 +60,9 @@ class Metrics(Collector):
         for model, (read, written) in job.by_model.items():
             self._tokens.labels(model, "prompt").inc(read)
             self._tokens.labels(model, "completion").inc(written)
+            if job.caller:
+                self._caller_tokens.labels(job.caller, model, "prompt").inc(read)
+                self._caller_tokens.labels(job.caller, model, "completion").inc(written)
         self._wait.observe(job.sent - job.received)
         self._duration.observe(time.perf_counter() - job.received)
         if job.first_token is not None:

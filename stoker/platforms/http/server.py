@@ -27,8 +27,8 @@ _RUNPOD_PORT = 80  # where its load balancer calls when PORT is not set
 
 def run(handler: Handler, *, host: str | None = None, port: int | None = None) -> None:
     """Return after SIGTERM or SIGINT. Raises the cause if the server cannot start or go on."""
-    settings = lifecycle.prepare()
     http = HttpSettings.load()
+    settings = lifecycle.prepare(is_local=not http.load_balanced)
     server = where(ServerSettings.load(), http, host, port)
     lifecycle.run(_serve(handler, settings, http, server))
 
@@ -53,11 +53,11 @@ async def serving(
 ) -> AsyncIterator[str]:
     """Listen where `server` says, and yield the base URL."""
     host = server.host or LOOPBACK
-    key = server.api_key
-    names = None if key or server.allow_no_key else ("localhost", host.lower())
-    guarded = bool(key) or _runpod_authenticates(http)
+    keys = server.keys
+    names = None if keys or server.allow_no_key else ("localhost", host.lower())
+    guarded = bool(keys) or _runpod_authenticates(http)
     browsers = Browsers(http.cors_origins, guarded=guarded, local_names=names)
-    api = Api(handler, life, http, key, browsers)
+    api = Api(handler, life, http, keys, browsers)
     async with contextlib.AsyncExitStack() as stack:
         url = await stack.enter_async_context(listening(api.app(), host, server.port, server))
         if http.port_health is not None and http.port_health != urlsplit(url).port:

@@ -9,9 +9,11 @@ from typing import Any
 from aiohttp import ClientResponse, web
 
 from stoker.lifecycle import Lifecycle
+from stoker.platforms.vast.model_server import forwarded_id
 from stoker.web.admission import admit
 from stoker.web.bodies import read_json
 from stoker.web.respond import refusal
+from stoker.web.tracing import trace_of
 from utils.errors import EngineUnavailable, InvalidRequest, StokerError, Unsupported
 from utils.job import Shape
 from utils.routes import Dialect
@@ -54,6 +56,7 @@ class Gate:
     def guard(self, sdk_route: Route) -> Route:
         async def guarded(request: web.Request) -> web.StreamResponse:
             scope = Scope()
+            forwarded_id.set(trace_of(request).request_id)
             try:
                 envelope = await read_json(request, self._max_body_bytes, scope=scope)
                 _check(envelope)
@@ -69,6 +72,7 @@ class Gate:
 
     async def relay(self, caller: Admitted, answer: ClientResponse) -> web.StreamResponse:
         """Unlike the SDK's own relay, this closes `answer` when the caller leaves, which ends generation."""
+        trace_of(caller.request).is_logged = True  # the model server's job has its id
         with contextlib.closing(answer):
             kept = ("Content-Type", "Cache-Control", "Retry-After")
             headers = {name: answer.headers[name] for name in kept if name in answer.headers}

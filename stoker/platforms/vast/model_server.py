@@ -4,6 +4,7 @@ import contextlib
 import secrets
 import time
 from collections.abc import AsyncIterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import aiohttp
@@ -15,10 +16,14 @@ from stoker.platforms.vast.failures import Failures
 from stoker.web.access import check_key
 from stoker.web.listening import LOOPBACK, listening
 from stoker.web.respond import job_for, respond
+from stoker.web.tracing import HEADER
 from utils import jsonio
 from utils.errors import Unauthorized
 from utils.routes import GENERATE
 from utils.settings import ServerSettings
+
+# The gate sets it and the session sends it, since the SDK between them passes no header on.
+forwarded_id: ContextVar[str | None] = ContextVar("forwarded_id", default=None)
 
 
 @dataclass
@@ -36,12 +41,13 @@ async def serving(handler: Handler, life: Lifecycle, keep_alive_s: float = 0) ->
 
     async def answer(request: web.Request) -> web.StreamResponse:
         try:
-            check_key(request, key)
+            check_key(request, {key: None})
         except Unauthorized:
             raise web.HTTPUnauthorized() from None
         began = time.monotonic()
         body = await request.content.read()  # the gate has checked its size
         job = job_for(request.path, jsonio.loads(body), life.engines)
+        job.scope.request_id = request.headers.get(HEADER)
         life.hold(job.scope, request.path)
         try:
             response = await respond(request, handler, job, None, keep_alive_s)
@@ -68,11 +74,21 @@ async def serving(handler: Handler, life: Lifecycle, keep_alive_s: float = 0) ->
             connector=aiohttp.TCPConnector(limit=0),  # the SDK's own 100 would starve a large GPU
             timeout=aiohttp.ClientTimeout(),
             headers={"Authorization": f"Bearer {key}"},
+            middlewares=(_with_request_id,),
             json_serialize=lambda value: jsonio.dumps(value).decode(),
         ) as session,
     ):
         server = ModelServer(session)
         yield server
+
+
+async def _with_request_id(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    request_id = forwarded_id.get()
+    if request_id:  # the start-up benchmark has none
+        request.headers[HEADER] = request_id
+    return await send(request)
 
 
 def _tokens_in_details(route: str, response: web.StreamResponse) -> int:

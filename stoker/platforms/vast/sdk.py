@@ -137,8 +137,12 @@ class Worker:
         from vastai.serverless.server.lib import server
 
         from stoker.web.connections import Runner
+        from stoker.web.tracing import traced
 
-        server.web = types.SimpleNamespace(**{**vars(web), "AppRunner": Runner})
+        def runner(app: web.Application, **options: Any) -> Runner:
+            return Runner(traced(app), **options)
+
+        server.web = types.SimpleNamespace(**{**vars(web), "AppRunner": runner})
         self._metrics.system_metrics.model_loading_start = began
         # An SDK that cannot listen does not raise: it logs why, and idles while the GPU is billed.
         complaints: list[logging.LogRecord] = []

@@ -137,10 +137,12 @@ async def pieces(raw):
 
 
 @contextlib.asynccontextmanager
-async def rigged(api_key=None, **options):
+async def rigged(api_key=None, api_keys=None, **options):
     clock = ManualClock()
     async with (
-        serving("127.0.0.1", 0, ServerSettings(api_key=api_key), clock=clock, **options) as site,
+        serving(
+            "127.0.0.1", 0, ServerSettings(api_key=api_key, api_keys=api_keys), clock=clock, **options
+        ) as site,
         aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=30)) as session,
     ):
         yield Rig(site, clock, session)
