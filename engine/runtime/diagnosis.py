@@ -15,7 +15,10 @@ class Cause(enum.Enum):
     """Why a start failed. The first that the output shows wins."""
 
     # A driver's faults come first, since an engine goes on to say that it could not allocate memory.
-    DRIVER = "the GPU, its driver or a library is missing or too old. Check the endpoint's CUDA version"
+    DRIVER = (
+        "the GPU, its driver or a library is missing or too old. Check the endpoint's CUDA version, or "
+        "update the driver of your own machine"
+    )
     BUSY = "the GPU is busy or unavailable: another program holds it, or it has failed"
     FLAG = (
         "an unknown flag, or a value that a flag does not take. Check ENGINE_ARGS, and any variable "
@@ -30,14 +33,20 @@ class Cause(enum.Enum):
         "MODEL_NAME, or use a larger GPU"
     )
     FILE_SYSTEM = "the file system refused a call, as some network volumes do. Move STOKER_CACHE or the model"
-    PROJECTOR = "the engine cannot load the model's vision projector. Use a newer engine, or leave it out"
+    PROJECTOR = (
+        "the engine cannot load the model's vision projector. Use a newer engine, or serve only text: on "
+        "llama.cpp, with --no-mmproj in ENGINE_ARGS and no --mmproj"
+    )
     GATED = "the model is gated or private. Accept its terms on the Hub and set HF_TOKEN"
     TOO_OLD = (
         "the engine is too old: it does not support the model's architecture, tensor types or tokenizer. "
         "Build the image with a newer BASE_IMAGE, or put a newer engine on PATH or in ENGINE_COMMAND; "
         "else change MODEL_NAME or ENGINE"
     )
-    DROPPED = "this version of the engine has dropped the model's architecture. Use an older BASE_IMAGE"
+    DROPPED = (
+        "this version of the engine has dropped the model's architecture. Use an older BASE_IMAGE, or put "
+        "an older engine on PATH or in ENGINE_COMMAND"
+    )
     CARD = "this kind of GPU lacks the model's number format. Use a newer GPU, or other weights in MODEL_NAME"
     REMOTE_CODE = "the model needs its own code. If you trust it, set TRUST_REMOTE_CODE=true"
     CONTEXT = "the context is longer than the model allows. Lower MAX_MODEL_LEN"

@@ -88,7 +88,7 @@ def export_files() -> None:
                 os.environ[name] = env[name]
             except UnicodeEncodeError:
                 raise ConfigError(
-                    f"{name} in {file} is not in this locale's encoding: set PYTHONUTF8=1."
+                    f"{name} in {file} is not in this locale's encoding: set PYTHONUTF8=1 in the shell."
                 ) from None
             except ValueError:
                 raise ConfigError(
