@@ -48,11 +48,14 @@ class _Engine:
             if job and not job.ended:
                 checked.scope = job
             if checked.path == MODELS:
-                yield await routing.listing(links.links, checked.model)
+                yield await routing.listing(links.links, links.on_demand, checked.model)
                 return
             if own_answer is not None:
                 link = canned(own_answer, link, checked)
-            async with contextlib.aclosing(stages.outputs(link, checked)) as outputs:
+            async with (
+                links.loaded(link, checked) as need,
+                contextlib.aclosing(stages.outputs(link, checked, need.sequences.extend)) as outputs,
+            ):
                 async for output in outputs:
                     yield output
         except StokerError as error:

@@ -6,13 +6,20 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
+from engine.calls.request import Request
 from engine.link import Link
+from engine.loading.loadable import Need
+from engine.loading.loader import Loader
 from engine.roles import roles
+from engine.scheduler.scheduler import Scheduler
 from engine.supervisor.supervisor import Supervisor
 from utils import aio
 from utils.errors import EngineUnavailable, StokerError
-from utils.routes import ENGINE_ROUTES, OTHER
+from utils.routes import ENGINE_ROUTES, OTHER, Task
 from utils.settings import Settings
+
+_LEAST_SET_ASIDE = 64
+_SET_ASIDE_PER_SLOT = 8
 
 
 class Links:
@@ -20,17 +27,29 @@ class Links:
 
     def __init__(self, links: list[Link]) -> None:
         self.links = links
-        self._by_task = {link.task: link for link in links}
+        self._by_task = {link.task: link for link in links if link.task}
+        self._by_name = {link.name.lower(): link for link in links if link.name}
 
     def link(self, route: str | None = None, model: object = None) -> Link:
-        """By the route's task. Where any model could answer, as in /tokenize, by the model's name."""
+        """By the route's task. Where several models could answer, by the model's name."""
         if len(self.links) == 1:
             return self.links[0]
         task = ENGINE_ROUTES.get(route or "", OTHER).task
+        if task in (None, Task.GENERATION) and isinstance(model, str) and model.lower() in self._by_name:
+            return self._by_name[model.lower()]
         if task:
             return self._by_task.get(task, self.links[0])
         named = (link for link in self.links if link.profile and link.profile.served == model)
         return next(named, self.links[0])
+
+    def loaded(self, link: Link, request: Request) -> AbstractAsyncContextManager[Need]:
+        """The block begins once the request's model and adapter are loaded."""
+        return contextlib.nullcontext(Need())
+
+    @property
+    def on_demand(self) -> list[str]:
+        """The names of the adapters from LORA_SOURCES that are loaded now."""
+        return []
 
 
 class Engines(Links):
@@ -53,6 +72,10 @@ class Engines(Links):
         self.supervisors = [Supervisor(role, on_platform=on_platform) for role in main_first]
         self.main = self.supervisors[0]
         super().__init__([supervisor.link for supervisor in self.supervisors])
+        self.loader: Loader | None = None
+        if settings.extra_models or settings.lora_sources:
+            self.loader = Loader(self.supervisors)
+        self._loading: asyncio.Task[None] | None = None
         self.is_prepared = alongside is None
         self._settled = asyncio.Event()  # `alongside` has been entered, or has failed
         self._leaving = asyncio.Event()
@@ -61,13 +84,17 @@ class Engines(Links):
     def use_only(self, link: Link) -> None:
         """Start no engine, and send every request down this link. For tests of a handler."""
         self.supervisors = []
+        self.loader = None
         super().__init__([link])
 
     async def __aenter__(self) -> "Engines":
         global _started
         _started = self
-        for supervisor in self.supervisors:
-            supervisor.start()
+        if self.loader:
+            self._loading = self.loader.start()
+        else:
+            for supervisor in self.supervisors:
+                supervisor.start()
         if self._alongside:
             self._holder = asyncio.create_task(self._hold(self._alongside()))
         return self
@@ -81,6 +108,7 @@ class Engines(Links):
         finally:
             _started = None
             self.cut_off(EngineUnavailable("The worker is shutting down."))
+            await aio.cancel(*filter(None, [self._loading]))
             await asyncio.gather(*(supervisor.stop() for supervisor in self.supervisors))
 
     async def _hold(self, context: AbstractAsyncContextManager[object]) -> None:
@@ -104,6 +132,13 @@ class Engines(Links):
             await self.link().scheduler.opened()
             raise EngineUnavailable("The worker is shutting down.")
 
+    def loaded(self, link: Link, request: Request) -> AbstractAsyncContextManager[Need]:
+        return self.loader.loaded(link, request) if self.loader else super().loaded(link, request)
+
+    @property
+    def on_demand(self) -> list[str]:
+        return self.loader.adapters.names if self.loader else []
+
     @property
     def is_open(self) -> bool:
         return self.is_prepared and all(link.scheduler.is_open for link in self.links)
@@ -122,11 +157,14 @@ class Engines(Links):
         A job cannot be handed back, and its route is not known beforehand. So this is no more than could
         start if all were the main engine's, and a few ahead while its slots are coming free briskly.
         """
-        main, *sides = (link.scheduler for link in self.links)
+        main, *sides = self._working()
+        if main.is_paused:
+            return 0
         ahead = self.settings.prefetch
         if ahead is None:
             ahead = main.turnover.endings_within(fetch_s)
-        room = main.room
+        room = main.room + self.set_aside
+        room -= sum(link.scheduler.jobs for link in self.links if link.scheduler not in (main, *sides))
         if main.turnover.is_brisk(time.monotonic()):
             room += ahead
         side_rooms = [side.room for side in sides]
@@ -136,9 +174,34 @@ class Engines(Links):
             room = max(room, 1)
         return min(room, main.slots)
 
+    def _working(self) -> list[Scheduler]:
+        """The schedulers of the models that are loaded. The busiest chat model's comes first."""
+        chats = [link.scheduler for link in self.links if not (link.task or link.scheduler.is_paused)]
+        first = max(chats, key=lambda scheduler: scheduler.jobs, default=self.links[0].scheduler)
+        others = (link.scheduler for link in self.links if link.scheduler is not first)
+        return [first, *(scheduler for scheduler in others if not scheduler.is_paused)]
+
+    @property
+    def sets_jobs_aside(self) -> bool:
+        return bool(self.loader or self.settings.lora_adapters) and self.settings.prefetch != 0
+
+    @property
+    def set_aside(self) -> int:
+        """Jobs that wait for another model's or adapter's turn, up to a limit.
+
+        They take no room, so that the queue's further jobs for the present one can run with it.
+        """
+        if not self.sets_jobs_aside:
+            return 0
+        main = self._working()[0]
+        count = main.set_aside + sum(link.scheduler.jobs for link in self.links if link.scheduler.is_paused)
+        if self.loader:
+            count += self.loader.adapters.waiting
+        return min(count, self.settings.prefetch or max(_LEAST_SET_ASIDE, _SET_ASIDE_PER_SLOT * main.slots))
+
     async def ready(self) -> None:
-        """Wait until every engine takes requests. Raises the cause once one never will."""
-        await aio.all_of([self.prepared(), *(link.ready() for link in self.links)])
+        """Wait until the engines take requests, or raise why one never will. EXTRA_MODELS load later."""
+        await aio.all_of([self.prepared(), *(link.ready() for link in self.links if not link.name)])
 
     async def failed(self) -> StokerError:
         """Wait until an engine is lost for good, and return why."""
@@ -150,6 +213,8 @@ class Engines(Links):
         """Fail every request: those in flight, those that wait, and later ones."""
         for link in self.links:
             link.fail(error)
+        if self.loader:
+            self.loader.refuse_needs()
 
 
 _started: Engines | None = None

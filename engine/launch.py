@@ -42,6 +42,7 @@ class Launch:
     early: EarlyProcess | None = None  # the program, if it has been started ahead of its weights
     url: str | None = None  # where the engine listens, if not on the planner's port
     adapters: tuple[str, ...] = ()  # the names of those that the command loads, in its order
+    default_adapter: str | None = None  # among them, the one that MODEL_NAME names
 
     @property
     def environment(self) -> dict[str, str]:

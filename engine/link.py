@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from pathlib import Path
 from typing import Any
 
 from engine import backends
@@ -14,7 +15,14 @@ from engine.launch import Launch
 from engine.runtime.diagnosis import first_match
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.slices import Slicer
-from utils.errors import EngineDied, EngineError, EngineTimeout, EngineUnavailable, StokerError
+from utils.errors import (
+    EngineDied,
+    EngineError,
+    EngineTimeout,
+    EngineUnavailable,
+    InvalidRequest,
+    StokerError,
+)
 from utils.routes import ENGINE_ROUTES, OTHER, Task
 from utils.settings import Settings
 
@@ -25,9 +33,17 @@ _FRESH_S = 5  # with no supervisor, a request refreshes a profile that is older
 class Link:
     """Belongs to one event loop. A supervisor, if there is one, opens its scheduler."""
 
-    def __init__(self, settings: Settings, *, supervised: bool = False, task: Task | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        supervised: bool = False,
+        task: Task | None = None,
+        name: str | None = None,
+    ) -> None:
         self.settings = settings
         self.task = task  # a side engine has one task, and refuses the others
+        self.name = name  # of one of EXTRA_MODELS
         self.client = Client(settings.engine_url or DEFAULT_URL, settings.engine_api_key, settings)
         self.backend = backends.configured(settings)
         self.profile: Profile | None = None
@@ -35,6 +51,7 @@ class Link:
             settings.max_concurrency or 1, lambda: self.backend.busy_slots(self.client)
         )
         self.slicer = Slicer(self.scheduler)
+        self.live_adapters: dict[str, Path] = {}  # that the engine was given while it ran
         self._looking_up = asyncio.Lock()
         self._is_supervised = supervised
         self._refreshed = time.monotonic()
@@ -90,8 +107,20 @@ class Link:
         if await backend.load(self.client, launch):
             listing = await self._listing()
         profile = await backend.inspect(self.client, listing, launch)
+        for name, path in self.live_adapters.items():  # a restarted engine has forgotten them
+            with contextlib.suppress(InvalidRequest, EngineError):  # then only its own jobs fail
+                await backend.load_adapter(self.client, name, path)
         self.use(backend, profile)
         return profile
+
+    async def load_adapter(self, name: str, path: Path) -> None:
+        await self.backend.load_adapter(self.client, name, path)
+        self.live_adapters[name] = path
+
+    async def unload_adapter(self, name: str) -> None:
+        del self.live_adapters[name]
+        with contextlib.suppress(StokerError):  # an engine that has died has unloaded it too
+            await self.backend.unload_adapter(self.client, name)
 
     async def refresh(self) -> None:
         """Ask again for the slots of a server that may have restarted. A failure changes nothing."""

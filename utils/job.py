@@ -73,6 +73,12 @@ class Shape:
         return CHAT if is_chat else COMPLETIONS
 
     @property
+    def model(self) -> object:
+        """What the job gives as its `model`, which a handler may still change."""
+        body = self.body if isinstance(self.body, dict) else {}
+        return body.get("model") or self.fields.get("model")
+
+    @property
     def user(self) -> str | None:
         """Who the body says is calling, in OpenAI's words or Anthropic's."""
         body = self.body if isinstance(self.body, dict) else {}

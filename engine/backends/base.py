@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from engine.calls import retrieval, scores
@@ -50,6 +51,9 @@ class Backend:
     key_variable: str | None = None  # makes the server ask for a key
     key_flags: tuple[str, ...] = ()  # make it ask on the routes that `key_variable` leaves open
     speculates = False  # `plan` honours NGRAM_SPECULATION
+    loads_on_demand = False  # `plan` honours `planner.on_demand`, and calls `planner.reserve`
+    loads_adapters_live = False  # by `load_adapter`. If not, the engine is restarted with them
+    reads_gguf = False
     side_tasks: frozenset[Task] = frozenset()  # what `plan` can start it for, as `planner.task`
     patterns = Patterns()  # what its errors and log lines mean. With none, those of every known engine apply
     log_filter: type | None = None  # built from LOG_CONTENT, then called as `log_line`
@@ -79,6 +83,12 @@ class Backend:
         Here and in `inspect`, `launch` is None if Stoker did not start the server.
         """
         return False
+
+    async def load_adapter(self, client: Client, name: str, path: Path) -> None:
+        raise NotImplementedError
+
+    async def unload_adapter(self, client: Client, name: str) -> None:
+        raise NotImplementedError
 
     def exited_silently(self, output: Sequence[str]) -> bool:
         """Whether an engine that exited while starting dropped the lines that say why."""

@@ -86,6 +86,14 @@ class Client:
             raise EngineUnavailable(f"The engine at {self.url} did not answer {path}.")
         return reply if isinstance(reply, dict) else {}
 
+    async def command(self, path: str, body: Any) -> None:
+        """A call of Stoker's own that changes the engine, and whose reply matters only if it is an error."""
+        with self._watch(self.settings.stall_timeout, "STALL_TIMEOUT") as watchdog, watchdog:
+            async with await self._open(path, body, reuse=False) as response:
+                raw = await _read(response)
+        if response.status >= 300:
+            _parsed(raw, response.status, path)
+
     def check_key(self, status: int) -> None:
         if status in (401, 403):
             raise ConfigError(f"The engine at {self.url} refused the key: check ENGINE_API_KEY.")

@@ -1,12 +1,18 @@
 """What is known about a running engine, and which of its models a request means."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from utils.errors import ModelNotFound
 from utils.routes import Task
 
-_DEFAULT_NAME = "stoker"  # lets a client ask for the default model without knowing its name
+DEFAULT_NAME = "stoker"  # lets a client ask for the default model without knowing its name
+
+
+def not_served(wanted: str, names: Iterable[str]) -> ModelNotFound:
+    message = f"The model {wanted[:100]!r} is not served here. Use one of: {', '.join(names)}."
+    return ModelNotFound(message, param="model")
 
 
 @dataclass
@@ -31,17 +37,20 @@ class Profile:
         return self.named(wanted) if wanted and len(self.models) > 1 else self.served
 
     def named(self, wanted: str) -> str:
+        name = self.find(wanted)
+        if name is None:
+            raise not_served(wanted, self.models)
+        return name
+
+    def find(self, wanted: str) -> str | None:
         if wanted in self.models:
             return wanted
         for name, engine_name in self.models.items():
             if wanted == engine_name or wanted.lower() == name.lower():
                 return name
-        if self.served and wanted.lower() in (_DEFAULT_NAME, *map(str.lower, self.aliases)):
+        if self.served and wanted.lower() in (DEFAULT_NAME, *map(str.lower, self.aliases)):
             return self.served
-        choices = ", ".join(self.models)
-        raise ModelNotFound(
-            f"The model {wanted[:100]!r} is not served here. Use one of: {choices}.", param="model"
-        )
+        return None
 
     def models_reply(self) -> dict[str, Any]:
         entries = {entry["id"]: entry for entry in self.listing}

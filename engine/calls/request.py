@@ -27,6 +27,7 @@ class Request:
     body: dict[str, Any] | None  # None for a GET
     stream: bool = False  # what the caller asked for
     model: str | None = None  # the name that the caller will see in the reply
+    adapter: str | None = None  # the engine's name for one that is loaded on demand
     counted_model: str = ""  # the name under which its tokens are counted
     default_limit: bool = False  # `max_tokens` may be lowered to what fits the context
     scope: Scope = field(default_factory=Scope)  # of the job that is charged for it

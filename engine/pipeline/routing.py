@@ -1,6 +1,6 @@
 """Which of an engine's models a request means, and the list of them all."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from engine.calls.errors import no_model
@@ -17,6 +17,10 @@ def choose_model(link: Link, request: Request, profile: Profile) -> None:
         raise refusal
     request.counted_model = profile.served or ""
     wanted = request.fields.get("model")
+    if request.adapter:
+        request.fields["model"] = request.adapter
+        request.model = request.counted_model = str(wanted)
+        return
     name = profile.choose(wanted) if request.path in ENGINE_ROUTES else None
     if not name:
         return
@@ -27,17 +31,23 @@ def choose_model(link: Link, request: Request, profile: Profile) -> None:
         request.model = request.counted_model = name
 
 
-async def listing(links: Sequence[Link], name: str | None) -> Any:
+async def listing(links: Sequence[Link], on_demand: Sequence[str], name: str | None) -> Any:
     """The reply to /v1/models, over all of a worker's engines; or the entry of the model that is named."""
     replies = []
     for link in links:
-        profile = await link.ready()
+        # Listing a model does not load it.
+        profile = (link.profile or _of_names([link.name])) if link.name else await link.ready()
         replies.append(profile.models_reply() if profile.models else await link.client.json(MODELS, None))
+    if on_demand:
+        replies.append(_of_names(on_demand).models_reply())
     reply = replies[0]
     if len(replies) > 1:
         reply = {"object": "list", "data": [model for one in replies for model in one["data"]]}
     if name is None:
         return reply
     entries = {entry["id"]: entry for entry in reply["data"]}
-    every_model = Profile({known: known for known in entries}, slots=0)
-    return entries[every_model.named(name)]
+    return entries[_of_names(entries).named(name)]
+
+
+def _of_names(names: Iterable[str]) -> Profile:
+    return Profile({name: name for name in names}, slots=0)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 from engine.calls.request import Request
@@ -11,11 +11,13 @@ from engine.pipeline import answers, attempts, choices, pictures, retrieval, rou
 from engine.pipeline.apis import Bridge
 from engine.pipeline.present import Presenter
 from engine.scheduler.run import Run
-from engine.scheduler.sequence import Part
+from engine.scheduler.sequence import Part, Sequence
 from utils.sse import Events
 
 
-async def outputs(link: Link, request: Request) -> AsyncGenerator[Any, None]:
+async def outputs(
+    link: Link, request: Request, on_scheduled: Callable[[list[Sequence]], None]
+) -> AsyncGenerator[Any, None]:
     """The whole reply, or each event as text. A stream that does not reach its proper end raises."""
     profile = await link.ready()
     backend = link.backend
@@ -52,6 +54,8 @@ async def outputs(link: Link, request: Request) -> AsyncGenerator[Any, None]:
             for part, demand in zip(parts, demands, strict=True)
         ]
         async with link.scheduler.scheduled(entries) as sequences:
+            on_scheduled(sequences)
+
             # Present: one reply, or a stream of frames, in the caller's API.
             answer = presenter.out_of([sequence.buffer for sequence in sequences])
             async with contextlib.aclosing(answer):

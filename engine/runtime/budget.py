@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any, TypeVar, cast
 
 from engine.runtime.machine import Gpu
@@ -10,9 +11,10 @@ T = TypeVar("T")
 
 
 class Claim:
-    """One engine's part of the memory. It is given what the claims before it have left."""
+    """One engine's part of the memory. It is given its `share` of what the claims before it have left."""
 
     def __init__(self, after: "Claim | None" = None) -> None:
+        self.share = Fraction(1)
         self._earlier: list[Claim] = [*after._earlier, after] if after else []
         self._readings: dict[str, Any] = after._readings if after else {}
         self._readings_lock: threading.Lock = after._readings_lock if after else threading.Lock()
@@ -32,7 +34,9 @@ class Claim:
         left = []
         for gpu in gpus:
             claimed = sum(claim._bytes_on(gpu) for claim in self._earlier)
-            left.append(gpu._replace(free=max(gpu.free - claimed, 0), claimed=claimed))
+            free = max(gpu.free - claimed, 0)
+            own = int(free * self.share)
+            left.append(gpu._replace(free=own, claimed=claimed + free - own))
         return left
 
     def _bytes_on(self, gpu: Gpu) -> int:

@@ -1,7 +1,7 @@
 """What the policy knows: of each sequence, and of the engine's capacity."""
 
 import enum
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from typing import NamedTuple, Protocol
 
 
@@ -33,6 +33,10 @@ class Entry(Protocol):
     @property
     def adapter(self) -> Hashable:
         """The engine runs sequences together only if this is the same."""
+
+    @property
+    def on_demand(self) -> str | None:
+        """Its adapter, if that is not always loaded."""
 
     @property
     def preemption(self) -> Preemption: ...
@@ -75,7 +79,9 @@ class Capacity(NamedTuple):
     slots: int
     pool: Pool | None = None  # None if each slot has a cache of its own, or the engine pre-empts by itself
     admits: Priority = Priority.ORDINARY  # sequences that come after this priority must wait
+    loaded: Container[str | None] = (None,)  # the `on_demand` that may run. Empty while the engine is paused
+    may_join: int = 0  # how many more may pass other adapters' sequences, to run in this adapter's turn
 
-
-# While the engine is starting, or its health is in doubt.
-ONE_TRIAL = Capacity(slots=1, admits=Priority.TRIAL)
+    def on_hold(self) -> "Capacity":
+        """While the engine is starting, or its health is in doubt: room for one trial."""
+        return self._replace(slots=1, admits=Priority.TRIAL)

@@ -9,6 +9,7 @@ from engine.scheduler.budget import Budget
 from engine.scheduler.entries import Capacity, Entry, Pool, Preemption, Priority
 
 TURN_TOKENS = 128  # a sequence writes at least so many before it gives way to another adapter's
+TURN_WAVES = 4  # an adapter's turn takes in so many sequences for each slot
 
 _MOST_CONSIDERED = 512  # of the waiting sequences, which bounds the cost of a decision
 _SHORT_SHARE = 0.25  # a sequence may pass one that lacks room if it needs at most this share as much
@@ -19,7 +20,7 @@ E = TypeVar("E", bound=Entry)
 class Decision(Generic[E]):
     def __init__(self, start: Sequence[E] = (), preempt: Sequence[E] = (), rotate: Sequence[E] = ()) -> None:
         self.start = start
-        self.preempt = preempt  # the pool needs their room, and they keep their place in the order
+        self.preempt = preempt  # the pool or a load needs their room, and they keep their place in the order
         self.rotate = rotate  # their adapter's turn is over, and they go to the back
 
 
@@ -30,22 +31,31 @@ def order(entry: Entry) -> tuple[Priority, int]:
 
 def decide(waiting: Sequence[E], running: Sequence[E], capacity: Capacity) -> Decision[E]:
     """`waiting` must be sorted by `order`."""
-    considered = itertools.islice(waiting, _MOST_CONSIDERED)
+    considered = itertools.islice(
+        (entry for entry in waiting if is_loaded(entry, capacity)), _MOST_CONSIDERED
+    )
     admitted = list(itertools.takewhile(lambda entry: entry.priority <= capacity.admits, considered))
     slotless = [entry for entry in admitted if not entry.needs_slot]
     queue = [entry for entry in admitted if entry.needs_slot]
     running = [entry for entry in running if entry.needs_slot]
 
     overflowing = _overflowing(running, capacity.pool) if capacity.pool else []
-    if overflowing or not queue:
-        return Decision(slotless, preempt=overflowing)
-    if running and queue[0].adapter != running[0].adapter:
-        return Decision(slotless, rotate=[entry for entry in running if _has_had_its_turn(entry)])
-    queue = _of_one_adapter(queue, is_new_turn=not running)
+    unloading = [entry for entry in running if not is_loaded(entry, capacity) and _has_had_its_turn(entry)]
+    if overflowing or unloading or not queue:
+        return Decision(slotless, preempt=overflowing or unloading)
+    is_anothers_turn = running and queue[0].adapter != running[0].adapter
+    rotating = [entry for entry in running if _has_had_its_turn(entry)] if is_anothers_turn else []
+    queue = _of_this_turn(queue, running, capacity)
+    if rotating or not queue:
+        return Decision(slotless, rotate=rotating)
     in_the_way = _in_the_way_of(queue[0], running, capacity.pool) if capacity.pool else []
     if in_the_way:
         return Decision(slotless, preempt=in_the_way)
     return Decision(slotless + _starting(queue, running, capacity))
+
+
+def is_loaded(entry: Entry, capacity: Capacity) -> bool:
+    return entry.on_demand in capacity.loaded or entry.priority is Priority.TRIAL
 
 
 def _overflowing(running: Sequence[E], pool: Pool) -> list[E]:
@@ -71,12 +81,14 @@ def _has_had_its_turn(entry: Entry) -> bool:
     return entry.preemption is Preemption.CONTINUES and entry.generated_this_turn >= TURN_TOKENS
 
 
-def _of_one_adapter(queue: Sequence[E], *, is_new_turn: bool) -> list[E]:
-    """A turn begins with all that wait for the first one's adapter. Later ones pass no other adapter's."""
-    adapter = queue[0].adapter
-    if is_new_turn:
-        return [entry for entry in queue if entry.adapter == adapter]
-    return list(itertools.takewhile(lambda entry: entry.adapter == adapter, queue))
+def _of_this_turn(queue: Sequence[E], running: Sequence[E], capacity: Capacity) -> list[E]:
+    """A turn begins with all that wait for the first one's adapter. Only so many may join it later."""
+    adapter = (running or queue)[0].adapter
+    own = [entry for entry in queue if entry.adapter == adapter]
+    if not running:
+        return own
+    first_in_line = list(itertools.takewhile(lambda entry: entry.adapter == adapter, queue))
+    return first_in_line + own[len(first_in_line) :][: capacity.may_join]
 
 
 def _in_the_way_of(first: E, running: Sequence[E], pool: Pool) -> list[E]:

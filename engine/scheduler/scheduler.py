@@ -12,13 +12,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from engine.calls.continuing import Demand, PoolFull
 from engine.scheduler import policy
 from engine.scheduler.budget import Budget
-from engine.scheduler.entries import ONE_TRIAL, Capacity, Preemption, Priority
+from engine.scheduler.entries import Capacity, Preemption, Priority
 from engine.scheduler.pool import PoolState
 from engine.scheduler.reading import read_into
 from engine.scheduler.run import LOSSES, CutShort, Preempted, Run
 from engine.scheduler.sequence import Part, Sequence, State, next_number
 from engine.scheduler.suspects import Suspects
 from engine.scheduler.turnover import Turnover
+from utils import aio
 from utils.errors import EngineUnavailable, StokerError
 from utils.scope import Scope
 
@@ -55,6 +56,9 @@ class Scheduler:
         self._running: list[Sequence] = []
         self._lost: list[Sequence] = []
         self._open = asyncio.Event()
+        self._loaded: frozenset[str | None] = frozenset([None])  # as in `Capacity`
+        self._is_unloading = False  # running sequences must pause
+        self._may_join = 0  # as in `Capacity`
         self._undecided_tokens = 0  # written since the last decision
         self._next_decision: asyncio.Handle | None = None
 
@@ -63,6 +67,20 @@ class Scheduler:
     @property
     def is_open(self) -> bool:
         return self._open.is_set() and not self.failure
+
+    @property
+    def is_paused(self) -> bool:
+        """Its model is not loaded, or is about to be unloaded. That is no fault, so it stays open."""
+        return not self._loaded
+
+    @property
+    def set_aside(self) -> int:
+        """The sequences that wait for their adapter, and so would leave a free slot empty."""
+        turn = self._running[0].adapter if self._running else None
+        return sum(
+            one.on_demand not in self._loaded or (bool(self._running) and one.adapter != turn)
+            for one in self._waiting
+        )
 
     @property
     def waiting(self) -> int:
@@ -196,6 +214,42 @@ class Scheduler:
             self._resume_or_fail(sequence)
         self._decide()
 
+    # Loading is a planned pause
+
+    async def pause(self) -> None:
+        """Return once nothing is in the engine. Answers that can go on later pause, and the others end."""
+        await self._run_only(frozenset())
+
+    async def keep_only(self, adapters: Iterable[str]) -> None:
+        """Run the model and these on-demand adapters. Returns once no other adapter's sequence runs."""
+        await self._run_only(frozenset([None, *adapters]))
+
+    def engine_stopped(self) -> None:
+        """After `pause`."""
+        self.suspects.abandoned.clear()
+        if self.pool:
+            self.pool.emptied()
+        self.open()
+
+    def refuse(self, sequences: Iterable[Sequence], error: StokerError) -> None:
+        """Fail those of them that wait, since what they need cannot be loaded."""
+        for sequence in sequences:
+            if sequence.state is State.WAITING:
+                self._end(sequence, _copy_of(error))
+
+    async def _run_only(self, loaded: frozenset[str | None]) -> None:
+        def has_settled() -> bool:
+            is_in_use = any(sequence.on_demand not in loaded for sequence in self.in_engine)
+            return bool(self.failure) or (self.is_open and not is_in_use)
+
+        self._loaded = loaded
+        self._is_unloading = True
+        try:
+            self._decide()
+            await aio.until(has_settled)
+        finally:
+            self._is_unloading = False
+
     # A sequence's life
 
     def _add(self, sequence: Sequence) -> None:
@@ -215,11 +269,14 @@ class Scheduler:
         self._next_decision = None
         while self.failure and self._waiting:
             self._end(self._waiting[0], _copy_of(self.failure))
-        if not (self._waiting or self.pool):
+        if not (self._waiting or self.pool or self._is_unloading):
             return
-        capacity = Capacity(self.slots, self.pool.now if self.pool else None)
+        if not self._running:
+            self._may_join = policy.TURN_WAVES * self.slots
+        pool = self.pool.now if self.pool else None
+        capacity = Capacity(self.slots, pool, loaded=self._loaded, may_join=self._may_join)
         if not self.is_open:  # those that run are still kept from overflowing the pool
-            capacity = ONE_TRIAL._replace(pool=capacity.pool)
+            capacity = capacity.on_hold()
         # One that is cut short is about to end. Until then its room is neither in use nor free.
         running = [sequence for sequence in self._running if not sequence.is_cut_short]
         waiting = self._waiting if len(running) == len(self._running) else []
@@ -229,6 +286,7 @@ class Scheduler:
         for sequence in decision.preempt:
             self._preempt(sequence)
         for sequence in decision.rotate:
+            self._may_join = 0
             sequence.number = next_number()
             self._preempt(sequence)
         if decision.preempt or decision.rotate:
@@ -239,6 +297,7 @@ class Scheduler:
 
     def _start(self, sequence: Sequence) -> None:
         self._move(sequence, State.RUNNING)
+        self._may_join = max(self._may_join - sequence.needs_slot, 0)
         sequence.culprits_before = self.suspects.culprits
         if sequence.task is None:
             sequence.run = Run(self._progressed, functools.partial(self._call_stopped, sequence))
@@ -261,8 +320,8 @@ class Scheduler:
             self._decide()
 
     def _progressed(self, in_prefill: bool) -> None:
-        """Called for every token. Only a pool, or another adapter's wait, makes that matter."""
-        if not (self.pool or self._has_adapter_waiting()):
+        """Called for every token. Only a pool, a load or another adapter's wait makes that matter."""
+        if not (self.pool or self._is_unloading or self._has_adapter_waiting()):
             return
         self._undecided_tokens += 1
         if in_prefill or self._undecided_tokens >= _DECIDE_EVERY * len(self._running):

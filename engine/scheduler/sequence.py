@@ -49,6 +49,7 @@ class Sequence:
         self.demand = part.demand
         self.needs_slot = part.needs_slot
         self.adapter: Hashable = part.demand.adapter
+        self.on_demand = part.request.adapter
         self.may_be_cut_short = part.caller_streams and not part.demand.is_continuable
         self.priority = priority
         self.number = next_number()

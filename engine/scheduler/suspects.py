@@ -25,7 +25,7 @@ def fingerprint(request: Request) -> bytes:
     """The same for two requests that ask the engine for the same work."""
     fields = sorted(item for item in request.fields.items() if item[0] not in _INCIDENTAL_FIELDS)
     try:
-        return hashlib.sha256(jsonio.dumps([request.path, fields])).digest()
+        return hashlib.sha256(jsonio.dumps([request.path, request.model, request.adapter, fields])).digest()
     except TypeError:  # it is not JSON, so the client refuses it before it is sent
         return b""
 

@@ -19,6 +19,7 @@ class HealthMonitor:
         self._scheduler = link.scheduler
         self._settings = link.settings
         self.patience_s = min(link.settings.stall_timeout, _PATIENCE_S)
+        self.is_unloaded = False  # the engine was stopped on purpose
         self._troubles: set[type[StokerError]] = set()  # what requests have met since the last check
         self._death: EngineDied | None = None
         self._check_now = asyncio.Event()
@@ -26,6 +27,7 @@ class HealthMonitor:
 
     async def follow(self) -> None:
         """Raises EngineUnavailable once the engine is lost. It never returns."""
+        self.is_unloaded = False
         self._troubles = set()
         self._death = None
         self._check_now.clear()
@@ -44,6 +46,8 @@ class HealthMonitor:
 
     def _report(self, error: StokerError) -> None:
         """A request has lost the engine. Hold the others back until a check says whether it is alive."""
+        if self.is_unloaded:
+            return
         self._troubles.add(type(error))
         if isinstance(error, EngineDied):
             self._death = error

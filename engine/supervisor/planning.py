@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import secrets
+from collections.abc import Mapping
 from pathlib import Path
 
 from engine import fitting
@@ -71,15 +72,27 @@ class Planning:
         if fit and fit.need and fit.gpus:
             log.info("Fitted to %s: %s; %s", fitting.present(fit.gpus), fit, fitting.summed(fit.need))
 
-    def renew(self) -> None:
-        """Plan again if the plan rests on temporary files that have been deleted since."""
+    @property
+    def on_demand(self) -> Mapping[str, Path]:
+        """The adapters from LORA_SOURCES that the plan loads."""
+        return self._planner.on_demand
+
+    def fetch_adapter(self, source: str) -> Path:
+        return self._planner.adapter(source, gguf=self._backend.reads_gguf, setting="LORA_SOURCES")
+
+    def renew(self, on_demand: Mapping[str, Path] | None = None) -> None:
+        """Plan again for other adapters, or if the plan rests on files that have been deleted since."""
+        if on_demand is None:
+            on_demand = {name: path for name, path in self.on_demand.items() if path.exists()}
+        planner = dataclasses.replace(self._planner, on_demand=on_demand)
         try:
             for path in self._temporary:
                 scratch.restore(path if path == self.launch.scratch else path.parent)
                 path.stat()
         except OSError:
             log.warning("The engine's temporary files are gone, so its start is planned again.")
-            planner = dataclasses.replace(self._planner, cache={})
+            planner.cache = {}
+        if planner.cache is not self._planner.cache or on_demand != self.on_demand:
             self._adopt(planner, self._plan(planner))
 
     def replan(self, error: StartupError) -> bool:
@@ -141,5 +154,7 @@ def _key(backend: Backend, planner: Planner) -> str:
     prefixes = backend.variable_prefixes
     variables = {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
     settings = planner.settings.model_dump(include=_DECISIVE)
+    if planner.claim.share != 1:
+        settings["share"] = str(planner.claim.share)
     facts = [settings, variables, repr(planner.machine), ram_bytes() >> 30]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]

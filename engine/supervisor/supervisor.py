@@ -8,9 +8,10 @@ import logging
 import signal
 import socket
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
 
-from engine.launch import LOOPBACK, Launch
+from engine.launch import LOOPBACK, Launch, Planner
 from engine.link import Link
 from engine.roles import Role
 from engine.runtime import diagnosis, ports
@@ -55,12 +56,14 @@ class Supervisor:
         self.role = role
         self.settings = role.settings
         self._on_platform = on_platform
-        self._label = f"{role.label} engine" if role.task else "engine"
-        self.link = Link(role.settings, supervised=True, task=role.task)
+        self._label = f"{role.label} engine" if role.task or role.name else "engine"
+        self.link = Link(role.settings, supervised=True, task=role.task, name=role.name)
         self._scheduler = self.link.scheduler
         self._health = HealthMonitor(self.link)
         self.machine = Machine()
         self.restarts = 0
+        self._budget = RestartBudget(self.settings.max_restarts)
+        self.planned = asyncio.Event()  # its weights are on disk, or never will be
         self.launched = asyncio.Event()  # the program runs, or never will
         self.gave_up = asyncio.Event()  # the scheduler's `failure` says why
         self._task: asyncio.Task[None] | None = None
@@ -72,13 +75,17 @@ class Supervisor:
     def _launch(self) -> Launch | None:
         return self._planning.launch if self._planning else None
 
-    def start(self) -> None:
-        """Plan and start the engine, unless it runs. An earlier failure is forgotten."""
+    def start(self, after: "asyncio.Future[None] | None" = None) -> None:
+        """Plan and start the engine, unless it runs. An earlier failure is forgotten.
+
+        One of EXTRA_MODELS is only planned, and waits for `load`. Planning begins once `after` is done.
+        """
         if self._task is None or self._task.done():
             self._scheduler.reset()
             self.launched.clear()
             self.gave_up.clear()
-            self._task = asyncio.create_task(self._run())
+            self._budget = RestartBudget(self.settings.max_restarts)
+            self._task = asyncio.create_task(self._giving_up_on_failure(self._run, after))
 
     async def stop(self) -> None:
         """End the engine. Requests in flight fail, and others wait for the next `start`."""
@@ -86,30 +93,82 @@ class Supervisor:
         self._scheduler.hold()
         self._scheduler.recovers = False
         self._scheduler.settle()
-        self.link.client.abort(EngineUnavailable("The engine was stopped."))
-        await self.link.client.close()  # first: llama.cpp and vLLM do not exit while requests are open
-        process = self._process
-        self._process = None
-        if process:
-            await process.stop()
+        await self._end_process()
         if self._reserved_port:
             self._reserved_port.close()
             self._reserved_port = None
 
-    async def _run(self) -> None:
+    def give_up(self, error: StokerError) -> None:
+        self.link.fail(self.role.reworded(error))
+        for event in (self.planned, self.launched, self.gave_up):
+            event.set()
+
+    async def _end_process(self) -> None:
+        self.link.client.abort(EngineUnavailable("The engine was stopped."))
+        await self.link.client.close()  # first: llama.cpp and vLLM do not exit while requests are open
+        if self._process:
+            await self._process.stop()
+            self._process = None
+
+    async def _giving_up_on_failure(self, work: Callable[..., Awaitable[None]], *arguments: object) -> None:
         try:
-            await self._plan()
-            await self._first_start()
-            await self._keep_alive()
+            await work(*arguments)
         except StokerError as error:
-            self.link.fail(self.role.reworded(error))
+            self.give_up(error)
         except Exception as error:
             log.exception("The supervisor failed.")
-            self.link.fail(HostError(f"The engine could not be started: {type(error).__name__}: {error}"))
-        self.launched.set()
-        self.gave_up.set()
+            self.give_up(HostError(f"The engine could not be started: {type(error).__name__}: {error}"))
+
+    async def _run(self, after: "asyncio.Future[None] | None") -> None:
+        if self.role.name:
+            self._scheduler.open()
+            await self._scheduler.pause()
+        if after:
+            await asyncio.shield(after)
+        await self._plan()
+        self.planned.set()
+        if not self.role.name:
+            await self._first_start()
+            await self._keep_alive()
+
+    # Loading on demand
+
+    @property
+    def on_demand(self) -> Mapping[str, Path]:
+        """The adapters from LORA_SOURCES that the engine has, or would be started with."""
+        return self.link.live_adapters or (self._planning.on_demand if self._planning else {})
+
+    async def unload(self) -> None:
+        """A planned pause: the engine is stopped once its answers have paused or ended. None is lost."""
+        await self._scheduler.pause()
+        self._health.is_unloaded = True
+        await aio.cancel(*filter(None, [self._task]))
+        await self._end_process()
+        self._scheduler.engine_stopped()
+
+    async def load(self, on_demand: Mapping[str, Path] | None = None) -> None:
+        """Start an unloaded engine, with these adapters or those that it had. If that fails, it stays so."""
+        planning = self._planning
+        assert planning
+        self._health.is_unloaded = True
+        names = list(self.on_demand if on_demand is None else on_demand)
+        await aio.in_thread(lambda: planning.renew(on_demand))
+        # A plan that has worked is not made smaller for the sake of an adapter, which may be broken.
+        await (self._start() if on_demand else self._first_start())
+        self._task = asyncio.create_task(self._giving_up_on_failure(self._keep_alive))
+        await self._scheduler.keep_only(names)
+
+    async def fetch_adapter(self, source: str) -> Path:
+        planning = self._planning
+        assert planning
+        return await aio.in_thread(lambda: planning.fetch_adapter(source))
 
     # Starting
+
+    def planner(self, port: int = 0) -> Planner:
+        """It blocks."""
+        self.machine = Machine.detect()
+        return self.role.planner(self.machine, port, on_platform=self._on_platform)
 
     async def _plan(self) -> None:
         if self.settings.engine_url:
@@ -117,9 +176,7 @@ class Supervisor:
 
         def plan(port: int) -> Planning:
             with self.role.planning(self.link.backend):
-                self.machine = Machine.detect()
-                planner = self.role.planner(self.machine, port, on_platform=self._on_platform)
-                return Planning(self.link.backend, planner)
+                return Planning(self.link.backend, self.planner(port))
 
         began = time.monotonic()
         self._reserved_port = self._reserved_port or ports.reserve(LOOPBACK)
@@ -206,19 +263,19 @@ class Supervisor:
 
     async def _keep_alive(self) -> None:
         self._scheduler.recovers = self._process is not None  # a server at ENGINE_URL is only waited for
-        budget = RestartBudget(self.settings.max_restarts)
         suspected: set[bytes] = set()
         while True:
             self._scheduler.open()
             loss = await self._until_lost(self._health.follow())
             assert loss
             search = CulpritSearch(self._scheduler, loss, suspected)
-            await self._recover(loss, search, budget)
+            await self._recover(loss, search)
             suspected = search.fingerprints
 
-    async def _recover(self, first: EngineUnavailable, search: CulpritSearch, budget: RestartBudget) -> None:
+    async def _recover(self, first: EngineUnavailable, search: CulpritSearch) -> None:
         """Return once the engine runs and its suspects have been tried. Jobs wait all the while."""
         loss: EngineUnavailable | None = first
+        budget = self._budget
         budget.begin()
         while loss:
             cause, was_shrunk = await self._end_lost_engine(loss)

@@ -4,14 +4,12 @@ import asyncio
 import contextlib
 import errno
 import socket
-import threading
 
 import psutil
 import pytest
 from aiohttp import web
 
 from engine import LlamaCPPEngine
-from engine.backends.llamacpp import LlamaCpp
 from engine.engines import Engines, attached
 from engine.supervisor import health
 from tests.support import models
@@ -78,22 +76,15 @@ async def test_a_supervisor_that_gave_up_can_start_again(tmp_path):
         assert (await generate(SHORT))[0]["choices"][0]["text"] == words(1)
 
 
-async def test_the_port_is_held_while_the_model_is_fetched(monkeypatch):
-    ports, fetched, plan = [], threading.Event(), LlamaCpp.plan
-
-    def slow_plan(self, planner):
-        ports.append(planner.port)
-        fetched.wait(60)
-        return plan(self, planner)
-
-    monkeypatch.setattr(LlamaCpp, "plan", slow_plan)
+async def test_the_port_is_reserved_from_the_plan_until_the_engine_is_stopped():
     async with Engines(Settings.load(OWN_ENGINE)) as engines:
-        await until(lambda: ports)
-        with pytest.raises(OSError) as taken:
-            socket.create_server(("127.0.0.1", ports[0])).close()
-        fetched.set()
         await engines.ready()
+        address = ("127.0.0.1", int(engines.link().client.url.rpartition(":")[2]))
+        with socket.socket(type=socket.SOCK_DGRAM) as another, pytest.raises(OSError) as taken:
+            another.bind(address)
     assert taken.value.errno == errno.EADDRINUSE
+    with socket.socket(type=socket.SOCK_DGRAM) as another:
+        another.bind(address)
 
 
 @pytest.mark.parametrize("fault", ["hang", 503])

@@ -61,17 +61,17 @@ def rerank_gguf():
     return find_gguf(RERANK_MODEL, _SETTINGS).path
 
 
-def lora_gguf(folder):
+def lora_gguf(folder, name="demo-lora", seed=0):
     """Write a LoRA adapter for the demo model, strong enough to change greedy output; return the file."""
     import gguf
 
-    path = Path(folder) / "demo-lora.gguf"
+    path = Path(folder) / f"{name}.gguf"
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_type(gguf.GGUFType.ADAPTER)
     writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
     writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, _LORA_RANK)
-    for layer, a, b in _lora_matrices():
+    for layer, a, b in _lora_matrices(seed):
         writer.add_tensor(f"blk.{layer}.attn_output.weight.lora_a", a)
         writer.add_tensor(f"blk.{layer}.attn_output.weight.lora_b", b)
     finish_gguf(writer)
@@ -118,10 +118,10 @@ def finish_gguf(writer):
     writer.close()
 
 
-def _lora_matrices():
+def _lora_matrices(seed=0):
     import numpy as np
 
-    random, width = np.random.RandomState(0), 576
+    random, width = np.random.RandomState(seed), 576
     for layer in range(30):
         a, b = (random.normal(0, 0.25, shape) for shape in ((_LORA_RANK, width), (width, _LORA_RANK)))
         yield layer, a.astype(np.float32), b.astype(np.float32)

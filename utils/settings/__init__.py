@@ -108,6 +108,7 @@ class Settings(SettingsGroup):
         "[More chat models](own-weights.md#several-models) as `name=model`, comma-separated. "
         "They are swapped if they do not fit together.",
     )
+    extra_model_args: SideArguments = setting((), "`ENGINE_ARGS` for each of `EXTRA_MODELS`.", repr=False)
     swap_wait: float = setting(
         60, "Seconds after which a busy model or adapter gives way to one that jobs wait for.", ge=0
     )

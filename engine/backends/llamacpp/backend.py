@@ -47,6 +47,8 @@ class LlamaCpp(Backend):
     normalised = True
     reports_slots = True
     speculates = True
+    loads_on_demand = True
+    reads_gguf = True
     fans_out = True  # llama-server refuses `n` above its slots, and counts the usage of one choice
     extra_fields = frozenset({"logprobs", "ignore_eos", "typical_p", "truncate_prompt_tokens"})
     unfiltered: Mapping[str, Any] = {"top_k": 0, "min_p": 0}
@@ -121,7 +123,9 @@ class LlamaCpp(Backend):
         self._context = profile.context or 0
         self._model = await self._inspect_model(client, props, launch)
         if profile.served:
-            profile.models.update(dict.fromkeys(self._model.adapters.names, profile.models[profile.served]))
+            profile.models.update(
+                dict.fromkeys(adapter_sources(self.settings), profile.models[profile.served])
+            )
         if len(listing) == 1:
             profile.aliases = tuple(listing[0].get("aliases") or ())
         self._media_marker = props.get("media_marker") or self._media_marker
@@ -161,10 +165,7 @@ class LlamaCpp(Backend):
         self, client: Client, props: dict[str, Any], launch: Launch | None
     ) -> requests.Model:
         is_current = _build_number(props) >= _CURRENT_BUILD
-        # Older builds' prompt cache in RAM mixes up adapters. Stoker turns it off in a server that it starts.
-        loaded = await adapters.inspect(
-            client, list(adapter_sources(self.settings)), has_safe_cache=is_current or launch is not None
-        )
+        loaded = await adapters.inspect(client, launch, self.settings, is_current=is_current)
         template = props.get("chat_template_caps") or {}
         takes_tools = template.get("supports_tools", True)
         reasons_in_channels = "<|channel|>" in str(props.get("chat_template"))  # as gpt-oss does
@@ -207,7 +208,7 @@ class LlamaCpp(Backend):
 
     def demand(self, request: Request) -> Demand:
         body = request.fields
-        adapter = repr(body["lora"]) if body.get("lora") else None
+        adapter = repr(body["lora"]) if body.get("lora") else self._model.adapters.chosen(request)
         if not request.generates:
             # One of EXTRA_ROUTES. It reports no counts and cannot pause, so all its room is set aside now.
             tokens = counting.with_answer(body, self._context) if _FILLS_A_SLOT.search(request.path) else 0
@@ -239,6 +240,7 @@ class LlamaCpp(Backend):
         return request.generates  # only a stream frees its slot when the caller leaves
 
     async def send(self, client: Client, request: Request, profile: Profile) -> Any:
+        request = self._model.adapters.applied(request)
         if request.path in (EMBEDDINGS, TOKENIZE, *RERANK):
             return await self._retriever.send(client, request, profile.context)
         return await super().send(client, request, profile)
@@ -260,6 +262,7 @@ class LlamaCpp(Backend):
         return repairs.repaired(events, request)
 
     def stream(self, client: Client, request: Request, profile: Profile) -> Events:
+        request = self._model.adapters.applied(request)
         body = self.streamed(request)
         if not request.generates:
             # llama-server closes a connection after a stream, though it offers keep-alive: do not reuse it.

@@ -30,7 +30,6 @@ class Model(NamedTuple):
 
 def translate(request: Request, model: Model, reads: Collection[str] | None = None) -> None:
     body = request.fields
-    model.adapters.select(request)
     if request.path == TOKENIZE:
         fields.rename(body, "prompt", "content")
     if not request.generates:

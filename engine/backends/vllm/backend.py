@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from engine.backends.base import Ask, Backend, Call
@@ -55,6 +56,8 @@ class Vllm(Backend):
     key_flags = ("--middleware", "stoker_vllm_guard.RequireKey")
     normalised = True
     speculates = True
+    loads_on_demand = True
+    loads_adapters_live = True
     default_slots = 64
     extra_fields = frozenset({"logprobs", "ignore_eos", "truncate_prompt_tokens"})
     side_tasks = frozenset({Task.EMBEDDING, Task.RERANK})
@@ -70,6 +73,12 @@ class Vllm(Backend):
         from engine.backends.vllm import options, variables
 
         return options.Options(self.settings.engine_args, variables.as_flags(environment(), {})).has("model")
+
+    async def load_adapter(self, client: Client, name: str, path: Path) -> None:
+        await client.command("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(path)})
+
+    async def unload_adapter(self, client: Client, name: str) -> None:
+        await client.command("/v1/unload_lora_adapter", {"lora_name": name})
 
     def why_on_cpu(self, launch: Launch, output: Sequence[str], profile: Profile) -> str | None:
         text = "\n".join([*output, " ".join(launch.command)])

@@ -70,7 +70,7 @@ def _is_unfinished(output: str) -> bool:
 
 async def _generate(job: Job, call: Call, backend: Backend) -> AsyncGenerator[Any, None]:
     inputs, params = parameters.read(completions.body_of(job), job.shape.stream)
-    if params.adapter_id and backend.normalised:
+    if params.adapter_id and backend.normalised and not job.engines.loader:  # a loader checks names itself
         parameters.check_adapter(params.adapter_id, await job.engines.link(COMPLETIONS).ready())
     job_input = _completions_input(job, inputs, params, backend)
 

@@ -22,6 +22,7 @@ _POLL_GRACE_S = 0.7  # for a job that the queue is handing over as intake stops
 _POSTS_PER_S = 400
 _MOST_POST_SPACING_S = 0.5
 _WATCH_EVERY_S = 0.25
+_SET_ASIDE_WITHIN_S = 0.02
 _FROZEN_AFTER_S = 3
 _STALE_POLL_GRACE_S = 5
 _EARLY_STOP_MEMORY_S = 5
@@ -71,6 +72,7 @@ class Loop:
             return 0
         # Jobs that only wait for their uploads hold memory, so a slow queue slows intake in the end.
         unsent_room = 4 * self._life.engines.slots + 32 - len(self._deliveries)
+        unsent_room += self._life.engines.set_aside
         # A poll may first have to wait for another's end.
         fetch_s = self._queue.round_trip_s * (1 + 1 / self._settings.max_polls)
         # Polls can stay open until the worker is idle, so they never ask for more than could then start.
@@ -91,7 +93,10 @@ class Loop:
                 self._requested[poll] = count
                 poll.add_done_callback(self._poll_ended)
             self._room.clear()
-            await self._room.wait()
+            if self._deliveries and self._life.engines.sets_jobs_aside:  # which makes room, with no signal
+                await aio.first_of(self._room.wait(), asyncio.sleep(_SET_ASIDE_WITHIN_S))
+            else:
+                await self._room.wait()
 
     async def _poll(self, count: int) -> None:
         began = time.monotonic()
@@ -129,7 +134,7 @@ class Loop:
         if earlier and not self._deliveries[earlier].ending:
             log.warning("job %s was handed over again while it runs here, and runs once.", job_id)
             return
-        scheduler = self._life.engines.link(job.shape.route).scheduler
+        scheduler = self._life.engines.link(job.shape.route, job.shape.model).scheduler
         scheduler.add_job()
         finished = functools.partial(self._handler_finished, scheduler, time.monotonic())
         outbox = Outbox(self._handler, job, finished)

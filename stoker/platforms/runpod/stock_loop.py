@@ -38,7 +38,7 @@ def run(handler: Handler, settings: Settings) -> None:
         for pid in {child.pid or 0 for child in multiprocessing.active_children()} - watched:
             watched.add(pid)
             reaper.watch(pid)
-        has_side_engines = len(engines.links) > 1
+        has_side_engines = any(link.task for link in engines.links[1:])
         ahead = 1 if has_side_engines and settings.prefetch != 0 else 0  # as in `Engines.room`
         return engines.link().scheduler.slots + ahead
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from engine.scheduler import policy
-from engine.scheduler.entries import ONE_TRIAL, Capacity, Pool, Preemption, Priority
+from engine.scheduler.entries import Capacity, Pool, Preemption, Priority
 
 LAG = 8  # passes from a token to the decision that knows of it
 BATCH = 2048
@@ -19,6 +19,7 @@ class Entry:
     length: int  # of its answer, which the policy does not know
     preemption: Preemption = Preemption.CONTINUES
     adapter: str | None = None
+    on_demand: str | None = None
     priority: Priority = Priority.ORDINARY
     needs_slot: bool = True
     room_left: int | None = None
@@ -42,7 +43,7 @@ class Simulation:
     def __init__(self, slots, pool=None):
         self.capacity = Capacity(slots, pool and Pool(pool, pool))
         self.waiting, self.running, self.all, self.cut = [], [], [], []
-        self.now = self.numbers = self.preemptions = 0
+        self.now = self.numbers = self.preemptions = self.may_join = 0
 
     def add(self, prompt, length, **traits):
         self.numbers += 1
@@ -54,7 +55,10 @@ class Simulation:
     def decide(self):
         self.waiting.sort(key=policy.order)
         before = list(self.waiting), list(self.running)
-        decision = policy.decide(self.waiting, self.running, self.capacity)
+        if not self.running:
+            self.may_join = policy.TURN_WAVES * self.capacity.slots
+        decision = policy.decide(self.waiting, self.running, self.capacity._replace(may_join=self.may_join))
+        self.may_join = 0 if decision.rotate else max(self.may_join - len(decision.start), 0)
         assert (self.waiting, self.running) == before
         for entry in decision.start:
             self.waiting.remove(entry)
@@ -145,9 +149,9 @@ def test_with_fixed_slots_nothing_pauses_no_slot_idles_and_arrivals_start_in_ord
 def test_on_hold_only_trials_start_and_one_at_a_time():
     first, second = (Entry(number, 9, 9, priority=Priority.TRIAL) for number in (2, 3))
     others = [Entry(0, 9, 9, needs_slot=False, priority=Priority.NO_SLOT), Entry(1, 9, 9)]
-    assert policy.decide([first, second, *others], [], ONE_TRIAL).start == [first]
-    assert policy.decide([second, *others], [first], ONE_TRIAL).start == []
-    assert policy.decide(others, [], ONE_TRIAL).start == []
+    assert policy.decide([first, second, *others], [], Capacity(8).on_hold()).start == [first]
+    assert policy.decide([second, *others], [first], Capacity(8).on_hold()).start == []
+    assert policy.decide(others, [], Capacity(8).on_hold()).start == []
 
 
 def test_a_long_prompt_neither_starves_nor_holds_short_ones_up():
@@ -173,7 +177,46 @@ def test_no_adapter_starves_another():
         if simulation.now % 10 == 0:
             simulation.add(50, 30, adapter="long")
         simulation.step()
-    assert base.ended < policy.TURN_TOKENS + 4 * LAG
+    assert base.ended < policy.TURN_TOKENS + 30 + 4 * LAG  # the last to join the turn may end
+
+
+def test_short_jobs_that_keep_joining_a_turn_do_not_starve_another_adapter():
+    simulation = Simulation(4)
+    simulation.add(50, 30, adapter="busy")
+    simulation.step()
+    base = simulation.add(50, 4)
+    while not base.ended:
+        simulation.add(50, 30, adapter="busy")
+        simulation.step()
+    assert base.ended < (policy.TURN_WAVES + 2) * (30 + LAG)
+
+
+def test_jobs_spread_over_adapters_take_little_longer_than_sorted_ones():
+    def passes(order):
+        rng = random.Random(0)
+        jobs = [(f"adapter {index % 8}", rng.randint(10, 100)) for index in range(128)]
+        simulation = Simulation(4)
+        for adapter, length in order(jobs):
+            simulation.add(50, length, adapter=adapter)
+        simulation.finish()
+        return simulation.now
+
+    assert passes(list) < 1.1 * passes(lambda jobs: sorted(jobs, key=lambda job: job[0]))
+
+
+def test_what_is_not_loaded_does_not_start_and_pauses_once_it_has_made_headway():
+    capacity = Capacity(8, loaded=(None, "kept"))
+    waiting = [
+        Entry(5, 9, 9, adapter="gone", on_demand="gone"),
+        Entry(6, 9, 9, adapter="kept", on_demand="kept"),
+    ]
+    assert policy.decide(waiting, [], capacity).start == waiting[1:]
+
+    fresh = Entry(0, 9, 999)
+    advanced = Entry(1, 9, 999, generated_this_turn=policy.TURN_TOKENS)
+    unpausable = Entry(2, 9, 999, Preemption.ENDS, generated_this_turn=policy.TURN_TOKENS)
+    decision = policy.decide([Entry(7, 9, 9)], [fresh, advanced, unpausable], Capacity(8, loaded=()))
+    assert (decision.start, decision.preempt) == ([], [advanced])
 
 
 def test_where_each_token_attends_over_the_pool_long_prompts_run_four_at_a_time():

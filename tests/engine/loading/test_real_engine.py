@@ -1,0 +1,161 @@
+"""Adapters on demand and several models, on real llama.cpp."""
+
+import asyncio
+import contextlib
+import os
+
+import psutil
+import pytest
+
+from engine.engines import Engines
+from engine.scheduler import policy
+from tests.support import models
+from tests.support.fake_queue import FakeQueue
+from tests.support.net import until
+from tests.support.worker import queue_worker
+from tests.system.conformance.rig import complete, failure, joined, outputs, text
+from utils.routes import MODELS
+from utils.settings import DEMO_MODEL, Settings
+
+pytestmark = pytest.mark.real
+
+SMALL = {
+    "MODEL_NAME": DEMO_MODEL,
+    "SERVED_MODEL_NAME": "base",
+    "MAX_MODEL_LEN": "256",
+    "MAX_CONCURRENCY": "2",
+}
+ROOM_FOR_ONE = "1.5"
+SEEDS = (4, 5, 0)  # of adapters whose first tokens differ, each by a clear margin
+LONG = {"prompt": "1, 2, 3, 4, 5, 6, 7, 8, 9,", "max_tokens": 40}
+COUNTED = "".join(f" {number}," for number in range(10, 20))
+
+
+@contextlib.asynccontextmanager
+async def worker(**env):
+    async with Engines(Settings.load({**os.environ, **SMALL, **env})) as engines:
+        await engines.ready()
+        yield engines
+        assert not any(supervisor.restarts for supervisor in engines.supervisors)
+
+
+def other_model(tmp_path):
+    """The demo model with an adapter always on stands for another model."""
+    flags = f"--lora {models.lora_gguf(tmp_path, seed=SEEDS[0])}"
+    return {"EXTRA_MODELS": f"other={DEMO_MODEL}", "EXTRA_MODEL_ARGS": flags}
+
+
+async def said(model):
+    reply = await complete(model=model, max_tokens=1)
+    assert reply["model"] == model
+    return text(reply)
+
+
+async def listed():
+    (reply,) = await outputs({"openai_route": MODELS})
+    return [entry["id"] for entry in reply["data"]]
+
+
+def servers():
+    return [child for child in psutil.Process().children() if "--alias" in child.cmdline()]
+
+
+@pytest.fixture(autouse=True)
+def _short_turns(monkeypatch):
+    monkeypatch.setattr(policy, "TURN_TOKENS", 4)
+
+
+async def test_adapters_come_and_go_and_each_always_answers_for_itself(tmp_path):
+    for name, seed in zip("abc", SEEDS, strict=True):
+        models.lora_gguf(tmp_path, name, seed)
+    async with worker(LORA_SOURCES=str(tmp_path), MAX_LOADED_ADAPTERS="2"):
+        first = {name: await said(name) for name in ("base", "a", "b", "a")}
+        first["c"] = await said("c")
+        assert len(set(first.values())) == 4
+        assert await listed() == ["base", "a", "c"]
+        names = ["b", "base", "c", "a", "b"]  # more than stay loaded
+        assert await asyncio.gather(*map(said, names)) == [first[name] for name in names]
+
+        refusal = await failure(said("d"))
+        assert refusal.status == 404 and "base, or an adapter in LORA_SOURCES" in refusal.message
+        models.lora_gguf(tmp_path, "a", SEEDS[1])
+        assert await said("a") == first["b"]
+
+
+async def test_a_stream_outlives_a_load_and_a_broken_adapter_fails_only_its_own_jobs(tmp_path):
+    models.lora_gguf(tmp_path, "good", SEEDS[0])
+    whole = models.lora_gguf(tmp_path, "cut", seed=1).read_bytes()
+    (tmp_path / "cut.gguf").write_bytes(whole[: len(whole) // 2])
+    (tmp_path / "junk.gguf").write_text("no adapter")
+    async with worker(LORA_SOURCES=str(tmp_path)) as engines:
+        scheduler = engines.link().scheduler
+        stream = asyncio.create_task(complete(joined, **LONG))
+        await until(lambda: scheduler.running)
+        good, cut, junk = await asyncio.gather(said("good"), failure(said("cut")), failure(said("junk")))
+        assert good != await said("base")
+        assert (cut.status, junk.status) == (400, 400)
+        assert "'cut'" in cut.message and str(tmp_path) not in cut.message + junk.message
+        assert (text(await stream), (await stream)["usage"]["completion_tokens"]) == (COUNTED, 40)
+        assert scheduler.preemptions
+
+        process = engines.main._process
+        assert (await failure(said("cut"))).status == 400 and engines.main._process is process
+
+
+async def test_a_loaded_adapter_outlives_a_crash_and_one_whose_file_has_gone_stops_nothing(tmp_path):
+    models.lora_gguf(tmp_path, "kept", SEEDS[0])
+    gone = models.lora_gguf(tmp_path, "gone", seed=1)
+    async with worker(LORA_SOURCES=str(tmp_path)) as engines:
+        await said("gone")
+        before = await said("kept")
+        gone.unlink()
+        psutil.Process(engines.main._process.pid).kill()
+        await until(lambda: engines.main.restarts)
+        assert await said("kept") == before
+        assert (await failure(said("gone"))).status == 404
+        engines.main.restarts = 0
+
+
+async def test_models_that_fit_together_are_loaded_together(tmp_path):
+    async with worker(**other_model(tmp_path), GPU_MEMORY_GB="8") as engines:
+        await until(lambda: engines.links[1].profile)
+        assert await said("base") != await said("other")
+        assert len(servers()) == 2 and not engines.loader.models.swaps
+        refusal = await failure(said("gpt-4"))
+        assert refusal.status == 404 and "base, other" in refusal.message
+
+
+async def test_models_that_do_not_fit_together_take_turns_and_no_answer_is_lost(tmp_path):
+    async with worker(**other_model(tmp_path), GPU_MEMORY_GB=ROOM_FOR_ONE, SWAP_WAIT="0") as engines:
+        assert await listed() == ["base", "other"] and not engines.loader.models.swaps
+        await until(lambda: engines.loader.models.entries[0].is_loaded)
+        engines.loader.models.entries[0].changed_at = 0  # it has had its turn
+        stream = asyncio.create_task(complete(joined, **LONG))
+        await until(lambda: engines.link().scheduler.running)
+        other = await said("other")
+        assert len(servers()) == 1 and not stream.done() and engines.is_open
+        assert text(await stream) == COUNTED
+        assert other != await said("base") and engines.loader.models.swaps == 2
+
+
+async def test_a_model_that_cannot_start_fails_only_its_own_jobs():
+    env = {"EXTRA_MODELS": f"other={DEMO_MODEL}", "EXTRA_MODEL_ARGS": "--no-such-flag"}
+    async with worker(**env, GPU_MEMORY_GB=ROOM_FOR_ONE) as engines:
+        refusal = await failure(said("other"))
+        assert refusal.status == 503 and "EXTRA_MODELS (other)" in refusal.message
+        assert await said("base") and not engines.failure
+
+
+async def test_a_queue_worker_groups_jobs_that_alternate(tmp_path):
+    queue = FakeQueue(rtt=0.03)
+    names = ["base", "other"] * 12
+    jobs = [
+        queue.put({"prompt": "1, 2, 3, 4,", "max_tokens": 1, "temperature": 0, "model": name})
+        for name in names
+    ]
+    env = {**SMALL, **other_model(tmp_path), "GPU_MEMORY_GB": ROOM_FOR_ONE}
+    async with queue_worker(env, queue=queue) as child:
+        await child.until(lambda: all(job.results for job in jobs))
+        assert 1 <= child.log().count("Swapping") <= 2
+    assert [job.output[0]["model"] for job in jobs] == names
+    assert len({(job.output[0]["model"], text(job.output[0])) for job in jobs}) == 2
