@@ -8,6 +8,7 @@ import pytest
 from engine.calls.continuing import Demand
 from engine.calls.request import Request
 from engine.scheduler import pool
+from engine.scheduler import policy
 from engine.scheduler.run import CutShort, Run
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.sequence import Part
@@ -101,7 +102,8 @@ async def test_a_hang_up_stops_counting_even_if_the_engine_never_confirms_it(bus
     await aio.within(20, hang_up_at(1))
 
 
-async def test_when_a_waiting_sequence_leaves_those_behind_it_start():
+async def test_when_a_waiting_sequence_leaves_those_behind_it_start(monkeypatch):
+    monkeypatch.setattr(policy, "TURN_WAVES", 0)  # so that none joins the first adapter's turn
     scheduler = opened(4)
     async with contextlib.AsyncExitStack() as stack:
         await stack.enter_async_context(scheduler.scheduled([part(never, adapter="a")]))
