@@ -7,26 +7,29 @@ from pathlib import Path
 import pytest
 from hypothesis import settings as hypothesis_settings
 
+from engine.backends.vllm.variables import known_names
 from engine.models import store
+from stoker.all_settings import GROUPS
 from tests.support import models
 from tests.support.fake_engine import FakeEngine
 from tests.support.hub import Hub
 from tests.support.net import serve
 from tests.support.worker import llama_cpp
 from utils import logs
-from utils.settings import ServerSettings, Settings
+from utils.settings import Settings, other_workers
 
 pytest.register_assert_rewrite("tests.system.conformance")
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
 
-_OTHERS = ("RUNPOD_", "OPENAI_", "ANTHROPIC_", "VAST_", "LLAMA_ARG_", "VLLM_")
+_OTHERS = ("RUNPOD_", "OPENAI_", "ANTHROPIC_", "VAST_", "LLAMA_ARG_", "VLLM_", "OLLAMA_", "STOKER_")
+_SETTINGS = {name.upper() for group in GROUPS for name in group.model_fields}
+_SETTINGS |= {*other_workers.ALIASES, *other_workers.RETIRED, *known_names()}
 
 # Tests share the developer's cache of engines and models, and none of their other settings or keys.
-for _name in {*Settings.model_fields, *ServerSettings.model_fields} - {"stoker_cache"}:
-    os.environ.pop(_name.upper(), None)
-for _name in [name for name in os.environ if name.startswith(_OTHERS)]:
-    del os.environ[_name]
+for _name in set(os.environ) - {"STOKER_CACHE"}:
+    if _name.upper() in _SETTINGS or _name.upper().startswith(_OTHERS):
+        del os.environ[_name]
 # Hundreds of tests start a Python, which would each compile the whole project again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # A background job or `nohup` ignores these, and so would every program that a test starts.
