@@ -4,16 +4,20 @@ import contextlib
 import logging
 import os
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from engine import models
 from engine.fitting import GB, Fit, cards
-from engine.models import Weights, install, public_name
-from engine.models.find import read_model_info
+from engine.models import Weights, find, install, names, public_name
+from engine.models.adapters import lineage, preparing
+from engine.models.adapters.config import Unusable
+from engine.models.adapters.matching import Base
 from engine.models.model_info import ModelInfo
+from engine.models.plan import CHAT_TEMPLATE
 from engine.models.preload import Preload
 from engine.runtime.budget import Claim
 from engine.runtime.machine import Gpu, Machine
@@ -138,6 +142,9 @@ class Planner:
     variables: Mapping[str, str] | None = None  # of the machine that the plan is for, if it is another
     on_demand: Mapping[str, Path] = field(default_factory=dict)  # from `adapter`, to load beside the named
     is_sizing: bool = False  # `reserve` raises Sized
+    # `choose_base` sets these, in each plan.
+    base: str | None = None  # the name of the weights that the engine loads
+    fine_tune: str | None = None  # MODEL_NAME, if it is an adapter
 
     def once(self, key: object, find_out: Callable[[], T]) -> T:
         """Cache a result that is slow to get, and stays true when the same start is planned again."""
@@ -176,13 +183,20 @@ class Planner:
         if self.task and fit.gpus:
             self.claim.make(fit.gpus[0], sum(fit.need) if fit.need else _UNSIZED_CLAIM)
 
-    def model_info(
-        self, name: str, *, gguf: bool, adapter: bool = False, stub: Path | None = None
-    ) -> ModelInfo:
-        settings = self._for_adapters() if adapter else self.settings
-        return self.once(("model_info", name), lambda: read_model_info(name, settings, gguf=gguf, stub=stub))
+    def model_info(self, name: str, *, gguf: bool, stub: Path | None = None) -> ModelInfo:
+        settings = self._settings_for(name)
+        return self.once(
+            ("model_info", name, gguf), lambda: find.read_model_info(name, settings, gguf=gguf, stub=stub)
+        )
 
-    def _for_adapters(self) -> Settings:
+    def locate(self, name: str, *, gguf: bool) -> Weights | None:
+        """The weights, if they are ready on disk."""
+        return models.locate(name, self._settings_for(name), gguf=gguf)
+
+    def _settings_for(self, name: str) -> Settings:
+        """MODEL_REVISION is that of MODEL_NAME, and not of an adapter, a base or a draft model beside it."""
+        if name == (self.settings.model_name or DEMO_MODEL):
+            return self.settings
         return self.settings.model_copy(update={"model_revision": None})
 
     def model_name(self) -> str:
@@ -205,7 +219,7 @@ class Planner:
     def preload(self, name: str, *, gguf: bool, may_copy: bool = False) -> bool:
         """Begin to read weights that are on disk already. False if they are not."""
         with contextlib.suppress(StartupError):  # `weights` raises it later, or else the engine reports it
-            found = models.locate(name, self.settings, gguf=gguf)
+            found = self.locate(name, gguf=gguf)
             if found:
                 self._preloading(found, may_copy)
                 return True
@@ -217,24 +231,129 @@ class Planner:
 
     def weights(self, name: str, *, gguf: bool, adapter: bool = False, may_copy: bool = False) -> Weights:
         """With `may_copy`, they may be a copy that lasts only as long as the worker."""
-        settings = self._for_adapters() if adapter else self.settings
+        if adapter:
+            return Weights(self.adapter(name, gguf=gguf), None, "an adapter")
+        settings = self._settings_for(name)
         if self.dry_run:
             missing = Weights(Path(f"<{name}>"), None, "not on disk: it would be downloaded")
-            return models.locate(name, settings, gguf=gguf) or missing
-        weights = models.find_gguf(name, settings) if gguf else models.find_folder(name, settings)
-        if not adapter:
-            weights = self._preloading(weights, may_copy).weights()
+            weights = self.locate(name, gguf=gguf) or missing
+        else:
+            weights = models.find_gguf(name, settings) if gguf else models.find_folder(name, settings)
+        if gguf and weights.path.is_dir():
+            reason = "it is a PEFT adapter, which only ENGINE=llama.cpp or vllm serves, and on a whole model."
+            raise names.Reference(name).refuse(reason)
+        if self.dry_run:
+            return weights
+        weights = self._preloading(weights, may_copy).weights()
         return replace(weights, projector=None) if self.text_only else weights
 
+    def choose_base(self, name: str, info: ModelInfo) -> str:
+        """The name of the weights to load: `name`, or its base if `info` says that it is an adapter."""
+        named = self.settings.base_model
+        is_fine_tune = info.adapter is not None or (info.is_adapter and named)
+        self.fine_tune = name if is_fine_tune else None
+        self.base = name
+        if not is_fine_tune:
+            return name
+        ref = self._adapter_reference(name, "MODEL_NAME")
+        if self.task:
+            raise ref.refuse("it is an adapter, which only a chat model may be. Merge it into its base.")
+        if info.unread:
+            raise ref.refuse(info.unread)
+        try:
+            self.base = named or lineage.base_to_load(info.adapter or {}, is_local=bool(ref.folder))
+        except Unusable as error:
+            raise ref.refuse(str(error)) from None
+        return self.base
+
+    @contextlib.contextmanager
+    def explaining_base(self) -> Iterator[None]:
+        """Around a plan: a refusal of an adapter's base says where that name comes from."""
+        try:
+            yield
+        except ConfigError as error:
+            start = f"Cannot use {self.base!r} (MODEL_NAME)"
+            if self.fine_tune in (None, self.base) or not error.message.startswith(start):
+                raise
+            reason = error.message.removeprefix(start)
+            raise type(error)(
+                f"Cannot use {self.base!r}, the base model of the adapter {self.fine_tune!r}{reason} "
+                "BASE_MODEL names the base, in any form that MODEL_NAME takes."
+            ) from None
+
+    def default_adapter(self) -> str | None:
+        """The name of the adapter that MODEL_NAME is, if it is one."""
+        return self.served_name(self.fine_tune) if self.fine_tune else None
+
+    def adapter_bytes(self, *, gguf: bool) -> int:
+        """The memory of all the adapters. Their headers are checked here, before any download of weights."""
+        total = sum(path.stat().st_size for path in self.on_demand.values() if path.is_file())
+        for source, setting in self._named_adapters().values():
+            total += self._checked_header(source, gguf, setting).weights_bytes
+        return total
+
     def adapters(self, *, gguf: bool) -> dict[str, Path]:
-        sources = adapter_sources(self.settings)
-        return {name: self.adapter(source, gguf=gguf) for name, source in sources.items()} | {
-            **self.on_demand
-        }
+        """By name, in the order to load them: MODEL_NAME's, LORA_ADAPTERS, and those on demand."""
+        found = {}
+        for name, (source, setting) in self._named_adapters().items():
+            key = ("adapter", source, self.base, gguf, self.dry_run)
+            found[name] = self.once(key, partial(self.adapter, source, gguf=gguf, setting=setting))
+        return {**found, **self.on_demand}
 
     def adapter(self, source: str, *, gguf: bool, setting: str = "LORA_ADAPTERS") -> Path:
-        """An adapter for the planned model, downloaded and converted if need be."""
-        return self.weights(source, gguf=gguf, adapter=True).path
+        """An adapter for the planned model, checked against it, and downloaded and converted if need be.
+
+        Raises NoSuchAdapter if `source` leads to no adapter, ConfigError if it is broken or refused, and
+        HostError if the network or the disk fails. Threads may call it at once.
+        """
+        ref = self._adapter_reference(source, setting)
+        if not self.dry_run:
+            return preparing.prepare(ref, self._base_for(setting, gguf), self.settings, gguf=gguf)
+        self._checked_header(source, gguf, setting)
+        found = find.on_disk(ref, self.settings, gguf=gguf)
+        return found.path if found and not (gguf and found.path.is_dir()) else Path(f"<{source}>")
+
+    def fine_tunes_template(self, *, gguf: bool) -> Path | None:
+        """The chat template that was saved with MODEL_NAME's adapter. Call it after `adapters`."""
+        if not self.fine_tune:
+            return None
+        found = find.on_disk(self._adapter_reference(self.fine_tune, "MODEL_NAME"), self.settings, gguf=gguf)
+        return found.path / CHAT_TEMPLATE if found and (found.path / CHAT_TEMPLATE).is_file() else None
+
+    def _named_adapters(self) -> dict[str, tuple[str, str]]:
+        """Each name's source, and the setting that gives it."""
+        named = {name: (source, "LORA_ADAPTERS") for name, source in adapter_sources(self.settings).items()}
+        if not self.fine_tune:
+            return named
+        default = self.served_name(self.fine_tune)
+        if default in named:
+            raise ConfigError(f"LORA_ADAPTERS is not accepted: {default!r} is the name of MODEL_NAME.")
+        return {default: (self.fine_tune, "MODEL_NAME"), **named}
+
+    def _adapter_reference(self, source: str, setting: str) -> names.Reference:
+        revision = self.settings.model_revision if setting == "MODEL_NAME" else None
+        return names.parse(source, revision, setting, is_adapter=True)
+
+    def _checked_header(self, source: str, gguf: bool, setting: str) -> ModelInfo:
+        """What cannot be read yet is checked after its download."""
+        ref = self._adapter_reference(source, setting)
+        info = self.once(
+            ("adapter_info", source, gguf), lambda: preparing.describe(ref, self.settings, gguf=gguf)
+        )
+        base = self._base_for(setting, gguf)
+        if (info.is_adapter or not info.unread) and not base.info.unread:
+            preparing.check(ref, info, base, gguf=gguf)
+        return info
+
+    def _base_for(self, setting: str, gguf: bool) -> Base:
+        name = self.base or self.settings.model_name or DEMO_MODEL
+        try:
+            info = self.model_info(name, gguf=gguf)
+            if info.unread and self.locate(name, gguf=gguf):  # it has been downloaded since
+                info = find.read_model_info(name, self._settings_for(name), gguf=gguf)
+        except ConfigError as error:  # an engine that fetches its model takes names that Stoker does not
+            info = ModelInfo(unread=error.message)
+        return Base(name, info, is_vouched_for=setting == "MODEL_NAME")
 
     def program(self, name: str, package: str | None = None) -> list[str]:
         """ENGINE_COMMAND, else `name` on PATH, else conda-forge's `package` in the cache."""

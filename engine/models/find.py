@@ -18,17 +18,21 @@ log = logging.getLogger("stoker.models")
 
 def find_gguf(name: str, settings: Settings) -> Weights:
     """A GGUF file for llama.cpp or Ollama, downloaded and converted if need be."""
-    return _find(_reference(name, settings), settings, gguf=True)
+    return obtain(_reference(name, settings), settings, gguf=True)
 
 
 def find_folder(name: str, settings: Settings) -> Weights:
     """A folder for vLLM or TGI, downloaded if need be; or a GGUF file, if the name picks one."""
-    return _find(_reference(name, settings), settings, gguf=False)
+    return obtain(_reference(name, settings), settings, gguf=False)
 
 
 def locate(name: str, settings: Settings, *, gguf: bool) -> Weights | None:
     """The weights, if they are ready on disk. Never downloads, converts or writes."""
-    found = Search(_reference(name, settings), settings, gguf=gguf, may_write=False).best()
+    return on_disk(_reference(name, settings), settings, gguf=gguf)
+
+
+def on_disk(ref: Reference, settings: Settings, *, gguf: bool) -> Weights | None:
+    found = Search(ref, settings, gguf=gguf, may_write=False).best()
     return found if isinstance(found, Weights) else None
 
 
@@ -37,19 +41,30 @@ def read_model_info(name: str, settings: Settings, *, gguf: bool, stub: Path | N
 
     The header of such a GGUF is also saved as `stub`, so that an engine can be asked whether it loads it.
     """
-    ref = _reference(name, settings)
+    return describe(_reference(name, settings), settings, gguf=gguf, stub=stub)
+
+
+def describe(
+    ref: Reference, settings: Settings, *, gguf: bool, stub: Path | None = None, must_reach_hub: bool = False
+) -> ModelInfo:
     found = Search(ref, settings, gguf=gguf, may_write=False).best()
+    if isinstance(found, Weights) and ref.is_adapter:
+        return model_info.of_adapter(found.path)
     if isinstance(found, Weights):
         return replace(model_info.of_disk(found.path, found.projector), others=_others(ref, found.path))
+    source = model_info.of_disk(found.folder) if found else ModelInfo()
+    if source.is_adapter:
+        return source
     from engine.models import task_runner
 
     request: dict[str, Any]
     if found:
         function = "engine.models.remote:of_conversion"
-        request = {"folder": str(found.folder), "weights": model_info.of_disk(found.folder).tensors}
+        request = {"folder": str(found.folder), "weights": source.tensors}
     else:
         function = "engine.models.remote:of_hub"
         request = {"gguf": gguf, "token": settings.hf_token, "stub": str(stub) if stub else None}
+        request["must_reach_hub"] = must_reach_hub
     return ModelInfo(**task_runner.run(function, f"read {ref.name}", reference=asdict(ref), **request))
 
 
@@ -63,11 +78,10 @@ def _others(ref: Reference, path: Path) -> dict[str, int]:
 
 
 def _reference(name: str, settings: Settings) -> Reference:
-    adapter = name != settings.model_name and any(item.endswith(name) for item in settings.lora_adapters)
-    return parse(name, settings.model_revision, "LORA_ADAPTERS" if adapter else "MODEL_NAME")
+    return parse(name, settings.model_revision)
 
 
-def _find(ref: Reference, settings: Settings, *, gguf: bool) -> Weights:
+def obtain(ref: Reference, settings: Settings, *, gguf: bool) -> Weights:
     search = Search(ref, settings, gguf=gguf, may_write=True)
     found = search.best()
     if found is None:

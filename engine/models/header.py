@@ -30,6 +30,7 @@ class CutShort(ValueError):
 class Header:
     keys: dict[str, Any] = field(default_factory=dict)  # a long array is replaced by its length
     tensors: dict[str, int] = field(default_factory=dict)  # name -> bytes
+    shapes: dict[str, list[int]] = field(default_factory=dict)  # in numpy's order: a matrix's rows first
     types: set[int] = field(default_factory=set)  # ggml's numbers for the tensors' types
     is_whole: bool = True  # the file reaches the end of its last tensor, as far as that type's size is known
     keys_end: int = 0  # the offset at which the keys end
@@ -49,6 +50,7 @@ def parse(start: bytes | mmap.mmap, file_bytes: int) -> Header:
             (dimensions,) = reader.unpack("I")
             *shape, kind, offset = reader.unpack(f"{dimensions}QIQ")
             offsets[name] = offset
+            header.shapes[name] = shape[::-1]
             data_bytes = max(data_bytes, offset + math.prod(shape) * _BITS.get(kind, 0) / 8)
             header.types.add(kind)
     except (KeyError, OverflowError) as error:

@@ -43,7 +43,7 @@ class Listing:
 def explained(ref: Reference, token: str | None) -> Iterator[None]:
     """Around calls to the Hub: their failures become start-up errors that name the cause."""
     if constants.HF_HUB_OFFLINE:
-        raise ref.refuse("no usable copy is on disk, and HF_HUB_OFFLINE forbids downloading it.")
+        raise ref.missing("no usable copy is on disk, and HF_HUB_OFFLINE forbids downloading it.")
     if token and not (token.isascii() and token.isprintable() and " " not in token):
         raise ConfigError("HF_TOKEN is not accepted: it holds a space or a character that no token has.")
     get_session().timeout = max(30, constants.HF_HUB_DOWNLOAD_TIMEOUT)
@@ -144,13 +144,13 @@ def _explain(ref: Reference, error: Exception, token: str | None) -> StartupErro
         )
     if isinstance(error, errors.RevisionNotFoundError):
         where = "the name" if ref.revision and ref.revision in ref.name else "MODEL_REVISION"
-        return ref.refuse(f"it has no branch, tag or commit {ref.revision or 'main'!r}. Check {where}.")
+        return ref.missing(f"it has no branch, tag or commit {ref.revision or 'main'!r}. Check {where}.")
     if isinstance(error, errors.EntryNotFoundError):
         return HostError(f"Cannot download {ref.repo}: the Hub lists a file that it does not serve.")
     if isinstance(error, errors.HFValidationError):
-        return ref.refuse(f"it is not a model name. Use {FORMS}.")
+        return ref.missing(f"it is not a model name. Use {FORMS}.")
     if status in (401, 403, 404) and not (status == 403 and is_from_cdn(error)):
-        return ref.refuse(
+        return ref.missing(
             f"the Hub has no repository {ref.repo}, or it is private and {access} (HTTP {status}). "
             f"Accepted forms: {FORMS}."
         )

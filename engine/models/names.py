@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import parse_qs, unquote
 
-from utils.errors import ConfigError
+from utils.errors import ConfigError, NoSuchAdapter
 
 FORMS = "owner/repository, owner/repository:QUANT, owner/repository/path/file.gguf, or a local file or folder"
 GGUF_ENDING = re.compile(r"(?:-(\d{5})-of-(\d{5}))?\.gguf$", re.IGNORECASE)
@@ -17,6 +17,10 @@ _REPOSITORY = re.compile(r"(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _COLON_REVISION = re.compile(r":(main|master|(?!\d{8}\b)[0-9a-f]{7,40}|refs/[\w./-]+)(?=:|$)", re.IGNORECASE)
 _AT_REVISION = re.compile(r"^([\w.-]+/[\w.-]+)@(refs/(?:pr|convert)/[\w.-]+|[^/:@]+)")
 _CACHED = re.compile(r"(?:^|/)models--([^/]+)")
+
+
+class NotConverted(ConfigError):
+    """The weights are in Transformers' form, and of a kind that Stoker does not convert to GGUF."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Reference:
     inner: str = ""  # a file or folder within either
     quant: str = ""
     revision: str = ""
+    is_adapter: bool = False  # only an adapter will do
 
     @property
     def names_file(self) -> bool:
@@ -40,19 +45,25 @@ class Reference:
     def local_path(self) -> Path:
         return Path(self.folder, self.inner)
 
-    def refuse(self, reason: str) -> ConfigError:
-        return ConfigError(f"Cannot use {self.name!r} ({self.setting}): {reason}")
+    def refuse(self, reason: str, kind: type[ConfigError] = ConfigError) -> ConfigError:
+        return kind(f"Cannot use {self.name!r} ({self.setting}): {reason}")
+
+    def missing(self, reason: str) -> ConfigError:
+        """A refusal because the name leads to nothing of the wanted kind."""
+        return self.refuse(reason, NoSuchAdapter if self.is_adapter else ConfigError)
 
 
-def parse(name: str, revision: str | None = None, setting: str = "MODEL_NAME") -> Reference:
+def parse(
+    name: str, revision: str | None = None, setting: str = "MODEL_NAME", *, is_adapter: bool = False
+) -> Reference:
     """Read a name. What exists on disk wins over a repository that is spelled the same."""
-    blank = Reference(name, setting)
+    blank = Reference(name, setting, is_adapter=is_adapter)
     local = _local(name)
     if not local:
         return _parse_repository(blank, revision or "")
     path, quant = local
     if not os.path.exists(path):
-        raise blank.refuse("there is no such file or folder. Check the path, and that it is mounted.")
+        raise blank.missing("there is no such file or folder. Check the path, and that it is mounted.")
     if path.is_dir():
         return replace(blank, folder=str(path), quant=quant)
     return replace(blank, folder=str(path.parent), inner=path.name, quant=quant)
@@ -77,7 +88,7 @@ def _parse_repository(blank: Reference, revision: str) -> Reference:
     repo = "/".join(parts[:2])
     valid = _REPOSITORY.fullmatch(repo) and not re.search(r"--|\.\.", repo) and is_inside("/".join(parts))
     if not valid or "/" in quant or (own_revision and not is_inside(own_revision)):
-        raise blank.refuse(f"it is not a model name. Use {FORMS}.")
+        raise blank.missing(f"it is not a model name. Use {FORMS}.")
     if revision and not is_inside(revision):
         raise ConfigError(f"MODEL_REVISION={revision!r} is not accepted: it must be a branch, tag or commit.")
     quant = "" if quant.lower() == "latest" else quant.strip()

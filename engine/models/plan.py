@@ -8,8 +8,13 @@ from typing import Literal
 
 from engine.models import quants
 from engine.models.names import Reference
+from utils.errors import ConfigError
 
-CONFIGS = ("config.json", "adapter_config.json", "params.json")
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+PICKLED_ADAPTER = "adapter_model.bin"
+CHAT_TEMPLATE = "chat_template.jinja"
+CONFIGS = ("config.json", ADAPTER_CONFIG, "params.json")
 CONVERTED_TYPES = ("Q8_0", "F16", "F32")
 
 # Best first. A repository often holds the same weights in several of these forms.
@@ -39,6 +44,8 @@ def make_plan(ref: Reference, files: Collection[str], *, gguf: bool) -> Plan:
     """Choose among `files`, which are relative to the repository or folder."""
     prefix = f"{ref.inner}/" if ref.inner else ""
     below = [file.removeprefix(prefix) for file in files if file.startswith(prefix)]
+    if ref.is_adapter:
+        return _adapter_plan(ref, files, below, gguf=gguf)
     is_folder = any(name in below for name in CONFIGS) and bool(weights_in(below))
     if _means_gguf_file(ref, below, is_folder=is_folder, gguf=gguf):
         shards = quants.choose(ref, files)
@@ -54,7 +61,41 @@ def make_plan(ref: Reference, files: Collection[str], *, gguf: bool) -> Plan:
             f"it holds no GGUF files, so no {ref.quant}. Name a GGUF repository, or {choices}. "
             "A branch or tag goes after an @, or in MODEL_REVISION."
         )
+    if is_peft_only(below):
+        return _adapter_plan(ref, files, below, gguf=gguf)
     return Plan("convert" if gguf else "folder", [prefix + file for file in _folder_files(below)])
+
+
+def _adapter_plan(ref: Reference, files: Collection[str], below: list[str], *, gguf: bool) -> Plan:
+    """Only the adapter's own files: a repository often holds the merged model too."""
+    weights = [name for name in (ADAPTER_WEIGHTS, PICKLED_ADAPTER) if name in below]
+    is_peft = ADAPTER_CONFIG in below and bool(weights)
+    is_picked = ref.names_file or bool(ref.quant)
+    if is_peft and not is_picked:  # a GGUF beside it counts only if its name says that it is the adapter
+        files = [file for file in files if re.search("lora|adapter", posixpath.basename(file), re.IGNORECASE)]
+    if gguf and (
+        is_picked or quants.has_gguf(set(files) & {posixpath.join(ref.inner, name) for name in below})
+    ):
+        try:
+            return Plan("gguf", quants.choose(ref, files))
+        except ConfigError as error:
+            raise ref.missing(error.message.partition(f"({ref.setting}): ")[2]) from None
+    if is_picked:
+        raise ref.refuse("this engine reads an adapter from its PEFT folder, and not from a GGUF file.")
+    if not is_peft:
+        raise ref.missing(f"it is not an adapter: it holds no {ADAPTER_CONFIG} with {ADAPTER_WEIGHTS}.")
+    if gguf and weights[0] == PICKLED_ADAPTER:
+        raise ref.refuse(
+            f"its weights are pickled ({PICKLED_ADAPTER}), and reading those can run code. "
+            "Save it again with safe_serialization=True."
+        )
+    wanted = (ADAPTER_CONFIG, weights[0], CHAT_TEMPLATE)
+    return Plan("folder", [posixpath.join(ref.inner, name) for name in wanted if name in below])
+
+
+def is_peft_only(files: Collection[str]) -> bool:
+    """Whether a folder's files are an adapter, with no model of their own."""
+    return ADAPTER_CONFIG in files and all(name.startswith("adapter_model") for name in weights_in(files))
 
 
 def _means_gguf_file(ref: Reference, files: list[str], *, is_folder: bool, gguf: bool) -> bool:

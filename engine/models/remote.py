@@ -1,6 +1,7 @@
 """Describes a model that is not on disk, from the start of its files. Runs in the child."""
 
 import dataclasses
+import functools
 import tempfile
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -9,11 +10,11 @@ from typing import Any
 
 from huggingface_hub import get_session
 
-from engine.models import header, hub, model_info, quants
+from engine.models import header, hub, model_info, quants, safetensors
 from engine.models.download import CONNECTIONS
 from engine.models.model_info import ModelInfo
 from engine.models.names import Reference
-from engine.models.plan import Plan, make_plan, weights_in
+from engine.models.plan import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Plan, is_peft_only, make_plan, weights_in
 from engine.models.retries import is_ranged, retrying
 from utils.errors import StartupError
 
@@ -22,14 +23,22 @@ _FIRST_READ_BYTES = 1 << 18  # all that a shard after the first needs
 _READ_BYTES = 1 << 22
 
 
-def of_hub(reference: dict[str, Any], gguf: bool, token: str | None, stub: str | None) -> dict[str, Any]:
-    """`stub` is where to save a GGUF's header. A failure of the Hub is not raised, but put in `unread`."""
+def of_hub(
+    reference: dict[str, Any], gguf: bool, token: str | None, stub: str | None, must_reach_hub: bool = False
+) -> dict[str, Any]:
+    """`stub` is where to save a GGUF's header. A failure of the Hub is put in `unread`, or else raised."""
     ref = Reference(**reference)
+
+    def unread(error: StartupError) -> dict[str, Any]:
+        if must_reach_hub:
+            raise error
+        return dataclasses.asdict(ModelInfo(unread=error.message))
+
     try:
         with hub.explained(ref, token):
             listing = hub.Listing(ref, token)
     except StartupError as error:
-        return dataclasses.asdict(ModelInfo(unread=error.message))
+        return unread(error)
     sizes = {name: file.size for name, file in listing.files.items()}
     plan = make_plan(ref, sizes, gguf=gguf)
     try:
@@ -38,12 +47,14 @@ def of_hub(reference: dict[str, Any], gguf: bool, token: str | None, stub: str |
                 return dataclasses.asdict(_of_gguf(ref, listing, plan, sizes, stub))
             paths = {path.removeprefix(f"{ref.inner}/"): path for path in plan.files}
             weights = {name: sizes[paths[name]] for name in weights_in(paths)}
+            if is_peft_only(paths):
+                return dataclasses.asdict(_of_peft(listing, paths, weights))
             small = {}
             for name, path in paths.items():
                 if name == "config.json" or (plan.kind == "convert" and name not in weights):
                     small[name] = _read_range(listing.url(path), listing.headers, 0, sizes[path])
     except StartupError as error:
-        return dataclasses.asdict(ModelInfo(unread=error.message))
+        return unread(error)
     with tempfile.TemporaryDirectory() as folder:
         for name, content in small.items():
             Path(folder, name).parent.mkdir(exist_ok=True)
@@ -51,6 +62,23 @@ def of_hub(reference: dict[str, Any], gguf: bool, token: str | None, stub: str |
         if plan.kind == "convert":
             return of_conversion(reference, folder, weights)
         return dataclasses.asdict(dataclasses.replace(model_info.of_disk(Path(folder)), tensors=weights))
+
+
+def _of_peft(listing: hub.Listing, paths: dict[str, str], weights: dict[str, int]) -> ModelInfo:
+    """`paths` says where each of the folder's files lies in the repository."""
+
+    def read(name: str, first: int, end: int) -> bytes:
+        return _read_range(listing.url(paths[name]), listing.headers, first, end)
+
+    config = read(ADAPTER_CONFIG, 0, listing.files[paths[ADAPTER_CONFIG]].size)
+    entries = {}
+    try:
+        if ADAPTER_WEIGHTS in weights:
+            between = functools.partial(read, ADAPTER_WEIGHTS)
+            entries = safetensors.parse(ADAPTER_WEIGHTS, weights[ADAPTER_WEIGHTS], between)
+        return model_info.of_peft(config, weights, entries)
+    except ValueError as error:
+        return model_info.of_broken_peft(error)
 
 
 def _of_gguf(

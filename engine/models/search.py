@@ -86,7 +86,8 @@ class Search:
         if self._check_files(snapshot, plan) in (None, Verdict.DAMAGED):
             return None
         if plan.kind == "folder":
-            _check_shards(ref, folder / ref.inner)
+            if not ref.is_adapter:
+                _check_shards(ref, folder / ref.inner)
             return Weights(folder / ref.inner, None, snapshot.source)
         _check_gguf(ref, folder / plan.files[0])
         projector = folder / plan.projector if plan.projector else None

@@ -19,7 +19,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from engine.models.progress import size
-from engine.models.task_runner import MARK, log
+from engine.models.task_runner import MARK, kind_of, log
 from utils.errors import ConfigError, HostError, StartupError
 from utils.settings.environ import lenient_environment
 
@@ -39,11 +39,11 @@ def main() -> None:
     try:
         _send(result=getattr(importlib.import_module(module), name)(**request["arguments"]))
     except StartupError as error:
-        _send(error=error.message, config=isinstance(error, ConfigError))
+        _send(error=error.message, kind=kind_of(error))
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         advice = "Free some space, or set STOKER_CACHE to a larger disk" if full else "Check STOKER_CACHE"
-        _send(error=f"Cannot {request['purpose']}: {error}. {advice}.", config=False)
+        _send(error=f"Cannot {request['purpose']}: {error}. {advice}.", kind=HostError.__name__)
     os._exit(0)  # rattler's threads can crash an interpreter that shuts down in order
 
 

@@ -11,8 +11,9 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
+from engine.models.names import NotConverted
 from engine.models.progress import Display
-from utils.errors import ConfigError, HostError
+from utils.errors import ConfigError, HostError, NoSuchAdapter, StartupError
 from utils.settings.environ import environment
 
 # Starts a message, in a stream that also carries whatever libraries print.
@@ -20,6 +21,9 @@ MARK = "\x1e"
 
 # The child takes the parent's import path, so a `utils` in the working folder cannot hide Stoker's.
 _START = "import sys; sys.path[:] = sys.argv[1:]; from engine.models.task import main; main()"
+
+# The errors that keep their class on the way from the child, the most specific first.
+_KINDS = {kind.__name__: kind for kind in (NoSuchAdapter, NotConverted, ConfigError, HostError)}
 
 log = logging.getLogger("stoker.models")
 
@@ -55,8 +59,12 @@ def run(function: str, purpose: str, /, **arguments: Any) -> Any:
         output = "".join(f"\n  {line}" for line in tail)
         raise HostError(f"Cannot {purpose}: its process {cause} (exit code {process.returncode}).{output}")
     if "error" in outcome:
-        raise (ConfigError if outcome["config"] else HostError)(outcome["error"])
+        raise _KINDS[outcome["kind"]](outcome["error"])
     return outcome["result"]
+
+
+def kind_of(error: StartupError) -> str:
+    return next((name for name, kind in _KINDS.items() if isinstance(error, kind)), HostError.__name__)
 
 
 def _relay(lines: Iterable[bytes], display: Display, tail: deque[str]) -> dict[str, Any] | None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from engine import backends
 from engine.backends.llamacpp.options import Options as LlamaOptions
 from engine.fitting import Fit
-from engine.launch import Planner, adapter_sources
+from engine.launch import Planner
 from engine.models.model_info import ModelInfo
 from engine.roles import roles
 from engine.runtime.machine import Machine
@@ -124,14 +124,13 @@ class Sizer:
         if self._is_readable:
             plan_on_cards(self._planner, [_AMPLE_GB] * gpu_count)
         found = {key[1]: one for key, one in self._planner.cache.items() if isinstance(one, ModelInfo)}
-        adapters = adapter_sources(self.settings).values()
         # What a backend does not size still takes room on the disk.
         for name in [name for name in model_names(self.settings) if name not in found]:
             if is_on_volume(name):
                 found[name] = ModelInfo(unread=f"{name} lies on the volume, where only a worker can read it.")
                 continue
             try:
-                found[name] = self._planner.model_info(name, gguf=False, adapter=name in adapters)
+                found[name] = self._planner.model_info(name, gguf=False)
             except ConfigError as error:
                 found[name] = ModelInfo(unread=error.message)
         return found

@@ -84,8 +84,13 @@ class Settings(SettingsGroup):
     model_name: str | None = setting(
         None,
         "A Hub repository, `repository:QUANT`, `repository/path/file.gguf`, a local file or folder, "
-        "or an Ollama name.",
+        "or an Ollama name. A PEFT adapter [brings its base model](models.md#adapters).",
         f"`{DEMO_MODEL}`; on a platform it must be set",
+    )
+    base_model: str | None = setting(
+        None,
+        "The model to serve the adapter in `MODEL_NAME` on. It takes the forms of `MODEL_NAME`.",
+        "the one that the adapter names",
     )
     embedding_model: str | None = setting(
         None, "A second model, for [embeddings](retrieval.md). It takes the forms of `MODEL_NAME`."
@@ -95,7 +100,7 @@ class Settings(SettingsGroup):
     hf_token: str | None = setting(None, "Hub token, for gated and private models.", repr=False)
     served_model_name: str | None = setting(None, "The model name that clients see.", "`MODEL_NAME`")
     lora_adapters: Items = setting(
-        (), "LoRA adapters as `name=source`, comma-separated. A source has the forms of `MODEL_NAME`."
+        (), "PEFT or GGUF adapters as `name=source`, comma-separated. A source has the forms of `MODEL_NAME`."
     )
     lora_sources: Items = setting(
         (),

@@ -14,7 +14,7 @@ from engine.backends.llamacpp import probe, suitability
 from engine.backends.llamacpp.context import Context
 from engine.backends.llamacpp.options import OLD_LOAD_FLAGS, Options
 from engine.fitting import FIRST_CONTEXT, Constraints, Fit
-from engine.launch import LOOPBACK, Launch, Planner, adapter_sources
+from engine.launch import LOOPBACK, Launch, Planner
 from engine.models import Weights, doubled, model_info
 from engine.models.model_info import ModelInfo
 from engine.pool_size import AGENT_CONTEXT
@@ -37,6 +37,11 @@ _USUAL_CHECKPOINTS = 32
 
 def plan(planner: Planner) -> tuple[Launch, bool]:
     """The launch, and whether the program has said that it sees no GPU."""
+    with planner.explaining_base():
+        return _plan(planner)
+
+
+def _plan(planner: Planner) -> tuple[Launch, bool]:
     withheld = tuple(name for name in os.environ if planner.task and _MAIN_MODELS_OWN.match(name))
     options = _users_options(planner, withheld)
     program = planner.program("llama-server", package="llama.cpp")
@@ -50,6 +55,15 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
     # The model is fitted before its download, so that one which is too large costs no time.
     gpus, sees_none = _gpus(program, options, planner)
     info = _model_info(name, program, options, planner, has_gpu=bool(gpus))
+    if named_by_flags:
+        planner.choose_base(_hub_name(options) or name, ModelInfo())
+    else:
+        name = planner.choose_base(name, info)
+    if planner.fine_tune:
+        planner.preload(name, gguf=True, may_copy=True)
+        info = _model_info(name, program, options, planner, has_gpu=bool(gpus))
+    if _has_adapters(options, planner) and options.flags.take("--cache-ram", "-cram") is not None:
+        log.warning("--cache-ram in ENGINE_ARGS is ignored: that cache would mix up the adapters' prompts.")
     suitability.check(name, info, options, planner.task)
     fit = _fit(program, info, options, gpus, sees_none, planner)
     planner.reserve(fit)
@@ -81,6 +95,7 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
         withheld=withheld,
         scratch=copies,
         adapters=tuple(adapters),
+        default_adapter=planner.default_adapter(),
     )
     return launch, sees_none
 
@@ -90,8 +105,6 @@ def _users_options(planner: Planner, withheld: tuple[str, ...]) -> Options:
     options = Options(planner.settings.engine_args, Launch([], withheld=withheld).environment)
     options.flags.forbid("--host")
     options.flags.forbid("--port")
-    if _has_adapters(options, planner) and options.flags.take("--cache-ram", "-cram") is not None:
-        log.warning("--cache-ram in ENGINE_ARGS is ignored: that cache would mix up the adapters' prompts.")
     if not planner.fetching:
         options.check_files()
     return options
@@ -104,7 +117,9 @@ def _users_key(options: Options) -> str | None:
 
 
 def _has_adapters(options: Options, planner: Planner) -> bool:
-    return bool(planner.settings.lora_adapters or planner.on_demand or options.adapters())
+    return bool(
+        planner.fine_tune or planner.settings.lora_adapters or planner.on_demand or options.adapters()
+    )
 
 
 def _model_flags(
@@ -125,7 +140,7 @@ def _model_flags(
 
 def _stored_path(name: str, weights: Weights, planner: Planner) -> Path:
     """Where the weights are kept. `weights` may be a preloaded copy, whose path differs at each start."""
-    stored = models.locate(name, planner.settings, gguf=True)
+    stored = planner.locate(name, gguf=True)
     return (stored or weights).path
 
 
@@ -135,6 +150,9 @@ def _feature_flags(
     own = options.default("JINJA")
     for path in adapters.values():
         own += ["--lora", str(path)]
+    template = planner.fine_tunes_template(gguf=True)
+    if template and not (options.flags.has("--chat-template") or "LLAMA_ARG_CHAT_TEMPLATE" in options.env):
+        own += options.default("CHAT_TEMPLATE_FILE", template)
     if planner.settings.ngram_speculation and not (options.embeds(info) or options.has("SPEC_DRAFT_MODEL")):
         own += options.default("SPEC_TYPE", "ngram-simple")
     return own
@@ -229,12 +247,13 @@ def _info_by_name(
     name: str, program: list[str], options: Options, planner: Planner, has_gpu: bool
 ) -> ModelInfo:
     """Before a download, the engine is shown the header: it may be too old for the model."""
-    on_disk = models.locate(name, planner.settings, gguf=True)
+    on_disk = planner.locate(name, gguf=True)
     needs_sizes = has_gpu or planner.dry_run or planner.task or planner.is_sizing
-    if on_disk and (planner.fetching or not needs_sizes):
+    if on_disk and on_disk.path.is_file() and (planner.fetching or not needs_sizes):
         return _brief_info(on_disk.path, options)
-    if planner.fetching:
-        return ModelInfo()
+    if planner.fetching:  # for another machine, so all that matters is whether it brings a base
+        info = planner.model_info(name, gguf=True)
+        return info if info.is_adapter else ModelInfo()
     with tempfile.TemporaryDirectory() as folder:
         stub = Path(folder, "header.gguf")
         info = planner.model_info(name, gguf=True, stub=stub)
@@ -256,15 +275,20 @@ def _info_by_flags(options: Options, planner: Planner, has_gpu: bool) -> ModelIn
         if has_gpu or planner.dry_run:
             return model_info.of_disk(Path(path))
         return _brief_info(Path(path), options)
-    repository = options.value("HF_REPO")
-    if has_gpu and repository:
-        file = options.flags.value("-hff", "--hf-file") or options.env.get("LLAMA_ARG_HF_FILE")
-        name = f"{repository.partition(':')[0]}/{file}" if file else repository
+    name = _hub_name(options)
+    if has_gpu and name:
         try:
             return planner.model_info(name, gguf=True)
         except ConfigError as error:
             return ModelInfo(unread=error.message)
     return ModelInfo(unread="The engine fetches the model itself.")
+
+
+def _hub_name(options: Options) -> str | None:
+    """The model that --hf-repo and --hf-file name, in the form of MODEL_NAME."""
+    repository = None if options.value("MODEL") else options.value("HF_REPO")
+    file = options.flags.value("-hff", "--hf-file") or options.env.get("LLAMA_ARG_HF_FILE")
+    return f"{repository.partition(':')[0]}/{file}" if repository and file else repository
 
 
 def _brief_info(path: Path, options: Options) -> ModelInfo:
@@ -281,12 +305,8 @@ def _brief_info(path: Path, options: Options) -> ModelInfo:
 def _fit(
     program: list[str], info: ModelInfo, options: Options, gpus: list[Gpu], sees_none: bool, planner: Planner
 ) -> Fit:
-    adapter_bytes = sum(path.stat().st_size for path in planner.on_demand.values())
-    draft = None
-    if gpus:
-        for source in adapter_sources(planner.settings).values():
-            adapter_bytes += planner.model_info(source, gguf=True, adapter=True).weights_bytes
-        draft = _draft_info(options, planner)
+    adapter_bytes = planner.adapter_bytes(gguf=True)
+    draft = _draft_info(options, planner) if gpus else None
     constraints = _constraints(info, options, planner)
     layout = options.layout(info, adapter_bytes, draft)
     usual_slots = planner.slots(on_gpu=2) if sees_none else planner.slots()
@@ -359,7 +379,7 @@ def _draft_info(options: Options, planner: Planner) -> ModelInfo | None:
     repository = options.value("SPEC_DRAFT_HF_REPO")
     if repository:
         with contextlib.suppress(ConfigError):  # the engine fetches it, and may accept a name that we do not
-            return planner.model_info(repository, gguf=True, adapter=True)
+            return planner.model_info(repository, gguf=True)
     return None
 
 

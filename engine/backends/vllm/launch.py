@@ -13,8 +13,8 @@ from typing import Any
 from engine.backends.vllm import flags, head_start, sizing, variables
 from engine.backends.vllm.options import Options
 from engine.fitting import FIRST_CONTEXT, Fit
-from engine.launch import LOOPBACK, Launch, Planner
-from engine.models import Weights
+from engine.launch import LOOPBACK, Flags, Launch, Planner
+from engine.models import Weights, public_name
 from engine.models.model_info import ModelInfo
 from engine.models.store import read_json
 from engine.runtime import cgroups
@@ -32,10 +32,20 @@ _ON_DEMAND_RANK = 64  # memory is set aside for it before any such adapter is kn
 _NGRAMS = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 3, "prompt_lookup_max": 5}
 # These read files that Stoker's download leaves out, or none at all.
 _OWN_DOWNLOADS = ("mistral", "pt", "npcache", "tensorizer", "sharded_state", "dummy")
+_TAKES_NO_TEXT = re.compile(
+    r"^(Whisper|Wav2Vec2|Hubert|Moonshine|Parakeet|CohereAsr|FireRed|FunASR)"
+    r"|For(CTC|SpeechSeq2Seq|(Audio|Image|Video)Classification|ObjectDetection|\w*Segmentation)$"
+)
 _GUARD_FOLDER = str(Path(__file__).with_name("guard"))  # of the module that `Vllm.key_flags` names
 
 
 def plan(planner: Planner, default_slots: int) -> Launch:
+    with planner.explaining_base():
+        return _plan(planner, default_slots)
+
+
+def _plan(given: Planner, default_slots: int) -> Launch:
+    planner = given
     env = dict(planner.variables or environ.environment())
     program = planner.program("vllm")
     if planner.task:  # the variables and the default config file describe the main model
@@ -52,11 +62,19 @@ def plan(planner: Planner, default_slots: int) -> Launch:
     fetched_by_vllm = _fetches_itself(name, options, env)
     needs_download = not fetched_by_vllm and not planner.preload(name, gguf=False)
     info = ModelInfo() if fetched_by_vllm else planner.model_info(name, gguf=False)
+    name = planner.choose_base(name, info)
+    given.base = name  # its caller asks it for more adapters later
+    given.fine_tune = planner.fine_tune
+    if planner.fine_tune:
+        planner = _with_fine_tunes_name(options, planner)
+        needs_download = not planner.preload(name, gguf=False)
+        info = planner.model_info(name, gguf=False)
+    _check_reachable(name, info.keys)
     sizing.check_format(name, info, options, program, planner)
     if planner.task is Task.RERANK:
         _check_reranker(name, info, options)
     sequences = _sequences(options, planner, default_slots)
-    fit = _fit(info, options, sequences, program, planner)
+    fit = _fit(_with_adapters(info, planner), options, sequences, program, planner)
     planner.reserve(fit)
 
     starts_early = needs_download and not (planner.dry_run or planner.fetching or planner.task)
@@ -67,6 +85,7 @@ def plan(planner: Planner, default_slots: int) -> Launch:
     config = info.keys
     if weights and not config:
         config = read_json(weights.path / "config.json")
+        _check_reachable(name, config)
     own = _naming(name, weights, options, planner)
     own += sizing.share_flag(fit, options)
     if planner.task:
@@ -75,11 +94,44 @@ def plan(planner: Planner, default_slots: int) -> Launch:
     own += _features(options, sequences, planner)
     own += _parallelism(options, 1 if planner.task else planner.machine.usable_gpus, config)
     own += _adapters(options, adapters, planner.settings)
+    template = planner.fine_tunes_template(gguf=False)
+    if template:
+        own += options.default("chat-template", template)
 
     head = _program_with_model(program, str(weights.path) if weights else name)
     command = [*head, *own, *options.words(), "--host", LOOPBACK, "--port", str(planner.port)]
     key = options.value("api-key") or env.get("VLLM_API_KEY")
-    return Launch(command, _environment(planner, env), key, weights, fit.slots, fit, early=early)
+    return Launch(
+        command=command,
+        env=_environment(planner, env),
+        api_key=key,
+        weights=weights,
+        slots=fit.slots,
+        fit=fit,
+        early=early,
+        adapters=tuple(adapters),
+        default_adapter=planner.default_adapter(),
+    )
+
+
+def _with_fine_tunes_name(options: Options, planner: Planner) -> Planner:
+    """The name that the user gives vLLM's model goes to the adapter, and not to its base."""
+    if Flags(planner.settings.engine_args).has("--lora-modules", "--no-enable-lora"):
+        raise ConfigError(
+            "--lora-modules or --no-enable-lora in ENGINE_ARGS would leave out the adapter in MODEL_NAME. "
+            "Name other adapters in LORA_ADAPTERS."
+        )
+    name = options.take("served-model-name", planner.settings.served_model_name)
+    return dataclasses.replace(
+        planner, settings=planner.settings.model_copy(update={"served_model_name": name})
+    )
+
+
+def _with_adapters(info: ModelInfo, planner: Planner) -> ModelInfo:
+    adapter_bytes = planner.adapter_bytes(gguf=False)
+    if not (adapter_bytes and info.tensors):
+        return info
+    return dataclasses.replace(info, tensors={**info.tensors, "adapters": adapter_bytes})
 
 
 def _sequences(options: Options, planner: Planner, default: int) -> int:
@@ -99,7 +151,10 @@ def _fit(info: ModelInfo, options: Options, sequences: int, program: list[str], 
 
 def _naming(name: str, weights: Weights | None, options: Options, planner: Planner) -> list[str]:
     settings = planner.settings
-    if settings.served_model_name:
+    if planner.fine_tune:  # the adapter has the served name
+        base = public_name(name)
+        own = ["--served-model-name", f"{base}-base" if base == planner.default_adapter() else base]
+    elif settings.served_model_name:
         own = options.insist("served-model-name", settings.served_model_name)
     else:
         own = options.default("served-model-name", planner.served_name(name))
@@ -186,6 +241,16 @@ def _check_template(given: str | None, planner: Planner) -> None:
         raise ConfigError(f"There is no file {given!r} (CHAT_TEMPLATE, or --chat-template in ENGINE_ARGS).")
 
 
+def _check_reachable(name: str, config: Mapping[str, Any]) -> None:
+    """vLLM serves some models only on routes that take an uploaded file, which a job cannot carry."""
+    for architecture in config.get("architectures") or ():
+        if _TAKES_NO_TEXT.search(str(architecture)):
+            raise ConfigError(
+                f"Cannot use {name!r} (MODEL_NAME): a {architecture} takes only audio or images, so no route "
+                "of Stoker's reaches it. Stoker serves chat, completion, embedding and rerank models."
+            )
+
+
 def _check_reranker(name: str, info: ModelInfo, options: Options) -> None:
     """vLLM would turn a chat model into an embedding model, and score by its untrained vectors."""
     architectures = info.keys.get("architectures") or ()
@@ -240,7 +305,7 @@ def _used(gpus: list[Gpu], options: Options, config: Mapping[str, Any]) -> list[
 
 
 def _adapters(options: Options, adapters: Mapping[str, Path], settings: Settings) -> list[str]:
-    ranks = [read_json(path / "adapter_config.json").get("r") or 0 for path in adapters.values()]
+    ranks = [_rank(path) for path in adapters.values()]
     if settings.lora_sources:
         ranks += [_ON_DEMAND_RANK] * settings.max_loaded_adapters
     if not ranks:
@@ -254,6 +319,12 @@ def _adapters(options: Options, adapters: Mapping[str, Path], settings: Settings
         *options.default("max-loras", min(len(ranks), _MAX_LORAS_AT_ONCE)),
         *(options.default("max-cpu-loras", len(ranks)) if len(ranks) > _MAX_LORAS_AT_ONCE else ()),
     ]
+
+
+def _rank(adapter: Path) -> int:
+    """The largest among its modules. 0 in a dry run, for one that is not on disk."""
+    config = read_json(adapter / "adapter_config.json")
+    return int(max([config.get("r") or 0, *(config.get("rank_pattern") or {}).values()]))
 
 
 def _environment(planner: Planner, env: Mapping[str, str]) -> dict[str, str]:

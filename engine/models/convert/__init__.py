@@ -12,12 +12,13 @@ from typing import Any
 import gguf
 
 from engine.models import header, store
+from engine.models.adapters.families import shapes_from_config
 from engine.models.convert.bert import BertEmbedder, BertReranker
 from engine.models.convert.llama import Llama
 from engine.models.convert.source import Checkpoint, Recipe, Tensor, Untested
 from engine.models.model_info import ModelInfo
-from engine.models.names import Reference
-from engine.models.plan import weights_in
+from engine.models.names import NotConverted, Reference
+from engine.models.plan import ADAPTER_CONFIG, weights_in
 from engine.models.store import atomic
 from engine.models.task import Meter, locked, require_space
 from engine.models.task_runner import log
@@ -41,11 +42,8 @@ def examine(ref: Reference, folder: Path, weights: list[str]) -> Recipe:
     """The recipe for a model, or a refusal. The weights are only named, and need not be there yet."""
     source = Checkpoint(folder, weights)
     try:
-        if source.json("adapter_config.json", {}):
-            raise ref.refuse(
-                "it is a PEFT adapter, and this engine needs a GGUF one. "
-                "Convert it with llama.cpp's convert_lora_to_gguf.py, or set ENGINE=vllm."
-            )
+        if (folder / ADAPTER_CONFIG).exists():
+            raise ref.refuse("it holds both a model and a PEFT adapter. Give each a folder of its own.")
         architecture = ", ".join(source.config.get("architectures") or ["unnamed"])
         if architecture not in _RECIPES:
             raise Untested(f"the architecture {architecture}")
@@ -74,7 +72,8 @@ def predict(ref: Reference, folder: Path, weights: dict[str, int]) -> ModelInfo:
     layers = max(int(keys.get(f"{recipe.architecture}.block_count", 1)), 1)
     layer_bytes = sum(weights.values()) // stored_bytes * block_bytes // block // layers
     tensors = {f"blk.{index}.all": layer_bytes for index in range(layers)}
-    return ModelInfo(keys, tensors, source_bytes=sum(weights.values()))
+    shapes = shapes_from_config(recipe.config)
+    return ModelInfo(keys, tensors, source_bytes=sum(weights.values()), shapes=shapes)
 
 
 def convert(reference: dict[str, Any], folder: str, target: str) -> None:
@@ -137,5 +136,6 @@ def _refusal(ref: Reference, error: Exception) -> ConfigError:
         return ref.refuse(f"its files are damaged or incomplete ({type(error).__name__}: {error}).")
     return ref.refuse(
         f"it has no GGUF file, and Stoker's converter is not tested on {error}. "
-        "Name a GGUF repository of this model (their names usually end in -GGUF), or set ENGINE=vllm."
+        "Name a GGUF repository of this model (their names usually end in -GGUF), or set ENGINE=vllm.",
+        NotConverted,
     )

@@ -5,6 +5,7 @@ from dataclasses import replace
 import gguf
 
 from engine.models.convert.source import Checkpoint, Recipe, Tensor, Untested, require
+from engine.models.task_runner import log
 from engine.models.wordpiece import WORD_START, WordPiece
 
 
@@ -80,6 +81,11 @@ class BertEmbedder(_Bert):
 
     def __init__(self, source: Checkpoint) -> None:
         super().__init__(source)
+        if not (source.folder / "modules.json").exists():  # as Transformers saves it
+            log.warning(
+                "The model does not say how to pool, so it gets the mean, as in sentence-transformers."
+            )
+            return
         modules = {
             module["type"].rpartition(".")[2]: module["path"] for module in source.json("modules.json")
         }

@@ -8,6 +8,8 @@ import gguf
 from engine.models.convert.source import Array, Checkpoint, Recipe, Tensor, Untested, require
 
 _OFF = (None, False)
+# Transformers 5 leaves out SmolLM's first step, as it trains and as it saves. What remains is GPT-2's.
+_PRE_TOKENIZERS = {("Digits", "ByteLevel"): "smollm", ("ByteLevel",): "gpt-2"}
 
 
 class Llama(Recipe):
@@ -31,22 +33,29 @@ class Llama(Recipe):
         self.kv_heads = self.config.get("num_key_value_heads") or self.heads
         self.head_size = self.config["hidden_size"] // self.heads
         require(self.config, "a Llama", head_dim=(None, self.head_size))
-        self._check_tokenizer()
+        self.pre_tokenizer = self._check_tokenizer()
         self.tokens, self.types = source.vocabulary()
 
-    def _check_tokenizer(self) -> None:
-        """llama.cpp knows pre-tokenizers by name, so this one must be the one that it calls `smollm`."""
+    def _check_tokenizer(self) -> str:
+        """Returns llama.cpp's name for the pre-tokenizer, which is all that a GGUF says of it."""
         tokenizer = self.source.tokenizer
         where = "a tokenizer"
-        steps = (tokenizer.get("pre_tokenizer") or {}).get("pretokenizers", [])
-        if [step["type"] for step in steps] != ["Digits", "ByteLevel"]:
+        splitting = tokenizer.get("pre_tokenizer") or {}
+        steps = splitting.get("pretokenizers", [splitting])
+        name = _PRE_TOKENIZERS.get(tuple(step.get("type") for step in steps))
+        if not name:
             raise Untested("a Llama whose tokenizer is not SmolLM's")
-        require(steps[0], where, individual_digits=(True,))
-        require(steps[1], where, add_prefix_space=(False,), use_regex=(None, True))
+        if name == "smollm":
+            require(steps[0], where, individual_digits=(True,))
+        require(steps[-1], where, add_prefix_space=(False,), use_regex=(None, True))
         require(tokenizer, where, normalizer=(None,))
-        require(tokenizer.get("post_processor"), "a tokenizer's post-processor", type=(None, "ByteLevel"))
+        after = tokenizer.get("post_processor") or {}
+        adds_nothing = [list(piece) for piece in after.get("single", ())] == [["Sequence"]]
+        if not adds_nothing:
+            require(after, "a tokenizer's post-processor", type=(None, "ByteLevel"))
         require(tokenizer["model"], where, type=("BPE",), byte_fallback=_OFF, ignore_merges=_OFF)
         require(self.source.json("tokenizer_config.json"), where, add_bos_token=_OFF, add_eos_token=_OFF)
+        return name
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
         config = self.config
@@ -60,7 +69,7 @@ class Llama(Recipe):
         writer.add_rope_dimension_count(self.head_size)
 
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre("smollm")
+        writer.add_tokenizer_pre(self.pre_tokenizer)
         writer.add_token_list(self.tokens)
         writer.add_token_types(self.types)
         self.source.special_tokens(merges=True).add_to_gguf(writer, quiet=True)

@@ -14,12 +14,12 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.models import safetensors
 from utils import text
 
 Array = NDArray[np.float32]
 
 _DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-_MAX_HEADER_BYTES = 100 << 20
 
 
 class Untested(Exception):
@@ -106,15 +106,8 @@ class Checkpoint:
     def tensors(self) -> list[Tensor]:
         found = []
         for path in (self.folder / name for name in self._weights):
-            with path.open("rb") as file:
-                length = int.from_bytes(file.read(8), "little")
-                if length > _MAX_HEADER_BYTES:
-                    raise ValueError(f"{path.name} is not a safetensors file; it may be a Git LFS pointer")
-                header = json.loads(file.read(length))
-            header.pop("__metadata__", None)
-            for name, entry in sorted(header.items()):
-                start = 8 + length + entry["data_offsets"][0]
-                found.append(Tensor(name, tuple(entry["shape"]), path, start, entry["dtype"]))
+            for name, entry in safetensors.read(path).items():
+                found.append(Tensor(name, entry.shape, path, entry.offset, entry.dtype))
         return found
 
 

@@ -12,7 +12,7 @@ from engine.models import find_gguf, gguf_metadata, locate
 from engine.models.convert import convert
 from engine.models.names import parse
 from tests.engine.models.helpers import llama, result, start, tiny_llama, write
-from tests.support.models import demo_gguf, llama_server, lora_folder, lora_gguf
+from tests.support.models import demo_gguf, llama_server, lora_gguf
 from tests.support.net import until
 from utils.errors import ConfigError
 
@@ -96,12 +96,6 @@ def test_files_saved_on_windows_convert_alike(tmp_path, encoding):
     clean = (tmp_path / "clean/m.gguf").read_bytes()
     assert b"{{ messages }}" in clean
     assert (tmp_path / "edited/m.gguf").read_bytes() == clean
-
-
-def test_a_peft_adapter_is_pointed_to_the_tool_for_it(tmp_path):
-    folder = str(lora_folder(tmp_path))
-    with pytest.raises(ConfigError, match="convert_lora_to_gguf"):
-        convert(vars(parse(folder)), folder, str(tmp_path / "m.gguf"))
 
 
 async def test_two_starts_convert_once_over_what_a_killed_one_left(settings, tmp_path):

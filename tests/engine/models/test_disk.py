@@ -6,8 +6,10 @@ import shutil
 import gguf
 import pytest
 
+from engine.launch import Planner
 from engine.models import Weights, find_folder, find_gguf, gguf_metadata, locate, store
 from engine.models.header import entries
+from engine.runtime.machine import Machine
 from tests.engine.models.helpers import COMMIT, GGUF, TRANSFORMERS, hub_cache, write
 from tests.support.models import finish_gguf
 from utils.errors import ConfigError
@@ -114,7 +116,7 @@ def test_a_broken_local_model_is_named(settings, tmp_path, files, message):
 
 def test_an_adapters_error_names_its_own_setting(settings):
     with pytest.raises(ConfigError, match="LORA_ADAPTERS"):
-        find_gguf("/no/such.gguf", settings.model_copy(update={"lora_adapters": ("a=/no/such.gguf",)}))
+        Planner(settings, Machine(), port=1).adapter("/no/such.gguf", gguf=True)
 
 
 def test_the_header_is_read_past_arrays_and_survives_any_cut(tmp_path):

@@ -19,6 +19,7 @@ from engine.models import download, find_folder, find_gguf, locate, store
 from engine.models.task import SDK_MIN_DISK_PERCENT, require_space
 from engine.runtime.machine import Machine
 from tests.engine.models.helpers import GGUF, TRANSFORMERS, hub_cache, kill, result, start, tiny_llama, write
+from tests.support.models import lora_gguf
 from tests.support.net import until
 from utils.errors import ConfigError, HostError
 
@@ -99,8 +100,9 @@ def test_a_cache_that_cannot_be_written_or_is_full_names_the_setting(hub, settin
 
 
 def test_a_revision_in_the_name_holds_for_adapters_and_for_ollamas_imports(hub, settings, tmp_path):
-    old = hub.add("o/r", {"m.gguf": GGUF + b" old"})
-    hub.add("o/r", {"m.gguf": GGUF + b" new"})
+    adapter = lora_gguf(tmp_path).read_bytes()
+    old = hub.add("o/r", {"m.gguf": adapter + b" old"})
+    hub.add("o/r", {"m.gguf": adapter + b" new"})
 
     def planner(**own):
         changed = settings.model_copy(update={"engine_command": (sys.executable,), **own})
