@@ -92,12 +92,12 @@ class Client:
         Until this is called, or if the server lists none, requests name only a given model.
         """
         if self.model is None or self.target.guessed:  # the lookup also settles a guessed dialect
-            listed = await self._list_models()
+            listed = await self.list_models()
             if not self.model and listed:
                 self.model = preferred if preferred in listed else listed[0]
         return self.model
 
-    async def _list_models(self) -> list[str]:
+    async def list_models(self) -> list[str]:
         """Empty if the server has no such list."""
         # A `/generate` server without `/info` may refuse it with any status, so there it is not retried.
         retries = self._retries if self.takes_chat else 0

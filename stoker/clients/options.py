@@ -1,22 +1,32 @@
 """The options that `bench` and `batch` share, checked once for the commands and the Python APIs alike."""
 
 import codecs
+import functools
+import hashlib
+import json
+import os
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from stoker.clients.client import DEFAULT_RETRIES, DEFAULT_TIMEOUT_S, Client
-from stoker.clients.dialects.generate import NO_CHAT
+from stoker.clients.answer_format import AnswerFormat, read_schema
+from stoker.clients.client import DEFAULT_RETRIES, DEFAULT_TIMEOUT_S
 from stoker.clients.errors import ClientError
+from stoker.clients.inputs.encoding import read_small
 from stoker.clients.inputs.fields import with_known_keys
 from stoker.clients.inputs.rows import Reading
 from stoker.clients.inputs.source import Input, Source, open_source
+from stoker.clients.inputs.template import Template
 from stoker.clients.inputs.text_file import Format, TextFile
+from stoker.clients.labels import Labels
 from stoker.clients.target import Dialect
 
 MAX_CONCURRENCY = 4096
+
+_EXCLUSIVE_FLAGS = (("schema", "choices"), ("template", "column"), ("embed", "schema"), ("embed", "choices"))
 
 Concurrency = Annotated[int, Field(ge=1, le=MAX_CONCURRENCY)]
 
@@ -37,7 +47,15 @@ class Options(BaseModel):
     column: str | None = None
     encoding: str | None = None
     embed: bool = False
+    sheet: str | None = None
+    system_column: str | None = None
+    price_per_hour: float | None = Field(None, ge=0)
     progress: bool = Field(True, exclude=True)
+    # A benchmark's report holds the options, but no part of a prompt.
+    template: str | None = Field(None, exclude=True)
+    system: str | None = Field(None, exclude=True)
+    answer_schema: dict[str, Any] | None = Field(None, alias="schema", exclude=True)
+    choices: list[str] | None = Field(None, exclude=True)
 
     @field_validator("extra_body", mode="before")
     @classmethod
@@ -59,6 +77,11 @@ class Options(BaseModel):
     def _in_lower_case(cls, value: Any) -> Any:
         return value.lower() if isinstance(value, str) else value
 
+    @field_validator("sheet", mode="before")
+    @classmethod
+    def _number_as_text(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, int) else value
+
     @field_validator("encoding")
     @classmethod
     def _known_encoding(cls, name: str | None) -> str | None:
@@ -67,6 +90,46 @@ class Options(BaseModel):
         except LookupError:
             raise ValueError("it must name a text encoding, such as cp1251 or shift_jis") from None
         return codecs.lookup(name).name if name else name
+
+    @field_validator("choices", mode="before")
+    @classmethod
+    def _split(cls, value: Any) -> Any:
+        return as_list(value)
+
+    @field_validator("choices")
+    @classmethod
+    def _several(cls, choices: list[str]) -> list[str]:
+        labels = list(dict.fromkeys(choices))
+        if len(labels) < 2:
+            raise ValueError("it must list two labels or more, with commas between")
+        return labels
+
+    @field_validator("template")
+    @classmethod
+    def _template_text(cls, given: str) -> str:
+        text = read_small(Path(given[1:]), "--template").strip() if given.startswith("@") else given
+        Template(text)
+        return text
+
+    @field_validator("answer_schema", mode="before")
+    @classmethod
+    def _schema_value(cls, given: Any) -> Any:
+        if isinstance(given, str | os.PathLike):
+            given = read_small(Path(given), "--schema")
+        return read_schema(given)
+
+    def model_post_init(self, _: Any) -> None:
+        given = {
+            "schema": self.answer_schema is not None,
+            "choices": self.choices is not None,
+            "template": self.template is not None,
+            "column": self.column is not None,
+            "embed": self.embed,
+        }
+        for one, other in _EXCLUSIVE_FLAGS:
+            if given[one] and given[other]:
+                raise ClientError(f"Give --{one} or --{other}, not both.")
+        self.chat = self.chat or bool(self.system or self.answer_format.response_format)
 
     @classmethod
     def read(cls: type[T], given: dict[str, Any]) -> T:
@@ -84,29 +147,36 @@ class Options(BaseModel):
                 subject = f"Item {place[0] + 1} of {subject}, {str(error['input'])[:40]!r},"
             raise ClientError(f"{subject} is not accepted: {reason}.") from None
 
+    @functools.cached_property
+    def answer_format(self) -> AnswerFormat:
+        return AnswerFormat(self.answer_schema, self.choices)
+
+    @functools.cached_property
+    def labels(self) -> Labels | None:
+        in_object = self.answer_format.response_format
+        return Labels(self.choices, in_object) if self.choices and in_object else None
+
     def reading(self) -> Reading:
-        return Reading(self.column, embeds=self.embed)
+        """With a template every column is data, so one that is called `system` has to be asked for."""
+        system = self.system_column or ("none" if self.template else "system")
+        return Reading(
+            column=self.column,
+            template=Template(self.template) if self.template else None,
+            system_column=None if system.lower() == "none" else system,
+            embeds=self.embed,
+            sheet=self.sheet,
+        )
 
     def open(self, given: Input, text_reader: type[TextFile] = TextFile) -> AbstractContextManager[Source]:
         return open_source(given, self.reading(), self.format, self.encoding, text_reader)
 
-    def client(self, url: str, *, keep_jobs: bool = False) -> Client:
-        """A client for these options. A URL that ends in the route of `chat` or `embed` turns that on."""
-        client = Client(
-            url,
-            api_key=self.api_key,
-            model=self.model or self.extra_body.get("model"),
-            dialect=self.dialect,
-            timeout=self.timeout,
-            retries=self.retries,
-            keep_jobs=keep_jobs,
-        )
-        self.chat = self.chat or client.target.chat
-        self.embed = self.embed or client.target.embeds
-        if self.chat and not client.takes_chat:
-            raise ClientError(NO_CHAT)
-        if self.embed and (self.chat or not client.takes_chat):
-            raise ClientError(
-                "--embed goes with neither chat nor a /generate endpoint: use the server's /v1 URL."
-            )
-        return client
+
+def as_list(value: Any) -> Any:
+    """The items of a text with commas, or a lone number in a list."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return [value] if isinstance(value, int | float) else value
+
+
+def short_hash(value: Any, length: int = 16) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:length]

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 from urllib.parse import urlsplit
@@ -69,7 +70,10 @@ class Target:
     @property
     def gets_openai_variables(self) -> bool:
         """The OPENAI_* variables are for the server in OPENAI_BASE_URL, and for OpenAI if that names none."""
-        named = os.environ.get("OPENAI_BASE_URL", "").strip()
+        return self._is_openai_server(os.environ)
+
+    def _is_openai_server(self, env: Mapping[str, str]) -> bool:
+        named = env.get("OPENAI_BASE_URL", "").strip()
         if not named:
             return self._over_tls_at("openai.com")
         with contextlib.suppress(ClientError):
@@ -79,12 +83,20 @@ class Target:
     @property
     def key_variables(self) -> list[str]:
         """The variables whose key may go to this URL. The first that is set is sent."""
+        return self._key_variables_in(os.environ)
+
+    def _key_variables_in(self, env: Mapping[str, str]) -> list[str]:
         variables = []
         if self._over_tls_at("runpod.ai", "runpod.io"):  # not runpod.net, where anyone's pod is served
             variables.append("RUNPOD_API_KEY")
-        if self.gets_openai_variables:
+        if self._is_openai_server(env):
             variables.append("OPENAI_API_KEY")
         return variables
+
+    def key_in_file(self, variables: Mapping[str, str]) -> str | None:
+        """The key for this URL among a file's variables. Its OPENAI_BASE_URL holds for its own key only."""
+        names = self._key_variables_in({**os.environ, **variables})
+        return next((variables[name] for name in names if name in variables), None)
 
     def _over_tls_at(self, *domains: str) -> bool:
         return self.base.startswith("https://") and self.at(*domains)

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -15,7 +16,35 @@ F = TypeVar("F", bound=Callable[..., Any])
 INTERRUPTED = 130
 OPEN_FILES = 10_240
 
+_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
+
+
+def unescaped(text: str) -> str:
+    """A shell passes `\\n` as two characters."""
+    return re.sub(r"\\([ntr\\])", lambda found: _ESCAPES[found[1]], text)
+
+
+def _template(context: click.Context, option: click.Parameter, given: str | None) -> str | None:
+    return unescaped(given) if given and not given.startswith("@") else given
+
+
 _OPTIONS = (
+    click.option(
+        "--template",
+        metavar="TEXT|@FILE",
+        callback=_template,
+        help="The prompt, with {column} for a row's value.",
+    ),
+    click.option("--schema", metavar="FILE", help="A JSON Schema for the answer."),
+    click.option("--choices", metavar="A,B,...", help="The answer is one of these labels."),
+    click.option("--system", metavar="TEXT", help="A system message for rows that have none."),
+    click.option(
+        "--system-column",
+        metavar="NAME|none",
+        help="Holds a row's system message. Default: system, or none with --template.",
+    ),
+    click.option("--sheet", metavar="NAME|N", help="A workbook's sheet. Default: the first with the column."),
+    click.option("--price-per-hour", type=float, help="Of all the workers together; gives the cost."),
     click.option("--chat", is_flag=True, help="Send each prompt as a user's message to the chat route."),
     click.option("--embed", is_flag=True, help="Ask for each prompt's embedding in place of an answer."),
     click.option("--extra-body", metavar="JSON", help="An object to merge into every request."),
@@ -23,7 +52,7 @@ _OPTIONS = (
     click.option(
         "--api-key",
         metavar="KEY",
-        help="Default: RUNPOD_API_KEY for RunPod; OPENAI_API_KEY for OPENAI_BASE_URL, else for OpenAI.",
+        help="Default: RUNPOD_API_KEY or OPENAI_API_KEY, also from .env, for its own service.",
     ),
     click.option(
         "--dialect",

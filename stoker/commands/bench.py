@@ -9,7 +9,9 @@ from stoker.commands._clients import client_options, client_process
 @click.command("bench")
 @click.argument("url", required=False)
 @click.option(
-    "--concurrency", metavar="N,...", help="Requests held in flight, a level each. Default: 1,8,32."
+    "--concurrency",
+    metavar="N,...",
+    help="In flight, a level each. Default: 1,8,32, or up to the project's slots.",
 )
 @click.option("--rate", metavar="R,...", help="Poisson arrivals per second, a level each, in place of that.")
 @click.option(
@@ -31,9 +33,6 @@ from stoker.commands._clients import client_options, client_process
 @click.option("--logprobs", type=int, help="Ask for this many log-probabilities per token.")
 @click.option("--max-ttft-ms", type=float, help="A limit on the first token, for goodput and the advice.")
 @click.option("--max-tpot-ms", type=float, help="A limit on the time per output token, likewise.")
-@click.option(
-    "--price-per-hour", type=float, help="Of all the workers together; gives cost per million tokens."
-)
 @click.option("--json", metavar="FILE", help="Save the full report, with every request.")
 @click.option("--plot", metavar="FILE.png", help="Save a plot of latency against throughput.")
 @click.option(
@@ -41,16 +40,15 @@ from stoker.commands._clients import client_options, client_process
 )
 @client_options
 def command(url: str | None, compare: tuple[str, str] | None, **options: Any) -> None:
-    """Measure an endpoint: which concurrency to set, and what a million tokens cost.
+    """Measure a model: which concurrency to set, and what a million tokens cost.
 
-    URL is an OpenAI-compatible base URL or route, a RunPod endpoint (.../v2/ID), or a /generate route.
-    Exits 1 if every request of a level failed.
+    URL is a running endpoint. Without it, this folder's project is started.
 
     \b
-    stoker bench http://localhost:8000/v1 --concurrency 1,8,32 --ignore-eos
-    stoker bench URL --max-ttft-ms 500 --price-per-hour 0.69 --json report.json
+    stoker bench --prompts reviews.csv --template 'Rate {title}' --choices good,bad
+    stoker bench http://localhost:8000/v1 --concurrency 1,8,32 --price-per-hour 0.69
     """
-    if bool(url) == bool(compare):
+    if url and compare:
         raise click.UsageError("Give either URL or --compare.")
     from stoker.clients import compare_reports, format_report, load_report, run_bench
 
@@ -58,7 +56,6 @@ def command(url: str | None, compare: tuple[str, str] | None, **options: Any) ->
         if compare:
             click.echo(compare_reports(load_report(compare[0]), load_report(compare[1])))
             return
-        assert url
         report = run_bench(url, **options)
     click.echo(format_report(report))
     if not all(level["completed"] for level in report["levels"]):

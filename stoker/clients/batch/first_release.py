@@ -8,7 +8,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from stoker.clients.batch.stamps import Stamp, refusal, stamped_lines
+from stoker.clients.batch.stamps import UNKNOWN_CHANGE, Stamp, refusal, stamped_lines
 from stoker.clients.errors import ClientError
 from stoker.clients.inputs.headers import Header, first_matches, top_lines
 from stoker.clients.inputs.text_file import TextFile
@@ -24,7 +24,7 @@ def adopt(stamp: Stamp, stored: dict[str, Any], path: Path) -> None:
     if stored["input"] != stamp.input:
         raise refusal(path, "another input file")
     if stored["parameters"] != stamp.parameters:
-        raise refusal(path, "other parameters")
+        raise refusal(path, f"other parameters ({UNKNOWN_CHANGE})")
     stamp.adopt_model(stored["model"], path)
 
 

@@ -20,6 +20,7 @@ class Jobs:
         # The jobs of earlier runs: by request and then by row, or by row alone if they name no request.
         self._by_request: dict[RequestKey, dict[int, Entry]] = {}
         self._by_row: dict[int, Entry] = {}
+        self._earlier: dict[int, Entry] = {}  # those that rows have claimed, until they are picked up
         for row, entry in self._latest_entries().items():
             stored = entry["batch"]
             if first_release.wrote(stored):
@@ -50,7 +51,11 @@ class Jobs:
         if not entry and same_request:
             _, entry = same_request.popitem()
         if entry:
-            self.open[row] = {**entry, "batch": self._stamp.for_row(row, key)}
+            self.open[row] = self._earlier[row] = {**entry, "batch": self._stamp.for_row(row, key)}
+
+    def take_earlier(self, row: int) -> Entry | None:
+        """The row's job from an earlier run, once: a second attempt must not read the same answer."""
+        return self._earlier.pop(row, None)
 
     def add(self, row: int, key: RequestKey, job: str, lowered_max_tokens: int | None) -> None:
         self.open[row] = {

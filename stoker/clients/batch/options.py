@@ -1,47 +1,34 @@
 """What to ask for each row, and how."""
 
-import functools
-import hashlib
+import dataclasses
 import json
-import os
-from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from stoker.clients.batch.answers import AnswerFormat, read_schema
-from stoker.clients.errors import ClientError
-from stoker.clients.inputs.encoding import read_small
 from stoker.clients.inputs.rows import MAX_N, Reading, Row
-from stoker.clients.inputs.template import Template
-from stoker.clients.options import Concurrency, Options
+from stoker.clients.options import MAX_CONCURRENCY, Concurrency, Options, as_list, short_hash
 from stoker.clients.transport import Body
 
 # Servers stop a text completion at 16 tokens unless told otherwise.
 DEFAULT_MAX_TOKENS = 1024
+DEFAULT_CONCURRENCY = 16
 
 _LIMITS = ("max_tokens", "max_completion_tokens")
-_EXCLUSIVE_FLAGS = (("schema", "choices"), ("template", "column"), ("embed", "schema"), ("embed", "choices"))
 
 
 class BatchOptions(Options):
-    concurrency: Concurrency = 16
-    system: str | None = None
+    concurrency: Concurrency | None = None
     n: int = Field(1, ge=1, le=MAX_N)
     max_tokens: int | None = Field(None, ge=1)
     temperature: float | None = Field(None, ge=0)
     stop: list[str] = Field(default_factory=list)
-    template: str | None = None
     id_column: str | None = None
-    system_column: str | None = None
-    answer_schema: dict[str, Any] | None = Field(None, alias="schema")
-    choices: list[str] | None = None
     batch_size: int = Field(32, ge=1, le=2048)
     limit: int | None = Field(None, ge=1)
     dry_run: bool = False
     keep_going: bool = False
     openai_batch: bool = False
-    price_per_hour: float | None = Field(None, ge=0)
     price_per_million: list[Annotated[float, Field(ge=0)]] | None = Field(None, min_length=1, max_length=2)
 
     @field_validator("stop", mode="before")
@@ -49,62 +36,26 @@ class BatchOptions(Options):
     def _listed(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
-    @field_validator("choices", "price_per_million", mode="before")
+    @field_validator("price_per_million", mode="before")
     @classmethod
-    def _split(cls, value: Any) -> Any:
-        if isinstance(value, str):
-            return [part.strip() for part in value.split(",") if part.strip()]
-        return [value] if isinstance(value, int | float) else value
-
-    @field_validator("choices")
-    @classmethod
-    def _several(cls, choices: list[str]) -> list[str]:
-        labels = list(dict.fromkeys(choices))
-        if len(labels) < 2:
-            raise ValueError("it must list two labels or more, with commas between")
-        return labels
-
-    @field_validator("template")
-    @classmethod
-    def _template_text(cls, given: str) -> str:
-        text = read_small(Path(given[1:]), "--template").strip() if given.startswith("@") else given
-        Template(text)
-        return text
-
-    @field_validator("answer_schema", mode="before")
-    @classmethod
-    def _schema_value(cls, given: Any) -> Any:
-        if isinstance(given, str | os.PathLike):
-            given = read_small(Path(given), "--schema")
-        return read_schema(given)
-
-    def model_post_init(self, _: Any) -> None:
-        given = {
-            "schema": self.answer_schema is not None,
-            "choices": self.choices is not None,
-            "template": self.template is not None,
-            "column": self.column is not None,
-            "embed": self.embed,
-        }
-        for one, other in _EXCLUSIVE_FLAGS:
-            if given[one] and given[other]:
-                raise ClientError(f"Give --{one} or --{other}, not both.")
-        self.chat = self.chat or bool(self.system or self.answer_format.response_format)
-
-    @functools.cached_property
-    def answer_format(self) -> AnswerFormat:
-        return AnswerFormat(self.answer_schema, self.choices)
+    def _prices(cls, value: Any) -> Any:
+        return as_list(value)
 
     def reading(self) -> Reading:
-        """With a template every column is data, so one that is called `system` has to be asked for."""
-        system = self.system_column or ("none" if self.template else "system")
-        return Reading(
-            column=self.column,
-            template=Template(self.template) if self.template else None,
-            id_column=self.id_column,
-            system_column=None if system.lower() == "none" else system,
-            embeds=self.embed,
-        )
+        return dataclasses.replace(super().reading(), id_column=self.id_column)
+
+    def in_flight(self, slots: int | None) -> int:
+        """With a few more requests than slots, the next is already there when a slot comes free."""
+        if self.concurrency:
+            return self.concurrency
+        return min(slots + max(2, slots // 4), MAX_CONCURRENCY) if slots else DEFAULT_CONCURRENCY
+
+    def cost_of_tokens(self, prompt_tokens: int, completion_tokens: int) -> float | None:
+        if not self.price_per_million:
+            return None
+        input_price = self.price_per_million[0]
+        output_price = self.price_per_million[-1]  # the same, if only one is given
+        return (input_price * prompt_tokens + output_price * completion_tokens) / 1e6
 
     def defaults(self, *, with_limit: bool = True) -> Body:
         """What goes into the request of a row that does not say otherwise."""
@@ -145,6 +96,23 @@ class BatchOptions(Options):
         }
         return short_hash({name: value for name, value in decisive.items() if value})
 
-
-def short_hash(value: Any, length: int = 16) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:length]
+    def digests_by_option(self, rows_name_models: bool) -> dict[str, str]:
+        """A short hash of each option in `digest` that is set, by which a refusal names what has changed."""
+        given = {
+            "template": self.template,
+            "schema": json.dumps(self.answer_schema) if self.answer_schema else None,
+            "choices": self.choices,
+            "system": self.system,
+            "system-column": self.system_column,
+            "chat": self.chat or None,
+            "embed": self.embed or None,
+            "n": self.n if self.n > 1 else None,
+            "temperature": self.temperature,
+            "stop": self.stop or None,
+            "extra-body": self.extra_body or None,
+            "format": self.format,
+            "column": self.column,
+            "encoding": self.encoding,
+            "model": self.model if rows_name_models else None,
+        }
+        return {name: short_hash(value, 6) for name, value in given.items() if value is not None}

@@ -114,7 +114,7 @@ class Results:
         rowid, is_spare, offset, stored_limit, was_cut = found
         self._is_of_this_input = True
         if key.max_tokens and (stored_limit is None or stored_limit > key.max_tokens):
-            raise refusal(self.path, f"other parameters (a higher --max-tokens than {key.max_tokens})")
+            raise refusal(self.path, f"other parameters (--max-tokens was higher than {key.max_tokens})")
         if was_cut and stored_limit != key.max_tokens:
             return
         self._index.execute("DELETE FROM unclaimed WHERE rowid = ?", [rowid])
@@ -126,10 +126,17 @@ class Results:
         self._offsets[row] = offset
         self.kept += 1
 
+    def usage_of(self, row: int) -> dict[str, Any] | None:
+        """The token counts of a row that has claimed an answer. Only before `begin`."""
+        claimed = self._index.execute("SELECT at FROM claimed WHERE row = ? AND NOT is_spare", [row])
+        found = claimed.fetchone()
+        usage = codec.loads(_line_at(self._file.copy, found[0])).get("usage") if found else None
+        return usage if isinstance(usage, dict) else None
+
     def check_input(self) -> None:
         """Refuse answers whose input had another name and shares no row with this one."""
         if not (self._is_of_this_input or self.kept) and self._unclaimed().fetchone():
-            raise refusal(self.path, "another input file")
+            raise refusal(self.path, "another input file or sheet")
 
     def _unclaimed(self) -> sqlite3.Cursor:
         return self._index.execute("SELECT is_spare, at FROM unclaimed ORDER BY rowid")

@@ -13,6 +13,7 @@ from stoker.clients.batch.output import open_output
 from stoker.clients.batch.scan import InputInfo, scan_input
 from stoker.clients.batch.sending import Run
 from stoker.clients.batch.summary import BatchSummary
+from stoker.clients.endpoint import Endpoint
 from stoker.clients.errors import ClientError
 from stoker.clients.inputs.frames import is_frame
 from stoker.clients.inputs.source import Input, Source
@@ -22,20 +23,21 @@ from stoker.clients.running import block_on
 StrPath = str | os.PathLike[str]
 
 
-def run_batch(input: Input, url: str, output: StrPath, **options: Any) -> BatchSummary:
+def run_batch(input: Input, url: str | None, output: StrPath, **options: Any) -> BatchSummary:
     """Do what `stoker batch` does. Options are its flags, with underscores: `max_tokens=200`.
 
+    With None for `url`, the project in the working folder is started for the run.
     Raises ClientError if the run cannot start or go on. A failed row is counted, not raised.
     """
     return block_on(arun_batch(input, url, output, **options))
 
 
-async def arun_batch(input: Input, url: str, output: StrPath, **options: Any) -> BatchSummary:
+async def arun_batch(input: Input, url: str | None, output: StrPath, **options: Any) -> BatchSummary:
     """`run_batch` for async code. Cancelling it cancels its queue jobs."""
     return await _run(input, url, output, BatchOptions.read(options))
 
 
-def answer_rows(input: Input, url: str, output: StrPath | None = None, **options: Any) -> Any:
+def answer_rows(input: Input, url: str | None, output: StrPath | None = None, **options: Any) -> Any:
     """As `run_batch`, but returns the table: a DataFrame for a DataFrame, else a list of dicts.
 
     Give `output` for a run that can be resumed.
@@ -43,7 +45,7 @@ def answer_rows(input: Input, url: str, output: StrPath | None = None, **options
     return block_on(aanswer_rows(input, url, output, **options))
 
 
-async def aanswer_rows(input: Input, url: str, output: StrPath | None = None, **options: Any) -> Any:
+async def aanswer_rows(input: Input, url: str | None, output: StrPath | None = None, **options: Any) -> Any:
     """`answer_rows` for async code."""
     table = None
 
@@ -65,14 +67,14 @@ def _as_table(joined: Joined, given: Any) -> Any:
 
 async def _run(
     input: Input,
-    url: str,
+    url: str | None,
     target: StrPath | None,
     options: BatchOptions,
     collect: Callable[[Joined], None] | None = None,
 ) -> BatchSummary:
     """`collect` gets the finished table while its files are still open."""
     began = time.monotonic()
-    client = options.client(url, keep_jobs=True)
+    endpoint = Endpoint(url, options, keep_jobs=True)
     try:
         with contextlib.ExitStack() as stack:
             _check_apart(input, target)
@@ -81,7 +83,9 @@ async def _run(
             text_reader = first_release.FirstReleaseTextFile if is_old else TextFile
             source = stack.enter_context(options.open(input, text_reader))
             info = _scan_for_xlsx(source, options) if output.is_xlsx else scan_input(source, options)
-            run = stack.enter_context(contextlib.closing(Run(source, info, output.results, client, options)))
+            run = stack.enter_context(
+                contextlib.closing(Run(source, info, output.results, endpoint, options))
+            )
             if options.dry_run:
                 return run.dry_run()
             await run.finish()

@@ -11,6 +11,7 @@ from stoker.clients.errors import ClientError
 from stoker.clients.inputs.cells import MISSING, look_up
 from stoker.clients.inputs.rows import Row
 from stoker.clients.inputs.source import Source
+from stoker.clients.inputs.template import Template
 
 
 class InputInfo(NamedTuple):
@@ -34,7 +35,7 @@ def scan_input(source: Source, options: BatchOptions) -> InputInfo:
                 columns.update(row.record)
             if options.id_column and look_up(row.record, options.id_column) is not MISSING:
                 lacks_id_column = False
-            for mistake in _likely_mistakes(row, options, ids):
+            for mistake in _likely_mistakes(row, source.reading.template, options, ids):
                 first_lines.setdefault(mistake, row.line)
     if not count:
         raise ClientError(f"{source.name} has no rows.")
@@ -45,11 +46,15 @@ def scan_input(source: Source, options: BatchOptions) -> InputInfo:
     return InputInfo(count, len(columns), rows_name_models)
 
 
-def _likely_mistakes(row: Row, options: BatchOptions, ids: sqlite3.Connection) -> Iterator[str]:
+def _likely_mistakes(
+    row: Row, template: Template | None, options: BatchOptions, ids: sqlite3.Connection
+) -> Iterator[str]:
     """Also adds the row's id to `ids`."""
     is_new_id = ids.execute("INSERT OR IGNORE INTO seen VALUES (?)", [ascii(str(row.id))]).rowcount
     if not is_new_id:
         yield "has the id of an earlier row. Each result has its `line` too"
+    if template and not row.problem and template.takes_nothing_from(row.record):
+        yield "is blank in all that --template takes from it, and is sent all the same"
     last_message = row.content[-1] if isinstance(row.content, list) else None
     if isinstance(last_message, dict) and last_message.get("role") == "assistant":
         yield "ends with an assistant's turn, which the model will continue. Take out a reference answer"

@@ -1,5 +1,6 @@
 """Sends the rows that have no answer yet, and records each outcome."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -7,17 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from stoker.clients.answered import Unanswered
+from stoker.clients.batch.estimate import Estimate, Estimator
 from stoker.clients.batch.jobs import Jobs
-from stoker.clients.batch.options import BatchOptions, short_hash
+from stoker.clients.batch.options import BatchOptions
 from stoker.clients.batch.results import Results
 from stoker.clients.batch.scan import InputInfo
 from stoker.clients.batch.stamps import RequestKey, Stamp, refusal
 from stoker.clients.batch.summary import BatchSummary
 from stoker.clients.client import Client, log
 from stoker.clients.dialects.queue import JobUnsettled
+from stoker.clients.endpoint import Endpoint
 from stoker.clients.errors import ClientError, RequestFailed
 from stoker.clients.inputs.rows import Row
 from stoker.clients.inputs.source import Source
+from stoker.clients.options import short_hash
 from stoker.clients.progress import progress_bar
 from stoker.clients.reply import Reply
 from stoker.clients.running import for_each
@@ -34,27 +38,30 @@ class Run:
     """Building one reads the results so far, and writes nothing. Close it after use."""
 
     def __init__(
-        self, source: Source, info: InputInfo, path: Path, client: Client, options: BatchOptions
+        self, source: Source, info: InputInfo, path: Path, endpoint: Endpoint, options: BatchOptions
     ) -> None:
         self._source = source
-        self._client = client
+        self._endpoint = endpoint
+        self._client: Client  # once `finish` has connected
         self._options = options
         self._row_limit = options.limit or info.rows
         self._stamp = Stamp(
-            input=source.digest[:16],
+            input=short_hash([source.digest, source.sheet]) if source.sheet else source.digest[:16],
             parameters=options.digest(info.rows_name_models),
             settings=options.digest(info.rows_name_models, with_limit=False),
-            file=Path(source.name).name,
-            model=client.model,
+            file=Path(source.name).name + (f"[{source.sheet}]" if source.sheet else ""),
+            options=options.digests_by_option(info.rows_name_models),
+            model=endpoint.model,
         )
         self._results = Results(path, self._stamp, info.rows)
-        self._jobs = Jobs(path, self._stamp, client.target.base)
+        self._jobs = Jobs(path, self._stamp, endpoint.base)
         self._first_rows: dict[int, RequestFailed | None] = {}  # the first to be sent, and how each failed
         self._due_count = 0
         self._failure_count = 0
         self._has_warned_of_model = False
         self._advance: Callable[[], None] = lambda: None
         self._claim_earlier_work()
+        self._check_weights()
         self._has_an_answer = bool(self._results.kept)
         self.summary = BatchSummary(resumed=self._results.kept)
 
@@ -71,6 +78,13 @@ class Run:
                     self._first_rows[row.index] = None
         self._results.check_input()
 
+    def _check_weights(self) -> None:
+        """A project may load other weights under the same name. This is known without starting it."""
+        now = self._endpoint.weights
+        earlier = self._stamp.weights
+        if now and earlier and now != earlier:
+            raise refusal(self._results.path, f"another model ({earlier}, not {now})")
+
     def close(self) -> None:
         self._results.close()
 
@@ -82,32 +96,50 @@ class Run:
                 self.summary.failed += 1
                 self._log_failure(group[0], _unusable(group[0]))
             elif len(self.summary.requests) < REQUESTS_SHOWN:
-                self.summary.requests.append(self._body(group))
+                self.summary.requests.append(self._as_sent(group))
+        self.summary.estimate = self._estimate()
         return self.summary
 
+    def _estimate(self) -> Estimate:
+        estimator = Estimator(self._options)
+        for row in self._source.rows():
+            if row.problem:
+                continue
+            if self._results.has(row.index):
+                estimator.add_answered(self._as_sent([row]), self._results.usage_of(row.index))
+            elif self._is_due(row):
+                estimator.add_due(self._as_sent([row]))
+        return estimator.estimate()
+
+    def _as_sent(self, group: list[Row]) -> Body:
+        labels = self._options.labels
+        return labels.worded(self._body(group)) if labels else self._body(group)
+
     async def finish(self) -> None:
-        async with self._client as client:
-            if client.queue:
-                client.queue.outstanding.update(job["id"] for job in self._jobs.open.values())
-            if self._first_rows:  # with nothing to send, the endpoint is not woken
+        async with contextlib.AsyncExitStack() as stack:
+            if self._first_rows:  # with nothing to send, no endpoint is woken and no model started
+                self._client = await stack.enter_async_context(self._endpoint.connected())
+                if self._client.queue:
+                    self._client.queue.outstanding.update(job["id"] for job in self._jobs.open.values())
                 await self._choose_model()
             self._results.begin()
             self._jobs.rewrite()
             kept = self._results.kept
             with progress_bar("Rows", kept + self._due_count, self._options.progress, kept) as advance:
                 self._advance = advance
-                await for_each(self._groups(), self._options.concurrency, self._answer)
+                await for_each(self._groups(), self._options.in_flight(self._endpoint.slots), self._answer)
         self._results.sort()
         self._jobs.rewrite()
 
     async def _choose_model(self) -> None:
         """An earlier run's model is preferred, since a server's list may change its order between runs."""
         earlier = self._stamp.model
-        # If the server names no model, its URL stands for one.
-        model = await self._client.find_model(earlier) or self._client.target.base
+        # If the server names no model, the project's weights or the URL stand for one.
+        model = await self._client.find_model(earlier) or self._endpoint.weights or self._endpoint.base
         if earlier and earlier != model:
             raise refusal(self._results.path, f"another model ({earlier}, not {model})")
         self._stamp.model = model
+        self._stamp.weights = self._endpoint.weights
 
     def _is_due(self, row: Row) -> bool:
         return not self._results.has(row.index) and row.index < self._row_limit
@@ -150,16 +182,27 @@ class Run:
         if first.problem:
             self._record_failure(first, _unusable(first), None)
             return
-        body = self._body(group)
+        labels = self._options.labels
         reply = None
-        try:
-            reply = await self._send(first, body)
-            self.summary.count(reply.usage)
+
+        async def attempt(body: Body) -> list[dict[str, Any]]:
+            nonlocal reply
+            reply = None
+            try:
+                reply = await self._send(first, body)
+            except Unanswered as failure:
+                reply = failure.reply
+                raise
+            finally:
+                self.summary.count(reply.usage if reply else None)
             self._check_model(reply)
             if first.embeds:
-                results = _embedding_results(group, reply)
-            else:
-                results = [self._options.answer_format.result(reply, body) | _reply_fields(reply)]
+                return _embedding_results(group, reply)
+            return [self._options.answer_format.result(reply, body) | _reply_fields(reply)]
+
+        try:
+            body = self._body(group)
+            results = await (labels.ask(body, attempt) if labels and not first.embeds else attempt(body))
         except RequestFailed as failure:
             await self._handle_failure(group, failure, reply)
             return
@@ -172,7 +215,7 @@ class Run:
     async def _send(self, row: Row, body: Body) -> Reply:
         if row.embeds:  # its job is not kept: it is cheap, and the next run may put other rows together
             return await self._client.complete(body)
-        job = self._jobs.open.get(row.index)
+        job = self._jobs.take_earlier(row.index)
         if job and self._client.queue:
             reply = await self._client.pick_up(job["id"], body)
             if reply:
@@ -192,9 +235,6 @@ class Run:
     async def _handle_failure(self, group: list[Row], failure: RequestFailed, reply: Reply | None) -> None:
         if failure.stops_everything:
             raise failure
-        if isinstance(failure, Unanswered):
-            reply = failure.reply
-            self.summary.count(reply.usage)
         may_be_one_text = failure.status == 500 or not failure.is_transient
         if len(group) == 1:
             self._record_failure(group[0], failure, reply)

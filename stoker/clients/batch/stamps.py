@@ -11,6 +11,12 @@ from stoker.clients.errors import ClientError
 
 VERSION = 1
 
+UNKNOWN_CHANGE = (
+    "an earlier release wrote it, and did not record which: "
+    "compare --template, --schema, --choices, --system, --chat and the sampling options"
+)
+
+_IMPLY_CHAT = {"schema", "choices", "system"}
 _FIELDS_OF_ANY_STAMP = {"input", "parameters", "model"}
 
 
@@ -28,8 +34,10 @@ class Stamp:
     input: str  # a hash of the input's bytes
     parameters: str  # a hash of the options that shape requests
     settings: str  # as `parameters`, without --max-tokens
-    file: str  # the input's name
+    file: str  # the input's name, and the sheet if one was picked
+    options: dict[str, str]  # a hash of each option in `settings`
     model: str | None = None  # None until the server or an earlier line has named it
+    weights: str | None = None  # what a project loaded for that name
 
     def for_row(self, row: int, key: RequestKey) -> dict[str, Any]:
         return {"version": VERSION, "row": row, **asdict(self), **key._asdict()}
@@ -37,8 +45,9 @@ class Stamp:
     def adopt(self, stored: dict[str, Any], path: Path) -> None:
         """Refuse a stored stamp of a run with other settings or another model."""
         if stored.get("settings") != self.settings:
-            raise refusal(path, "other parameters")
+            raise refusal(path, f"other parameters ({_changes(stored.get('options'), self.options)})")
         self.adopt_model(stored["model"], path)
+        self.weights = self.weights or stored.get("weights")
 
     def adopt_model(self, stored: str | None, path: Path) -> None:
         """Take the stored model if this run has none yet, and refuse it if it differs."""
@@ -47,10 +56,29 @@ class Stamp:
             raise refusal(path, f"another model ({stored}, not {self.model})")
 
 
+def _changes(before: Any, now: dict[str, str]) -> str:
+    if not isinstance(before, dict):
+        return UNKNOWN_CHANGE
+    changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
+    if "chat" in changed and _IMPLY_CHAT.intersection(changed):
+        changed.remove("chat")
+
+    def how(name: str) -> str:
+        if name not in before:
+            return "is new"
+        return "has changed" if name in now else "is now left out"
+
+    return ", ".join(f"--{name} {how(name)}" for name in changed) or UNKNOWN_CHANGE
+
+
 def refusal(path: Path, difference: str) -> ClientError:
-    files = f"it and {path.stem}" if path.suffix == ".results" else "it"
+    """`path` is the results file, or its file of jobs or of spare answers."""
+    results = path.with_suffix("") if path.suffix in (".jobs", ".spare") else path
+    table = [results.with_suffix("")] if results.suffix == ".results" else []
+    files = [str(one) for one in (*table, results, Path(f"{results}.jobs")) if one.exists()]
     return ClientError(
-        f"{path} belongs to a run with {difference}: choose another --output, or move {files} away."
+        f"{path} belongs to a run with {difference}. To resume it, undo that change. "
+        f"To start again, choose another --output, or delete {' and '.join(files) or path}."
     )
 
 

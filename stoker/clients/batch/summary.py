@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from stoker.clients.batch.estimate import Estimate, amount
 from stoker.clients.batch.options import BatchOptions
 from stoker.clients.batch.results import is_cut
 from stoker.clients.batch.stamps import stamped_lines
@@ -23,6 +24,7 @@ class BatchSummary:
     seconds: float = field(default=0, compare=False)
     cost: float | None = field(default=None, compare=False)
     requests: list[dict[str, Any]] = field(default_factory=list, compare=False, repr=False)  # of a dry run
+    estimate: Estimate | None = field(default=None, compare=False, repr=False)  # likewise
 
     def __str__(self) -> str:
         text = f"{self.rows:,} rows: {self.rows - self.failed:,} answered, {self.failed:,} failed, "
@@ -37,8 +39,7 @@ class BatchSummary:
         text = f"This run: {self.prompt_tokens:,} tokens in, {self.completion_tokens:,} out"
         text += f", {self.seconds:,.1f} s"
         if self.cost is not None:
-            decimals = 2 if self.cost >= 1 else 6
-            text += f", cost {self.cost:,.{decimals}f}"
+            text += f", cost {amount(self.cost)}"
         return f"{text}."
 
     def count(self, usage: dict[str, Any] | None) -> None:
@@ -58,8 +59,7 @@ class BatchSummary:
         costs = []
         if options.price_per_hour is not None:
             costs.append(options.price_per_hour * seconds / 3600)
-        if options.price_per_million:
-            input_price = options.price_per_million[0]
-            output_price = options.price_per_million[-1]  # the same, if only one is given
-            costs.append((input_price * self.prompt_tokens + output_price * self.completion_tokens) / 1e6)
+        of_tokens = options.cost_of_tokens(self.prompt_tokens, self.completion_tokens)
+        if of_tokens is not None:
+            costs.append(of_tokens)
         self.cost = sum(costs) if costs else None

@@ -22,7 +22,7 @@ _WORKLOAD = {
     "length_spread": 0,
     "embed": False,
     "batch_size": 1,
-    **dict.fromkeys(("max_ttft_ms", "max_tpot_ms", "best_of", "logprobs")),
+    **dict.fromkeys(("max_ttft_ms", "max_tpot_ms", "best_of", "logprobs", "sheet")),
 }
 
 
@@ -63,6 +63,8 @@ def _option_warnings(old: Record, new: Record) -> Iterator[str]:
         other = new.get(option, default)
         if one != other:
             yield f"Warning: --{option.replace('_', '-')} differs, {one!r} against {other!r}."
+    if old.get("wording") != new.get("wording"):
+        yield "Warning: --template, --system, --schema or --choices differs."
 
 
 def _figures(old: Record, new: Record) -> Iterator[list[str]]:

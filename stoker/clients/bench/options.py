@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field, field_validator
 
 from stoker.clients.dialects.openai_style import route_of
-from stoker.clients.options import Concurrency, Options
+from stoker.clients.options import MAX_CONCURRENCY, Concurrency, Options, short_hash
 
 DEFAULT_CONCURRENCY = [1, 8, 32]
 MAX_REQUESTS = 100_000
@@ -30,7 +30,6 @@ class BenchOptions(Options):
     logprobs: int | None = Field(None, ge=0)
     max_ttft_ms: float | None = Field(None, gt=0)
     max_tpot_ms: float | None = Field(None, gt=0)
-    price_per_hour: float | None = Field(None, ge=0)
     json_file: Path | None = Field(None, alias="json", exclude=True)
     plot: Path | None = Field(None, exclude=True)
 
@@ -40,6 +39,25 @@ class BenchOptions(Options):
         if isinstance(value, str):
             return value.replace(",", " ").split() or [value]
         return [value] if isinstance(value, int | float) else value
+
+    def for_report(self) -> dict[str, Any]:
+        """A hash stands for the options that hold a prompt's text, so that a comparison sees a change."""
+        wording = [self.template, self.system, self.answer_schema, self.choices]
+        return {**self.model_dump(mode="json"), "wording": short_hash(wording) if any(wording) else None}
+
+    def levels(self, slots: int | None) -> list[tuple[int | None, float | None]]:
+        """Each level's concurrency or rate. Beyond an engine's slots, a level would only measure waiting."""
+        if self.rate:
+            return [(None, rate) for rate in self.rate]
+        default = DEFAULT_CONCURRENCY
+        if slots:
+            most = min(slots, MAX_CONCURRENCY)
+            default = sorted({max(1, count) for count in (1, most // 4, most // 2, most)})
+        return [(concurrency, None) for concurrency in self.concurrency or default]
+
+    def total(self, slots: int | None) -> int:
+        """The requests of a whole run."""
+        return 1 + self.warmup + sum(self.count(*level) for level in self.levels(slots))
 
     def count(self, concurrency: int | None, rate: float | None) -> int:
         """The requests of one level: unless given, four rounds, or half a minute of arrivals."""

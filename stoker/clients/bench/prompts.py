@@ -107,18 +107,23 @@ def _in_arrays(rows: Iterator[Row], size: int) -> Iterator[Row]:
         yield dataclasses.replace(first, content=texts)
 
 
-def bodies(options: BenchOptions, needed: int) -> tuple[Iterator[Body], list[str]]:
-    """Endless requests, and any warnings about them."""
-    rows = _synthetic_rows(options)
-    warnings = []
-    if options.prompts:
-        usable = _from_file(options.prompts, options, needed * options.batch_size)
-        if len(usable) < needed * options.batch_size:
-            warnings.append(
-                f"{needed} requests share {len(usable)} prompts, so a prefix cache may flatter them."
-            )
-        rows = itertools.cycle(usable)
+def rows_in_file(options: BenchOptions, requests: int) -> list[Row]:
+    """No more than so many requests take, and none if the prompts are made up."""
+    return _from_file(options.prompts, options, requests * options.batch_size) if options.prompts else []
+
+
+def warnings_for(from_file: list[Row], options: BenchOptions, requests: int) -> list[str]:
+    if not 0 < len(from_file) < requests * options.batch_size:
+        return []
+    return [f"{requests} requests share {len(from_file)} prompts, so a prefix cache may flatter them."]
+
+
+def bodies(from_file: list[Row], options: BenchOptions) -> Iterator[Body]:
+    """Endless requests."""
+    rows = itertools.cycle(from_file) if from_file else _synthetic_rows(options)
     if options.batch_size > 1:
         rows = _in_arrays(rows, options.batch_size)
-    defaults = {} if _has_own_limit(options) else {"max_tokens": options.output_tokens}
-    return (options.finish(row.body(defaults, options.chat)) for row in rows), warnings
+    defaults: Body = {} if _has_own_limit(options) else {"max_tokens": options.output_tokens}
+    if options.answer_format.response_format:
+        defaults["response_format"] = options.answer_format.response_format
+    return (options.finish(row.body(defaults, options.chat, options.system)) for row in rows)

@@ -33,6 +33,7 @@ class Reading:
     id_column: str | None = None
     system_column: str | None = "system"
     embeds: bool = False
+    sheet: str | None = None  # a workbook's, by its name or its number from 1
 
     @property
     def wanted(self) -> list[str]:

@@ -170,10 +170,11 @@ def _text_in(cell: Any) -> str:
 
 
 def _check_usable(cells: list[Any]) -> None:
-    """Refuse the cells of one message if one has no value, or if all of them show errors such as #N/A."""
+    """Refuse the cells of one message if one has no value, or if they hold only errors such as #N/A."""
     shown = [cell for cell in cells if isinstance(cell, Shown)]
     for cell in shown:
         if cell.problem:
             raise BadRow(cell.problem)
-    if len(shown) == len(cells) and all(cell.is_error for cell in shown):
-        raise BadRow(f"its cell shows the error {shown[0].text}")
+    filled = [cell for cell in cells if as_text(cell).strip()]
+    if filled and all(isinstance(cell, Shown) and cell.is_error for cell in filled):
+        raise BadRow(f"its cell shows the error {filled[0].text}")

@@ -39,6 +39,7 @@ class Source:
         self.name = name
         self.reading = reading
         self.digest = ""  # SHA-256 of the file's bytes
+        self.sheet: str | None = None  # the name of the sheet that --sheet picked
         self.arrow_types: dict[str, Any] = {}  # of a Parquet file's columns
         self.layouts: dict[str, ColumnLayout] = {}  # of a workbook's columns
         # For counting: an item for each row, as cheaply as the form allows.
@@ -101,13 +102,17 @@ def open_source(
 
         copy = scratch_file()
         if not isinstance(given, str | os.PathLike):
+            _refuse_sheet("The input", reading)
             yield _of_memory(given, copy, reading)
             return
         source = _of_file(given, copy, reading)
         if _starts_with(copy, b"\x1f\x8b"):
             copy = _unpacked(copy, scratch_file(), source.name)
         suffix = Path(Path(given).name.lower().removesuffix(".gz")).suffix
-        if _starts_with(copy, b"PK\x03\x04"):
+        is_workbook = _starts_with(copy, b"PK\x03\x04")
+        if not is_workbook:
+            _refuse_sheet(source.name, reading)
+        if is_workbook:
             _open_workbook(source, copy, scratch_file())
         elif _starts_with(copy, b"PAR1" if suffix == ".parquet" else b"PAR1\x15"):  # text may begin PAR1
             _open_parquet(source, copy)
@@ -117,6 +122,11 @@ def open_source(
             text = stack.enter_context(io.TextIOWrapper(copy, codec, errors="surrogateescape"))
             _open_text(source, text_reader(text, source.name, suffix, reading, source.notice), form)
         yield source
+
+
+def _refuse_sheet(name: str, reading: Reading) -> None:
+    if reading.sheet is not None:
+        raise ClientError(f"{name} is not an XLSX workbook, so it has no sheets: leave out --sheet.")
 
 
 def _of_file(given: str | os.PathLike[str], copy: IO[bytes], reading: Reading) -> Source:
@@ -148,6 +158,8 @@ def _open_workbook(source: Source, file: IO[bytes], scratch: IO[bytes]) -> None:
         workbook = Workbook(file, scratch, source.name, source.reading, source.notice)
     source.values = workbook.values
     source.layouts = workbook.layouts
+    if source.reading.sheet is not None:
+        source.sheet = workbook.title
 
 
 def _open_parquet(source: Source, file: IO[bytes]) -> None:

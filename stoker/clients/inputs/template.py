@@ -37,11 +37,26 @@ class Template:
 
     def fill(self, record: Any) -> str:
         """In one pass, so that braces in the data stay text. Raises BadRow."""
-        values = [look_up(record, name) for name in self.fields]
-        for name, value in zip(self.fields, values, strict=True):
-            if value is MISSING:
+        texts = [*self._values(record), ""]
+        prompt = "".join(before + text for before, text in zip(self._texts, texts, strict=True))
+        if not prompt.strip():
+            raise BadRow("all that --template takes from it is empty, and so is its prompt")
+        return prompt
+
+    def takes_nothing_from(self, record: Any) -> bool:
+        return not any(map(str.strip, self._values(record)))
+
+    def _values(self, record: Any) -> list[str]:
+        values = []
+        for name in self.fields:
+            value = look_up(record, name)
+            if value is MISSING and not _leads_through_a_blank(record, name):
                 raise BadRow(f"it has no `{name}`, which --template names")
-        texts = [*map(as_text, values), ""]
-        if not any(map(str.strip, texts)):
-            raise BadRow("all that --template takes from it is empty")
-        return "".join(before + text for before, text in zip(self._texts, texts, strict=True))
+            values.append("" if value is MISSING else as_text(value))
+        return values
+
+
+def _leads_through_a_blank(record: Any, path: str) -> bool:
+    """Whether a path such as `a.b[0]` finds nothing because `a` or `a.b` is blank."""
+    holders = (look_up(record, path[: step.start()]) for step in re.finditer(r"[.\[]", path))
+    return any(holder in (None, "", [], {}) for holder in holders)

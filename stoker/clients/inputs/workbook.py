@@ -11,7 +11,15 @@ from typing import IO
 import openpyxl
 
 from stoker.clients.errors import ClientError
-from stoker.clients.inputs.cells import CONTINUED, Cells, ColumnLayout, as_text, distinct, plain_value
+from stoker.clients.inputs.cells import (
+    CONTINUED,
+    Cells,
+    ColumnLayout,
+    as_text,
+    distinct,
+    plain_name,
+    plain_value,
+)
 from stoker.clients.inputs.headers import (
     HEADER_WITHIN_LINES,
     Header,
@@ -27,7 +35,10 @@ from stoker.clients.inputs.worksheet import SheetRow, Worksheet, stored_rows, wi
 
 
 class Workbook:
-    """The first sheet that has the wanted column, visible sheets first. `scratch` holds its parsed rows."""
+    """The sheet that is asked for, else the first that has the wanted column, visible sheets first.
+
+    `scratch` holds its parsed rows.
+    """
 
     def __init__(
         self, file: IO[bytes], scratch: IO[bytes], name: str, reading: Reading, notice: Notice
@@ -36,7 +47,8 @@ class Workbook:
         self._name = name
         self._reading = reading
         self._notice = notice
-        self._sheet, self._header = self._choose(_sheets_of(file))
+        self._sheet, self._header = self._choose(self._candidates(_sheets_of(file)))
+        self.title = self._sheet.title
         columns = distinct(cell.strip() for cell in self._header.cells)
         self.layouts: dict[str, ColumnLayout] = {
             column: self._sheet.layout(place) for place, column in enumerate(columns, 1)
@@ -62,6 +74,21 @@ class Workbook:
     def _rows_below_the_header(self) -> Iterator[SheetRow]:
         rows = (row for row in stored_rows(self._scratch) if row.line > self._header.line)
         return with_merges_filled(rows, self._sheet.merges, len(self._header.cells))
+
+    def _candidates(self, sheets: list[Worksheet]) -> list[Worksheet]:
+        """A name wins over a number, which counts the visible tabs."""
+        wanted = self._reading.sheet
+        if wanted is None:
+            return sheets
+        exact = [sheet for sheet in sheets if sheet.title == wanted]
+        alike = [sheet for sheet in sheets if plain_name(sheet.title) == plain_name(wanted)]
+        visible = [sheet for sheet in sheets if not sheet.is_hidden]
+        numbered = [sheet for number, sheet in enumerate(visible, 1) if str(number) == wanted.strip()]
+        found = exact or alike or numbered
+        if len(found) != 1:
+            titles = ", ".join(repr(sheet.title) for sheet in sheets)[:300]
+            raise ClientError(f"{self._name} has no sheet {wanted!r} (see --sheet). It has: {titles}.")
+        return found
 
     def _choose(self, sheets: list[Worksheet]) -> tuple[Worksheet, Header]:
         tops = {}
@@ -91,14 +118,19 @@ class Workbook:
         headers = {sheet.title: likely_header(top) for sheet, top in tops.items()}
         lacks = [no_column(f"Sheet {title!r}", one, self._reading) for title, one in headers.items() if one]
         start = f"No sheet of {self._name} ({', '.join(headers)}) has the column."
+        if self._reading.sheet is not None:
+            return ClientError(
+                lacks[0] if lacks else f"Sheet {next(iter(headers))!r} of {self._name} is empty."
+            )
         return ClientError(" ".join([start, *lacks[:5]]))
 
     def _announce(self, sheet: Worksheet, others: list[Worksheet]) -> None:
         if others:
             self._notice(
-                f"only the sheet {sheet.title!r} is read, though {others[0].title!r} has the column too"
+                f"only the sheet {sheet.title!r} is read, though {others[0].title!r} has the column too "
+                "(see --sheet)"
             )
-        if sheet.is_hidden:
+        if sheet.is_hidden and self._reading.sheet is None:
             self._notice(f"the hidden sheet {sheet.title!r} is read, since no visible one has the column")
 
     def _with_merged_names(self, header: Header, sheet: Worksheet) -> Header:

@@ -109,3 +109,31 @@ async def test_a_schema_with_its_fields_in_another_order_is_another_request(serv
     await again(server, "a", schema={"properties": {"mood": {}, "why": {}}})
     with pytest.raises(ClientError, match="other parameters"):
         await again(server, "a", schema={"properties": {"why": {}, "mood": {}}})
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"template": "Tell {prompt}"}, "--template has changed"),
+        ({"template": None}, "--template is now left out"),
+        ({"temperature": 0.5, "stop": "x"}, "--temperature has changed, --stop is new"),
+        ({"temperature": None}, "--temperature is now left out"),
+        ({"system": "Be brief."}, "--system is new"),
+        ({"choices": "a,b"}, "--choices is new"),
+        ({"schema": {"type": "object"}}, "--schema is new"),
+        ({"chat": True}, "--chat is new"),
+        ({"extra_body": {"seed": 1}, "n": 2}, "--n is new, --extra-body is new"),
+        ({"max_tokens": 5}, "--max-tokens was higher than 5"),
+    ],
+)
+async def test_a_refusal_names_the_option_and_its_advice_works(server, change, said):
+    first = {"template": "Say {prompt}", "temperature": 0}
+    rows = [{"prompt": "a"}]
+    await arun_batch(rows, server.url, "out.csv", **first)
+    with pytest.raises(ClientError) as refused:
+        await arun_batch(rows, server.url, "out.csv", **first | change)
+    assert f"other parameters ({said})." in str(refused.value)
+    assert str(refused.value).endswith("choose another --output, or delete out.csv and out.csv.results.")
+    os.remove("out.csv")
+    os.remove("out.csv.results")
+    assert (await arun_batch(rows, server.url, "out.csv", **first | change)).resumed == 0

@@ -220,3 +220,58 @@ async def test_too_many_columns_are_refused_before_any_request(server):
     with pytest.raises(ClientError, match="at most 16,384 columns"):
         await arun_batch([row], server.url, "out.xlsx", column="c0")
     assert not server.bodies
+
+
+@pytest.fixture
+def months():
+    book = workbook(["prompt"], ["may"])
+    book.active.title = "May"
+    for title, state in (("Old", "hidden"), ("June 2026", "visible"), ("1", "visible")):
+        sheet = book.create_sheet(title)
+        sheet.sheet_state = state
+        sheet.append(["prompt"])
+        sheet.append([title.lower()])
+    book.create_sheet("Notes").append(["who", "when"])
+    book.create_sheet("Blank")
+    book.save("months.xlsx")
+    return "months.xlsx"
+
+
+@pytest.mark.parametrize(
+    ("sheet", "prompt"),
+    [
+        (None, "may"),
+        ("June 2026", "june 2026"),
+        (" JUNE 2026", "june 2026"),
+        (2, "june 2026"),
+        ("1", "1"),
+        ("old", "old"),
+    ],
+)
+async def test_a_sheet_is_picked_by_its_name_or_its_number(server, months, sheet, prompt):
+    await aanswer_rows(months, server.url, sheet=sheet)
+    assert server.prompts == [prompt]
+
+
+@pytest.mark.parametrize(
+    ("sheet", "cause"),
+    [
+        ("July", "no sheet 'July'.*It has: 'May', 'June 2026'"),
+        ("9", "no sheet '9'"),
+        ("Notes", "Sheet 'Notes' has no `prompt` column.*who, when"),
+        ("Blank", "Sheet 'Blank' of months.xlsx is empty"),
+    ],
+)
+async def test_a_wrong_sheet_is_refused(server, months, sheet, cause):
+    with pytest.raises(ClientError, match=cause):
+        await aanswer_rows(months, server.url, sheet=sheet)
+
+
+async def test_only_a_workbook_has_sheets_and_each_has_its_own_output(server, months):
+    Path("in.csv").write_text("prompt\na")
+    with pytest.raises(ClientError, match="not an XLSX workbook"):
+        await aanswer_rows("in.csv", server.url, sheet="May")
+    await arun_batch(months, server.url, "out.csv")
+    assert (await arun_batch(months, server.url, "out.csv", sheet="May")).resumed == 1
+    with pytest.raises(ClientError, match="another input file or sheet"):
+        await arun_batch(months, server.url, "out.csv", sheet="June 2026")

@@ -156,7 +156,7 @@ async def test_json_that_the_limit_cut_is_a_failure_without_a_schema_too(server)
 
 
 async def test_choices_give_the_label_itself(server):
-    server.script = lambda body, _: saying(prompt_of(body))
+    server.script = lambda body, _: saying(prompt_of(body).splitlines()[-1])
     rows = await aanswer_rows(
         ['{"label": "so so"}', "good", '{"label": "ugly"}'], server.url, choices="good, so so"
     )
@@ -228,7 +228,10 @@ async def test_the_command_reads_stdin_writes_stdout_and_takes_a_newline_for_a_s
 async def test_a_dry_run_shows_the_first_requests_and_sends_nothing(server):
     flags = ("--url", server.url, "--template", TEMPLATE, "--choices", "a,b", "--limit", "1", "--dry-run")
     code, out, err = await run_stoker("batch", save("a.csv"), *flags, "-o", "out.csv")
-    assert code == 0 and json.loads(out)["messages"] == [{"role": "user", "content": PROMPTS[0]}]
+    assert (
+        code == 0 and prompt_of(json.loads(out)) == f"Answer with one of these labels: a, b.\n\n{PROMPTS[0]}"
+    )
+    assert "Estimate: about 40 tokens in, about 2 out.\nIt takes 4 bytes of text for a token" in err
     assert "1 rows would be" in err and (server.bodies, server.other_calls, os.listdir()) == (
         [],
         [],
@@ -350,3 +353,19 @@ async def test_records_from_pandas_may_have_gaps_and_values_that_are_not_json(se
     ] == "re: x:"
     (row,) = await aanswer_rows([{"prompt": "a", "on": datetime.date(2026, 1, 2)}], server.url)
     assert "is not JSON" in row["error"]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx", "a.parquet", "a.jsonl"])
+@pytest.mark.parametrize("blank", [None, ""])
+async def test_a_blank_cell_is_an_empty_text_unless_the_whole_prompt_is_empty(server, name, blank, caplog):
+    save(name, [["1", "Nice"], ["2", blank]], ["sku", "body"])
+    rows = await aanswer_rows(name, server.url, template="Rate: {body}")
+    assert [row["answer"] for row in rows] == ["re: Rate: Nice", "re: Rate: "]
+    assert "is blank in all that --template takes" in caplog.text
+    rows = await aanswer_rows(name, server.url, template="{body} {body}")
+    assert [row["answer"] for row in rows] == ["re: Nice Nice", None] and "is empty" in rows[1]["error"]
+
+
+@pytest.mark.parametrize("blank", [None, "", {}, {"tags": None}, {"tags": []}])
+def test_a_nested_key_under_a_blank_is_blank(blank):
+    assert Template("Tag: {meta.tags[0]}").fill({"meta": blank}) == "Tag: "

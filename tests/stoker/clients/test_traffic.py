@@ -18,7 +18,8 @@ from tests.support.net import serve
 
 
 def made(count, **options):
-    return list(itertools.islice(prompts.bodies(BenchOptions.read(options), count)[0], count))
+    settings = BenchOptions.read(options)
+    return list(itertools.islice(prompts.bodies(prompts.rows_in_file(settings, count), settings), count))
 
 
 def test_prompts_share_the_prefixes_and_vary_in_length_as_asked():

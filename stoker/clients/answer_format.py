@@ -12,6 +12,9 @@ from stoker.clients.inputs.json_rows import read_one
 from stoker.clients.reply import Reply
 from stoker.clients.transport import Body
 
+CUT_JSON = "cut_json"
+INVALID_ANSWER = "invalid_answer"
+
 _AROUND_JSON = re.compile(r"\A\s*(<think>.*?</think>\s*)?(```\w*)?|```\s*\Z", re.DOTALL)
 
 
@@ -70,8 +73,8 @@ class AnswerFormat:
         self.fields: list[str] = []
         self.response_format = None
         if choices:
-            # OpenAI takes only a schema for an object, so the label is asked for inside one.
-            self.response_format = _response_format(
+            # OpenAI takes only a schema for an object, so this is the form that every server takes.
+            self.response_format = response_format(
                 {
                     "type": "object",
                     "properties": {"label": {"type": "string", "enum": choices}},
@@ -83,7 +86,7 @@ class AnswerFormat:
             import referencing
 
             self.fields = list(schema.get("properties") or ())
-            self.response_format = _response_format(schema)
+            self.response_format = response_format(schema)
             exact = _load_with_decimals(json.dumps(schema))
             # With a registry of its own, the validator fetches nothing for a `$ref`.
             self._validator = _validator_class(schema)(exact, registry=referencing.Registry())
@@ -98,8 +101,8 @@ class AnswerFormat:
                 subject = which("answer", len(answers) + 1, len(reply.choices))
                 if reason == "length":
                     message = f"{subject} was cut short inside its JSON: raise --max-tokens."
-                    raise RequestFailed(message, "cut_json") from None
-                raise RequestFailed(f"{subject} {fault}.", "invalid_answer") from None
+                    raise RequestFailed(message, CUT_JSON) from None
+                raise RequestFailed(f"{subject} {fault}.", INVALID_ANSWER) from None
         if len(answers) == 1:
             return answers[0]
         return {name: [answer[name] for answer in answers] for name in answers[0]}
@@ -116,7 +119,7 @@ class AnswerFormat:
         return fields
 
     def _label(self, text: str) -> str:
-        """A server that ignores the schema may give the bare label, in any letter case."""
+        """The label may be bare, in any letter case, or a JSON string, or inside an object."""
         label: Any = text.strip()
         if label not in self._choices:
             with contextlib.suppress(ValueError):
@@ -146,7 +149,7 @@ class AnswerFormat:
         return value
 
 
-def _response_format(schema: dict[str, Any]) -> dict[str, Any]:
+def response_format(schema: dict[str, Any]) -> dict[str, Any]:
     return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
 
 
