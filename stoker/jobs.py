@@ -16,7 +16,7 @@ from stoker.lifecycle import LOCAL_CALLER_FIELD, LOCAL_QUEUE_VARIABLE
 from utils import errors, jsonio, scope, sse
 from utils.errors import HandlerError, InvalidRequest, InvalidRoute, StokerError
 from utils.job import Shape
-from utils.routes import Dialect, advice_on
+from utils.routes import Dialect
 from utils.scope import HUNG_UP, Scope
 
 log = logging.getLogger("stoker.jobs")
@@ -191,18 +191,13 @@ class Job:
                 async for item in items:
                     if isinstance(item, dict) and item.get("error"):
                         is_route = item == errors.INVALID_ROUTE
-                        raise _invalid_route(self.shape.route) if is_route else StokerError.from_item(item)
+                        raise InvalidRoute(self.shape.route) if is_route else StokerError.from_item(item)
                     yield f"{item}\n\n" if item == sse.DONE else item
         except StokerError:
             raise
         except (Exception, SystemExit) as error:
             hooks.log_failure(f"job {self.id}: the handler", error)
             raise HandlerError(f"The handler raised {type(error).__name__}: {error}"[:4000]) from error
-
-
-def _invalid_route(route: str) -> InvalidRequest:
-    message = f"invalid route {route[:100]!r}. {advice_on(route)}"
-    return InvalidRequest(message, param="route", type=InvalidRoute.type)
 
 
 async def _adapted(called: Any) -> AsyncGenerator[Any, None]:

@@ -31,6 +31,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from utils.routes import advice_on
+
 INVALID_ROUTE = {"error": "invalid route"}
 
 
@@ -120,7 +122,7 @@ class ContextOverflow(InvalidRequest):
     def advice(cls, limit: int, prompt_tokens: int | None) -> str:
         """With the words by which LangChain and Claude Code know that they must shorten a conversation."""
         too_long = f"; prompt is too long: {prompt_tokens} tokens > {limit} maximum" if prompt_tokens else ""
-        return f"Shorten the request or raise MAX_MODEL_LEN ({cls.type}{too_long})."
+        return f"Shorten the request, or raise MAX_MODEL_LEN if you have set it ({cls.type}{too_long})."
 
 
 class Unsupported(InvalidRequest):
@@ -143,9 +145,7 @@ class InvalidRoute(InvalidRequest):
     type = "invalid_route"
 
     def __init__(self, route: str) -> None:
-        shown = repr(route[:100])
-        message = f"invalid route {shown}: to allow another of the engine's routes, list it in EXTRA_ROUTES."
-        super().__init__(message, param="route")
+        super().__init__(f"invalid route {route[:100]!r}. {advice_on(route)}", param="route")
 
 
 class ModelNotFound(InvalidRequest):

@@ -109,6 +109,11 @@ class Loader:
             await aio.cancel(*followers)
             await self.adapters.close()
 
+    @property
+    def is_awaited(self) -> bool:
+        """Whether a request waits for something to be loaded."""
+        return _is_awaited([*self.models.entries, *self.adapters.entries])
+
     def refuse_needs(self) -> None:
         """Fail the requests that wait for what cannot be loaded."""
         for entry in (*self.models.entries, *self.adapters.entries):
@@ -134,7 +139,7 @@ class Loader:
             adapters = self._decide(self.adapters.entries)
             if adapters.load:
                 await self.adapters.carry_out(adapters)
-        return bool(models.load) or _is_awaited([*self.models.entries, *self.adapters.entries])
+        return bool(models.load) or self.is_awaited
 
     def _decide(self, entries: Sequence[L]) -> Swap[L]:
         usable = [one for one in entries if one.is_loaded or (one.is_on_disk and not one.failure)]

@@ -117,7 +117,7 @@ class _Watch:
         self._scope = job.scope
         self._wait_timeout_s = wait_timeout_s
         self._engines = job.engines
-        self._link = job.engines.link(job.shape.route)
+        self._link = job.engines.link(job.shape.route, job.shape.model)
         self._waited_s = 0.0
         self._stuck_s = 0.0
         self._unsent_bytes = 0
@@ -147,7 +147,8 @@ class _Watch:
 
     def _check_wait(self, timeout_s: float) -> None:
         """Only time in which the engine is full or not ready counts, and not the handler's own."""
-        is_ready = self._link.scheduler.is_open and self._engines.is_prepared
+        is_loading = self._engines.loader is not None and self._engines.loader.is_awaited
+        is_ready = self._link.scheduler.is_open and self._engines.is_prepared and not is_loading
         if is_ready and not self._link.scheduler.waiting:
             return
         self._waited_s += _LOOK_EVERY_S

@@ -151,6 +151,8 @@ class Api:
 def _state(link: Link) -> str:
     if link.scheduler.failure:
         return "failed"
+    if link.scheduler.is_paused:
+        return "unloaded"
     return "ready" if link.scheduler.is_open else "loading"
 
 

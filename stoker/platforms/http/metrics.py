@@ -19,6 +19,7 @@ _BY_ENGINE: dict[str, tuple[str, Callable[[Supervisor], float]]] = {
     "pool_tokens": ("Tokens of cache that the slots share", lambda one: one.link.scheduler.pool_tokens),
     "preemptions": ("Answers that gave way", lambda one: one.link.scheduler.preemptions),
     "ready": ("1 while it takes requests", lambda one: one.link.scheduler.is_open),
+    "loaded": ("1 while its model is in memory", lambda one: not one.link.scheduler.is_paused),
     "restarts": ("Restarts", lambda one: one.restarts),
 }
 
