@@ -19,7 +19,14 @@ from utils.routes import Task
 from utils.settings import DEMO_MODEL, Settings
 
 # These describe the main model alone.
-_MAIN_ONLY = ("model_revision", "served_model_name", "lora_adapters", "lora_sources", "extra_models")
+_MAIN_ONLY = (
+    "model_revision",
+    "base_model",
+    "served_model_name",
+    "lora_adapters",
+    "lora_sources",
+    "extra_models",
+)
 _CHAT_ONLY = ("max_model_len", "max_concurrency")
 
 

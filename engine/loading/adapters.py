@@ -44,10 +44,12 @@ class Adapter(Loadable):
         self.is_on_disk = False
 
     def refusal(self, error: StokerError) -> StokerError:
-        cause = error.message.replace(self.source, self.name)
         if isinstance(error, NoSuchAdapter):
-            return ModelNotFound(f"The model {self.name!r} is not served here. {cause}", param="model")
-        message = f"The adapter {self.name!r} cannot be loaded. {cause}"
+            message = f"The model {self.name!r} is not served here: LORA_SOURCES has no such adapter."
+            log.info("%s", error.message)
+            return ModelNotFound(message, param="model")
+        cause = error.message.removeprefix(f"Cannot use {self.source!r} (LORA_SOURCES): ")
+        message = f"The adapter {self.name!r} cannot be loaded: {cause.replace(self.source, self.name)}"
         if isinstance(error, ConfigError | InvalidRequest):
             return InvalidRequest(message, param="model")
         return EngineUnavailable(message)

@@ -97,7 +97,9 @@ class Vllm(Backend):
     async def inspect(self, client: Client, listing: list[dict[str, Any]], launch: Launch | None) -> Profile:
         profile = await super().inspect(client, listing, launch)
         if launch:  # vLLM was given the public names, and its flags may have changed them
-            profile.models = {entry["id"]: entry["id"] for entry in listing}
+            # Beside a fine-tune in MODEL_NAME, which is the first adapter, the base is not served.
+            names = launch.adapters if launch.default_adapter else [entry["id"] for entry in listing]
+            profile.models = {name: name for name in names}
             profile.slots = launch.slots or profile.slots
             self.media_domains = allowed_media_domains(launch.command)
         profile.context = (listing[0].get("max_model_len") if listing else None) or profile.context
