@@ -14,10 +14,12 @@ from typing import NamedTuple
 from engine import backends
 from engine.fitting import DoesNotFit, Fit
 from engine.launch import Launch, Planner
+from engine.models.names import NotConverted
 from engine.roles import roles
 from engine.runtime.budget import Claim
 from engine.runtime.machine import Machine, UnknownGpuMemory
 from stoker.all_settings import GROUPS
+from stoker.check import choosing
 from stoker.platforms.http.settings import EndpointSettings
 from stoker.project import shape
 from utils import logs
@@ -62,6 +64,7 @@ class Findings:
     cards: dict[int, Plan] = dataclasses.field(default_factory=dict)  # by gigabytes
     notes: list[str] = dataclasses.field(default_factory=list)
     problems: list[str] = dataclasses.field(default_factory=list)  # mistakes, apart from the fit
+    choice: choosing.Choice | None = None  # if ENGINE is not set
 
     @property
     def fits(self) -> bool | None:
@@ -96,8 +99,27 @@ def examine(gpu_gb: Sequence[float], load_handler: Callable[[], object]) -> Find
             found.problems.append(error.message)
     backends.configured(found.settings)  # refuses an engine that does not exist
     if not all(role.settings.engine_url for role in roles(found.settings)):
-        _plan_starts(found, gpu_gb)
+        _plan_on_fitting_engine(found, gpu_gb)
     return found
+
+
+def _plan_on_fitting_engine(found: Findings, gpu_gb: Sequence[float]) -> None:
+    is_chosen = found.settings.is_set("engine") or found.settings.engine_command
+    try:
+        _plan_starts(found, gpu_gb)
+        found.choice = None if is_chosen else choosing.USUAL
+        return
+    except NotConverted as refusal:
+        if is_chosen:
+            raise
+        found.choice = choosing.after(refusal)
+    engine = found.choice.engine
+    found.settings = Settings.load({**found.env, "ENGINE": engine})
+    found.notes.append(f"`stoker deploy` sets ENGINE={engine} itself. To start a worker another way, set it.")
+    try:
+        _plan_starts(found, gpu_gb)
+    except ConfigError as error:
+        raise found.choice.explaining(error) from None
 
 
 def _plan_starts(found: Findings, gpu_gb: Sequence[float]) -> None:

@@ -30,7 +30,8 @@ def as_text(found: Findings, *, every_setting: bool) -> str:
     sections += [(f"For {name}", _engine(plan)) for name, plan in found.plan.beside.items()]
     width = max((len(name) for _, rows in sections for name, _ in rows), default=0)
 
-    blocks = [[answer(found)], _listed("Problems", found.problems), _cards(found.cards)]
+    engine = [f"The engine is {found.choice}."] if found.choice else []
+    blocks = [[answer(found), *engine], _listed("Problems", found.problems), _cards(found.cards)]
     blocks += [_listed(title, [f"{name:{width}}  {text}" for name, text in rows]) for title, rows in sections]
     blocks.append(_listed("Notes", found.notes))
     paragraphs = ["\n".join(printable(found.masked(line)) for line in block) for block in blocks if block]
@@ -41,6 +42,8 @@ def as_json(found: Findings) -> str:
     report = {
         **_figures(found.plan),
         "fits": found.fits,
+        "engine": found.settings.engine,
+        "engine_reason": found.masked(found.choice.reason) if found.choice else None,
         "command": found.plan.command,
         "beside": {
             name: {**_figures(one), "command": one.command} for name, one in found.plan.beside.items()
@@ -57,6 +60,7 @@ def refusal_as_json(message: str) -> str:
     """The same keys, for settings with which there is no start to plan."""
     message = logs.masked(message, logs.secrets_in([], os.environ))
     report = {**_figures(Plan(refusal=message)), "command": [], "beside": {}, "answer": message}
+    report |= {"engine": None, "engine_reason": None}
     return json.dumps({**report, "cards": [], "problems": [message], "notes": []}, indent=2)
 
 
@@ -180,6 +184,11 @@ def _engine(plan: Plan) -> Rows:
     launch = plan.launch
     assert launch
     rows = [("Model", _model(launch))]
+    if launch.default_adapter:
+        rows = [
+            ("Base model", _model(launch)),
+            ("Adapter", f"{launch.default_adapter}, which answers by default"),
+        ]
     fit = plan.fit
     if fit and fit.need and fit.gpus:
         rows.append(("Memory", f"{fit}; {fitting.summed(fit.need)}"))

@@ -21,11 +21,12 @@ def command(gpu: str | None, as_json: bool, every_setting: bool, handler_file: P
 
     \b
     MODEL_NAME=Qwen/Qwen3-8B-GGUF stoker check
-    ENGINE=vllm MODEL_NAME=Qwen/Qwen3-8B stoker check --gpu 24 --json
+    MODEL_NAME=Qwen/Qwen3-8B stoker check --gpu 24 --json
 
     It reads the settings as a worker does, imports the handler, and masks secrets. It reads the
-    model's header, but downloads no weights and installs nothing. It exits 1 if the model does not fit, if
-    --gpu is given and that cannot be told, or if it finds a mistake.
+    model's header, but downloads no weights and installs nothing. If ENGINE is not set, it chooses one from
+    the weights. It exits 1 if the model does not fit, if --gpu is given and that cannot be told, or if it
+    finds a mistake.
     """
     try:
         gpu_gb = () if gpu is None else gigabytes(gpu)

@@ -83,6 +83,7 @@ def command(model: str | None, **given: Any) -> None:
     It needs RUNPOD_API_KEY. It sends the project's files, and the worker's settings from stoker.toml, .env
     and the environment. MODEL defaults to MODEL_NAME. The flags up to --hf-secret can also stand under
     [endpoint] in stoker.toml. What a flag or the console has set stays until you change it.
+    If neither ENGINE nor an image is named, the weights choose the engine.
     """
     actions = [action for action in _ACTIONS if given[action]]
     if len(actions) > 1:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.models import names
+from stoker.check import choosing
 from stoker.deploy import pools, record, secrets, state, variables, volumes
 from stoker.deploy.api import Api, Json, is_load_balancer
 from stoker.deploy.pools import Pool
@@ -73,10 +74,10 @@ class Plan:
         self.is_load_balanced = self._is_load_balanced(existing)
 
         self._by_flag = self._variables_by_flag()
+        self.choice: choosing.Choice | None = None  # why this engine, if nothing here names it
+        self._keep_named_engine()
         self._settle_variables()
-        self._settle_image()
-        gpu_count = wishes.flags.gpu_count or wishes.file.gpu_count or (self.live and self.live["gpu_count"])
-        self.sizer = Sizer(self.env, Settings.load(wishes.env).hf_token, gpu_count or 1)
+        self._settle_engine()
         self._pack()
         self._settle_volume()
         self._settle_gpus()
@@ -173,8 +174,59 @@ class Plan:
         self.wanted["ports"] = self.live["ports"] if self.live else ports
         variables.check_models(self.env)
 
-    def _settle_image(self) -> None:
-        engine = Settings.load({"ENGINE": self.env.get("ENGINE", "")}).engine
+    def _keep_named_engine(self) -> None:
+        """Unlike other settings, ENGINE stays when it is no longer written down: the weights would decide."""
+        was_written = self.merge.noted(record.key_of("ENGINE")) not in (None, state.digest(None))
+        is_named = "ENGINE" in self._written or "ENGINE" in self._by_flag or self._names_image
+        engine = self._live_engine
+        if was_written and engine and not is_named:
+            self._written["ENGINE"] = engine
+            self.choice = choosing.Choice(engine, "an earlier deploy named it; --unset ENGINE drops that")
+
+    @property
+    def _names_image(self) -> bool:
+        return bool(self.wishes.flags.image or self.wishes.file.image)
+
+    @property
+    def _live_engine(self) -> str | None:
+        return state.variables(self.live).get("ENGINE") if self.live else None
+
+    def _settle_engine(self) -> None:
+        """The weights choose, unless ENGINE or an image of the user's says which engine it is."""
+        is_named = "ENGINE" in self.env
+        self._settle_image(self.env.get("ENGINE", ""))
+        if is_named or not self._has_usual_image:
+            self.sizer = self._sized()
+            return
+        self.choice = choosing.USUAL
+        try:
+            self.sizer = self._sized()
+            if not self.sizer.unread or self._live_engine in (None, self.choice.engine):
+                return
+            self.choice = choosing.Choice(
+                str(self._live_engine), "it runs now and the weights cannot be read"
+            )
+        except names.NotConverted as refusal:
+            self.choice = choosing.after(refusal)
+        del self.env["ENGINE"]
+        self._settle_image(self.choice.engine)
+        try:
+            self.sizer = self._sized()
+        except ConfigError as error:
+            raise self.choice.explaining(error) from None
+
+    @property
+    def _has_usual_image(self) -> bool:
+        """Whether the image is Stoker's choice, and not one that a flag, the project or the console gave."""
+        return not self._names_image and self.merge.was_set_by_stoker("image", self.wanted["image"])
+
+    def _sized(self) -> Sizer:
+        wishes = self.wishes
+        gpu_count = wishes.flags.gpu_count or wishes.file.gpu_count or (self.live and self.live["gpu_count"])
+        return Sizer(self.env, Settings.load(wishes.env).hf_token, gpu_count or 1)
+
+    def _settle_image(self, engine_name: str) -> None:
+        engine = Settings.load({"ENGINE": engine_name}).engine
         named = self._settle("image", lambda given: given or image.of_engine(engine))
         self._settle("registry", lambda given: given)
         held = image.engine_in(named)

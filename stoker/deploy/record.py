@@ -128,6 +128,10 @@ class Merge:
             del self.sources[key]
         return value
 
+    def was_set_by_stoker(self, key: str, value: Any) -> bool:
+        """For a key that is settled: False if its value comes from a flag or the console."""
+        return key in self.sources and self.sources[key][1] == state.digest(value)
+
     def noted(self, key: str) -> str | None:
         """The digest that the last deploy has left under this key."""
         return self._before[key][0] if key in self._before and key not in self._unset else None

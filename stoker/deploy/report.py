@@ -86,6 +86,8 @@ def _container(plan: Plan) -> Rows:
     engine = plan.sizer.settings.engine
     holds = "a worker installs Stoker as it starts" if plan.installs else f"taken to hold Stoker and {engine}"
     rows = [("Image", f"{plan.wanted['image']}: {holds}; CUDA {plan.cuda} or newer")]
+    if plan.choice:
+        rows.insert(0, ("Engine", str(plan.choice)))
     packed = plan.bundle
     if not (packed and packed.has_handler):
         owner = "Stoker" if plan.installs else "the image"

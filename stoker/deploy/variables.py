@@ -109,9 +109,9 @@ def first_model(env: Mapping[str, str]) -> str | None:
 
 
 def model_names(settings: Settings) -> list[str]:
-    """Those that the worker fetches, adapters included."""
+    """Those that the worker fetches, with adapters and BASE_MODEL."""
     named = (role.settings.model_name for role in roles(settings) if not role.settings.engine_url)
-    return [*filter(None, named), *adapter_sources(settings).values()]
+    return [*filter(None, [*named, settings.base_model]), *adapter_sources(settings).values()]
 
 
 def _held_back(env: Mapping[str, str], sent: Mapping[str, str]) -> list[str]:
