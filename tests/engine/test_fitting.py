@@ -9,8 +9,9 @@ from engine.fitting import GB, DoesNotFit
 from engine.launch import Flags
 from engine.runtime import cgroups
 from tests.engine.models.helpers import tiny_llama
-from tests.support import models, sparse
+from tests.support import sparse
 from tests.support.gpus import driver, planned, script
+from tests.support.peft import peft_folder
 from utils.errors import ConfigError, FaultyHost
 
 
@@ -203,9 +204,10 @@ def test_layers_go_to_the_cpu_only_if_the_user_asks(model, flags):
 
 def test_the_projector_and_adapters_count(model, tmp_path):
     plain = planned(model(), 24).fit.need.weights
-    adapter = models.lora_gguf(tmp_path / "adapter")
+    shapes = {"self_attn.o_proj": (4096, 4096)}
+    adapter = peft_folder(tmp_path / "a", layers=32, shapes=shapes, base_model_name_or_path=None)
     with_adapter = planned(model(), 24, LORA_ADAPTERS=adapter).fit.need.weights
-    assert with_adapter - plain == pytest.approx(adapter.stat().st_size, rel=0.01)
+    assert with_adapter - plain == 32 * 2 * 8 * 4096 * 4  # as it is converted, to F32
     with (tmp_path / "mmproj-F16.gguf").open("wb") as projector:
         projector.truncate(GB)
     assert planned(model(), 24).fit.need.weights == plain + GB

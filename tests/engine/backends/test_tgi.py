@@ -8,6 +8,7 @@ from engine.backends.tgi.backend import Tgi
 from engine.launch import Flags, Launch, Planner
 from engine.runtime.machine import Machine
 from tests.support.net import serve
+from tests.support.peft import peft_folder
 from tests.support.tgi import ANSWER, TGI_LAUNCHER, StandIn
 from tests.system.conformance.constraints import SCHEMA, TOOLS, overflows
 from tests.system.conformance.rig import call, chat, complete, events, failure, finish, joined, running, text
@@ -72,8 +73,8 @@ def test_a_model_named_in_the_launchers_own_ways_is_left_to_it(launcher, monkeyp
     assert "--model-id" not in planned(launcher).command
 
 
-async def test_an_adapter_is_chosen_by_model(tgi, launcher, monkeypatch):
-    adapter = f"tuned={launcher['MODEL_NAME']}"
+async def test_an_adapter_is_chosen_by_model(tgi, launcher, monkeypatch, tmp_path):
+    adapter = f"tuned={peft_folder(tmp_path / 'tuned')}"
     assert Flags(planned({**launcher, "LORA_ADAPTERS": adapter}).command).value("--lora-adapters") == adapter
     monkeypatch.setenv("LORA_ADAPTERS", adapter)
     assert [(await chat(model=name))["model"] for name in ("org/model", "tuned")] == ["org/model", "tuned"]

@@ -17,8 +17,9 @@ from engine.models import store
 from engine.roles import roles
 from engine.runtime.machine import Machine
 from engine.supervisor.planning import Planning
-from tests.support import models, sparse
+from tests.support import sparse
 from tests.support.net import until
+from tests.support.peft import peft_folder
 from utils.errors import ConfigError
 from utils.settings import Settings
 
@@ -230,8 +231,7 @@ def test_weights_that_only_vllm_can_fetch_are_left_to_it():
 
 
 def test_adapters_turn_lora_on_with_room_for_their_rank(tmp_path):
-    adapter = models.lora_folder(tmp_path)
-    write(adapter / "adapter_config.json", '{"r": 48}')
+    adapter = peft_folder(tmp_path / "a", r=48, layers=1)
     flags = Flags(
         planned(LORA_MODULES=json.dumps([{"name": "a", "path": str(adapter)}]), ENABLE_LORA="0").command
     )

@@ -15,10 +15,11 @@ from stoker.all_settings import GROUPS
 from tests.support import models
 from tests.support.fake_queue import events, text
 from tests.support.net import until
+from tests.support.peft import peft_folder
 from tests.support.serving import calling, program
 from tests.support.vllm import vllm_command, vllm_env
 from tests.support.worker import alive, queue_worker
-from tests.system.conformance.rig import QUESTION, running
+from tests.system.conformance.rig import QUESTION, chat, running
 from utils import deltas
 from utils.errors import ConfigError
 from utils.settings import DEMO_MODEL, Settings, other_workers
@@ -45,6 +46,15 @@ def test_the_installed_flags_clash_with_no_setting_and_none_is_called_retired():
     own = {name.upper() for group in GROUPS for name in group.model_fields}
     assert variables & own <= vllm_variables.RESERVED
     assert not variables & other_workers.RETIRED.keys()
+
+
+async def test_an_adapter_as_the_model_answers_by_default_on_its_base(tmp_path):
+    env = {**vllm_env(), "MODEL_NAME": str(peft_folder(tmp_path / "tuned"))}
+    async with running(env):
+        replies = [await chat(model=name, max_tokens=8) for name in (None, "tuned")]
+    assert [reply["model"] for reply in replies] == ["tuned", "tuned"]
+    unnamed, named = (reply["choices"][0]["message"]["content"] for reply in replies)
+    assert unnamed == named and "Paris" not in named
 
 
 async def test_a_worker_vllm_endpoint_works_with_only_its_image_changed():
