@@ -126,7 +126,7 @@ def open_source(
 
 def _refuse_sheet(name: str, reading: Reading) -> None:
     if reading.sheet is not None:
-        raise ClientError(f"{name} is not an XLSX workbook, so it has no sheets: leave out --sheet.")
+        raise ClientError(f"{name} is not an XLSX workbook, which --sheet needs.")
 
 
 def _of_file(given: str | os.PathLike[str], copy: IO[bytes], reading: Reading) -> Source:

@@ -135,17 +135,34 @@ def test_an_answer_that_ends_inside_its_reasoning_fails(llama_url):
     assert "still reasoning" in row["error"] and "--max-tokens" in row["error"]
 
 
-async def test_the_labelling_recipe_in_the_docs(llama_url, tmp_path):
-    page = (ROOT / "docs/batch.md").read_text().partition("## Labelling a table")[2]
-    recipe = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].replace("http://localhost:8000", llama_url)
+async def test_the_first_command_in_the_docs_starts_the_demo_model_and_spends_only_on_labels():
+    page = (ROOT / "docs/batch.md").read_text()
+    table, command, last_line = re.search(
+        r"reviews.csv\n(.*?)\$ (.*?)\n.*?([^\n]*)\n```", page, re.DOTALL
+    ).groups()
+    Path("reviews.csv").write_text(table)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    done = await run(["sh", "-ec", recipe], {"PATH": path})
-    assert done.returncode == 0, done.stderr
-    assert "3 rows: 3 answered" in done.stdout and "(2 kept from an earlier run)" in done.stdout
+    done = await run(["sh", "-ec", f"{command} --temperature 0"], {"PATH": path, "MAX_MODEL_LEN": 256})
+    assert done.returncode == 0 and done.stdout.endswith(f"{last_line}\n"), done.stderr
+    lines = results("labelled.csv.results")
+    assert {line["text"] for line in lines} <= {"positive", "negative"}
+    assert [line["usage"]["completion_tokens"] for line in lines] == [2, 2]
+
+
+def test_a_schemas_fields_become_columns(llama_url):
+    fields = {"mood": {"enum": ["happy", "angry"]}, "would_return": {"type": "boolean"}}
+    schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    options = {"template": "Give the mood as JSON: {title}", "temperature": 0, "max_tokens": 60}
+    run_batch([{"title": "Lovely"}], llama_url, "labelled.csv", schema=schema, **options)
     with open("labelled.csv", encoding="utf-8-sig") as file:
-        rows = list(csv.DictReader(file))
-    assert list(rows[0]) == ["title", "body", "mood", "would_return", "answer", "finish_reason", "error"]
-    assert len(rows) == 3 and all(row["mood"] == json.loads(row["answer"])["mood"] for row in rows)
+        [row] = csv.DictReader(file)
+    assert list(row) == ["title", "mood", "would_return", "answer", "finish_reason", "error"]
+    assert row["mood"] == json.loads(row["answer"])["mood"]
+
+
+def test_choices_on_a_server_that_ignores_guided_choice(llama_url):
+    (row,) = answer_rows(["Describe the capital of France."], llama_url, choices="Paris,Rome", temperature=0)
+    assert (row["answer"], row["error"]) == ("Paris", None)
 
 
 def test_choices_on_the_queue(dev_url):
