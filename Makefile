@@ -7,7 +7,7 @@ apt-install = dpkg -s $(1) >/dev/null 2>&1 || { \
 # TGI's own client pins huggingface-hub below 1, so it stays out of the venv's resolution.
 TEXT_GENERATION := $(VENV)/text-generation-client
 
-.PHONY: run test test-fast lint lint-dockerfile test-conformance test-dialects test-vast test-vllm test-offload test-frameworks image-test deploy-test bench bench-bare bench-card soak docs pins
+.PHONY: run test test-fast lint lint-dockerfile test-conformance test-dialects test-vast test-vllm test-offload test-frameworks test-peft image-test deploy-test bench bench-bare bench-card soak docs pins
 
 run: $(VENV)/.runtime  ## Run test_input.json through handler.py on a real engine
 	@$(BIN)/python handler.py
@@ -17,7 +17,7 @@ test: lint $(TEXT_GENERATION)/.installed  ## Lint, type-check and test, on real 
 	$(BIN)/pytest -n 5 --dist loadfile $(ARGS)
 
 test-fast: $(TEXT_GENERATION)/.installed  ## Run the tests that need no real engine and few processes
-	$(BIN)/pytest -n 4 --dist loadfile -m 'not (real or processes or vllm or offload or frameworks)' $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadfile -m 'not (real or processes or vllm or offload or frameworks or peft)' $(ARGS)
 
 lint: lint-dockerfile
 	$(BIN)/ruff check .
@@ -49,6 +49,11 @@ test-frameworks: $(VENV)/.dev  ## Use the three models from LangChain and LlamaI
 	$(PYTHON) -m venv $(VENV)/frameworks
 	$(VENV)/frameworks/bin/python -m pip install --quiet -r tests/system/frameworks/requirements.txt
 	$(BIN)/pytest -m frameworks tests/system/frameworks $(ARGS)
+
+test-peft: $(VENV)/.dev  ## Compare converted adapters with the real peft, which gets an environment of its own
+	$(PYTHON) -m venv $(VENV)/peft
+	$(VENV)/peft/bin/python -m pip install --quiet --no-compile -r tests/system/peft/requirements.txt
+	$(BIN)/pytest -m peft --timeout 1200 tests/system/peft $(ARGS)
 
 image-test: $(VENV)/.dev  ## Build the Dockerfile on a local base and run it. Needs Debian or Ubuntu, and root
 	@$(call apt-install,buildah debootstrap netavark)

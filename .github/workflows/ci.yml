@@ -36,3 +36,5 @@ jobs:
           key: stoker-${{ hashFiles('engine/models/**/*.py', 'tests/support/models.py') }}
       - run: .ci/run
       - run: make test-conformance test-offload
+      - run: make test-peft
+        if: matrix.python == '3.12'
