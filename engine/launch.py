@@ -17,12 +17,12 @@ from engine.models.adapters import lineage, preparing
 from engine.models.adapters.config import Unusable
 from engine.models.adapters.matching import Base
 from engine.models.model_info import ModelInfo
-from engine.models.plan import CHAT_TEMPLATE
+from engine.models.plan import ADAPTER_CONFIG, CHAT_TEMPLATE
 from engine.models.preload import Preload
 from engine.runtime.budget import Claim
 from engine.runtime.machine import Gpu, Machine
 from engine.runtime.process import EarlyProcess, Process, inheritable
-from utils.errors import ConfigError, StartupError
+from utils.errors import ConfigError, HostError, StartupError
 from utils.routes import Task
 from utils.settings import DEMO_MODEL, Settings
 
@@ -239,7 +239,10 @@ class Planner:
             weights = self.locate(name, gguf=gguf) or missing
         else:
             weights = models.find_gguf(name, settings) if gguf else models.find_folder(name, settings)
-        if gguf and weights.path.is_dir():
+        is_peft = (weights.path / ADAPTER_CONFIG).exists() and not (weights.path / "config.json").exists()
+        if is_peft and name == self.base and not self.fine_tune:  # the Hub did not answer `model_info`
+            raise HostError(f"{name} proved to be an adapter only after its download. Start again.")
+        if is_peft and gguf:
             reason = "it is a PEFT adapter, which only ENGINE=llama.cpp or vllm serves, and on a whole model."
             raise names.Reference(name).refuse(reason)
         if self.dry_run:
@@ -249,11 +252,9 @@ class Planner:
 
     def choose_base(self, name: str, info: ModelInfo) -> str:
         """The name of the weights to load: `name`, or its base if `info` says that it is an adapter."""
-        named = self.settings.base_model
-        is_fine_tune = info.adapter is not None or (info.is_adapter and named)
-        self.fine_tune = name if is_fine_tune else None
+        self.fine_tune = name if info.is_adapter else None
         self.base = name
-        if not is_fine_tune:
+        if not info.is_adapter:
             return name
         ref = self._adapter_reference(name, "MODEL_NAME")
         if self.task:
@@ -261,7 +262,9 @@ class Planner:
         if info.unread:
             raise ref.refuse(info.unread)
         try:
-            self.base = named or lineage.base_to_load(info.adapter or {}, is_local=bool(ref.folder))
+            self.base = self.settings.base_model or lineage.base_to_load(
+                info.adapter or {}, is_local=bool(ref.folder)
+            )
         except Unusable as error:
             raise ref.refuse(str(error)) from None
         return self.base

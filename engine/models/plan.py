@@ -8,7 +8,7 @@ from typing import Literal
 
 from engine.models import quants
 from engine.models.names import Reference
-from utils.errors import ConfigError
+from utils.errors import ConfigError, NoSuchAdapter
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -71,15 +71,13 @@ def _adapter_plan(ref: Reference, files: Collection[str], below: list[str], *, g
     weights = [name for name in (ADAPTER_WEIGHTS, PICKLED_ADAPTER) if name in below]
     is_peft = ADAPTER_CONFIG in below and bool(weights)
     is_picked = ref.names_file or bool(ref.quant)
-    if is_peft and not is_picked:  # a GGUF beside it counts only if its name says that it is the adapter
-        files = [file for file in files if re.search("lora|adapter", posixpath.basename(file), re.IGNORECASE)]
-    if gguf and (
-        is_picked or quants.has_gguf(set(files) & {posixpath.join(ref.inner, name) for name in below})
-    ):
+    # A GGUF beside a PEFT adapter may be the merged model, so it is taken only if it is named.
+    prefers_peft = is_peft and ADAPTER_WEIGHTS in below
+    if gguf and (is_picked or (quants.has_gguf(below) and not prefers_peft)):
         try:
             return Plan("gguf", quants.choose(ref, files))
         except ConfigError as error:
-            raise ref.missing(error.message.partition(f"({ref.setting}): ")[2]) from None
+            raise NoSuchAdapter(error.message) from None
     if is_picked:
         raise ref.refuse("this engine reads an adapter from its PEFT folder, and not from a GGUF file.")
     if not is_peft:

@@ -40,6 +40,9 @@ class Sizer:
             one for one in self.settings.lora_adapters if not is_on_volume(one.rpartition("=")[2].strip())
         ]
         self.settings = self.settings.model_copy(update={"lora_adapters": tuple(readable)})
+        if self.settings.base_model and is_on_volume(self.settings.model_name or ""):
+            as_base = {"model_name": self.settings.base_model, "model_revision": None}
+            self.settings = self.settings.model_copy(update=as_base)
         self._is_readable = not any(map(is_on_volume, model_names(self.settings)))
         prefixes = backends.configured(self.settings).variable_prefixes
         on_worker = {**sent, **shell.variables(sent.get("ENGINE_ARGS", ""))}

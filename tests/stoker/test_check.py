@@ -251,7 +251,7 @@ def test_a_handler_that_does_not_import_is_named(check, tmp_path, monkeypatch, s
 
 def test_a_model_that_cannot_be_converted_is_named_without_its_weights(check, hub):
     hub.add("org/odd", tiny_llama({"architectures": ["OddForCausalLM"]}))
-    result = check(MODEL_NAME="org/odd")
+    result = check(ENGINE="llama.cpp", MODEL_NAME="org/odd")
     assert result.exit_code == 1 and "OddForCausalLM" in result.stderr
     assert "model.safetensors" not in hub.downloaded
 

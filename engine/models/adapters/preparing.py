@@ -36,6 +36,8 @@ def check(ref: Reference, info: ModelInfo, base: Base, *, gguf: bool) -> list[Pa
         raise ref.refuse(info.unread)
     if not info.is_adapter:
         raise ref.missing("it is a model, and not an adapter.")
+    if base.info.is_adapter:
+        raise ref.refuse(f"its base, {base.name}, is an adapter too. Merge that one into its own base.")
     try:
         if info.adapter is not None:
             return matching.check_peft(info, base, gguf=gguf)

@@ -181,7 +181,7 @@ def test_a_name_that_is_no_adapter_costs_no_weights(planner, hub, tmp_path):
 
 
 def test_only_the_adapter_comes_from_a_repository_that_holds_the_merged_model_too(planner, hub, tmp_path):
-    files = {**tiny_llama(), "merged-Q4_K_M.gguf": tmp_path / BASE, **tiny()}
+    files = {**tiny_llama(), "lora_model.Q4_K_M.gguf": tmp_path / BASE, **tiny()}
     hub.add("o/a", {f"run/{name}": content for name, content in files.items()}, revision="v1")
     assert len(tensors_in(planner().adapter("hf://o/a@v1/run", gguf=True))) == 8
     assert hub.downloaded == {"run/adapter_config.json", "run/adapter_model.safetensors"}
@@ -212,6 +212,14 @@ def test_a_base_that_only_the_training_machine_had_is_named_in_base_model(planne
         plan(planner(model_name=folder, base_model="/none"))
     launch = plan(planner(model_name=folder, base_model=BASE, served_model_name="mine"))
     assert (launch.weights.path.name, launch.default_adapter) == (BASE, "mine")
+
+
+def test_a_gguf_adapter_as_the_model_needs_a_whole_model_in_base_model(planner, tmp_path):
+    adapter = str(models.lora_gguf(tmp_path))
+    with pytest.raises(ConfigError, match=r"does not name its base model.*BASE_MODEL"):
+        plan(planner(model_name=adapter))
+    with pytest.raises(ConfigError, match="is an adapter too"):
+        plan(planner(model_name=adapter, base_model=str(write(tmp_path / "a", tiny()))))
 
 
 def test_on_vllm_the_adapter_has_the_served_name_and_is_checked_against_config_json(planner, tmp_path):

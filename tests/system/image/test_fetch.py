@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from stoker import cli
 from stoker.commands import fetch as fetch_command
-from tests.support import models
+from tests.support import models, sparse
 from tests.support.hub import Hub
 from utils import logs
 
@@ -16,11 +16,11 @@ TOKEN = "hf_0123456789abcdef"
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    monkeypatch.setattr(logs, "configure", lambda level: None)  # it would keep the runner's stderr
+    monkeypatch.setattr(logs, "configure", mock.Mock())  # it would keep the runner's stderr
     with Hub() as hub, mock.patch.dict(os.environ):
         os.environ.update(HF_ENDPOINT=hub.url, STOKER_CACHE=str(tmp_path / "cache"))
         os.environ.update(HF_HOME=str(tmp_path / "hf"), ENGINE_COMMAND=str(models.llama_server()))
-        hub.add("acme/private", {"m-Q4_K_M.gguf": models.lora_gguf(tmp_path)}, token=TOKEN)
+        hub.add("acme/private", {"m-Q4_K_M.gguf": sparse.small_sliding(tmp_path / "m.gguf")}, token=TOKEN)
         yield hub
 
 
@@ -34,7 +34,7 @@ def test_it_fills_the_cache_once_and_keeps_the_token_out_of_it(hub, tmp_path):
     first = fetch("acme/private", "--token-file", "token", MODEL_NAME="acme/other")
     assert first.exit_code == 0, first.output
     assert Path(first.stdout.strip()).is_relative_to(tmp_path / "cache")
-    assert Path(first.stdout.strip()).read_bytes() == (tmp_path / "demo-lora.gguf").read_bytes()
+    assert Path(first.stdout.strip()).read_bytes() == (tmp_path / "m.gguf").read_bytes()
     files = [file for file in (tmp_path / "cache").rglob("*") if file.is_file()]
     assert not any(TOKEN.encode() in file.read_bytes() for file in files)
 
