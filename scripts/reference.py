@@ -26,7 +26,7 @@ working directory. `stoker check` shows what they resolve to. Other workers' var
 [moving in](moving-in.md).
 
 - Blank, `None` and `null` mean unset. Spaces and one pair of quotes around the whole value are dropped.
-- Booleans take `true`/`false`, `1`/`0`, `yes`/`no` and `on`/`off`, in any letter case.
+- Booleans take `true`/`false`, `1`/`0`, `yes`/`no` and `on`/`off`, in any letter case, and are off unless a default is given.
 - A name with an underscore may have any letter case. If it is also set in upper case, that one wins.
 - Lists are separated by commas, semicolons or line breaks.
 - A wrong value stops the start with one line that names the variable and what it accepts. So does `***`,
@@ -42,7 +42,7 @@ def _default(field: FieldInfo) -> str:
     if "default" in extra:
         return str(extra["default"])
     if isinstance(value, bool):
-        return "on" if value else "off"
+        return "on" if value else ""
     if isinstance(value, tuple):
         value = ",".join(map(str, value))
     return "" if value in (None, "") else f"`{value}`"
@@ -52,10 +52,11 @@ def settings_page() -> str:
     lines = ["# Settings", "", NOTICE, "", SETTINGS_INTRO]
     for group in GROUPS:
         title = (group.__doc__ or group.__name__).splitlines()[0].rstrip(".")
-        lines += ["", f"## {title}", "", "| Name | Meaning | Default |", "|---|---|---|"]
+        lines += ["", f"## {title}", ""]
         for name, field in group.model_fields.items():
-            cells = (f"`{name.upper()}`", field.description or "", _default(field))
-            lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
+            default = _default(field)
+            meaning = f"{field.description} Default: {default}." if default else str(field.description)
+            lines += _option_lines([(name.upper(), meaning)])
     return "\n".join(lines) + "\n"
 
 

@@ -11,6 +11,8 @@ from stoker.clients.errors import ClientError
 from stoker.clients.options import Options
 from stoker.clients.target import Target
 
+_MAIN_MODEL = "stoker"  # a worker takes this name, and does not list it
+
 
 class Endpoint:
     """Building one checks the options, and starts nothing. A URL's route may turn `chat` or `embed` on."""
@@ -67,7 +69,7 @@ class Endpoint:
         if not self.model or self._models.loads_on_demand:
             return
         listed = await client.list_models()
-        if listed and self.model not in listed:
+        if listed and self.model not in (*listed, _MAIN_MODEL):
             raise ClientError(
                 f"The project serves {', '.join(listed)}, and not --model {self.model}. "
                 "To start another model, set MODEL_NAME, or `model` in stoker.toml."

@@ -38,6 +38,8 @@ def models(answer: Answer) -> None:
     main = settings.model_name or ("ENGINE_URL" if settings.engine_url else DEMO_MODEL)
     if settings.model_revision:
         main += f"@{settings.model_revision}"
+    if settings.base_model:
+        main += f" on {settings.base_model}"
     adapters = {name: f"{main} with {source}" for name, source in adapter_sources(settings).items()}
     named = adapters | named_sources("EXTRA_MODELS", settings.extra_models)
     answer(
