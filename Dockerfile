@@ -65,9 +65,12 @@ RUN if [ "${ENGINE}" = vllm ]; then \
 # Models named here are baked in and become the defaults. Their token comes by `--secret id=HF_TOKEN`.
 ARG MODEL_NAME=""
 ARG MODEL_REVISION=""
+ARG BASE_MODEL=""
+ARG EXTRA_MODELS=""
 ARG EMBEDDING_MODEL=""
 ARG RERANK_MODEL=""
 ENV MODEL_NAME=${MODEL_NAME} MODEL_REVISION=${MODEL_REVISION} \
+    BASE_MODEL=${BASE_MODEL} EXTRA_MODELS=${EXTRA_MODELS} \
     EMBEDDING_MODEL=${EMBEDDING_MODEL} RERANK_MODEL=${RERANK_MODEL}
 RUN --mount=type=secret,id=HF_TOKEN \
     if [ -f /run/secrets/HF_TOKEN ]; then set -- --token-file /run/secrets/HF_TOKEN; fi \

@@ -138,6 +138,7 @@ class Planner:
     text_only: bool = False  # the engine has refused the model's projector
     cache: dict[Any, Any] = field(default_factory=dict)  # see `once`
     task: Task | None = None  # set for a side model: one that embeds or reranks beside the main one
+    is_extra: bool = False  # it is one of EXTRA_MODELS
     claim: Claim = field(default_factory=Claim)
     variables: Mapping[str, str] | None = None  # of the machine that the plan is for, if it is another
     on_demand: Mapping[str, Path] = field(default_factory=dict)  # from `adapter`, to load beside the named
@@ -145,6 +146,11 @@ class Planner:
     # `choose_base` sets these, in each plan.
     base: str | None = None  # the name of the weights that the engine loads
     fine_tune: str | None = None  # MODEL_NAME, if it is an adapter
+
+    @property
+    def is_main(self) -> bool:
+        """The engine's own variables and configuration file describe the main model alone."""
+        return not (self.task or self.is_extra)
 
     def once(self, key: object, find_out: Callable[[], T]) -> T:
         """Cache a result that is slow to get, and stays true when the same start is planned again."""

@@ -4,13 +4,13 @@ import contextlib
 import copy
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from engine import backends
 from engine.backends.base import Backend
 from engine.calls.profile import DEFAULT_NAME
-from engine.launch import Planner, adapter_sources, named_sources
+from engine.launch import Flags, Planner, adapter_sources, named_sources
 from engine.models import public_name
 from engine.runtime.budget import Claim
 from engine.runtime.machine import Machine
@@ -28,6 +28,7 @@ _MAIN_ONLY = (
     "extra_models",
 )
 _CHAT_ONLY = ("max_model_len", "max_concurrency")
+_NAME_A_MODEL = ("-m", "--model", "-hf", "-hfr", "--hf-repo", "-mu", "--model-url", "-dr", "--docker-repo")
 
 
 @dataclass(eq=False)
@@ -53,8 +54,12 @@ class Role:
         return f"EXTRA_MODELS ({self.name})" if self.name else (self.task or Task.GENERATION).value
 
     def planner(self, machine: Machine, port: int = 0, *, on_platform: bool = False) -> Planner:
-        return Planner(
-            self.settings, machine, port, on_platform, cache=self.cache, task=self.task, claim=self.claim
+        return self.adopted(Planner(self.settings, machine, port, on_platform, cache=self.cache))
+
+    def adopted(self, planner: Planner) -> Planner:
+        """The same planner, for this role's model."""
+        return replace(
+            planner, settings=self.settings, task=self.task, is_extra=bool(self.name), claim=self.claim
         )
 
     def named(self, text: str) -> str:
@@ -129,6 +134,8 @@ def _extra_settings(main: Role) -> dict[str, Settings]:
     settings = main.settings
     if not settings.extra_models:
         return {}
+    if Flags(settings.extra_model_args).has(*_NAME_A_MODEL):
+        raise ConfigError("EXTRA_MODEL_ARGS is not accepted: it names a model, as only EXTRA_MODELS may.")
     taken = {name.lower() for name in (DEFAULT_NAME, main.served_name, *adapter_sources(settings))}
     taken |= {main.label, Task.EMBEDDING.label, Task.RERANK.label}  # of the engines, in health and metrics
     found = {}

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
 from engine import backends
-from engine.fitting import FIRST_CONTEXT, DoesNotFit, Fit
+from engine.fitting import FIRST_CONTEXT, Fit
 from engine.launch import Planner, Sized
 from engine.roles import Role
 from engine.runtime.machine import ram_bytes
-from utils.errors import FaultyHost, StokerError
+from utils.errors import ConfigError, FaultyHost, StokerError
 
 _STEPS = 256  # in which a share is measured
 _USABLE_RAM = 0.75
@@ -67,7 +67,7 @@ def _least_share(role: Role, planner: Planner) -> Fraction:
     def is_enough(steps: int) -> bool:
         try:
             fit = _fit_in(Fraction(steps, _STEPS), role, planner)
-        except (DoesNotFit, FaultyHost):
+        except (ConfigError, FaultyHost):
             return False
         stays_on_gpu = fit.need is not None and sum(fit.need) <= sum(gpu.free for gpu in fit.gpus)
         is_long_enough = (fit.context or FIRST_CONTEXT) >= min(alone.context or 0, FIRST_CONTEXT)

@@ -26,7 +26,8 @@ working directory. `stoker check` shows what they resolve to. Other workers' var
 [moving in](moving-in.md).
 
 - Blank, `None` and `null` mean unset. Spaces and one pair of quotes around the whole value are dropped.
-- Booleans take `true`/`false`, `1`/`0`, `yes`/`no` and `on`/`off`, in any letter case, and are off unless a default is given.
+- Booleans take `true`/`false`, `1`/`0`, `yes`/`no` and `on`/`off`, in any letter case.
+  One with no default is off.
 - A name with an underscore may have any letter case. If it is also set in upper case, that one wins.
 - Lists are separated by commas, semicolons or line breaks.
 - A wrong value stops the start with one line that names the variable and what it accepts. So does `***`,

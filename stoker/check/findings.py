@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
-from engine import backends
+from engine import backends, shares
 from engine.fitting import DoesNotFit, Fit
 from engine.launch import Launch, Planner
+from engine.loading.sources import Sources
 from engine.models.names import NotConverted
-from engine.roles import roles
-from engine.runtime.budget import Claim
+from engine.roles import Role, roles
 from engine.runtime.machine import Machine, UnknownGpuMemory
 from stoker.all_settings import GROUPS
 from stoker.check import choosing
@@ -24,7 +24,6 @@ from stoker.platforms.http.settings import EndpointSettings
 from stoker.project import shape
 from utils import logs
 from utils.errors import ConfigError, FaultyHost, StokerError
-from utils.routes import Task
 from utils.settings import Settings, environ, other_workers
 from utils.settings.environ import SettingsGroup
 
@@ -39,8 +38,9 @@ class Plan(NamedTuple):
     launch: Launch | None = None  # None if it is refused
     fit: Fit | None = None  # if it is refused, the smallest that was tried
     refusal: str = ""
-    beside: "Mapping[str, Plan]" = MappingProxyType({})  # the side models' plans, by their setting's name
+    beside: "Mapping[str, Plan]" = MappingProxyType({})  # the other models' plans, by their setting's name
     is_unsized: bool = False  # it is refused because the GPU's memory is not known
+    groups: Sequence[shares.Group] = ()  # with EXTRA_MODELS, the chat models that stay loaded together
 
     @property
     def fits(self) -> bool | None:
@@ -78,6 +78,7 @@ class Findings:
         words = [
             *settings.engine_command,
             *settings.engine_args,
+            *settings.extra_model_args,
             *settings.embedding_args,
             *settings.rerank_args,
         ]
@@ -97,6 +98,8 @@ def examine(gpu_gb: Sequence[float], load_handler: Callable[[], object]) -> Find
                 step()
         except ConfigError as error:
             found.problems.append(error.message)
+    missing = [folder for folder in Sources(found.settings.lora_sources).folders if not folder.is_dir()]
+    found.notes += [f"LORA_SOURCES names {folder}, which is no folder on this machine." for folder in missing]
     backends.configured(found.settings)  # refuses an engine that does not exist
     if not all(role.settings.engine_url for role in roles(found.settings)):
         _plan_on_fitting_engine(found, gpu_gb)
@@ -157,27 +160,32 @@ def _on_cards(planner: Planner, gpu_gb: Sequence[float]) -> Planner:
 
 def _plan(planner: Planner) -> Plan:
     """The main model's plan, with the others `beside` it. Without a main model, the last side model's."""
+    started = [role for role in roles(planner.settings) if not role.settings.engine_url]
+    chats = [role for role in started if not role.task]
     plans: dict[str, Plan] = {}
-    for role in roles(planner.settings):
-        if role.settings.engine_url:
-            continue
-        backend = backends.configured(role.settings)
-        own = dataclasses.replace(
-            planner, settings=role.settings, task=role.task, claim=role.claim or Claim()
-        )
-        try:
-            with role.planning(backend):
-                launch = backend.plan(own)
-        except UnknownGpuMemory:
-            raise
-        except (DoesNotFit, FaultyHost) as error:
-            smallest = error.fit if isinstance(error, DoesNotFit) else None
-            return Plan(None, smallest, role.reworded(error).message, plans)
-        except StokerError as error:
-            raise role.reworded(error) from None
-        plans[(role.task or Task.GENERATION).value] = Plan(launch, launch.fit)
-    _, last = plans.popitem()
-    return last._replace(beside=plans)
+    groups: list[shares.Group] = []
+    try:
+        for role in started:
+            if len(chats) > 1 and role is chats[0]:
+                groups = shares.share_out([(chat, chat.adopted(planner)) for chat in chats])
+            plans[role.setting] = _plan_of(role, planner)
+    except (DoesNotFit, FaultyHost) as error:
+        smallest = error.fit if isinstance(error, DoesNotFit) else None
+        return Plan(None, smallest, error.message, plans)
+    first = plans.pop((chats or started[-1:])[0].setting)
+    return first._replace(beside=plans, groups=groups)
+
+
+def _plan_of(role: Role, planner: Planner) -> Plan:
+    backend = backends.configured(role.settings)
+    try:
+        with role.planning(backend):
+            launch = backend.plan(role.adopted(planner))
+    except UnknownGpuMemory:
+        raise
+    except StokerError as error:
+        raise role.reworded(error) from None
+    return Plan(launch, launch.fit)
 
 
 def misspelt(env: Mapping[str, str]) -> Iterator[str]:

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from engine import fitting
+from engine import fitting, shares
 from engine.launch import Launch
 from engine.runtime.machine import thread_limit
 from stoker.check.findings import Findings, Plan
@@ -31,7 +31,8 @@ def as_text(found: Findings, *, every_setting: bool) -> str:
     width = max((len(name) for _, rows in sections for name, _ in rows), default=0)
 
     engine = [f"The engine is {found.choice}."] if found.choice else []
-    blocks = [[answer(found), *engine], _listed("Problems", found.problems), _cards(found.cards)]
+    sharing = [shares.described(found.plan.groups)] if found.plan.groups and found.plan.fits else []
+    blocks = [[answer(found), *sharing, *engine], _listed("Problems", found.problems), _cards(found.cards)]
     blocks += [_listed(title, [f"{name:{width}}  {text}" for name, text in rows]) for title, rows in sections]
     blocks.append(_listed("Notes", found.notes))
     paragraphs = ["\n".join(printable(found.masked(line)) for line in block) for block in blocks if block]
@@ -41,6 +42,7 @@ def as_text(found: Findings, *, every_setting: bool) -> str:
 def as_json(found: Findings) -> str:
     report = {
         **_figures(found.plan),
+        "groups": _groups(found.plan),
         "fits": found.fits,
         "engine": found.settings.engine,
         "engine_reason": found.masked(found.choice.reason) if found.choice else None,
@@ -49,7 +51,9 @@ def as_json(found: Findings) -> str:
             name: {**_figures(one), "command": one.command} for name, one in found.plan.beside.items()
         },
         "answer": found.masked(answer(found)),
-        "cards": [{"gb": size, **_figures(plan)} for size, plan in found.cards.items()],
+        "cards": [
+            {"gb": size, **_figures(plan), "groups": _groups(plan)} for size, plan in found.cards.items()
+        ],
         "problems": list(map(found.masked, found.problems)),
         "notes": list(map(found.masked, found.notes)),
     }
@@ -60,7 +64,7 @@ def refusal_as_json(message: str) -> str:
     """The same keys, for settings with which there is no start to plan."""
     message = logs.masked(message, logs.secrets_in([], os.environ))
     report = {**_figures(Plan(refusal=message)), "command": [], "beside": {}, "answer": message}
-    report |= {"engine": None, "engine_reason": None}
+    report |= {"groups": [], "engine": None, "engine_reason": None}
     return json.dumps({**report, "cards": [], "problems": [message], "notes": []}, indent=2)
 
 
@@ -76,7 +80,8 @@ def answer(found: Findings) -> str:
     if fit and fit.need and fit.gpus:
         spills = sum(fit.need) > sum(gpu.free for gpu in fit.gpus)
         verdict = "It runs partly on the CPU, as you allow, since the GPU has" if spills else "It fits in"
-        beside = f" That is what {' and '.join(plan.beside)} would leave." if plan.beside else ""
+        others = "the other models" if plan.groups else " and ".join(plan.beside)
+        beside = f" That is what {others} would leave." if any(gpu.claimed for gpu in fit.gpus) else ""
         return f"{verdict} {fitting.present(fit.gpus)}: {fit}; {fitting.summed(fit.need)}{beside}"
     if not found.cards:
         reason = "see the notes" if fit else "Stoker does not size this engine"
@@ -94,6 +99,10 @@ def _answer_by_cards(found: Findings) -> str:
     if found.machine.usable_gpus:
         here = "The engine here does not list this machine's GPU: name its size with --gpu or GPU_MEMORY_GB."
     return f"It fits a card of {size} GB, with {found.cards[size].fit}. {here}"
+
+
+def _groups(plan: Plan) -> list[list[str]]:
+    return [[role.served_name for role in group] for group in plan.groups]
 
 
 def _figures(plan: Plan) -> dict[str, Any]:
@@ -126,6 +135,8 @@ def _cards(cards: Mapping[int, Plan]) -> list[str]:
         side_models = sum(gpu.claimed for gpu in plan.fit.gpus)
         needed = f"{(sum(plan.fit.need) + side_models) / fitting.GB:.1f} GB"
         outcome = f"{plan.fit}, in {needed}" if plan.fits else f"too small: it needs {needed}"
+        if plan.groups:
+            outcome += "; the models are swapped" if len(plan.groups) > 1 else "; the models stay loaded"
         lines.append(f"{size:3} GB  {outcome}")
     return _listed("On common cards", lines)
 

@@ -37,7 +37,9 @@ _OPTIONS = (
     ),
     click.option("--schema", metavar="FILE", help="A JSON Schema for the answer."),
     click.option("--choices", metavar="A,B,...", help="The answer is one of these labels."),
-    click.option("--system", metavar="TEXT", help="A system message for rows that have none. Implies --chat."),
+    click.option(
+        "--system", metavar="TEXT", help="A system message for rows that have none. Implies --chat."
+    ),
     click.option(
         "--system-column",
         metavar="NAME|none",

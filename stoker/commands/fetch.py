@@ -34,7 +34,7 @@ def command(model: str | None, token_file: Path | None) -> None:
     STOKER_CACHE=/workspace/stoker stoker fetch     onto a network volume, from a pod
 
     MODEL defaults to MODEL_NAME. It goes into STOKER_CACHE in the form that ENGINE reads, with
-    its adapters or its base, EMBEDDING_MODEL and RERANK_MODEL, and with llama.cpp or Ollama if the machine
+    its adapters or its base and the worker's other models, and with llama.cpp or Ollama if the machine
     lacks it. Files that are there already are verified, and mended if they are damaged. Prints
     the path of each model's weights.
     """

@@ -9,7 +9,7 @@ from stoker.commands._common import reports_errors
 from utils.errors import ConfigError
 from utils.settings import Settings
 
-_BAKED = ("model_name", "model_revision", "embedding_model", "rerank_model")
+_BAKED = ("model_name", "model_revision", "base_model", "extra_models", "embedding_model", "rerank_model")
 
 
 @click.command("image")
@@ -35,8 +35,9 @@ def command(tag: str, weights: bool) -> None:
         raise ConfigError(f"Cannot write {image.CONTEXT}: {error}") from None
     build = ["docker", "build", "--platform", "linux/amd64", "-t", tag]
     for name in _BAKED if weights else ():
-        if getattr(settings, name):
-            build += ["--build-arg", f"{name.upper()}={getattr(settings, name)}"]
+        value = ",".join(settings.extra_models) if name == "extra_models" else getattr(settings, name)
+        if value:
+            build += ["--build-arg", f"{name.upper()}={value}"]
     if weights and settings.hf_token:
         build += ["--secret", "id=HF_TOKEN,env=HF_TOKEN"]
     for words in ([*build, str(context)], ["docker", "push", tag], ["stoker", "deploy", "--image", tag]):

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 
+from engine import shares
 from stoker.deploy import record, state, variables, watching
 from stoker.deploy.api import Json, is_load_balancer
 from stoker.deploy.plan import Plan
@@ -106,6 +107,8 @@ def _gpus(plan: Plan) -> Rows:
         cards = ", ".join(card["name"] for card in pool.cards)
         fit = f": {start.fit}" if start.fits else ""
         rows.append(("GPU", f"{pool.count} x {pool.id} ({cards}) at ${pool.price:.2f} an hour{fit}"))
+        if start.groups:
+            rows.append(("", shares.described(start.groups)))
     dearest = max(pool.price for pool in plan.pools)
     of_all = dearest * plan.wanted["max_workers"]
     price = f"up to ${dearest:.2f} an hour while a worker runs, and ${of_all:.2f} while all do"

@@ -22,6 +22,7 @@ _USABLE_SHARE = 0.93
 _AMPLE_GB = 1000
 USABLE_DISK_SHARE = 0.9  # the SDK ends a worker that has less than a tenth free
 _SPARE_DISK_GB = 10  # for the installation, compiled kernels, saved prefixes and a repository's small files
+_ADAPTER_GB = 1  # for one that is loaded on demand, and its conversion
 _UNSIZED_BYTES = 60 * 10**9
 _USUAL_JOB_TOKENS = 2048  # of a prompt and its answer
 
@@ -35,6 +36,7 @@ class Sizer:
             {**sent, "HF_TOKEN": "", "ENGINE_COMMAND": "", "STOKER_CACHE": os.devnull}
         )
         self.on_volume = [name for name in model_names(self.settings) if is_on_volume(name)]
+        self.on_volume += [one for one in self.settings.lora_sources if is_on_volume(f"{one}/")]
         # An adapter is small, so the model can be sized without one that only a worker can read.
         readable = [
             one for one in self.settings.lora_adapters if not is_on_volume(one.rpartition("=")[2].strip())
@@ -108,7 +110,10 @@ class Sizer:
 
     @property
     def disk_gb(self) -> int:
-        return math.ceil((self.weights_bytes / 1e9 + _SPARE_DISK_GB) / USABLE_DISK_SHARE)
+        adapters = self.settings.max_loaded_adapters if self.settings.lora_sources else 0
+        return math.ceil(
+            (self.weights_bytes / 1e9 + adapters * _ADAPTER_GB + _SPARE_DISK_GB) / USABLE_DISK_SHARE
+        )
 
     def tasks(self) -> list[Task]:
         """What the worker's first model may be for, likeliest first. Only a GGUF's header settles it."""

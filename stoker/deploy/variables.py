@@ -11,6 +11,7 @@ from engine import backends
 from engine.backends.ollama import store as ollama_store
 from engine.backends.vllm import variables as vllm_variables
 from engine.launch import adapter_sources
+from engine.loading.sources import Sources
 from engine.models import names
 from engine.roles import roles
 from stoker.all_settings import GROUPS
@@ -92,6 +93,12 @@ def check_models(sent: Mapping[str, str]) -> None:
             raise ConfigError(
                 f"{name!r} is {place}, which RunPod's workers cannot read. "
                 f"Upload it to the Hub and name its repository, or to a volume and name {VOLUME}/FILE."
+            )
+    for folder in Sources(Settings.load(sent).lora_sources).folders:
+        if not folder.is_relative_to(VOLUME):
+            raise ConfigError(
+                f"LORA_SOURCES names {folder}, a folder on this machine, which RunPod's workers cannot read. "
+                f"Upload its adapters to the Hub and name their owner, or to {VOLUME}/FOLDER on a volume."
             )
 
 

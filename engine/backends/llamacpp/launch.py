@@ -42,7 +42,7 @@ def plan(planner: Planner) -> tuple[Launch, bool]:
 
 
 def _plan(planner: Planner) -> tuple[Launch, bool]:
-    withheld = tuple(name for name in os.environ if planner.task and _MAIN_MODELS_OWN.match(name))
+    withheld = tuple(name for name in os.environ if not planner.is_main and _MAIN_MODELS_OWN.match(name))
     options = _users_options(planner, withheld)
     program = planner.program("llama-server", package="llama.cpp")
     if options.flags.has(*OLD_LOAD_FLAGS) and planner.once("load", lambda: probe.has_load_mode(program)):
@@ -64,7 +64,8 @@ def _plan(planner: Planner) -> tuple[Launch, bool]:
         info = _model_info(name, program, options, planner, has_gpu=bool(gpus))
     if _has_adapters(options, planner) and options.flags.take("--cache-ram", "-cram") is not None:
         log.warning("--cache-ram in ENGINE_ARGS is ignored: that cache would mix up the adapters' prompts.")
-    suitability.check(name, info, options, planner.task)
+    task = Task.GENERATION if planner.is_extra else planner.task
+    suitability.check(name, info, options, task)
     fit = _fit(program, info, options, gpus, sees_none, planner)
     planner.reserve(fit)
 
@@ -74,7 +75,7 @@ def _plan(planner: Planner) -> tuple[Launch, bool]:
             info = model_info.of_disk(weights.path, weights.projector)
         else:
             info = _brief_info(weights.path, options)
-        suitability.check(name, info, options, planner.task)
+        suitability.check(name, info, options, task)
         if info.keys:
             fit = _fit(program, info, options, gpus, sees_none, planner)
 

@@ -9,7 +9,7 @@ from utils.routes import Task
 
 
 def check(name: str, info: ModelInfo, options: Options, task: Task | None) -> None:
-    """`task` is that of a side model. A reranker whose header does not say what it is gets --reranking."""
+    """`task` is None for the main model. A reranker whose header does not say what it is gets --reranking."""
     if not info.keys:
         return
     if _has_classifier(info) and (task is Task.RERANK or not options.embeds(info)):

@@ -48,7 +48,7 @@ def _plan(given: Planner, default_slots: int) -> Launch:
     planner = given
     env = dict(planner.variables or environ.environment())
     program = planner.program("vllm")
-    if planner.task:  # the variables and the default config file describe the main model
+    if not planner.is_main:
         env.pop("MAX_MODEL_LEN", None)
         options = Options(planner.settings.engine_args, {}, default_config=False)
     else:
@@ -77,7 +77,7 @@ def _plan(given: Planner, default_slots: int) -> Launch:
     fit = _fit(_with_adapters(info, planner), options, sequences, program, planner)
     planner.reserve(fit)
 
-    starts_early = needs_download and not (planner.dry_run or planner.fetching or planner.task)
+    starts_early = needs_download and planner.is_main and not (planner.dry_run or planner.fetching)
     with head_start.during_download(program, _environment(planner, env), starts_early) as early:
         weights = None if fetched_by_vllm else planner.weights(name, gguf=False)
         adapters = planner.adapters(gguf=False)

@@ -9,9 +9,11 @@ import pytest
 
 from engine.engines import Engines
 from engine.scheduler import policy
+from tests.engine.models.helpers import tiny_llama
 from tests.support import models
 from tests.support.fake_queue import FakeQueue
 from tests.support.net import until
+from tests.support.peft import peft_files, peft_folder
 from tests.support.worker import queue_worker
 from tests.system.conformance.rig import complete, failure, joined, outputs, text
 from utils.routes import MODELS
@@ -82,6 +84,25 @@ async def test_adapters_come_and_go_and_each_always_answers_for_itself(tmp_path)
         assert await said("a") == first["b"]
 
 
+async def test_peft_adapters_come_from_a_folder_and_from_a_hub_owner_and_from_nowhere_else(tmp_path, hub):
+    peft_folder(tmp_path / "adapters/local", SEEDS[0])
+    peft_folder(tmp_path / "adapters/dora", use_dora=True)
+    hub.add("acme/remote", peft_files(SEEDS[0]))
+    hub.add("acme/whole-model", tiny_llama())
+    hub.add("stranger/remote", peft_files())
+    async with worker(
+        MODEL_NAME=str(models.demo_gguf()), LORA_SOURCES="./adapters,acme", STOKER_CACHE="cache"
+    ):
+        refused = ["dora", "acme/none", "acme/whole-model", "stranger/remote"]
+        local, remote, *refusals = await asyncio.gather(
+            said("local"), said("acme/remote"), *(failure(said(name)) for name in refused)
+        )
+        assert local == remote != await said("base")
+        assert [refusal.status for refusal in refusals] == [400, 404, 404, 404]
+        assert "DoRA" in refusals[0].message
+    assert [path.name for path in (tmp_path / "cache/hub").glob("models--*")] == ["models--acme--remote"]
+
+
 async def test_a_stream_outlives_a_load_and_a_broken_adapter_fails_only_its_own_jobs(tmp_path):
     models.lora_gguf(tmp_path, "good", SEEDS[0])
     whole = models.lora_gguf(tmp_path, "cut", seed=1).read_bytes()
@@ -116,11 +137,13 @@ async def test_a_loaded_adapter_outlives_a_crash_and_one_whose_file_has_gone_sto
         engines.main.restarts = 0
 
 
-async def test_models_that_fit_together_are_loaded_together(tmp_path):
+async def test_models_that_fit_together_are_loaded_together(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMA_ARG_MODEL", str(models.demo_gguf()))  # the main model's alone
     async with worker(**other_model(tmp_path), GPU_MEMORY_GB="8") as engines:
         await until(lambda: engines.links[1].profile)
         assert await said("base") != await said("other")
-        assert len(servers()) == 2 and not engines.loader.models.swaps
+        assert sorted("LLAMA_ARG_MODEL" in server.environ() for server in servers()) == [False, True]
+        assert not engines.loader.models.swaps
         refusal = await failure(said("gpt-4"))
         assert refusal.status == 404 and "base, other" in refusal.message
 

@@ -7,8 +7,7 @@ import pytest
 
 from engine.calls.continuing import Demand
 from engine.calls.request import Request
-from engine.scheduler import pool
-from engine.scheduler import policy
+from engine.scheduler import policy, pool
 from engine.scheduler.run import CutShort, Run
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.sequence import Part
