@@ -3,6 +3,7 @@
 
 # llama.cpp, vllm, ollama or tgi
 ARG ENGINE=llama.cpp
+# The bases are Ubuntu 24.04 with Python 3.12, except that of TGI, an archived project: 22.04 with 3.10.
 # In place of the engine's own image. Any Debian or Ubuntu whose Python is 3.10 or newer will do.
 ARG BASE_IMAGE=""
 

@@ -7,7 +7,7 @@ apt-install = dpkg -s $(1) >/dev/null 2>&1 || { \
 # TGI's own client pins huggingface-hub below 1, so it stays out of the venv's resolution.
 TEXT_GENERATION := $(VENV)/text-generation-client
 
-.PHONY: run test test-fast lint lint-dockerfile test-conformance test-dialects test-vast test-vllm test-offload test-frameworks test-peft image-test deploy-test bench bench-bare bench-card soak docs pins
+.PHONY: run test test-fast lint lint-dockerfile test-conformance test-dialects test-vast test-vllm test-offload test-frameworks test-peft image-test deploy-test bench bench-bare bench-card bench-loading soak docs picture pins
 
 run: $(VENV)/.runtime  ## Run test_input.json through handler.py on a real engine
 	@$(BIN)/python handler.py
@@ -55,7 +55,7 @@ test-peft: $(VENV)/.dev  ## Compare converted adapters with the real peft, which
 	$(VENV)/peft/bin/python -m pip install --quiet --no-compile -r tests/system/peft/requirements.txt
 	$(BIN)/pytest -m peft --timeout 1200 tests/system/peft $(ARGS)
 
-image-test: $(VENV)/.dev  ## Build the Dockerfile on a local base and run it. Needs Debian or Ubuntu, and root
+image-test: $(VENV)/.dev  ## Build the Dockerfile on a local base and run it. Needs Debian or Ubuntu, root and 4 GB of disk (25 without overlay mounts)
 	@$(call apt-install,buildah debootstrap netavark)
 	$(if $(SUDO),$(SUDO) --set-home) $(BIN)/python -B -m pytest -p no:cacheprovider --timeout 1800 -v tests/system/image/built_image.py $(ARGS)
 
@@ -74,12 +74,18 @@ bench-bare: $(VENV)/.dev  ## Measure Stoker beside the bare engine. Needs Debian
 bench-card: $(VENV)/.dev  ## Measure the pool on a simulated GPU (needs Linux and gcc), or a real one with ARGS="--gpu MODEL"
 	$(BIN)/python -m benchmarks.card $(ARGS)
 
+bench-loading: $(VENV)/.dev  ## Measure swapping models and adapters, on real llama.cpp
+	$(BIN)/python -m benchmarks.loading $(ARGS)
+
 soak: $(VENV)/.dev  ## The fault campaign: 10,000 jobs, then 1,000 on real llama.cpp; ARGS=--sabotage shows that it can fail
 	$(BIN)/python -m tests.system.soak.campaign $(ARGS)
 	$(if $(findstring --sabotage,$(ARGS)),,$(BIN)/python -m tests.system.soak.real $(ARGS))
 
 docs: $(VENV)/.runtime  ## Write the settings and command reference from the code
 	$(BIN)/python -m scripts.reference
+
+picture: $(VENV)/.dev  ## Draw the README's picture from the figures in docs/performance.md
+	$(BIN)/python -m scripts.headline
 
 # Vast installs its SDK on top of requirements.txt, so the runtime pins are cut from a resolution that holds it.
 COMPILE = $(BIN)/uv pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate pyproject.toml

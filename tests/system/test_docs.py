@@ -1,6 +1,7 @@
 """The manual says what the code does."""
 
 import ast
+import csv
 import json
 import os
 import re
@@ -101,10 +102,8 @@ async def test_the_readmes_examples_run(tmp_path):
         keys = {"RUNPOD_API_KEY": KEY, "HF_ENDPOINT": hub.url}
         done = await run(["sh", "-ec", f"{deploy} --yes --api-url {plane.url}"], env | keys)
     assert "The test job was answered" in done.stderr and "Base URL" in done.stdout, done.stderr
-    assert [bool(json.loads(line)["text"]) for line in Path("answers.jsonl").read_text().splitlines()] == [
-        True,
-        True,
-    ]
+    with open("labelled.csv", encoding="utf-8-sig") as table:
+        assert [row["answer"] in ("good", "bad") for row in csv.DictReader(table)] == [True, True]
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
