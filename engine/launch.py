@@ -4,20 +4,18 @@ import contextlib
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from engine import models
 from engine.fitting import GB, Fit, cards
 from engine.models import Weights, find, install, names, public_name
-from engine.models.adapters import lineage, preparing
-from engine.models.adapters.config import Unusable
+from engine.models.adapters import preparing
 from engine.models.adapters.matching import Base
 from engine.models.model_info import ModelInfo
-from engine.models.plan import ADAPTER_CONFIG, CHAT_TEMPLATE
+from engine.models.plan import ADAPTER_CONFIG
 from engine.models.preload import Preload
 from engine.runtime.budget import Claim
 from engine.runtime.machine import Gpu, Machine
@@ -143,7 +141,7 @@ class Planner:
     variables: Mapping[str, str] | None = None  # of the machine that the plan is for, if it is another
     on_demand: Mapping[str, Path] = field(default_factory=dict)  # from `adapter`, to load beside the named
     is_sizing: bool = False  # `reserve` raises Sized
-    # `choose_base` sets these, in each plan.
+    # `lora.choose_base` sets these, in each plan.
     base: str | None = None  # the name of the weights that the engine loads
     fine_tune: str | None = None  # MODEL_NAME, if it is an adapter
 
@@ -256,96 +254,22 @@ class Planner:
         weights = self._preloading(weights, may_copy).weights()
         return replace(weights, projector=None) if self.text_only else weights
 
-    def choose_base(self, name: str, info: ModelInfo) -> str:
-        """The name of the weights to load: `name`, or its base if `info` says that it is an adapter."""
-        self.fine_tune = name if info.is_adapter else None
-        self.base = name
-        if not info.is_adapter:
-            return name
-        ref = self._adapter_reference(name, "MODEL_NAME")
-        if self.task:
-            raise ref.refuse("it is an adapter, which only a chat model may be. Merge it into its base.")
-        if info.unread:
-            raise ref.refuse(info.unread)
-        try:
-            self.base = self.settings.base_model or lineage.base_to_load(
-                info.adapter or {}, is_local=bool(ref.folder)
-            )
-        except Unusable as error:
-            raise ref.refuse(str(error)) from None
-        return self.base
-
-    @contextlib.contextmanager
-    def explaining_base(self) -> Iterator[None]:
-        """Around a plan: a refusal of an adapter's base says where that name comes from."""
-        try:
-            yield
-        except ConfigError as error:
-            start = f"Cannot use {self.base!r} (MODEL_NAME)"
-            if self.fine_tune in (None, self.base) or not error.message.startswith(start):
-                raise
-            reason = error.message.removeprefix(start)
-            raise type(error)(
-                f"Cannot use {self.base!r}, the base model of the adapter {self.fine_tune!r}{reason} "
-                "BASE_MODEL names the base, in any form that MODEL_NAME takes."
-            ) from None
-
-    def default_adapter(self) -> str | None:
-        """The name of the adapter that MODEL_NAME is, if it is one."""
-        return self.served_name(self.fine_tune) if self.fine_tune else None
-
-    def adapter_bytes(self, *, gguf: bool) -> int:
-        """The memory of all the adapters. Their headers are checked here, before any download of weights."""
-        total = sum(path.stat().st_size for path in self.on_demand.values() if path.is_file())
-        for source, setting in self._named_adapters().values():
-            total += self._checked_header(source, gguf, setting).weights_bytes
-        return total
-
-    def adapters(self, *, gguf: bool) -> dict[str, Path]:
-        """By name, in the order to load them: MODEL_NAME's, LORA_ADAPTERS, and those on demand."""
-        found = {}
-        for name, (source, setting) in self._named_adapters().items():
-            key = ("adapter", source, self.base, gguf, self.dry_run)
-            found[name] = self.once(key, partial(self.adapter, source, gguf=gguf, setting=setting))
-        return {**found, **self.on_demand}
-
     def adapter(self, source: str, *, gguf: bool, setting: str = "LORA_ADAPTERS") -> Path:
         """An adapter for the planned model, checked against it, and downloaded and converted if need be.
 
         Raises NoSuchAdapter if `source` leads to no adapter, ConfigError if it is broken or refused, and
         HostError if the network or the disk fails. Threads may call it at once.
         """
-        ref = self._adapter_reference(source, setting)
+        ref = preparing.reference(source, setting, self.settings)
         if not self.dry_run:
             return preparing.prepare(ref, self._base_for(setting, gguf), self.settings, gguf=gguf)
-        self._checked_header(source, gguf, setting)
+        self.adapter_info(source, gguf=gguf, setting=setting)
         found = find.on_disk(ref, self.settings, gguf=gguf)
         return found.path if found and not (gguf and found.path.is_dir()) else Path(f"<{source}>")
 
-    def fine_tunes_template(self, *, gguf: bool) -> Path | None:
-        """The chat template that was saved with MODEL_NAME's adapter. Call it after `adapters`."""
-        if not self.fine_tune:
-            return None
-        found = find.on_disk(self._adapter_reference(self.fine_tune, "MODEL_NAME"), self.settings, gguf=gguf)
-        return found.path / CHAT_TEMPLATE if found and (found.path / CHAT_TEMPLATE).is_file() else None
-
-    def _named_adapters(self) -> dict[str, tuple[str, str]]:
-        """Each name's source, and the setting that gives it."""
-        named = {name: (source, "LORA_ADAPTERS") for name, source in adapter_sources(self.settings).items()}
-        if not self.fine_tune:
-            return named
-        default = self.served_name(self.fine_tune)
-        if default in named:
-            raise ConfigError(f"LORA_ADAPTERS is not accepted: {default!r} is the name of MODEL_NAME.")
-        return {default: (self.fine_tune, "MODEL_NAME"), **named}
-
-    def _adapter_reference(self, source: str, setting: str) -> names.Reference:
-        revision = self.settings.model_revision if setting == "MODEL_NAME" else None
-        return names.parse(source, revision, setting, is_adapter=True)
-
-    def _checked_header(self, source: str, gguf: bool, setting: str) -> ModelInfo:
-        """What cannot be read yet is checked after its download."""
-        ref = self._adapter_reference(source, setting)
+    def adapter_info(self, source: str, *, gguf: bool, setting: str) -> ModelInfo:
+        """Its header, checked against the base. What cannot be read yet is checked after its download."""
+        ref = preparing.reference(source, setting, self.settings)
         info = self.once(
             ("adapter_info", source, gguf), lambda: preparing.describe(ref, self.settings, gguf=gguf)
         )
@@ -383,22 +307,3 @@ class Planner:
             raise ConfigError(f"{name} is not on PATH: install it, use its image, or set ENGINE_COMMAND.")
         cuda = bool(self.machine.gpus)
         return [str(install.ensure_program(package, name, self.settings.cache_dir, cuda=cuda))]
-
-
-def adapter_sources(settings: Settings) -> dict[str, str]:
-    return named_sources("LORA_ADAPTERS", settings.lora_adapters)
-
-
-def named_sources(setting: str, entries: Sequence[str]) -> dict[str, str]:
-    """`name=source` entries as name -> source, in order. An entry with no name is named after its source."""
-    sources: dict[str, str] = {}
-    for position, entry in enumerate(entries, 1):
-        name, _, source = (part.strip() for part in entry.rpartition("="))
-        refusal = f"{setting} is not accepted: item {position}"
-        if not source:
-            raise ConfigError(f"{refusal}, {entry!r}, has no source. Write it as `name=source`.")
-        name = name or public_name(source)
-        if name in sources:
-            raise ConfigError(f"{refusal} is the second one named {name!r}. Give them distinct names.")
-        sources[name] = source
-    return sources

@@ -10,8 +10,8 @@ from typing import Any
 from engine import backends
 from engine.backends.base import Backend
 from engine.calls.profile import DEFAULT_NAME
-from engine.launch import Flags, Planner, adapter_sources, named_sources
-from engine.models import public_name
+from engine.launch import Flags, Planner
+from engine.models.names import adapter_sources, named_sources, public_name
 from engine.runtime.budget import Claim
 from engine.runtime.machine import Machine
 from utils.errors import ConfigError, StokerError

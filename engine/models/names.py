@@ -1,12 +1,14 @@
-"""The forms of a model name."""
+"""The forms of a model name, and of a list of them."""
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import parse_qs, unquote
 
 from utils.errors import ConfigError, NoSuchAdapter
+from utils.settings import Settings
 
 FORMS = "owner/repository, owner/repository:QUANT, owner/repository/path/file.gguf, or a local file or folder"
 GGUF_ENDING = re.compile(r"(?:-(\d{5})-of-(\d{5}))?\.gguf$", re.IGNORECASE)
@@ -108,6 +110,25 @@ def public_name(name: str) -> str:
     if cached:
         return cached[1].replace("--", "/")
     return GGUF_ENDING.sub("", path.name) or "model"
+
+
+def adapter_sources(settings: Settings) -> dict[str, str]:
+    return named_sources("LORA_ADAPTERS", settings.lora_adapters)
+
+
+def named_sources(setting: str, entries: Sequence[str]) -> dict[str, str]:
+    """`name=source` entries as name -> source, in order. An entry with no name is named after its source."""
+    sources: dict[str, str] = {}
+    for position, entry in enumerate(entries, 1):
+        name, _, source = (part.strip() for part in entry.rpartition("="))
+        refusal = f"{setting} is not accepted: item {position}"
+        if not source:
+            raise ConfigError(f"{refusal}, {entry!r}, has no source. Write it as `name=source`.")
+        name = name or public_name(source)
+        if name in sources:
+            raise ConfigError(f"{refusal} is the second one named {name!r}. Give them distinct names.")
+        sources[name] = source
+    return sources
 
 
 def is_inside(path: str) -> bool:

@@ -32,7 +32,7 @@ def keys(answer: Answer) -> None:
 
 def models(answer: Answer) -> None:
     """Where the weights come from. A served name can stay the same when they change."""
-    from engine.launch import adapter_sources, named_sources
+    from engine.models.names import adapter_sources, named_sources
 
     settings = Settings.load()
     main = settings.model_name or ("ENGINE_URL" if settings.engine_url else DEMO_MODEL)

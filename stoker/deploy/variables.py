@@ -10,7 +10,6 @@ from urllib.parse import urlsplit
 from engine import backends
 from engine.backends.ollama import store as ollama_store
 from engine.backends.vllm import variables as vllm_variables
-from engine.launch import adapter_sources
 from engine.loading.sources import Sources
 from engine.models import names
 from engine.roles import roles
@@ -118,7 +117,7 @@ def first_model(env: Mapping[str, str]) -> str | None:
 def model_names(settings: Settings) -> list[str]:
     """Those that the worker fetches, with adapters and BASE_MODEL."""
     named = (role.settings.model_name for role in roles(settings) if not role.settings.engine_url)
-    return [*filter(None, [*named, settings.base_model]), *adapter_sources(settings).values()]
+    return [*filter(None, [*named, settings.base_model]), *names.adapter_sources(settings).values()]
 
 
 def _held_back(env: Mapping[str, str], sent: Mapping[str, str]) -> list[str]:

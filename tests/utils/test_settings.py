@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.launch import adapter_sources
+from engine.models.names import adapter_sources
 from utils import logs
 from utils.errors import ConfigError
 from utils.settings import ServerSettings, Settings, environ
@@ -148,7 +148,7 @@ def test_names_and_routes_in_another_letter_case(monkeypatch):
         ("GPU_MEMORY_GB", "24, 24576", "item 2, '24576',"),
         ("LORA_MODULES", '[{"name": "a", "path": "b"}, {"name": "c"}]', "item 2 lacks"),
         ("LORA_ADAPTERS", "a=org/a, b=", "item 2, 'b=',"),
-        ("LORA_ADAPTERS", "a=org/a, b=org/b, a=org/c", "item 3 is a second one named 'a'"),
+        ("LORA_ADAPTERS", "a=org/a, b=org/b, a=org/c", "item 3 is the second one named 'a'"),
     ],
 )
 def test_an_error_about_a_list_says_which_item(name, typed, said):

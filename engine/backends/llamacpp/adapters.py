@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from engine.calls.client import Client
 from engine.calls.request import Request
-from engine.launch import Launch, adapter_sources
+from engine.launch import Launch
+from engine.models.names import adapter_sources
 from utils.errors import EngineError
 from utils.settings import Settings
 

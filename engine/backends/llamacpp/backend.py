@@ -23,9 +23,10 @@ from engine.calls.client import Client
 from engine.calls.continuing import Continuation, Demand, PoolFull
 from engine.calls.profile import Profile
 from engine.calls.request import Request
-from engine.launch import Launch, Planner, adapter_sources
+from engine.launch import Launch, Planner
 from engine.models import gguf_metadata
 from engine.models.model_info import ModelInfo
+from engine.models.names import adapter_sources
 from engine.runtime.diagnosis import first_match
 from engine.runtime.machine import has_avx2
 from utils.errors import EngineError, Overloaded

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from engine import fitting, models
-from engine.backends.common import bert
+from engine.backends.common import bert, lora
 from engine.backends.llamacpp import probe, suitability
 from engine.backends.llamacpp.context import Context
 from engine.backends.llamacpp.options import OLD_LOAD_FLAGS, Options
@@ -37,7 +37,7 @@ _USUAL_CHECKPOINTS = 32
 
 def plan(planner: Planner) -> tuple[Launch, bool]:
     """The launch, and whether the program has said that it sees no GPU."""
-    with planner.explaining_base():
+    with lora.explaining_base(planner):
         return _plan(planner)
 
 
@@ -56,9 +56,9 @@ def _plan(planner: Planner) -> tuple[Launch, bool]:
     gpus, sees_none = _gpus(program, options, planner)
     info = _model_info(name, program, options, planner, has_gpu=bool(gpus))
     if named_by_flags:
-        planner.choose_base(_hub_name(options) or name, ModelInfo())
+        lora.choose_base(planner, _hub_name(options) or name, ModelInfo())
     else:
-        name = planner.choose_base(name, info)
+        name = lora.choose_base(planner, name, info)
     if planner.fine_tune:
         planner.preload(name, gguf=True, may_copy=True)
         info = _model_info(name, program, options, planner, has_gpu=bool(gpus))
@@ -81,7 +81,7 @@ def _plan(planner: Planner) -> tuple[Launch, bool]:
 
     own = _model_flags(name, weights, info, options, planner)
     own += _sizing_flags(info, options, fit, planner)
-    adapters = planner.adapters(gguf=True)
+    adapters = lora.paths(planner, gguf=True)
     own += _feature_flags(adapters, info, options, planner)
     copies = _folder_for_copies(info, options, fit, planner)
     if copies:
@@ -96,7 +96,7 @@ def _plan(planner: Planner) -> tuple[Launch, bool]:
         withheld=withheld,
         scratch=copies,
         adapters=tuple(adapters),
-        default_adapter=planner.default_adapter(),
+        default_adapter=lora.default_name(planner),
     )
     return launch, sees_none
 
@@ -151,7 +151,7 @@ def _feature_flags(
     own = options.default("JINJA")
     for path in adapters.values():
         own += ["--lora", str(path)]
-    template = planner.fine_tunes_template(gguf=True)
+    template = lora.chat_template(planner, gguf=True)
     if template and not (options.flags.has("--chat-template") or "LLAMA_ARG_CHAT_TEMPLATE" in options.env):
         own += options.default("CHAT_TEMPLATE_FILE", template)
     if planner.settings.ngram_speculation and not (options.embeds(info) or options.has("SPEC_DRAFT_MODEL")):
@@ -306,7 +306,7 @@ def _brief_info(path: Path, options: Options) -> ModelInfo:
 def _fit(
     program: list[str], info: ModelInfo, options: Options, gpus: list[Gpu], sees_none: bool, planner: Planner
 ) -> Fit:
-    adapter_bytes = planner.adapter_bytes(gguf=True)
+    adapter_bytes = lora.total_bytes(planner, gguf=True)
     draft = _draft_info(options, planner) if gpus else None
     constraints = _constraints(info, options, planner)
     layout = options.layout(info, adapter_bytes, draft)

@@ -12,8 +12,9 @@ from engine.backends.tgi.launch import OWN_QUEUE, plan
 from engine.calls.client import Client
 from engine.calls.profile import Profile
 from engine.calls.request import Request
-from engine.launch import Launch, Planner, adapter_sources
+from engine.launch import Launch, Planner
 from engine.models import public_name
+from engine.models.names import adapter_sources
 from engine.runtime.diagnosis import NoGpu
 from utils.errors import EngineError, InvalidRequest, Overloaded, StokerError
 from utils.routes import GENERATE, INFO, TGI_ROUTES, TOKENIZE

@@ -1,5 +1,6 @@
 """The command of TGI's launcher."""
 
+from engine.backends.common import lora
 from engine.launch import LOOPBACK, Flags, Launch, Planner
 from utils.settings import environ
 
@@ -29,7 +30,7 @@ def plan(planner: Planner, default_slots: int) -> Launch:
         own += flags.unless_given("--max-concurrent-requests", max(OWN_QUEUE, 2 * slots))
     if planner.machine.usable_gpus > 1 and not {"NUM_SHARD", "SHARDED"} & env.keys():
         own += flags.unless_given("--num-shard --sharded", planner.machine.usable_gpus)
-    adapters = planner.adapters(gguf=False)
+    adapters = lora.paths(planner, gguf=False)
     if adapters:
         own += flags.unless_given("--lora-adapters", ",".join(f"{n}={p}" for n, p in adapters.items()))
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from engine.backends.common import lora
 from engine.backends.vllm import flags, head_start, sizing, variables
 from engine.backends.vllm.options import Options
 from engine.fitting import FIRST_CONTEXT, Fit
@@ -40,7 +41,7 @@ _GUARD_FOLDER = str(Path(__file__).with_name("guard"))  # of the module that `Vl
 
 
 def plan(planner: Planner, default_slots: int) -> Launch:
-    with planner.explaining_base():
+    with lora.explaining_base(planner):
         return _plan(planner, default_slots)
 
 
@@ -62,7 +63,7 @@ def _plan(given: Planner, default_slots: int) -> Launch:
     fetched_by_vllm = _fetches_itself(name, options, env)
     needs_download = not fetched_by_vllm and not planner.preload(name, gguf=False)
     info = ModelInfo() if fetched_by_vllm else planner.model_info(name, gguf=False)
-    name = planner.choose_base(name, info)
+    name = lora.choose_base(planner, name, info)
     given.base = name  # its caller asks it for more adapters later
     given.fine_tune = planner.fine_tune
     if planner.fine_tune:
@@ -80,7 +81,7 @@ def _plan(given: Planner, default_slots: int) -> Launch:
     starts_early = needs_download and planner.is_main and not (planner.dry_run or planner.fetching)
     with head_start.during_download(program, _environment(planner, env), starts_early) as early:
         weights = None if fetched_by_vllm else planner.weights(name, gguf=False)
-        adapters = planner.adapters(gguf=False)
+        adapters = lora.paths(planner, gguf=False)
 
     config = info.keys
     if weights and not config:
@@ -94,7 +95,7 @@ def _plan(given: Planner, default_slots: int) -> Launch:
     own += _features(options, sequences, planner)
     own += _parallelism(options, 1 if planner.task else planner.machine.usable_gpus, config)
     own += _adapters(options, adapters, planner.settings)
-    template = planner.fine_tunes_template(gguf=False)
+    template = lora.chat_template(planner, gguf=False)
     if template:
         own += options.default("chat-template", template)
 
@@ -110,7 +111,7 @@ def _plan(given: Planner, default_slots: int) -> Launch:
         fit=fit,
         early=early,
         adapters=tuple(adapters),
-        default_adapter=planner.default_adapter(),
+        default_adapter=lora.default_name(planner),
     )
 
 
@@ -128,7 +129,7 @@ def _with_fine_tunes_name(options: Options, planner: Planner) -> Planner:
 
 
 def _with_adapters(info: ModelInfo, planner: Planner) -> ModelInfo:
-    adapter_bytes = planner.adapter_bytes(gguf=False)
+    adapter_bytes = lora.total_bytes(planner, gguf=False)
     if not (adapter_bytes and info.tensors):
         return info
     return dataclasses.replace(info, tensors={**info.tensors, "adapters": adapter_bytes})
@@ -153,7 +154,7 @@ def _naming(name: str, weights: Weights | None, options: Options, planner: Plann
     settings = planner.settings
     if planner.fine_tune:  # the adapter has the served name
         base = public_name(name)
-        own = ["--served-model-name", f"{base}-base" if base == planner.default_adapter() else base]
+        own = ["--served-model-name", f"{base}-base" if base == lora.default_name(planner) else base]
     elif settings.served_model_name:
         own = options.insist("served-model-name", settings.served_model_name)
     else:

@@ -13,12 +13,18 @@ from engine.models.adapters.config import Unusable
 from engine.models.adapters.matching import Base, Pair
 from engine.models.integrity import Verdict, Verifier
 from engine.models.model_info import ModelInfo
-from engine.models.names import Reference, public_name
+from engine.models.names import Reference, parse, public_name
 from engine.models.plan import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from utils.errors import HostError
 from utils.settings import Settings
 
 _CONVERTED_BYTES = 4  # for each number: conversions are in F32
+
+
+def reference(source: str, setting: str, settings: Settings) -> Reference:
+    """`setting` is the one that gives `source`. MODEL_REVISION holds only for MODEL_NAME."""
+    revision = settings.model_revision if setting == "MODEL_NAME" else None
+    return parse(source, revision, setting, is_adapter=True)
 
 
 def describe(ref: Reference, settings: Settings, *, gguf: bool) -> ModelInfo:

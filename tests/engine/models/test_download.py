@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from engine.backends.common import lora
 from engine.backends.ollama import launch as ollama
 from engine.launch import Planner
 from engine.models import download, find_folder, find_gguf, locate, store
@@ -108,7 +109,7 @@ def test_a_revision_in_the_name_holds_for_adapters_and_for_ollamas_imports(hub, 
         changed = settings.model_copy(update={"engine_command": (sys.executable,), **own})
         return Planner(changed, Machine((), 0), port=1)
 
-    adapters = planner(model_revision="v9", lora_adapters=(f"a=o/r:{old}", "o/r:main")).adapters(gguf=True)
+    adapters = lora.paths(planner(model_revision="v9", lora_adapters=(f"a=o/r:{old}", "o/r:main")), gguf=True)
     assert {name: path.read_bytes()[-3:] for name, path in adapters.items()} == {"a": b"old", "o/r": b"new"}
     dry = dataclasses.replace(planner(model_name=f"o/r:{old}"), dry_run=True)
     _, origin = ollama.plan(dry)
