@@ -13,10 +13,13 @@ from engine.supervisor.supervisor import Supervisor
 from utils import aio
 from utils.errors import (
     ConfigError,
+    EngineTimeout,
     EngineUnavailable,
+    HostError,
     InvalidRequest,
     ModelNotFound,
     NoSuchAdapter,
+    Overloaded,
     StartupError,
     StokerError,
 )
@@ -50,9 +53,9 @@ class Adapter(Loadable):
             return ModelNotFound(message, param="model")
         cause = error.message.removeprefix(f"Cannot use {self.source!r} (LORA_SOURCES): ")
         message = f"The adapter {self.name!r} cannot be loaded: {cause.replace(self.source, self.name)}"
-        if isinstance(error, ConfigError | InvalidRequest):
-            return InvalidRequest(message, param="model")
-        return EngineUnavailable(message)
+        if isinstance(error, HostError | EngineUnavailable | EngineTimeout | Overloaded):
+            return EngineUnavailable(message)
+        return InvalidRequest(message, param="model")
 
 
 class Adapters:
@@ -110,7 +113,7 @@ class Adapters:
             adapter.mark_failed(adapter.refusal(error), _RETRY_FETCH_S)
         except Exception as error:
             log.exception("Fetching an adapter failed.")
-            adapter.mark_failed(adapter.refusal(StokerError(type(error).__name__)), _RETRY_FETCH_S)
+            adapter.mark_failed(adapter.refusal(HostError(type(error).__name__)), _RETRY_FETCH_S)
         finally:
             adapter.fetching = None
 
