@@ -9,7 +9,6 @@ import os
 import re
 import secrets
 import subprocess
-import sys
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,7 @@ from typing import Any
 
 import aiohttp
 
-import stoker
+from stoker.child import python_command
 from stoker.clients import codec
 from stoker.clients.client import log
 from stoker.clients.errors import ClientError
@@ -125,14 +124,9 @@ def _ask(task: str) -> dict[str, Any]:
 
 
 def _start(task: str, variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
-    """It starts in Stoker's folder, since `python -m` would find a project's own `utils` first."""
-    env = {**os.environ, **variables}
-    if env.get("PYTHONPATH"):
-        env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, env["PYTHONPATH"].split(os.pathsep)))
     return subprocess.Popen(
-        [sys.executable, "-m", "stoker.commands._project_child", os.getcwd(), task],
-        cwd=Path(stoker.__file__).parents[1],
-        env=env,
+        python_command("stoker.commands._project_child", task),
+        env={**os.environ, **variables},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         start_new_session=True,  # Ctrl-C is for the client, which first ends its requests

@@ -1,6 +1,6 @@
 """What `batch` and `bench` ask of a project, in a child process because they may not import `utils`.
 
-It runs as `python -m stoker.commands._project_child FOLDER TASK`, and answers with one line of JSON.
+It runs in the project's folder, takes a task's name as its argument, and answers with one line of JSON.
 `stoker/clients/project.py` is the other end.
 """
 
@@ -91,8 +91,7 @@ def _stop_at_end_of(pipe: int) -> None:
 
 
 def main() -> None:
-    _, folder, task = sys.argv
-    os.chdir(folder)
+    _, task = sys.argv
     to_client = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what a handler prints must not get among the client's results
 
@@ -104,7 +103,3 @@ def main() -> None:
         {"keys": keys, "models": models, "serve": serve}[task](answer)
     except StokerError as error:
         answer({"error": error.message})
-
-
-if __name__ == "__main__":
-    main()

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from stoker.child import python_command
 from stoker.commands._common import handler_option, reload_option, reports_errors, verbose_option
 from stoker.project.handler import load_handler
 from utils import logs
@@ -36,6 +37,6 @@ def _serve_each_version(flags: dict[str, object], handler_file: Path | None) -> 
     from stoker.project import reloading
 
     given = [f"{flag}={value}" for flag, value in flags.items() if value is not None]
-    program = reloading.python_command("stoker.cli", "serve", *given)
+    program = python_command("stoker.cli", "serve", *given)
     logs.configure("info", quiet=True)
     lifecycle.run(reloading.keep_current(program, handler_file))

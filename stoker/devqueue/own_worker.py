@@ -5,7 +5,7 @@ from pathlib import Path
 from engine.fitting import GB
 from engine.runtime.machine import Machine
 from stoker import lifecycle
-from stoker.project.reloading import python_command
+from stoker.child import python_command
 from utils.settings import Settings
 
 GAVE_UP = 78  # the exit code of a worker whose engine cannot be started or kept running

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import signal
-import sys
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
@@ -15,13 +14,6 @@ log = logging.getLogger("stoker.dev")
 
 # Other files may be written by the handler or a client, which would reload it without end.
 _WATCHED_ENDINGS = (".py", ".jinja", project_file.NAME, ".env")
-
-
-def python_command(module: str, *arguments: str) -> list[str]:
-    """Calls `main` in one of Stoker's modules. With `-m`, a project's own `utils` would hide Stoker's."""
-    root = str(Path(lifecycle.__file__).parents[1])
-    path = f"import sys; sys.path[:] = [{root!r}, *filter(None, sys.path)]"
-    return [sys.executable, "-c", f"{path}; from {module} import main; main()", *arguments]
 
 
 async def edits(handler_file: Path | None) -> AsyncIterator[None]:
