@@ -56,9 +56,13 @@ def environment() -> dict[str, str]:
     A name such as `max_model_len` also stands for its upper case, where that is not set. A single word
     does not: `host` or `port` may be any script's.
     """
+    return _merged(project_file.read().variables, dotenv())
+
+
+def _merged(in_toml: Mapping[str, str], in_dotenv: Mapping[str, str]) -> dict[str, str]:
     in_other_case = [(name.upper(), value) for name, value in os.environ.items() if "_" in name]
     variables = {}
-    sources = (project_file.read().variables.items(), in_other_case, dotenv().items(), os.environ.items())
+    sources = (in_toml.items(), in_other_case, in_dotenv.items(), os.environ.items())
     for name, raw in itertools.chain(*sources):
         value = _clean_variable(name, raw)
         if value is not None:
@@ -80,8 +84,9 @@ def export_files() -> None:
     Libraries and engines read them there themselves.
     """
     in_dotenv = dotenv()
-    env = environment()
-    for name in (*project_file.read().variables, *in_dotenv):
+    in_toml = project_file.read().variables
+    env = _merged(in_toml, in_dotenv)
+    for name in (*in_toml, *in_dotenv):
         if name in env and _clean_variable(name, os.environ.get(name)) is None:
             file = ".env" if name in in_dotenv else project_file.NAME
             try:
@@ -95,7 +100,7 @@ def export_files() -> None:
                     f"{file} cannot set {name!r}: it holds a character that no variable may."
                 ) from None
     with contextlib.suppress(ValueError):  # reading the setting reports it
-        os.environ.update(shell.variables(environment().get("ENGINE_ARGS", "")))
+        os.environ.update(shell.variables(_merged(in_toml, in_dotenv).get("ENGINE_ARGS", "")))
 
 
 def boolean(value: Any) -> Any:
