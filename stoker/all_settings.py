@@ -6,3 +6,4 @@ from utils.settings import ServerSettings, Settings
 from utils.settings.environ import SettingsGroup
 
 GROUPS: tuple[type[SettingsGroup], ...] = (Settings, ServerSettings, HttpSettings, VastSettings)
+VARIABLES = frozenset(name.upper() for group in GROUPS for name in group.model_fields)

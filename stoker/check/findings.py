@@ -18,7 +18,7 @@ from engine.loading.sources import Sources
 from engine.models.names import NotConverted
 from engine.roles import Role, roles
 from engine.runtime.machine import Machine, UnknownGpuMemory
-from stoker.all_settings import GROUPS
+from stoker.all_settings import GROUPS, VARIABLES
 from stoker.check import choosing
 from stoker.platforms.http.settings import EndpointSettings
 from stoker.project import shape
@@ -189,9 +189,8 @@ def _plan_of(role: Role, planner: Planner) -> Plan:
 
 
 def misspelt(env: Mapping[str, str]) -> Iterator[str]:
-    known = {name.upper() for group in GROUPS for name in group.model_fields}
-    compared = [name for name in known if len(name) >= _SHORTEST_COMPARED]
-    for name in sorted(env.keys() - known - other_workers.ALIASES - other_workers.RETIRED.keys()):
+    compared = [name for name in VARIABLES if len(name) >= _SHORTEST_COMPARED]
+    for name in sorted(env.keys() - VARIABLES - other_workers.ALIASES - other_workers.RETIRED.keys()):
         if name != name.upper() and name.upper() in env:  # it is judged in upper case
             continue
         for meant in difflib.get_close_matches(name.upper(), compared, 1, _SIMILAR):

@@ -58,13 +58,12 @@ def following(live: State | None, wanted: State, sources: dict[str, list[str]]) 
 
 def _way_back(live: State, wanted: State, before: Record) -> Json:
     old = state.variables(live)
-    new = state.variables(wanted)
     return {
         "release": state.release(live),
         "values": {
             key: live[key] for key in state.differing(live, wanted) if key not in ("env", *_NOT_OF_A_RELEASE)
         },
-        "variables": {name: old.get(name) for name in sorted({*old, *new}) if old.get(name) != new.get(name)},
+        "variables": {name: old.get(name) for name in sorted(state.changed_variables(live, wanted))},
         "sources": {key: one for key, one in before.sources.items() if key not in _NOT_OF_A_RELEASE},
     }
 

@@ -33,9 +33,8 @@ def planned(plan: Plan, shown: Shown) -> list[str]:
 
 
 def changes(live: State, wanted: State) -> list[str]:
-    old = state.variables(live)
     new = state.variables(wanted)
-    names = [name for name in {**old, **new} if old.get(name) != new.get(name)]
+    names = state.changed_variables(live, wanted)
     lines = [
         f"{'sets' if name in new else 'removes'} {name}" for name in names if not name.startswith(PREFIX)
     ]

@@ -54,6 +54,13 @@ def variables(state: State) -> dict[str, str]:
     return {name: value for name, value in (state["env"] or {}).items() if name != MARK}
 
 
+def changed_variables(live: State, wanted: State) -> list[str]:
+    """The names of those that are added, changed or removed."""
+    old = variables(live)
+    new = variables(wanted)
+    return [name for name in {**old, **new} if old.get(name) != new.get(name)]
+
+
 def release(state: State) -> str:
     """Names what a worker runs."""
     return digest([[state[key] for key in CONTAINER if key != "env"], variables(state)])

@@ -13,7 +13,7 @@ from engine.backends.vllm import variables as vllm_variables
 from engine.loading.sources import Sources
 from engine.models import names
 from engine.roles import roles
-from stoker.all_settings import GROUPS
+from stoker.all_settings import VARIABLES
 from stoker.check.findings import misspelt
 from stoker.deploy import secrets
 from stoker.deploy.screen import flags_in
@@ -34,8 +34,7 @@ _HUB_TOKEN = re.compile(r"""(--hf[-_]token|-hft|HF_TOKEN|HUB_TOKEN)[\s=]+["']?[^
 def written(env: Mapping[str, str], file: Shape) -> dict[str, str]:
     """The worker's settings as the user wrote them, and every other variable in stoker.toml."""
     settings = Settings.load(env)
-    known = {name.upper() for group in GROUPS for name in group.model_fields}
-    own = project_file.read().variables.keys() - known
+    own = project_file.read().variables.keys() - VARIABLES
     wanted = {*_workers_variables(settings, env), *own, *_OF_A_LOAD_BALANCER, INIT_TIMEOUT}
     sent = {name: env[name] for name in sorted(wanted) if name in env}
     return sent | ({"HF_TOKEN": secrets.placeholder(file.hf_secret)} if file.hf_secret else {})
@@ -122,7 +121,7 @@ def model_names(settings: Settings) -> list[str]:
 
 def _held_back(env: Mapping[str, str], sent: Mapping[str, str]) -> list[str]:
     """The variables that seem meant for a worker, and are not sent."""
-    meant = {name.upper() for group in GROUPS for name in group.model_fields} | environ.dotenv().keys()
+    meant = {*VARIABLES, *environ.dotenv()}
     meant.add("HF_ENDPOINT")  # the plan reads headers there
     meant.update(re.findall(r"\$\{?(\w+)", " ".join(sent.values())))
     settings = Settings.load(sent)
