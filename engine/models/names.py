@@ -106,10 +106,13 @@ def public_name(name: str) -> str:
         # A name with no owner, or with a host, may be Ollama's. Its ending is then a tag, and is kept.
         return text if revision and re.match(r"[\w-]+/", text) else name
     path, _ = local
-    cached = _CACHED.search(path.as_posix())
-    if cached:
-        return cached[1].replace("--", "/")
-    return GGUF_ENDING.sub("", path.name) or "model"
+    return cached_repository(path.as_posix()) or GGUF_ENDING.sub("", path.name) or "model"
+
+
+def cached_repository(path: str) -> str:
+    """The repository that a path into a Hub cache belongs to. Empty for any other path."""
+    cached = _CACHED.search(path)
+    return cached[1].replace("--", "/") if cached else ""
 
 
 def adapter_sources(settings: Settings) -> dict[str, str]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from engine.models.adapters.config import Unusable
-from engine.models.names import parse, public_name
+from engine.models.names import cached_repository, parse, public_name
 from utils.errors import ConfigError
 
 # Unsloth trains on 4-bit copies, and publishes the 16-bit model under the same name without this ending.
@@ -85,10 +85,7 @@ def _read(name: str) -> _Name | None:
 
 def _repository(name: str) -> str:
     """The Hub repository that a name, or a path into a Hub cache, means. Empty for any other path."""
-    cached = re.search(r"(?:^|/)models--([^/]+)", name)
-    if cached:
-        return cached[1].replace("--", "/")
     try:
-        return parse(name).repo
+        return cached_repository(name) or parse(name).repo
     except ConfigError:
         return ""

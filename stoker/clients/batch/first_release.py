@@ -8,7 +8,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from stoker.clients.batch.stamps import UNKNOWN_CHANGE, Stamp, refusal, stamped_lines
+from stoker.clients.batch.stamps import UNKNOWN_CHANGE, Stamp, jobs_file, refusal, stamped_lines
 from stoker.clients.errors import ClientError
 from stoker.clients.inputs.headers import Header, first_matches, top_lines
 from stoker.clients.inputs.text_file import TextFile
@@ -31,7 +31,7 @@ def adopt(stamp: Stamp, stored: dict[str, Any], path: Path) -> None:
 def has_lines_in(results: Path) -> bool:
     """Whether the results, or their file of jobs, have an answer or a job of the first release."""
     with contextlib.suppress(ClientError, OSError):  # the run reports a file that is not one of results
-        for path in filter(Path.is_file, (results, Path(f"{results}.jobs"))):
+        for path in filter(Path.is_file, (results, jobs_file(results))):
             if any(wrote(line["batch"]) and "error" not in line for _, line in stamped_lines(path)):
                 return True
     return False
@@ -40,7 +40,7 @@ def has_lines_in(results: Path) -> bool:
 def is_results_file(output: Path) -> bool:
     """The first release wrote a results file under any name, even that of a table."""
     with contextlib.suppress(ClientError):
-        return output.with_name(f"{output.name}.jobs").exists() or any(stamped_lines(output))
+        return jobs_file(output).exists() or any(stamped_lines(output))
     return False
 
 

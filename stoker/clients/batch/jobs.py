@@ -5,7 +5,7 @@ from typing import Any
 
 from stoker.clients import codec
 from stoker.clients.batch import first_release
-from stoker.clients.batch.stamps import RequestKey, Stamp, stamped_lines
+from stoker.clients.batch.stamps import RequestKey, Stamp, jobs_file, stamped_lines
 from stoker.clients.files import replacing
 
 Entry = dict[str, Any]
@@ -13,7 +13,7 @@ Entry = dict[str, Any]
 
 class Jobs:
     def __init__(self, results: Path, stamp: Stamp, url: str) -> None:
-        self._path = results.with_name(f"{results.name}.jobs")
+        self._path = jobs_file(results)
         self._stamp = stamp
         self._url = url
         self.open: dict[int, Entry] = {}  # by row, the latest job that has not been seen to end

@@ -71,11 +71,15 @@ def _changes(before: Any, now: dict[str, str]) -> str:
     return ", ".join(f"--{name} {how(name)}" for name in changed) or UNKNOWN_CHANGE
 
 
+def jobs_file(results: Path) -> Path:
+    return results.with_name(f"{results.name}.jobs")
+
+
 def refusal(path: Path, difference: str) -> ClientError:
     """`path` is the results file, or its file of jobs or of spare answers."""
     results = path.with_suffix("") if path.suffix in (".jobs", ".spare") else path
     table = [results.with_suffix("")] if results.suffix == ".results" else []
-    files = [str(one) for one in (*table, results, Path(f"{results}.jobs")) if one.exists()]
+    files = [str(one) for one in (*table, results, jobs_file(results)) if one.exists()]
     return ClientError(
         f"{path} belongs to a run with {difference}. To resume it, undo that change. "
         f"To start again, choose another --output, or delete {' and '.join(files) or path}."
