@@ -5,6 +5,7 @@ import os
 import pytest
 
 from engine.backends.llamacpp import launch as llama_launch
+from engine.backends.llamacpp import sizing as llama_sizing
 from engine.fitting import GB, DoesNotFit
 from engine.launch import Flags
 from engine.runtime import cgroups
@@ -290,7 +291,8 @@ def test_caches_in_main_memory_respect_the_containers_limit(model, tmp_path, mon
 
 
 def test_main_memory_holds_two_checkpoints_for_each_slot(model, monkeypatch):
-    monkeypatch.setattr(llama_launch, "ram_bytes", lambda: 32 * GB)
+    for module in (llama_launch, llama_sizing):
+        monkeypatch.setattr(module, "ram_bytes", lambda: 32 * GB)
     program = lists_devices("  CUDA0: L40S (49152 MiB, 48128 MiB free)")
     launch = planned(model("qwen3.5-27b"), ENGINE_COMMAND=program, **driver((1, 1)))
     assert (launch.slots, launch.env["LLAMA_ARG_CTX_CHECKPOINTS"]) == (27, "2")

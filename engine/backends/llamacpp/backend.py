@@ -13,11 +13,12 @@ from engine.backends.common import reasoning, repairs, stops
 from engine.backends.common.constraints import passes
 from engine.backends.common.ggml_log import Redactor
 from engine.backends.llamacpp import adapters, continuing, counting, multimodal, replies, requests
-from engine.backends.llamacpp.launch import NO_GPU, plan
+from engine.backends.llamacpp.launch import plan
 from engine.backends.llamacpp.log import PATTERNS
 from engine.backends.llamacpp.options import Options
 from engine.backends.llamacpp.prefixes import SharedPrefixes
 from engine.backends.llamacpp.retrieval import Retriever
+from engine.backends.llamacpp.sizing import NO_GPU
 from engine.backends.llamacpp.templates import Templates
 from engine.calls.client import Client
 from engine.calls.continuing import Continuation, Demand, PoolFull
