@@ -5,7 +5,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from engine.calls.request import require as require_field
+from engine.calls.request import require
 from utils.errors import ContextOverflow, InvalidRequest
 
 # What a backend is asked, in vLLM's words. A TRUNCATE of -1 stands for the model's limit.
@@ -37,14 +37,6 @@ def check_token_ids(body: dict[str, Any]) -> None:
 
 def as_base64(vector: Sequence[float]) -> str:
     return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
-
-
-def require(name: str, holds: bool, rule: str, index: int | None = None) -> None:
-    """`index` names an item of a list."""
-    if index is None:
-        require_field(name, holds, rule)
-    elif not holds:
-        raise InvalidRequest(f"`{name}[{index}]` is not accepted: it must be {rule}.", param=name)
 
 
 def too_long(field: str, index: int | None, limit: int, tokens: int | None) -> InvalidRequest:

@@ -9,7 +9,7 @@ from engine.models.header import MAGIC
 from engine.models.inspection import Inspection
 from engine.models.integrity import Verdict, Verifier
 from engine.models.names import Reference
-from engine.models.plan import Plan, make_plan, weights_in
+from engine.models.plan import ADAPTER_CONFIG, Plan, make_plan, weights_in
 from engine.models.store import Snapshot
 from utils.errors import ConfigError, HostError
 from utils.settings import Settings
@@ -163,7 +163,7 @@ def _looks_whole(ref: Reference, plan: Plan) -> bool:
     if is_split and not any(name.endswith(".index.json") for name in names):
         return False
     has_tokenizer = "tokenizer_config.json" in names and bool(names & {*_TOKENIZERS})
-    return has_tokenizer or "adapter_config.json" in names
+    return has_tokenizer or ADAPTER_CONFIG in names
 
 
 def _check_gguf(ref: Reference, path: Path) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from engine.backends.base import Backend
 from engine.calls.profile import Profile
-from engine.calls.request import Request
-from engine.calls.retrieval import PER_DOCUMENT, TRUNCATE, as_base64, check_token_ids, items_of, require
+from engine.calls.request import Request, require
+from engine.calls.retrieval import PER_DOCUMENT, TRUNCATE, as_base64, check_token_ids, items_of
 from engine.link import Link
 from engine.pipeline import answers
 from engine.pipeline.retrieval_slices import Items
@@ -57,11 +57,11 @@ def _read_inputs(body: dict[str, Any]) -> None:
     require("input", any(items), "a text or a list of texts, none of them empty")
     for index, item in enumerate(items):
         require(
-            "input", bool(item) and isinstance(item, str | list | dict), "a text that is not empty", index
+            f"input[{index}]", bool(item) and isinstance(item, str | list | dict), "a text that is not empty"
         )
         if isinstance(item, list):
             are_ids = all(type(token) is int and 0 <= token < 2**31 for token in item)
-            require("input", are_ids, "a text, or a list of token ids", index)
+            require(f"input[{index}]", are_ids, "a text, or a list of token ids")
     body["input"] = items
 
 
@@ -125,7 +125,7 @@ def _read_documents(body: dict[str, Any], field: str) -> list[Any]:
     require("texts", "texts" not in body, "left out where there are `documents`")
     body["documents"] = [_text_of(item) for item in given]
     for index, item in enumerate(body["documents"]):
-        require(field, _can_be_ranked(item), _TEXT_OR_OBJECT, index)
+        require(f"{field}[{index}]", _can_be_ranked(item), _TEXT_OR_OBJECT)
     return list(given)
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from engine.calls.retrieval import require, too_long
+from engine.calls.request import require
+from engine.calls.retrieval import too_long
 from engine.models.wordpiece import WordPiece
 from utils.errors import Unsupported
 
@@ -35,9 +36,9 @@ def inputs(words: WordPiece, items: list[Any], limit: int, *, truncates: bool) -
     room = max(limit - _MARKERS, 1)
     encoded = []
     for index, item in enumerate(items):
-        require("input", isinstance(item, str | list), "a text", index)
+        require(f"input[{index}]", isinstance(item, str | list), "a text")
         if isinstance(item, list):
-            require("input", max(item) < words.size, f"ids below {words.size}", index)
+            require(f"input[{index}]", max(item) < words.size, f"ids below {words.size}")
             tokens = item[:limit] if truncates else item
         else:
             tokens = words.marked(words.encode(item, room if truncates else _MOST_COUNTED))
@@ -60,7 +61,7 @@ def pairs(
     most_read = max(room, len(query)) + 1 if truncates else _MOST_COUNTED
     encoded = []
     for index, text in enumerate(body["documents"]):
-        require("documents", isinstance(text, str), "a text", index)
+        require(f"documents[{index}]", isinstance(text, str), "a text")
         document = words.encode(text, min(most_read, per_document or most_read))
         if len(query) + len(document) > room and not truncates:
             raise too_long(

@@ -9,6 +9,7 @@ from engine.backends.llamacpp.adapters import Adapters
 from engine.backends.llamacpp.prompts import render, tokenize
 from engine.calls.client import Client
 from engine.calls.request import Request, require
+from engine.calls.retrieval import TRUNCATE
 from utils.errors import Unsupported
 from utils.routes import CHAT, COMPLETIONS, TOKENIZE
 
@@ -17,7 +18,6 @@ _MAX_NAMED_TOKENS = 32
 _PROMPT_END_CHARS = 12  # a template may write earlier turns differently once another follows
 
 _NAME = "llama.cpp"
-_TRUNCATE = "truncate_prompt_tokens"
 _NOT_SENT = ("echo", "logprobs", "top_logprobs")
 
 
@@ -58,8 +58,8 @@ def _refuse_ignored(request: Request) -> None:
     """Refuse the fields that llama-server would accept and ignore."""
     body = request.fields
     is_text = request.path == COMPLETIONS and isinstance(body.get("prompt"), str)
-    can_truncate = is_text and type(body.get(_TRUNCATE)) is int and body[_TRUNCATE] > 0
-    lacking = [name for name in fields.VLLM_ONLY if not (name == _TRUNCATE and can_truncate)]
+    can_truncate = is_text and type(body.get(TRUNCATE)) is int and body[TRUNCATE] > 0
+    lacking = [name for name in fields.VLLM_ONLY if not (name == TRUNCATE and can_truncate)]
     fields.refuse(request, _NAME, *lacking, "suffix", "audio", "modalities")
     fields.refuse(request, _NAME, *fields.GUIDED, hint="Use `response_format` or `grammar`.")
     fields.refuse(request, _NAME, "functions", hint="Use `tools`.")
@@ -99,8 +99,8 @@ def _translate_chat(request: Request, model: Model, reads: Collection[str] | Non
 async def prepare(client: Client, request: Request) -> None:
     """The part of translating that needs the server's tokenizer or chat template. It may be repeated."""
     body = request.fields
-    if _TRUNCATE in body:
-        body["prompt"] = await _last_tokens(client, body["prompt"], body.pop(_TRUNCATE))
+    if TRUNCATE in body:
+        body["prompt"] = await _last_tokens(client, body["prompt"], body.pop(TRUNCATE))
     if "grammar" not in body:
         return
     await _check_tokens(client, body["grammar"])

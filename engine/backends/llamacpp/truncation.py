@@ -8,12 +8,13 @@ from typing import Any
 
 from engine.backends.common.bert import PAIR_MARKERS
 from engine.backends.llamacpp.log import PATTERNS
+from engine.backends.llamacpp.prompts import tokenize
 from engine.calls.client import Client
 from engine.calls.errors import overflow_in
 from engine.calls.request import Request
 from engine.calls.retrieval import PER_DOCUMENT, TRUNCATE, items_of
 from utils.errors import StokerError
-from utils.routes import EMBEDDINGS, TOKENIZE
+from utils.routes import EMBEDDINGS
 
 _ATTEMPTS = 4
 _MOST_CHARS_PER_TOKEN = 64
@@ -56,8 +57,8 @@ async def send(client: Client, request: Request, context: int | None, post: Post
 
 async def _inputs(client: Client, given: Any, limit: int) -> list[Any]:
     """A long text becomes tokens, between the markers that the model expects around them."""
-    marked = await _tokens(client, "a", special=True)
-    unmarked = await _tokens(client, "a")
+    marked = await tokenize(client, "a", add_special=True)
+    unmarked = await tokenize(client, "a", add_special=False)
     place = marked.index(unmarked[0])
     before = marked[:place]
     after = marked[place + 1 :]
@@ -81,7 +82,7 @@ async def _pairs(
     rooms = [per_document] if per_document else []  # the limits on a document's tokens
     if limit:
         query = await _shortened(client, query, limit // 2)
-        rooms.append(limit - len(await _tokens(client, query)) - PAIR_MARKERS)
+        rooms.append(limit - len(await tokenize(client, query, add_special=False)) - PAIR_MARKERS)
     documents = [await _shortened(client, text, max(min(rooms), 1)) for text in body["documents"]]
     return {"query": query, "documents": documents}
 
@@ -96,9 +97,5 @@ async def _beginning(client: Client, text: Any, room: int) -> list[int] | None:
     if not isinstance(text, str) or len(text.encode(errors="replace")) < room:
         return None
     start = text[: room * _MOST_CHARS_PER_TOKEN]
-    tokens = await _tokens(client, start)
+    tokens = await tokenize(client, start, add_special=False)
     return tokens[:room] if len(tokens) > room or start != text else None
-
-
-async def _tokens(client: Client, text: str, *, special: bool = False) -> list[int]:
-    return list((await client.json(TOKENIZE, {"content": text, "add_special": special}))["tokens"])

@@ -17,6 +17,7 @@ from engine.fitting import FIRST_CONTEXT, Fit
 from engine.launch import LOOPBACK, Flags, Launch, Planner
 from engine.models import Weights, public_name
 from engine.models.model_info import ModelInfo
+from engine.models.plan import ADAPTER_CONFIG
 from engine.models.store import read_json
 from engine.runtime import cgroups
 from engine.runtime.machine import Gpu, thread_limit
@@ -324,7 +325,7 @@ def _adapters(options: Options, adapters: Mapping[str, Path], settings: Settings
 
 def _rank(adapter: Path) -> int:
     """The largest among its modules. 0 in a dry run, for one that is not on disk."""
-    config = read_json(adapter / "adapter_config.json")
+    config = read_json(adapter / ADAPTER_CONFIG)
     return int(max([config.get("r") or 0, *(config.get("rank_pattern") or {}).values()]))
 
 

@@ -99,8 +99,7 @@ def _output_fields(config: dict[str, Any], older_format: Any) -> dict[str, Any]:
         chat["reasoning_effort"] = config["effort"]
     form = older_format or config.get("format")
     if form:
-        schema = {"name": "answer", "schema": form["schema"]}
-        chat["response_format"] = {"type": "json_schema", "json_schema": schema}
+        chat["response_format"] = fields.schema_format(form["schema"])
     return chat
 
 
