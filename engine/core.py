@@ -48,7 +48,7 @@ class _Engine:
             if job and not job.ended:
                 checked.scope = job
             if checked.path == MODELS:
-                yield await routing.listing(links.links, links.on_demand, checked.model)
+                yield await routing.listing(links.links, links.loaded_adapters, checked.model)
                 return
             if own_answer is not None:
                 link = canned(own_answer, link, checked)

@@ -2,24 +2,20 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
 from engine.calls.request import Request
+from engine.intake import Intake
 from engine.link import Link
 from engine.loading.loadable import Need
 from engine.loading.loader import Loader
 from engine.roles import roles
-from engine.scheduler.scheduler import Scheduler
 from engine.supervisor.supervisor import Supervisor
 from utils import aio
 from utils.errors import EngineUnavailable, StokerError
 from utils.routes import ENGINE_ROUTES, OTHER, Task
 from utils.settings import Settings
-
-_LEAST_SET_ASIDE = 64
-_SET_ASIDE_PER_SLOT = 8
 
 
 class Links:
@@ -47,7 +43,7 @@ class Links:
         return contextlib.nullcontext(Need())
 
     @property
-    def on_demand(self) -> list[str]:
+    def loaded_adapters(self) -> list[str]:
         """The names of the adapters from LORA_SOURCES that are loaded now."""
         return []
 
@@ -75,6 +71,7 @@ class Engines(Links):
         self.loader: Loader | None = None
         if settings.extra_models or settings.lora_sources:
             self.loader = Loader(self.supervisors)
+        self.intake = Intake(self.links, self.loader)
         self._loading: asyncio.Task[None] | None = None
         self.is_prepared = alongside is None
         self._settled = asyncio.Event()  # `alongside` has been entered, or has failed
@@ -136,7 +133,7 @@ class Engines(Links):
         return self.loader.loaded(link, request) if self.loader else super().loaded(link, request)
 
     @property
-    def on_demand(self) -> list[str]:
+    def loaded_adapters(self) -> list[str]:
         return self.loader.adapters.names if self.loader else []
 
     @property
@@ -150,54 +147,6 @@ class Engines(Links):
     @property
     def failure(self) -> StokerError | None:
         return next(filter(None, (link.scheduler.failure for link in self.links)), None)
-
-    def room(self, fetch_s: float) -> int:
-        """How many jobs to take from a queue that needs `fetch_s` to bring more.
-
-        A job cannot be handed back, and its route is not known beforehand. So this is no more than could
-        start if all were the main engine's, and a few ahead while its slots are coming free briskly.
-        """
-        main, *sides = self._working()
-        if main.is_paused:
-            return 0
-        ahead = self.settings.prefetch
-        if ahead is None:
-            ahead = main.turnover.endings_within(fetch_s)
-        room = main.room + self.set_aside
-        room -= sum(link.scheduler.jobs for link in self.links if link.scheduler not in (main, *sides))
-        if main.turnover.is_brisk(time.monotonic()):
-            room += ahead
-        side_rooms = [side.room for side in sides]
-        room += sum(min(count, 0) for count in side_rooms)  # jobs that wait for a side engine take room too
-        # An embedding should pass a long chat. The price is that one chat may be taken, and wait here.
-        if ahead and main.room == 0 and sides and min(side_rooms) >= 0 and max(side_rooms) > 0:
-            room = max(room, 1)
-        return min(room, main.slots)
-
-    def _working(self) -> list[Scheduler]:
-        """The schedulers of the models that are loaded. The busiest chat model's comes first."""
-        chats = [link.scheduler for link in self.links if not (link.task or link.scheduler.is_paused)]
-        first = max(chats, key=lambda scheduler: scheduler.jobs, default=self.links[0].scheduler)
-        others = (link.scheduler for link in self.links if link.scheduler is not first)
-        return [first, *(scheduler for scheduler in others if not scheduler.is_paused)]
-
-    @property
-    def sets_jobs_aside(self) -> bool:
-        return bool(self.loader or self.settings.lora_adapters) and self.settings.prefetch != 0
-
-    @property
-    def set_aside(self) -> int:
-        """Jobs that wait for another model's or adapter's turn, up to a limit.
-
-        They take no room, so that the queue's further jobs for the present one can run with it.
-        """
-        if not self.sets_jobs_aside:
-            return 0
-        main = self._working()[0]
-        count = main.set_aside + sum(link.scheduler.jobs for link in self.links if link.scheduler.is_paused)
-        if self.loader:
-            count += self.loader.adapters.waiting
-        return min(count, self.settings.prefetch or max(_LEAST_SET_ASIDE, _SET_ASIDE_PER_SLOT * main.slots))
 
     async def ready(self) -> None:
         """Wait until the engines take requests, or raise why one never will. EXTRA_MODELS load later."""

@@ -20,7 +20,6 @@ from utils.errors import (
     EngineError,
     EngineTimeout,
     EngineUnavailable,
-    InvalidRequest,
     StokerError,
 )
 from utils.routes import ENGINE_ROUTES, OTHER, Task
@@ -107,9 +106,13 @@ class Link:
         if await backend.load(self.client, launch):
             listing = await self._listing()
         profile = await backend.inspect(self.client, listing, launch)
-        for name, path in self.live_adapters.items():  # a restarted engine has forgotten them
-            with contextlib.suppress(InvalidRequest, EngineError):  # then only its own jobs fail
+        for name, path in list(self.live_adapters.items()):  # a restarted engine has forgotten them
+            try:
                 await backend.load_adapter(self.client, name, path)
+            except EngineUnavailable:
+                raise
+            except StokerError:  # only its own jobs fail, and the next of them tries again
+                self.live_adapters.pop(name, None)
         self.use(backend, profile)
         return profile
 
@@ -118,7 +121,7 @@ class Link:
         self.live_adapters[name] = path
 
     async def unload_adapter(self, name: str) -> None:
-        del self.live_adapters[name]
+        self.live_adapters.pop(name, None)
         with contextlib.suppress(StokerError):  # an engine that has died has unloaded it too
             await self.backend.unload_adapter(self.client, name)
 

@@ -29,7 +29,7 @@ def share_out(planners: Sequence[tuple[Role, Planner]]) -> list[Group]:
     groups: list[Group] = []
     for role, planner in planners:
         try:
-            with _unlogged():  # each model's own plan follows, and says the same
+            with _without_this_threads_log():  # each model's own plan follows, and says the same
                 role.claim.share = _least_share(role, dataclasses.replace(planner, is_sizing=True))
         except StokerError as error:
             raise role.reworded(error) from None
@@ -86,8 +86,7 @@ def _fit_in(share: Fraction, role: Role, planner: Planner) -> Fit:
 
 
 @contextlib.contextmanager
-def _unlogged() -> Iterator[None]:
-    """Drops what this thread logs about the engine."""
+def _without_this_threads_log() -> Iterator[None]:
     thread = threading.get_ident()
 
     def is_anothers(record: logging.LogRecord) -> bool:

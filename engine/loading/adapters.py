@@ -40,9 +40,10 @@ class Adapter(Loadable):
         self.source = found.source
         self.path = Path()  # in the engine's format, once it is on disk
         self.fetching: asyncio.Task[None] | None = None
-        self.is_suspect = False  # the engine did not start with it and others, so it is loaded alone
+        self.is_suspect = False  # the engine has once not started with it, so it is loaded alone
 
-    def mark_gone(self) -> None:
+    def forget_file(self) -> None:
+        """It is fetched again when it is next needed."""
         self.mark_unloaded()
         self.is_on_disk = False
 
@@ -58,7 +59,7 @@ class Adapter(Loadable):
         return InvalidRequest(message, param="model")
 
 
-class Adapters:
+class OnDemandAdapters:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._link = supervisor.link
@@ -85,8 +86,8 @@ class Adapters:
             self._forget_unused()
             self._by_key[found.key] = Adapter(name, found, self._supervisor)
         adapter = self._by_key[found.key]
-        if adapter.is_loaded and adapter.key not in self._supervisor.on_demand:  # a restart missed its file
-            adapter.mark_gone()
+        if adapter.is_loaded and adapter.key not in self._supervisor.on_demand:  # a restart has lost it
+            adapter.forget_file()
         return adapter
 
     def fetch_needed(self) -> None:
@@ -99,8 +100,10 @@ class Adapters:
         await aio.cancel(*(adapter.fetching for adapter in self.entries if adapter.fetching))
 
     def _forget_unused(self) -> None:
+        long_ago = time.monotonic() - self._link.settings.swap_wait
         for adapter in self.entries:
-            if not (adapter.is_loaded or adapter.needs or adapter.failure or adapter.fetching):
+            is_in_use = adapter.is_loaded or adapter.needs or adapter.fetching or adapter.last_used > long_ago
+            if not (is_in_use or adapter.failure):
                 del self._by_key[adapter.key]
 
     async def _fetch(self, adapter: Adapter) -> None:
@@ -125,18 +128,18 @@ class Adapters:
         return is_due and scheduler.is_open
 
     async def carry_out(self, swap: Swap[Adapter]) -> None:
-        if swap.load[0].is_suspect:
+        if any(adapter.is_suspect for adapter in swap.load):  # one at a time, which needs at most one place
             swap.load = swap.load[:1]
-            swap.unload = swap.unload[: 1 if self._is_full else 0]
+            swap.unload = swap.unload[:1] if self._is_full else []
         for adapter in swap.unload:
             adapter.mark_unloaded()
         if self._link.backend.loads_adapters_live:
             await self._change_live(swap)
         else:
             await self._restart(swap.load)
-        loaded = [repr(adapter.name) for adapter in swap.load if adapter.is_loaded]
+        loaded = [adapter for adapter in swap.load if adapter.is_loaded]
         if loaded:
-            log.info("Loaded on demand: %s.", ", ".join(loaded))
+            log.info("Loaded on demand: %s.", _names(loaded))
 
     @property
     def _is_full(self) -> bool:
@@ -166,39 +169,43 @@ class Adapters:
         await self._supervisor.unload()
         began = time.monotonic()
         kept = self._loaded
-        error = await self._start_with([*kept, *new])
-        restart_s = time.monotonic() - began
-        if error is None:
+        if await self._starts_with([*kept, *new]):
+            restart_s = time.monotonic() - began
             for adapter in new:
                 adapter.is_suspect = False
                 adapter.mark_loaded(restart_s)
             self._next_restart_at = time.monotonic() + _WORK_PER_RESTART * restart_s
             return
-
-        log.error("The engine did not start with %s. %s", ", ".join(repr(one.name) for one in new), error)
-        if kept and await self._start_with(kept) is None:
-            _blame(new, error)
+        if kept and await self._starts_with(kept):
+            _blame(new)
             return
-        fatal = await self._start_with([])
-        if fatal:
-            self._supervisor.give_up(fatal)
-        elif not kept:
-            _blame(new, error)
-        for adapter in kept:  # one of their files has gone, or has been damaged
-            adapter.mark_gone()
-            adapter.is_suspect = True
+        try:
+            await self._supervisor.load({})
+        except StokerError as error:
+            self._supervisor.give_up(error)
+        for adapter in kept:  # the file of one of them has gone from the cache
+            adapter.forget_file()
+        if not kept:
+            _blame(new)
 
-    async def _start_with(self, adapters: list[Adapter]) -> StartupError | None:
+    async def _starts_with(self, adapters: list[Adapter]) -> bool:
         try:
             await self._supervisor.load({adapter.key: adapter.path for adapter in adapters})
         except StartupError as error:
-            return error
-        return None
+            log.error("The engine did not start with %s. %s", _names(adapters), error.message)
+            return False
+        return True
 
 
-def _blame(adapters: list[Adapter], error: StartupError) -> None:
+def _blame(adapters: list[Adapter]) -> None:
+    """A start may fail for a passing reason, so an adapter is refused only once it has failed twice."""
     for adapter in adapters:
+        adapter.forget_file()
+        if adapter.is_suspect:
+            cause = ConfigError("the engine does not start with it. The worker's log says why.")
+            adapter.mark_failed(adapter.refusal(cause), _RETRY_RESTART_S)
         adapter.is_suspect = True
-    if len(adapters) == 1:
-        adapters[0].mark_gone()
-        adapters[0].mark_failed(adapters[0].refusal(ConfigError(error.message)), _RETRY_RESTART_S)
+
+
+def _names(adapters: list[Adapter]) -> str:
+    return ", ".join(repr(adapter.name) for adapter in adapters)

@@ -4,7 +4,7 @@ import asyncio
 import copy
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fractions import Fraction
 
 from engine.scheduler.scheduler import Scheduler
@@ -16,7 +16,6 @@ class Need:
     """One request's need of its model and its adapter."""
 
     def __init__(self) -> None:
-        self.since = time.monotonic()
         self.sequences: list[Sequence] = []  # once it has reached the scheduler
 
     @property
@@ -35,7 +34,8 @@ class Loadable:
         self.changed_at = -math.inf
         self.last_used = -math.inf
         self.load_s = 0.0
-        self.needs: dict[Need, None] = {}  # oldest first
+        self.needs: set[Need] = set()
+        self._asked_since = 0.0
         self._scheduler = scheduler
         self._error: StokerError | None = None
         self._retry_at = 0.0
@@ -43,16 +43,33 @@ class Loadable:
 
     @property
     def wanted_since(self) -> float | None:
-        return next((need.since for need in self.needs if need.is_open), None)
+        return self._asked_since if any(need.is_open for need in self.needs) else None
+
+    def add(self, need: Need, turn_s: float) -> None:
+        """A caller who gives up and asks again within a turn has been waiting all along."""
+        now = time.monotonic()
+        if not self.needs and now - self.last_used > turn_s:
+            self._asked_since = now
+        self.needs.add(need)
+
+    def remove(self, need: Need) -> None:
+        self.needs.remove(need)
+        self.last_used = time.monotonic()
 
     @property
     def failure(self) -> StokerError | None:
         """Why it cannot be loaded, until it is worth trying again."""
         return self._scheduler.failure or (self._error if time.monotonic() < self._retry_at else None)
 
-    async def until(self, *, loaded: bool) -> None:
-        """Wait until it is on disk, or also loaded. Raises if it cannot be."""
-        while not (self.is_loaded if loaded else self.is_on_disk):
+    async def until_on_disk(self) -> None:
+        await self._until(lambda: self.is_on_disk)
+
+    async def until_loaded(self) -> None:
+        await self._until(lambda: self.is_loaded)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        """Raises if it cannot be loaded."""
+        while not condition():
             if self.failure:
                 raise copy.copy(self.failure).with_traceback(None)
             await self._changed.wait()

@@ -7,11 +7,11 @@ import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import TypeVar
 
-from engine.calls.profile import Profile, not_served
+from engine.calls.profile import not_served
 from engine.calls.request import Request
 from engine.link import Link
 from engine.loading import policy
-from engine.loading.adapters import Adapter, Adapters
+from engine.loading.adapters import Adapter, OnDemandAdapters
 from engine.loading.loadable import Loadable, Need
 from engine.loading.models import Model, Models
 from engine.loading.policy import Swap
@@ -22,7 +22,7 @@ from utils.errors import HostError, StokerError
 
 log = logging.getLogger("stoker.engine")
 
-_LOOK_EVERY_S = 0.02  # while a request waits
+_DECIDE_EVERY_S = 0.02  # while a request waits
 
 L = TypeVar("L", bound=Loadable)
 
@@ -32,13 +32,13 @@ class Loader:
         """The first is the main model's."""
         settings = supervisors[0].settings
         self.models = Models([one for one in supervisors if not one.role.task])
-        self.adapters = Adapters(supervisors[0])
+        self.adapters = OnDemandAdapters(supervisors[0])
         self._sides = [one for one in supervisors if one.role.task]
         self._main = self.models.entries[0]
         self._by_link = {model.supervisor.link: model for model in self.models.entries}
         self._sources = Sources(settings.lora_sources)
         self._turn_s = settings.swap_wait
-        self._look = asyncio.Event()
+        self._changed = asyncio.Event()
 
     def start(self) -> "asyncio.Task[None]":
         """Start the engines. Cancel the task before they are stopped."""
@@ -50,28 +50,30 @@ class Loader:
     @contextlib.asynccontextmanager
     async def loaded(self, link: Link, request: Request) -> AsyncIterator[Need]:
         """If the model or the adapter gives way within the block, it is loaded again."""
-        profile = await self._main.supervisor.link.ready()
         model = self._by_link.get(link)
+        if model and (model is self._main or not self._main.is_on_disk):
+            await self._main.supervisor.link.ready()  # no other model is loaded before it
         if model is None or not link.has_model_for(request.path):  # it is always loaded, or is refused
             yield Need()
             return
-        adapter = await self._adapter_for(request, profile) if model is self._main else None
+        adapter = await self._adapter_for(request) if model is self._main else None
         need = Need()
         with contextlib.ExitStack() as stack:
             if adapter:
-                stack.enter_context(self._noted(need, adapter))
+                stack.enter_context(self._needing(need, adapter))
                 self.adapters.fetch_needed()
-                await adapter.until(loaded=False)  # no model is swapped in for an adapter that is refused
-            stack.enter_context(self._noted(need, model))
-            await model.until(loaded=True)
+                await adapter.until_on_disk()  # no model is swapped in for an adapter that is refused
+            stack.enter_context(self._needing(need, model))
+            await model.until_loaded()
             if adapter:
-                self._look.set()
-                await adapter.until(loaded=True)
+                self._changed.set()
+                await adapter.until_loaded()
             yield need
 
-    async def _adapter_for(self, request: Request, profile: Profile) -> Adapter | None:
+    async def _adapter_for(self, request: Request) -> Adapter | None:
         """Note in the request which adapter of LORA_SOURCES it names. An unknown name is refused."""
         name = request.fields.get("model")
+        profile = await self._main.supervisor.link.ready()
         if not (name and isinstance(name, str)) or profile.find(name):
             return None
         # The folders may lie on a network volume.
@@ -84,24 +86,23 @@ class Loader:
         return self.adapters.get(name, found)
 
     @contextlib.contextmanager
-    def _noted(self, need: Need, entry: Loadable) -> Iterator[None]:
-        entry.needs[need] = None
+    def _needing(self, need: Need, entry: Loadable) -> Iterator[None]:
+        entry.add(need, self._turn_s)
         if not entry.is_loaded:
-            self._look.set()
+            self._changed.set()
         try:
             yield
         finally:
-            del entry.needs[need]
-            entry.last_used = time.monotonic()
+            entry.remove(need)
 
     async def _run(self) -> None:
         followers = [asyncio.create_task(self._follow(model)) for model in self.models.entries]
         try:
             while True:
-                await self._look.wait()
-                self._look.clear()
+                await self._changed.wait()
+                self._changed.clear()
                 while await self._swap():
-                    await asyncio.sleep(_LOOK_EVERY_S)
+                    await asyncio.sleep(_DECIDE_EVERY_S)
         except Exception as error:
             log.exception("Loading a model or an adapter failed.")
             self._main.supervisor.give_up(HostError(f"Loading failed: {type(error).__name__}: {error}"))
@@ -122,7 +123,7 @@ class Loader:
     async def _follow(self, model: Model) -> None:
         with contextlib.suppress(StokerError):
             await model.follow_start()
-        self._look.set()
+        self._changed.set()
 
     async def _swap(self) -> bool:
         """Carry out what is due. True if there may be more to do."""
@@ -132,14 +133,23 @@ class Loader:
             return False
         models = self._decide(self.models.entries)
         if not (models.load or _is_awaited(self.models.entries)):
-            models = self.models.spare_swap()
-        if models.load:
-            await self.models.carry_out(models)
+            models.load = self.models.worth_loading_unasked()
+        await self.models.unload(models)
+        for model in models.load:  # one at a time: vLLM sizes its cache by how the free memory changes
+            await self.models.load(model, self._start_main if model is self._main else model.supervisor.load)
         if self._main.is_loaded and self.adapters.may_swap:
             adapters = self._decide(self.adapters.entries)
             if adapters.load:
                 await self.adapters.carry_out(adapters)
         return bool(models.load) or self.is_awaited
+
+    async def _start_main(self) -> None:
+        """An engine that takes its adapters only as it starts gets those that are awaited right away."""
+        adapters = self._decide(self.adapters.entries)
+        if adapters.load and not self._main.supervisor.link.backend.loads_adapters_live:
+            await self.adapters.carry_out(adapters)
+        else:
+            await self._main.supervisor.load()
 
     def _decide(self, entries: Sequence[L]) -> Swap[L]:
         usable = [one for one in entries if one.is_loaded or (one.is_on_disk and not one.failure)]

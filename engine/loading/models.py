@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from fractions import Fraction
 
 from engine import shares
@@ -9,7 +10,7 @@ from engine.loading.loadable import Loadable
 from engine.loading.policy import Swap
 from engine.supervisor.supervisor import Supervisor
 from utils import aio
-from utils.errors import EngineUnavailable, StartupError
+from utils.errors import EngineUnavailable, StokerError
 
 log = logging.getLogger("stoker.engine")
 
@@ -20,6 +21,7 @@ class Model(Loadable):
     def __init__(self, supervisor: Supervisor) -> None:
         super().__init__(Fraction(1), supervisor.link.scheduler)
         self.supervisor = supervisor
+        self.was_tried = not supervisor.role.name
 
     @property
     def has_run(self) -> bool:
@@ -48,45 +50,41 @@ class Models:
         for supervisor in supervisors:
             supervisor.start(after=shared_out)
 
-    def spare_swap(self) -> Swap[Model]:
-        """While no request waits: load a model that has never run, if there is room for it."""
-        swap: Swap[Model] = Swap()
+    def worth_loading_unasked(self) -> list[Model]:
+        """A model that has not been tried yet and has room; or the main one, if nothing is loaded."""
         free = 1 - sum(model.size for model in self.entries if model.is_loaded)
-        unused = [one for one in self.entries if one.is_on_disk and not (one.has_run or one.changed_at > 0)]
-        swap.load = [model for model in unused if model.size <= free][:1]
-        return swap
+        untried = [model for model in self.entries if model.is_on_disk and not model.was_tried]
+        candidates = self.entries[:1] if free == 1 else untried
+        return [model for model in candidates if model.size <= free and not model.failure][:1]
 
-    async def carry_out(self, swap: Swap[Model]) -> None:
+    async def unload(self, swap: Swap[Model]) -> None:
         if swap.unload:
             self.swaps += 1
             log.info("Swapping %s for %s.", _names(swap.unload), _names(swap.load))
         for model in swap.unload:
             model.mark_unloaded()
         await aio.all_of(model.supervisor.unload() for model in swap.unload)
-        for model in swap.load:  # one at a time: vLLM sizes its cache by how the free memory changes
-            await _load(model)
+
+    async def load(self, model: Model, start: Callable[[], Awaitable[None]]) -> None:
+        role = model.supervisor.role
+        model.was_tried = True
+        began = time.monotonic()
+        try:
+            await start()
+        except StokerError as error:
+            if model.has_run:  # so this machine is at fault, and another worker will do better
+                model.supervisor.give_up(error)
+                return
+            log.error("%s", role.reworded(error).message)
+            message = f"The engine did not start for {role.setting}. The worker's log says why."
+            model.mark_failed(EngineUnavailable(message), _RETRY_S)
+        else:
+            model.mark_loaded(time.monotonic() - began)
 
 
 def _share_out(supervisors: list[Supervisor]) -> None:
     groups = shares.share_out([(one.role, one.planner()) for one in supervisors])
     log.info("%s", shares.described(groups))
-
-
-async def _load(model: Model) -> None:
-    supervisor = model.supervisor
-    began = time.monotonic()
-    try:
-        await supervisor.load()
-    except StartupError as error:
-        if model.has_run:  # so this machine is at fault, and another worker will do better
-            supervisor.give_up(error)
-            return
-        message = supervisor.role.reworded(error).message
-        log.error("%s", message)
-        model.mark_unloaded()
-        model.mark_failed(EngineUnavailable(message), _RETRY_S)
-    else:
-        model.mark_loaded(time.monotonic() - began)
 
 
 def _names(models: list[Model]) -> str:

@@ -20,7 +20,7 @@ class Entry(Protocol):
     def is_loaded(self) -> bool: ...
     @property
     def wanted_since(self) -> float | None:
-        """When the oldest request came that still needs it. None if none does."""
+        """Since when requests have been asking for it. None if none needs it now."""
 
     @property
     def changed_at(self) -> float:

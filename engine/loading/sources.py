@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engine.models.names import is_inside
+from engine.models.plan import ADAPTER_CONFIG
 from utils.errors import ConfigError
 
 MOST_NAME_CHARS = 200
@@ -15,7 +16,12 @@ MOST_NAME_CHARS = 200
 _OWNER = re.compile(r"(?:hf://|(?:https?://)?(?:huggingface|hf)\.co/)?(\w[\w.-]{0,95})(?:/\*?)?", re.ASCII)
 # Anybody can open a pull request on a public repository, so a name holds no commit and no `refs/pr/1`.
 _ON_THE_HUB = re.compile(
-    r"(\w[\w.-]*)/\w[\w.-]*(@(?![0-9a-fA-F]{4,}(/|$)|refs\b)\w[\w.-]*)?(/\w[\w.-]*)*", re.ASCII
+    r"""(\w[\w.-]*)/\w[\w.-]*                               # the owner, and the repository
+        (@(?![0-9a-f]{4,}(/|$)|refs\b)\w[\w.-]*)?            # a branch or tag
+        (?!/(blob|resolve|tree)/)                           # in a link, these come before a revision
+        (/\w[\w.-]*)*                                       # a folder or file
+    """,
+    re.ASCII | re.IGNORECASE | re.VERBOSE,
 )
 
 
@@ -59,21 +65,20 @@ class Sources:
 def _in_folder(folder: Path, name: str) -> Found | None:
     for candidate in (name, f"{name}.gguf"):
         path = Path(os.path.realpath(folder / candidate))
-        if not path.is_relative_to(os.path.realpath(folder)):  # a link leads out of it
-            continue
         try:
             files = _files_of(path)
             stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         except OSError:
             continue
-        if stamps:
+        targets = [Path(os.path.realpath(one)) for one in (path, *files)]
+        if files and all(target.is_relative_to(os.path.realpath(folder)) for target in targets):
             version = hashlib.sha256(repr(stamps).encode()).hexdigest()[:8]
             return Found(f"{name}@{version}", str(path))
     return None
 
 
 def _files_of(path: Path) -> list[Path]:
-    """Those that make up an adapter. None if `path` is not one."""
-    if (path / "adapter_config.json").is_file():
+    """Those that make up an adapter. Empty if `path` is not one."""
+    if (path / ADAPTER_CONFIG).is_file():
         return sorted(path.glob("adapter_*"))
     return [path] if path.suffix.lower() == ".gguf" and path.is_file() else []

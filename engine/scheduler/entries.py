@@ -79,7 +79,9 @@ class Capacity(NamedTuple):
     slots: int
     pool: Pool | None = None  # None if each slot has a cache of its own, or the engine pre-empts by itself
     admits: Priority = Priority.ORDINARY  # sequences that come after this priority must wait
-    loaded: Container[str | None] = (None,)  # the `on_demand` that may run. Empty while the engine is paused
+    loaded: Container[str | None] = (
+        None,
+    )  # which `on_demand` may run: None is no adapter, and a pause has none
     may_join: int = 0  # how many more may pass other adapters' sequences, to run in this adapter's turn
 
     def on_hold(self) -> "Capacity":

@@ -74,7 +74,7 @@ class Scheduler:
         return not self._loaded
 
     @property
-    def set_aside(self) -> int:
+    def waiting_for_adapter(self) -> int:
         """The sequences that wait for their adapter, and so would leave a free slot empty."""
         turn = self._running[0].adapter if self._running else None
         return sum(

@@ -147,16 +147,29 @@ class Supervisor:
         self._scheduler.engine_stopped()
 
     async def load(self, on_demand: Mapping[str, Path] | None = None) -> None:
-        """Start an unloaded engine, with these adapters or those that it had. If that fails, it stays so."""
+        """Start an unloaded engine, with these adapters or else those that it had. If not, raise."""
         planning = self._planning
         assert planning
         self._health.is_unloaded = True
         names = list(self.on_demand if on_demand is None else on_demand)
         await aio.in_thread(lambda: planning.renew(on_demand))
-        # A plan that has worked is not made smaller for the sake of an adapter, which may be broken.
-        await (self._start() if on_demand else self._first_start())
+        if self.link.profile is None:
+            await self._first_start()
+        elif on_demand:  # if this fails, one of them may be broken, which is for the caller to find out
+            await self._start()
+        else:
+            await self._start_as_before()
         self._task = asyncio.create_task(self._giving_up_on_failure(self._keep_alive))
         await self._scheduler.keep_only(names)
+
+    async def _start_as_before(self) -> None:
+        """The plan has worked, so a failure is met as a crash is, and not with a smaller plan."""
+        try:
+            await self._start()
+        except StartupError as failure:
+            self._budget.begin()
+            spend = functools.partial(self._budget.spend, failure, has_suspects=False)
+            await self._restart(failure.message, spend, is_free=False)
 
     async def fetch_adapter(self, source: str) -> Path:
         planning = self._planning

@@ -28,9 +28,9 @@ class Adapters(NamedTuple):
         if not (self.names or self.mixes_prompts) or request.body is None:
             return request
         body = dict(request.body)
-        if self.names:  # the server turns off each adapter that the list leaves out
+        if self.names and not body.get("lora"):  # the server turns off each adapter that a list leaves out
             scales = [*(float(name == chosen) for name in self.names), *self.other_scales]
-            body.setdefault("lora", [{"id": index, "scale": scale} for index, scale in enumerate(scales)])
+            body["lora"] = [{"id": index, "scale": scale} for index, scale in enumerate(scales)]
         if self.mixes_prompts:
             body["cache_prompt"] = False
         return dataclasses.replace(request, body=body)

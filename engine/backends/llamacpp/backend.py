@@ -30,7 +30,7 @@ from engine.models.model_info import ModelInfo
 from engine.models.names import adapter_sources
 from engine.runtime.diagnosis import first_match
 from engine.runtime.machine import has_avx2
-from utils.errors import EngineError, Overloaded
+from utils.errors import EngineError, Overloaded, Unsupported
 from utils.routes import AS_CHAT, COMPLETIONS, EMBEDDINGS, RERANK, TOKENIZE, Task
 from utils.sse import Events
 
@@ -196,6 +196,9 @@ class LlamaCpp(Backend):
         return request.path in AS_CHAT
 
     def translate(self, request: Request, profile: Profile) -> None:
+        if self.settings.lora_sources and request.fields.get("lora"):
+            reason = "adapters on demand have no lasting number. Name one in `model`."
+            raise Unsupported(f"`lora` is not supported beside LORA_SOURCES: {reason}", param="lora")
         requests.translate(request, self._model, profile.reads)
         if self._prefixes and not request.generates and _FILLS_A_SLOT.search(request.path):
             self._prefixes.stop()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from engine.models.adapters import families, lineage
 from engine.models.adapters.config import MERGE, LoraConfig, Unusable
 from engine.models.model_info import ModelInfo
+from engine.models.names import public_name
 
 _PREFIX = "base_model.model."
 _LORA_TENSOR = re.compile(r"(.+)\.lora_[AB]\.weight")
@@ -38,7 +39,7 @@ class Base:
         return len({name.split(".")[1] for name in self.shapes if name.startswith("blk.")})
 
     def mismatch(self, difference: str) -> Unusable:
-        return Unusable(f"it was made for another base model than {self.name}: {difference}.")
+        return Unusable(f"it was made for another base model than {public_name(self.name)}: {difference}.")
 
 
 class Pair(NamedTuple):

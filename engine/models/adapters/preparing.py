@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -60,11 +61,25 @@ def prepare(ref: Reference, base: Base, settings: Settings, *, gguf: bool) -> Pa
     source = find.obtain(ref, settings, gguf=gguf).path
     try:
         pairs = check(ref, model_info.of_adapter(source), base, gguf=gguf)
+        if source.is_file() and ref.folder and ref.setting == "LORA_SOURCES":
+            source = _copied(source, settings)
         if source.is_file() and not header.is_whole(source):
-            raise ref.refuse(f"{source.name} is cut short.")
+            raise ref.refuse("its file is cut short.")
         return _converted(ref, source, pairs, base, settings) if gguf and pairs else source
     except OSError as error:
         raise HostError(f"Cannot read {ref.name!r} ({ref.setting}): {error}.") from None
+
+
+def _copied(source: Path, settings: Settings) -> Path:
+    """The engine reads its adapters again at each restart, and by then the user may have saved a new one."""
+    digest = integrity.digest_of(source)
+    target = settings.cache_dir / _in_cache(digest)
+    if not (target.is_file() and integrity.digest_of(target) == digest):
+        with store.atomic(target, locked=False) as draft:
+            shutil.copyfile(source, draft)
+            if integrity.digest_of(draft) != digest:
+                raise HostError("it changed while it was read. Try again.")
+    return target
 
 
 def _converted(ref: Reference, folder: Path, pairs: list[Pair], base: Base, settings: Settings) -> Path:
@@ -100,5 +115,8 @@ def _place(ref: Reference, folder: Path, pairs: list[Pair], base: Base) -> Path:
     else:
         content = [integrity.digest_of(folder / name) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
     facts = json.dumps([content, public_name(base.name), base.architecture, pairs])
-    key = hashlib.sha256(facts.encode()).hexdigest()[:16]
-    return Path("converted", f"v{store.CONVERSION_VERSION}", key, "adapter.gguf")
+    return _in_cache(hashlib.sha256(facts.encode()).hexdigest())
+
+
+def _in_cache(digest: str) -> Path:
+    return Path("converted", f"v{store.CONVERSION_VERSION}", digest[:16], "adapter.gguf")

@@ -22,7 +22,7 @@ _POLL_GRACE_S = 0.7  # for a job that the queue is handing over as intake stops
 _POSTS_PER_S = 400
 _MOST_POST_SPACING_S = 0.5
 _WATCH_EVERY_S = 0.25
-_SET_ASIDE_WITHIN_S = 0.02
+_GROUPING_POLL_S = 0.02
 _FROZEN_AFTER_S = 3
 _STALE_POLL_GRACE_S = 5
 _EARLY_STOP_MEMORY_S = 5
@@ -72,11 +72,11 @@ class Loop:
             return 0
         # Jobs that only wait for their uploads hold memory, so a slow queue slows intake in the end.
         unsent_room = 4 * self._life.engines.slots + 32 - len(self._deliveries)
-        unsent_room += self._life.engines.set_aside
+        unsent_room += self._life.engines.intake.awaiting_their_turn
         # A poll may first have to wait for another's end.
         fetch_s = self._queue.round_trip_s * (1 + 1 / self._settings.max_polls)
         # Polls can stay open until the worker is idle, so they never ask for more than could then start.
-        room = self._life.engines.room(fetch_s)
+        room = self._life.engines.intake.room(fetch_s)
         return min(room, unsent_room) - sum(self._requested.values())
 
     async def _take_jobs(self) -> None:
@@ -93,8 +93,9 @@ class Loop:
                 self._requested[poll] = count
                 poll.add_done_callback(self._poll_ended)
             self._room.clear()
-            if self._deliveries and self._life.engines.sets_jobs_aside:  # which makes room, with no signal
-                await aio.first_of(self._room.wait(), asyncio.sleep(_SET_ASIDE_WITHIN_S))
+            if self._deliveries and self._life.engines.intake.groups_jobs:
+                # A job that turns out to wait for another model or adapter gives its room back, unannounced.
+                await aio.first_of(self._room.wait(), asyncio.sleep(_GROUPING_POLL_S))
             else:
                 await self._room.wait()
 

@@ -39,7 +39,7 @@ def run(handler: Handler, settings: Settings) -> None:
             watched.add(pid)
             reaper.watch(pid)
         has_side_engines = any(link.task for link in engines.links[1:])
-        ahead = 1 if has_side_engines and settings.prefetch != 0 else 0  # as in `Engines.room`
+        ahead = 1 if has_side_engines and settings.prefetch != 0 else 0  # as in `Intake.room`
         return engines.link().scheduler.slots + ahead
 
     async def stop_when_lost() -> None:

@@ -7,6 +7,8 @@ from fractions import Fraction
 import pytest
 
 from engine.loading import policy
+from engine.loading.loadable import Loadable, Need
+from engine.scheduler.scheduler import Scheduler
 
 TURN_S = 60
 
@@ -88,3 +90,17 @@ def test_a_model_whose_last_job_has_just_ended_waits_a_moment_for_the_next():
 def test_with_no_wait_allowed_a_model_still_works_as_long_as_its_load_took():
     entries = [Entry(is_loaded=True, jobs=[0], changed_at=10), Entry(jobs=[0])]
     assert not policy.decide(entries, 14, 0).load and policy.decide(entries, 15, 0).load
+
+
+def test_a_caller_who_gives_up_and_asks_again_keeps_its_place():
+    model = Loadable(Fraction(1), Scheduler())
+    first, second, late = Need(), Need(), Need()
+    model.add(first, TURN_S)
+    asked = model.wanted_since
+    model.remove(first)
+    assert model.wanted_since is None
+    model.add(second, TURN_S)
+    assert model.wanted_since == asked
+    model.remove(second)
+    model.add(late, turn_s=0)
+    assert model.wanted_since > asked

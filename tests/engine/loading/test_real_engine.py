@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from engine.engines import Engines
+from engine.launch import Launch
 from engine.scheduler import policy
 from tests.engine.models.helpers import tiny_llama
 from tests.support import models
@@ -62,6 +63,18 @@ def servers():
     return [child for child in psutil.Process().children() if "--alias" in child.cmdline()]
 
 
+def kill_the_next_start(monkeypatch):
+    start = Launch.start
+
+    def killed(launch, label):
+        monkeypatch.setattr(Launch, "start", start)
+        process = start(launch, label)
+        psutil.Process(process.pid).kill()
+        return process
+
+    monkeypatch.setattr(Launch, "start", killed)
+
+
 @pytest.fixture(autouse=True)
 def _short_turns(monkeypatch):
     monkeypatch.setattr(policy, "TURN_TOKENS", 4)
@@ -80,6 +93,8 @@ async def test_adapters_come_and_go_and_each_always_answers_for_itself(tmp_path)
 
         refusal = await failure(said("d"))
         assert refusal.status == 404 and "base, or an adapter in LORA_SOURCES" in refusal.message
+        assert (await failure(complete(lora=[{"id": 0, "scale": 1}]))).param == "lora"
+        assert text(await complete(model="b", max_tokens=1, lora=[])) == first["b"]
         models.lora_gguf(tmp_path, "a", SEEDS[1])
         assert await said("a") == first["b"]
 
@@ -104,36 +119,41 @@ async def test_peft_adapters_come_from_a_folder_and_from_a_hub_owner_and_from_no
 
 
 async def test_a_stream_outlives_a_load_and_a_broken_adapter_fails_only_its_own_jobs(tmp_path):
-    models.lora_gguf(tmp_path, "good", SEEDS[0])
-    whole = models.lora_gguf(tmp_path, "cut", seed=1).read_bytes()
+    whole = models.lora_gguf(tmp_path, "good", SEEDS[0]).read_bytes()
     (tmp_path / "cut.gguf").write_bytes(whole[: len(whole) // 2])
-    (tmp_path / "junk.gguf").write_text("no adapter")
+    (tmp_path / "odd.gguf").write_bytes(whole.replace(b"weight.lora_b", b"weight.lora_c"))
+    (tmp_path / "other.gguf").write_bytes(
+        whole.replace(b"\x04" + bytes(7) + b"lora", b"\x04" + bytes(7) + b"dora")
+    )
     async with worker(LORA_SOURCES=str(tmp_path)) as engines:
         scheduler = engines.link().scheduler
         stream = asyncio.create_task(complete(joined, **LONG))
         await until(lambda: scheduler.running)
-        good, cut, junk = await asyncio.gather(said("good"), failure(said("cut")), failure(said("junk")))
+        broken = (failure(said(name)) for name in ("cut", "odd", "other"))
+        good, *refusals = await asyncio.gather(said("good"), *broken)
         assert good != await said("base")
-        assert (cut.status, junk.status) == (400, 400)
-        assert "'cut'" in cut.message and str(tmp_path) not in cut.message + junk.message
+        assert [refusal.status for refusal in refusals] == [400, 400, 400]
+        assert "does not start with it" in refusals[-1].message
+        assert not any("/" in refusal.message for refusal in refusals[::2])
         assert (text(await stream), (await stream)["usage"]["completion_tokens"]) == (COUNTED, 40)
         assert scheduler.preemptions
 
         process = engines.main._process
-        assert (await failure(said("cut"))).status == 400 and engines.main._process is process
+        assert (await failure(said("other"))).status == 400 and engines.main._process is process
 
 
-async def test_a_loaded_adapter_outlives_a_crash_and_one_whose_file_has_gone_stops_nothing(tmp_path):
-    models.lora_gguf(tmp_path, "kept", SEEDS[0])
-    gone = models.lora_gguf(tmp_path, "gone", seed=1)
+async def test_an_adapter_outlives_a_failed_load_a_crash_and_damage_to_its_file(tmp_path, monkeypatch):
+    path = models.lora_gguf(tmp_path, "kept", SEEDS[0])
     async with worker(LORA_SOURCES=str(tmp_path)) as engines:
-        await said("gone")
+        kill_the_next_start(monkeypatch)
         before = await said("kept")
-        gone.unlink()
+        stream = asyncio.create_task(complete(model="kept", max_tokens=1))
+        await until(lambda: engines.loader.adapters.entries[0].needs or stream.done())
         psutil.Process(engines.main._process.pid).kill()
         await until(lambda: engines.main.restarts)
-        assert await said("kept") == before
-        assert (await failure(said("gone"))).status == 404
+        path.write_bytes(b"a copy in progress")
+        assert text(await stream) == before
+        assert (await failure(said("kept"))).status == 400 and await said("base") != before
         engines.main.restarts = 0
 
 
@@ -148,7 +168,7 @@ async def test_models_that_fit_together_are_loaded_together(tmp_path, monkeypatc
         assert refusal.status == 404 and "base, other" in refusal.message
 
 
-async def test_models_that_do_not_fit_together_take_turns_and_no_answer_is_lost(tmp_path):
+async def test_models_that_do_not_fit_together_take_turns_and_no_answer_is_lost(tmp_path, monkeypatch):
     async with worker(**other_model(tmp_path), GPU_MEMORY_GB=ROOM_FOR_ONE, SWAP_WAIT="0") as engines:
         assert await listed() == ["base", "other"] and not engines.loader.models.swaps
         await until(lambda: engines.loader.models.entries[0].is_loaded)
@@ -157,7 +177,10 @@ async def test_models_that_do_not_fit_together_take_turns_and_no_answer_is_lost(
         await until(lambda: engines.link().scheduler.running)
         other = await said("other")
         assert len(servers()) == 1 and not stream.done() and engines.is_open
+        kill_the_next_start(monkeypatch)
         assert text(await stream) == COUNTED
+        assert (engines.main.restarts, engines.link().scheduler.slots) == (1, 2)
+        engines.main.restarts = 0
         assert other != await said("base") and engines.loader.models.swaps == 2
 
 
@@ -166,6 +189,7 @@ async def test_a_model_that_cannot_start_fails_only_its_own_jobs():
     async with worker(**env, GPU_MEMORY_GB=ROOM_FOR_ONE) as engines:
         refusal = await failure(said("other"))
         assert refusal.status == 503 and "EXTRA_MODELS (other)" in refusal.message
+        await until(lambda: engines.intake.room(fetch_s=0))  # a queue worker goes on taking jobs
         assert await said("base") and not engines.failure
 
 

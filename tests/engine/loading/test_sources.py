@@ -23,6 +23,8 @@ def sources(tmp_path):
     (tmp_path / "adapters/notes.txt").write_text("")
     (tmp_path / "adapters/latest").symlink_to("legal")
     (tmp_path / "adapters/escape").symlink_to(peft(tmp_path / "private"))
+    (tmp_path / "adapters/linked").mkdir()
+    (tmp_path / "adapters/linked/adapter_config.json").symlink_to(tmp_path / "private/adapter_config.json")
     return Sources(["./adapters", "Acme", "https://huggingface.co/other/"])
 
 
@@ -47,7 +49,8 @@ def test_a_name_in_a_source(sources, tmp_path, name, source):
     "name",
     [
         *("nothing", "notes.txt", "run 2", ".", "legal/", "legal\0", "legal\n", "x" * 5000, "\ud800"),
-        *("escape", "../private", "legal/../../private", "{}/private", "~/private"),
+        *("acme/legal/tree/0123abc", "acme/legal/blob/0123abc/a.gguf", "acme/legal@v1/resolve/0123abc/a"),
+        *("linked", "escape", "../private", "legal/../../private", "{}/private", "~/private"),
         *("stranger/legal", "acme", "acme-evil/legal", "acme/../stranger/x", "hf://stranger/x", "acme/a\n"),
         *("acme/legal@refs/pr/1", "acme/legal@0123abc", "acme/legal:refs/pr/1", "acme/legal@refs%2Fpr%2F1"),
     ],

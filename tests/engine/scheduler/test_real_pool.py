@@ -61,7 +61,7 @@ class TestOnePool:
         await until(lambda: scheduler.running)
         long = asyncio.create_task(answer(job("word " * 420, 60)))
         await until(lambda: scheduler.waiting)
-        assert engines.room(fetch_s=0) < 7  # the queue is asked only for what the rest of the pool would hold
+        assert engines.intake.room(fetch_s=0) < 7  # only what the rest of the pool would hold
         assert (await answer(job("Hi", 2)))["usage"]["completion_tokens"] == 2
         assert (await answer(job("word " * 600, 1)))["type"] == "context_length_exceeded"
         assert not (older.done() or long.done())
