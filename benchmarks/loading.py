@@ -18,8 +18,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tests.support import models
 from tests.support.fake_queue import FakeQueue
+from tests.support.peft import peft_folder
 from tests.support.worker import ROOT, queue_worker
 from utils.settings import DEMO_MODEL
 
@@ -97,7 +97,7 @@ async def eight_adapters() -> bool:
     ratios = []
     with tempfile.TemporaryDirectory() as folder:
         for seed, name in enumerate(names):
-            models.lora_gguf(folder, name, seed)
+            peft_folder(Path(folder, name), seed, spread=0.02)
         async with queue_worker({**COMMON, "LORA_SOURCES": folder}, queue=FakeQueue(ROUND_TRIP_S)) as worker:
             cold_s = await seconds(worker, jobs)
             loads = worker.log().count("Loaded on demand")

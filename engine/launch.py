@@ -247,7 +247,7 @@ class Planner:
         if is_peft and name == self.base and not self.fine_tune:  # the Hub did not answer `model_info`
             raise HostError(f"{name} proved to be an adapter only after its download. Start again.")
         if is_peft and gguf:
-            reason = "it is a PEFT adapter, which only ENGINE=llama.cpp or vllm serves, and on a whole model."
+            reason = "it is a PEFT adapter, where a whole model is needed. Only llama.cpp and vLLM serve one."
             raise names.Reference(name).refuse(reason)
         if self.dry_run:
             return weights

@@ -56,6 +56,8 @@ class Profile:
         entries = {entry["id"]: entry for entry in self.listing}
         blank = {"object": "model", "created": 0, "owned_by": "stoker"}
         data = [{**entries.get(own, blank), "id": name} for name, own in self.models.items()]
+        for entry in data[1:]:  # llama.cpp lists no adapter, so their entries are copies of the model's
+            entry.pop("aliases", None)
         for entry in data:
             if "root" in entry:  # vLLM puts the path of the weights here
                 entry["root"] = entry["id"]

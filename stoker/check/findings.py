@@ -142,6 +142,10 @@ def _plan_starts(found: Findings, gpu_gb: Sequence[float]) -> None:
             found.cards[size] = _plan(_on_cards(planner, [size]))
     if found.plan.fits is None:  # only a plan for a GPU logs why the model cannot be sized
         notes += notes_on_largest
+    wanted = found.settings.max_model_len
+    given = found.plan.fit.context if found.plan.launch and found.plan.fit else None
+    if wanted and given and given < wanted:
+        found.notes.append(f"MAX_MODEL_LEN is {wanted:,}, but the model gives a request only {given:,}.")
     found.cards = {size: plan for size, plan in found.cards.items() if plan.fits is not None}
     found.notes += dict.fromkeys(record.getMessage() for record in notes)
 

@@ -80,8 +80,11 @@ def answer(found: Findings) -> str:
     if fit and fit.need and fit.gpus:
         spills = sum(fit.need) > sum(gpu.free for gpu in fit.gpus)
         verdict = "It runs partly on the CPU, as you allow, since the GPU has" if spills else "It fits in"
-        others = "the other models" if plan.groups else " and ".join(plan.beside)
-        beside = f" That is what {others} would leave." if any(gpu.claimed for gpu in fit.gpus) else ""
+        beside = f" That is what {' and '.join(plan.beside)} would leave." if plan.beside else ""
+        if plan.groups:
+            whole = fitting.present([gpu._replace(free=gpu.free + gpu.claimed) for gpu in fit.gpus])
+            verdict = f"They fit in {whole}, of which the main model gets"
+            beside = ""
         return f"{verdict} {fitting.present(fit.gpus)}: {fit}; {fitting.summed(fit.need)}{beside}"
     if not found.cards:
         reason = "see the notes" if fit else "Stoker does not size this engine"

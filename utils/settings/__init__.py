@@ -84,8 +84,8 @@ class Settings(SettingsGroup):
     model_name: str | None = setting(
         None,
         "A Hub repository, `repository:QUANT`, `repository/path/file.gguf`, a local file or folder, "
-        "or an Ollama name. A PEFT adapter [brings its base model](models.md#adapters).",
-        f"`{DEMO_MODEL}`; on a platform it must be set",
+        "or an Ollama name. A PEFT adapter [brings its base model](own-weights.md).",
+        f"`{DEMO_MODEL}` if no model is named, except on a platform",
     )
     base_model: str | None = setting(
         None,
@@ -98,7 +98,7 @@ class Settings(SettingsGroup):
     rerank_model: str | None = setting(None, "A third model, for [reranking](retrieval.md), likewise.")
     model_revision: str | None = setting(None, "The branch, tag or commit of `MODEL_NAME`.", "`main`")
     hf_token: str | None = setting(None, "Hub token, for gated and private models.", repr=False)
-    served_model_name: str | None = setting(None, "The model name that clients see.", "`MODEL_NAME`")
+    served_model_name: str | None = setting(None, "The model name that clients see.", "from `MODEL_NAME`")
     lora_adapters: Items = setting(
         (), "PEFT or GGUF adapters as `name=source`, comma-separated. A source has the forms of `MODEL_NAME`."
     )

@@ -62,6 +62,7 @@ class LlamaCpp(Backend):
     _context = 0
     _sees_no_gpu = False
     _has_overflowed = False
+    _has_advised = False
     _media_marker = "<__media__>"  # newer builds choose one at random
     _prefixes: SharedPrefixes | None = None
     _retriever = Retriever("", {}, is_attached=False)
@@ -103,7 +104,8 @@ class LlamaCpp(Backend):
     def advice(self, output: Sequence[str]) -> str | None:
         built_for = next((line for line in output if "system_info" in line and "SSE3 = 1" in line), "")
         on_gpu = any(re.search(r"- (CUDA|ROCm|Vulkan|SYCL)\d", line) for line in output)
-        if built_for and "AVX2 = 1" not in built_for and not on_gpu and has_avx2():
+        if built_for and "AVX2 = 1" not in built_for and not on_gpu and has_avx2() and not self._has_advised:
+            self._has_advised = True  # loading an adapter starts the server again
             return (
                 "This llama-server was built without AVX2, which this processor has, so it is about three "
                 "times slower than it could be. Put a build from llama.cpp's own releases on PATH, or in "

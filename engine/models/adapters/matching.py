@@ -111,7 +111,8 @@ def _check_convertible(base: Base) -> None:
     if base.architecture not in families.ARCHITECTURES.values():
         raise Unusable(
             f"its base's architecture is {base.architecture}, and Stoker converts adapters for "
-            f"{families.NAMES}. Name a file from llama.cpp's convert_lora_to_gguf.py, or set ENGINE=vllm."
+            f"{families.NAMES}. If {public_name(base.name)} is the right base, name a file from "
+            "llama.cpp's convert_lora_to_gguf.py, or set ENGINE=vllm."
         )
 
 

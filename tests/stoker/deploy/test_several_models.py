@@ -33,6 +33,7 @@ def test_check_shows_on_which_cards_the_models_are_swapped(check):
 def test_the_models_of_each_group_fill_the_card_and_no_more(check):
     env = {"EXTRA_MODELS": f"large={MEDIUM},twin={SMALL}", "EMBEDDING_MODEL": EMBEDDING_MODEL}
     report = json.loads(check("--gpu", "24", "--json", **env))
+    assert report["answer"].startswith("They fit in 24.0 GB, of which the main model gets 11.")
     assert report["groups"] == [[SMALL, "twin"], ["large"]]
     gigabytes = {name: sum(one["memory_mib"].values()) / 1024 for name, one in report["beside"].items()}
     beside = gigabytes["EMBEDDING_MODEL"]
@@ -76,3 +77,7 @@ def test_deploy_takes_a_gpu_for_the_largest_model_and_a_disk_for_all(create, pla
 def test_a_folder_of_adapters_must_be_on_the_workers_volume(deploy, plane, folder, cause):
     result = deploy(SMALL, "--yes", code=1, LORA_SOURCES=folder)
     assert cause in result.stderr and not plane.endpoints
+
+
+def test_check_notes_a_limit_that_the_model_cannot_reach(check):
+    assert "but the model gives a request only 131,072" in check("--gpu", "80", MAX_MODEL_LEN="200000")
