@@ -7,7 +7,7 @@ apt-install = dpkg -s $(1) >/dev/null 2>&1 || { \
 # TGI's own client pins huggingface-hub below 1, so it stays out of the venv's resolution.
 TEXT_GENERATION := $(VENV)/text-generation-client
 
-.PHONY: run test test-fast lint lint-dockerfile test-conformance test-dialects test-vast test-vllm test-offload test-frameworks test-peft image-test deploy-test bench bench-bare bench-card bench-loading soak docs picture pins
+.PHONY: run test test-fast test-slow lint lint-dockerfile test-conformance test-dialects test-vast test-vllm test-offload test-frameworks test-peft image-test deploy-test bench bench-bare bench-card bench-loading soak docs picture pins
 
 run: $(VENV)/.runtime  ## Run test_input.json through handler.py on a real engine
 	@$(BIN)/python handler.py
@@ -17,7 +17,10 @@ test: lint $(TEXT_GENERATION)/.installed  ## Lint, type-check and test, on real 
 	$(BIN)/pytest -n 5 --dist loadfile $(ARGS)
 
 test-fast: $(TEXT_GENERATION)/.installed  ## Run the tests that need no real engine and few processes
-	$(BIN)/pytest -n 4 --dist loadfile -m 'not (real or processes or vllm or offload or frameworks or peft)' $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadfile -m 'not (real or processes or slow or vllm or offload or frameworks or peft)' $(ARGS)
+
+test-slow: $(VENV)/.dev  ## Run the tests that `make test` has no time for, such as Ollama's conformance
+	$(BIN)/pytest -n 3 --dist loadfile -m slow $(ARGS)
 
 lint: lint-dockerfile
 	$(BIN)/ruff check .
@@ -112,9 +115,11 @@ $(VENV)/.runtime: requirements.txt pyproject.toml | $(BIN)/python
 	@$(BIN)/python -m pip install --quiet $(PINNED) -r requirements.txt -e . >&2
 	@touch $@
 
-$(VENV)/.dev: requirements-dev.txt $(VENV)/.runtime
-	$(BIN)/python -m pip install --quiet $(PINNED) -r requirements-dev.txt
-	@touch $@
+# These pins include the runtime's. uv unpacks them in a tenth of pip's time.
+$(VENV)/.dev: requirements-dev.txt pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet $(shell grep '^uv==' requirements-dev.txt)
+	$(BIN)/uv pip install --quiet --system-certs --link-mode copy --python $(BIN)/python --no-deps -r requirements-dev.txt -e .
+	@touch $(VENV)/.runtime $@
 
 $(TEXT_GENERATION)/.installed: | $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(TEXT_GENERATION) text-generation==0.7.0

@@ -35,6 +35,6 @@ jobs:
           path: ~/.cache/stoker
           key: stoker-${{ hashFiles('engine/models/**/*.py', 'tests/support/models.py') }}
       - run: .ci/run
-      - run: make test-conformance test-offload
+      - run: make test-slow test-offload
       - run: make test-peft
         if: matrix.python == '3.12'

@@ -58,7 +58,7 @@ def from_git(source, tmp_path_factory):
     return installed(tmp_path_factory.mktemp("git") / "venv", f"git+{source.as_uri()}")
 
 
-@pytest.mark.parametrize("way", ["from_wheel", "from_git"])
+@pytest.mark.parametrize("way", ["from_wheel", pytest.param("from_git", marks=pytest.mark.slow)])
 async def test_an_installed_stoker_answers(way, request):
     done = await run([request.getfixturevalue(way) / "stoker", "run", "--chat", "Hi"], {"MAX_MODEL_LEN": 256})
     assert done.returncode == 0, done.stderr
@@ -79,6 +79,7 @@ async def test_a_wheel_has_all_that_a_project_and_its_image_need(from_wheel):
     assert (await run([from_wheel / "python", "-I", "-c", pack])).returncode == 0
 
 
+@pytest.mark.slow
 async def test_the_wire_format_holds_on_the_newest_sdk_allowed(from_wheel, fake):
     env = {"ENGINE_URL": fake.url, "MAX_CONCURRENCY": 4}
     await assert_same_wire(from_wheel / "python", [from_wheel / "stoker", "worker"], env)

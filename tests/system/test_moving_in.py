@@ -65,7 +65,7 @@ def test_retired_and_overruled_variables_warn_once_at_start_up(monkeypatch):
     env |= {**VLLM, "ENGINE_ARGS": "--a", "VLLM_EXTRA_ARGS": "--b", "LLAMA_CACHED_MODEL": "x/y"}
     for name, value in env.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr("utils.logs.configure", lambda level: None)
+    monkeypatch.setattr("utils.logs.configure", lambda level, **options: None)
     warned = []
     monkeypatch.setattr(
         lifecycle.logging.getLogger("stoker.settings"), "warning", lambda _, line: warned.append(line)

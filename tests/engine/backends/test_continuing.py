@@ -206,6 +206,7 @@ async def test_streams_on_every_api_outlive_a_crash_and_one_under_a_grammar_fail
     assert under_grammar[-1]["status"] == 503
 
 
+@pytest.mark.slow
 async def test_a_stream_outlives_an_engine_that_hangs():
     chunks = []
     async with running(STALL_TIMEOUT="6", MAX_MODEL_LEN="512") as engines:

@@ -17,10 +17,11 @@ from utils.routes import MESSAGES, RESPONSES
 
 pytestmark = [pytest.mark.real, pytest.mark.asyncio(loop_scope="module")]
 
+ENGINES = ["llama.cpp", pytest.param("ollama", marks=pytest.mark.slow)]
 LIKE_R1 = {"chat_template_kwargs": {"always_reasons": True}}
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module", params=["llama.cpp", "ollama"], autouse=True)
+@pytest_asyncio.fixture(scope="module", loop_scope="module", params=ENGINES, autouse=True)
 async def engine(request):
     async with rig.running(rig.environment(request.param, "reasoning", None)) as supervisor:
         await supervisor.link.ready()

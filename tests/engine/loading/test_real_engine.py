@@ -60,7 +60,7 @@ async def listed():
 
 
 def servers():
-    return [child for child in psutil.Process().children() if "--alias" in child.cmdline()]
+    return [child for child in psutil.Process().children() if {"base", "other"} & set(child.cmdline())]
 
 
 def kill_the_next_start(monkeypatch):

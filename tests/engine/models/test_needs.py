@@ -64,6 +64,7 @@ def test_there_are_enough_architectures():
 
 @pytest.mark.real
 @pytest.mark.parametrize("name", sparse.MODELS)
+@pytest.mark.slow
 def test_the_cache_is_within_2_percent_and_the_total_never_under(name, tmp_path, caplog):
     path, launches = sparse.model(tmp_path, name), {}
     for card in CARDS:

@@ -85,6 +85,7 @@ class TestOnePool:
             usage = (await answer(job(history, 1)))["usage"]
             assert usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"] < 5
 
+    @pytest.mark.slow
     async def test_answers_on_an_extra_route_that_do_not_fit_together_take_turns(self, engines):
         bodies = [{"prompt": word, "n_predict": 180, "ignore_eos": True} for word in "abc"]
         bodies[1]["stream"] = True
@@ -93,6 +94,7 @@ class TestOnePool:
         assert [reply["tokens_predicted"] for reply in replies] == [180] * 3
 
 
+@pytest.mark.slow
 async def test_images_that_do_not_fit_together_take_turns(tmp_path):
     folder = pictures.vision_folder(tmp_path)
     asks = [pictures.asking(pictures.part(pictures.saved(pictures.drawing(seed)))) for seed in range(3)]

@@ -75,6 +75,7 @@ async def test_on_llama_cpp_a_killer_fails_alone_and_is_then_refused_at_once():
 
 
 @pytest.mark.real
+@pytest.mark.slow
 async def test_on_llama_cpp_a_hang_is_noticed_though_every_caller_gives_up_early():
     async with running(REAL_ENGINE, ENGINE_COMMAND=pinned_command(), STALL_TIMEOUT="4") as engines:
         for job in ({**COUNTING, **HANGS}, SHORT):

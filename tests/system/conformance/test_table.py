@@ -20,7 +20,7 @@ from utils.errors import ConfigError
 TABLE = documented()
 ENGINES = {
     "llama.cpp": pytest.mark.real,
-    "ollama": (pytest.mark.real, pytest.mark.ollama_table),
+    "ollama": (pytest.mark.real, pytest.mark.slow),
     "vllm": (pytest.mark.vllm, pytest.mark.timeout(900)),
 }
 CASES = [
