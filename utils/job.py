@@ -23,6 +23,7 @@ from utils.routes import (
     Route,
 )
 from utils.settings import Settings
+from utils.spelling import Spelling
 
 _YES = ("1", "on", "t", "true", "y", "yes")  # the texts that pydantic reads as true
 _INPUT_FIELDS = {CHAT: "messages", COMPLETIONS: "prompt"}
@@ -143,8 +144,8 @@ class _Fields(BaseModel):
     use_openai_format: Any = None
 
 
-# By their letters alone. In another spelling these would go to the engine, which would ignore them.
-_KEYS_BY_LETTERS = {name.replace("_", ""): name for name in _Fields.model_fields if "_" in name}
+# In another spelling these would go to the engine, which would ignore them.
+_KEYS = Spelling(name for name in _Fields.model_fields if "_" in name)
 
 
 class JobInput:
@@ -240,7 +241,7 @@ def _validated(job: Any) -> _Fields:
         raise InvalidRequest('`input` must be an object, such as {"prompt": "Hello"}.', param="input")
     if jsonio.too_deep(job):
         raise InvalidRequest(f"`input` is nested more than {jsonio.MAX_DEPTH} levels deep.", param="input")
-    _check_spelling(job)
+    _KEYS.check(job)
     _check_llm_input("prompt", job.get("prompt"))
     _check_llm_input("messages", job.get("messages"))
     try:
@@ -249,13 +250,6 @@ def _validated(job: Any) -> _Fields:
         place, reason = first_mistake(failure)
         name = place[0] if place else "input"
         raise InvalidRequest(f"`{name}` is not accepted: {reason}.", param=name) from None
-
-
-def _check_spelling(job: dict[str, Any]) -> None:
-    for name in job:
-        meant = _KEYS_BY_LETTERS.get(str(name).lower().replace("_", "").replace("-", ""), name)
-        if meant != name:
-            raise InvalidRequest(f"`{name}` is not accepted: write it as `{meant}`.", param=name)
 
 
 def _check_llm_input(name: str, value: Any) -> None:

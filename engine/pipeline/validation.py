@@ -12,6 +12,7 @@ from utils.errors import InvalidRequest, InvalidRoute
 from utils.job import JobInput
 from utils.routes import CHAT, COMPLETIONS, COUNT_TOKENS, ENGINE_ROUTES, MESSAGES, MODELS, ONE_MODEL, OTHER
 from utils.settings import Settings
+from utils.spelling import Spelling
 
 _PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty", "repeat_penalty")
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
@@ -19,10 +20,9 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _HOLD_OPTIONS = frozenset(
     {"function", "tool_choice", "response_format", "stream_options", "reasoning", "thinking", "output_config"}
 )
-# The fields that change an answer, by their letters alone.
-_FIELDS = {
-    name.replace("_", ""): name
-    for name in (
+# The fields that change an answer. In another spelling, Ollama would read them unchecked.
+_FIELDS = Spelling(
+    (
         *LIMITS,
         *("model", "messages", "prompt", "input", "system", "instructions", "suffix", "images", "template"),
         *("stream", "stream_options", "n", "echo", "logprobs", "top_logprobs", "stop", "stop_sequences"),
@@ -33,7 +33,7 @@ _FIELDS = {
         *("reasoning", "reasoning_effort", "think", "thinking", "thinking_token_budget", "keep_alive"),
         *("query", "documents", "top_n", "return_documents", "dimensions", "encoding_format", "truncate"),
     )
-}
+)
 
 # Routes that change or stop an engine. EXTRA_ROUTES can open them for reading only.
 _ADMIN = re.compile(
@@ -103,7 +103,7 @@ def check(request: Request) -> None:
     if request.path not in ENGINE_ROUTES:
         return
     body = request.fields
-    _check_spelling(body)
+    _FIELDS.check(body)
     _check_whole_numbers(body)
     require("model", isinstance(body.get("model"), str | None), "a string")
     if request.path == CHAT:
@@ -148,16 +148,6 @@ def _check_sampling(body: dict[str, Any]) -> None:
     for index, text in enumerate(stop if isinstance(stop, list) else ()):
         require(f"stop[{index}]", isinstance(text, str), "a string")
     require("stream_options", isinstance(body.get("stream_options"), dict | None), "an object")
-
-
-def _check_spelling(body: dict[str, Any]) -> None:
-    """Most engines would ignore `maxTokens` or `Temperature`, and Ollama would read them unchecked."""
-    for name in body:
-        if not isinstance(name, str) or name.islower():
-            continue
-        meant = _FIELDS.get(name.lower().replace("_", ""))
-        if meant:
-            raise InvalidRequest(f"`{name}` is not accepted: write it as `{meant}`.", param=name)
 
 
 def _checked_messages(messages: Any) -> list[dict[str, Any]]:

@@ -1,7 +1,6 @@
 """A TGI request, checked by TGI's rules and worded as a completions body."""
 
 import contextlib
-from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -12,6 +11,7 @@ from stoker.dialects.completions import MAX_STOP_CHARS, MAX_STOPS
 from utils import jsonio
 from utils.errors import InvalidRequest, ModelNotFound, Unsupported, first_mistake
 from utils.prompts import MARKDOWN_PICTURES
+from utils.spelling import Spelling
 
 MAX_BEST_OF = 2
 MAX_TOP_N = 5
@@ -61,7 +61,7 @@ class Parameters(BaseModel):
 
 def read(body: dict[str, Any], stream: bool) -> tuple[str, Parameters]:
     """The prompt and the parameters, or InvalidRequest."""
-    _check_spelling(body, ("inputs", "parameters", "stream"))
+    Spelling(("inputs", "parameters", "stream")).check(body)
     inputs = body.get("inputs")
     if not isinstance(inputs, str) or not inputs:
         hint = "" if "inputs" in body else " Legacy vLLM's dialect takes `prompt`, on /generate."
@@ -78,7 +78,7 @@ def _parameters_of(body: dict[str, Any]) -> Parameters:
         given = {"do_sample": True}
     if not isinstance(given, dict):
         raise InvalidRequest("`parameters` must be an object.", param="parameters")
-    _check_spelling(given, Parameters.model_fields)
+    Spelling(Parameters.model_fields).check(given)
     for name in Parameters.model_fields:
         if body.get(name) is not None and name not in given:
             raise InvalidRequest(f"`{name}` is not accepted here: put it in `parameters`.", param=name)
@@ -88,15 +88,6 @@ def _parameters_of(body: dict[str, Any]) -> Parameters:
         place, reason = first_mistake(failure)
         name = "".join(f"[{step}]" if step.isdecimal() else f".{step}" for step in place).removeprefix(".")
         raise InvalidRequest(f"`{name}` is not accepted: {reason}.", param=name.partition("[")[0]) from None
-
-
-def _check_spelling(given: dict[str, Any], known: Collection[str]) -> None:
-    """Refuse `maxNewTokens` or `Temperature`, which would be ignored like any unknown key."""
-    by_letters = {name.replace("_", ""): name for name in known}
-    for name in given:
-        meant = by_letters.get(name.lower().replace("_", ""), name)
-        if meant != name:
-            raise InvalidRequest(f"`{name}` is not accepted: write it as `{meant}`.", param=name)
 
 
 def check_adapter(name: str, profile: Profile) -> None:

@@ -41,7 +41,8 @@ def test_a_turn_that_an_engine_could_not_parse_is_named():
 
 
 @pytest.mark.parametrize(
-    ("given", "meant"), [("maxTokens", "max_tokens"), ("TOP_P", "top_p"), ("Stop", "stop")]
+    ("given", "meant"),
+    [("maxTokens", "max_tokens"), ("TOP_P", "top_p"), ("top-k", "top_k"), ("Stop", "stop")],
 )
 def test_a_field_in_another_letter_case_is_not_ignored(given, meant):
     assert (
