@@ -48,6 +48,7 @@ async def exits_though(source, name):
         await until(lambda: not alive(children))
 
 
+@pytest.mark.slow
 async def test_the_worker_exits_whatever_the_handler_does():
     await asyncio.gather(*(exits_though(one, f"h{n}.py") for n, one in enumerate(STUBBORN.values())))
 

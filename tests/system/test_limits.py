@@ -13,6 +13,7 @@ pytestmark = pytest.mark.processes
 
 
 @pytest.mark.parametrize("name", ENTRY_POINTS)
+@pytest.mark.slow
 async def test_an_entry_point_refuses_with_the_cause_and_goes_on_serving(name, fake, tmp_path):
     async with ENTRY_POINTS[name]({"ENGINE_URL": fake.url}, tmp_path) as entry_point:
         calls = len(fake.calls)

@@ -39,6 +39,7 @@ def said(text):
 
 
 @pytest.mark.parametrize("name", [*entry_points.ENTRY_POINTS, "sdk"])
+@pytest.mark.slow
 async def test_it_answers_at_every_entry_point_and_its_own_errors_are_understood(name, tmp_path, monkeypatch):
     (tmp_path / "handler.py").write_text(HANDLER)
     monkeypatch.setattr(entry_points, "HANDLER", [*STOKER, "worker"])

@@ -172,6 +172,7 @@ async def test_an_embedding_passes_long_chats_and_a_crash_spares_the_other_engin
         (SIDES, ["MODEL_NAME"]),
     ],
 )
+@pytest.mark.slow
 async def test_a_route_with_no_model_names_the_setting(env, lacking):
     calls = {
         "MODEL_NAME": (
@@ -212,6 +213,7 @@ async def test_a_route_with_no_model_names_the_setting(env, lacking):
         ({"ENGINE": "tgi", "EMBEDDING_MODEL": "a/b"}, "EMBEDDING_MODEL is not supported by TGI"),
     ],
 )
+@pytest.mark.slow
 async def test_a_model_or_an_engine_that_cannot_do_the_job_is_refused_by_name(env, said):
     _, (job,) = await failed_start(env)
     assert re.search(said, job.error["message"]), job.error
@@ -251,6 +253,7 @@ async def test_on_the_queue_an_embedding_passes_and_at_most_one_chat_waits():
         assert [bool(job.taken) for job in waiting] == [True, False, False, False] and not running[0].results
 
 
+@pytest.mark.slow
 async def test_the_three_share_one_budget_and_are_fetched_and_checked_together(tmp_path):
     env = {**SIDES, "MODEL_NAME": sparse.model(tmp_path, "llama-8b")}
     fetched = await run([*STOKER, "fetch"], env)
@@ -309,6 +312,7 @@ def serving(stack, name):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.slow
 async def test_the_system_prompt_example(stack, stream):
     async with serving(stack, "system_prompt") as server:
         for route, (text, _) in (await through(server, "What is your name? My name is", stream)).items():
@@ -345,6 +349,7 @@ async def test_the_example_that_answers_itself(stack, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.slow
 async def test_the_retrieving_example(stack, stream):
     async with serving(stack, "retrieve") as server:
         for route, (text, _) in (
@@ -454,6 +459,7 @@ async def test_the_stack_and_the_hooks_work_at_every_entry_point(name, tmp_path,
 
 
 @pytest.mark.parametrize("loop", ["stoker", "sdk"])
+@pytest.mark.slow
 async def test_a_queue_worker_closes_what_it_opened_and_logs_json(stack, loop):
     Path("handler.py").write_text(EVERY_DOOR)
     env = {**attached_to(stack), "WORKER_LOOP": loop, "LOG_FORMAT": "JSON"}
@@ -479,6 +485,7 @@ async def test_a_queue_worker_closes_what_it_opened_and_logs_json(stack, loop):
     assert "the handler's own line" in [line["message"] for line in lines]
 
 
+@pytest.mark.slow
 async def test_off_the_queue_the_sdks_habits_work_or_do_no_harm(stack):
     Path("handler.py").write_text(EVERY_DOOR)
     done = await run([*STOKER, "run", "-"], attached_to(stack), '{"user": "x"}')

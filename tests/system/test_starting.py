@@ -64,6 +64,7 @@ async def test_a_model_that_cannot_fit_fails_the_waiting_job_before_its_download
 
 
 @pytest.mark.parametrize("novelty", ["architecture", "tokenizer", "tensor type"])
+@pytest.mark.slow
 async def test_an_engine_that_is_too_old_says_so_before_the_download(env, hub, tmp_path, novelty):
     architecture, *rest = sparse.MODELS["llama-8b"]
     tokenizer = {
@@ -114,6 +115,7 @@ async def test_flags_that_a_newer_engine_has_replaced_still_start_it(env):
         assert await answers(worker)
 
 
+@pytest.mark.slow
 async def test_an_engine_that_runs_out_of_memory_starts_smaller_and_remembers(env):
     env["MAX_CONCURRENCY"] = 32
     # The pool takes 5.6 GB of cache, and the address space has room for half of that.

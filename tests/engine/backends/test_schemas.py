@@ -95,6 +95,7 @@ async def test_a_set_has_no_item_twice():
     assert json.loads(text(reply)) == {"a": [1, 2]}
 
 
+@pytest.mark.slow
 async def test_tools_keep_their_own_definitions_of_one_name():
     def kinds(value):
         return {**record({"kind": {"$ref": "#/$defs/Kind"}}), "$defs": {"Kind": {"enum": [value]}}}

@@ -318,6 +318,7 @@ def test_weights_that_cannot_fit_are_refused_before_their_download(hub, tmp_path
         ("org/m-GGUF:Q4_0", {}, "gguf"),
     ],
 )
+@pytest.mark.slow
 def test_a_format_that_it_cannot_load_is_refused_before_its_download(hub, tmp_path, name, config, form):
     publish(hub, tmp_path, **config)
     hub.add("org/m-GGUF", {"m-Q4_0.gguf": sparse.model(tmp_path, "llama-8b")})

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.real
 INSTALL = "ensure_program('zstd', 'zstd', settings.cache_dir, cuda=True)"
 
 
+@pytest.mark.slow
 async def test_an_install_survives_a_killed_start_and_two_at_once(settings, tmp_path, monkeypatch, caplog):
     cache = settings.cache_dir
     prefix = prefix_of("zstd", cache, cuda=True)

@@ -53,6 +53,7 @@ def slow(number, **fields):
 
 
 @pytest.mark.real
+@pytest.mark.slow
 async def test_on_llama_cpp_a_killer_fails_alone_and_is_then_refused_at_once():
     message = {
         "messages": [{"role": "user", "content": "Count to twenty."}],
@@ -114,6 +115,7 @@ async def test_culprits_use_up_no_restarts_and_their_neighbours_run_again(fault,
         assert engines.main.restarts == 4 and not engines.failure
 
 
+@pytest.mark.slow
 async def test_a_job_outlasts_a_dozen_killers_beside_it():
     async with running(OWN_ENGINE, MAX_CONCURRENCY="16") as engines:
         innocent = asyncio.create_task(last({**slow(1), "max_tokens": 30}))
@@ -131,6 +133,7 @@ async def test_a_job_that_kills_later_than_a_trial_lasts_is_found_the_second_tim
 
 
 @pytest.mark.real
+@pytest.mark.slow
 async def test_a_long_prompt_that_outlasts_its_trial_is_no_hang(monkeypatch):
     monkeypatch.setattr(health, "_PATIENCE_S", 0.5)
     async with running(REAL_ENGINE) as engines:

@@ -30,6 +30,7 @@ def correct(name):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 async def test_corrections_made_during_a_run_that_is_ended_outlast_the_resume(server, ending):
     async def hold_the_last(body, _):
         if prompt_of(body) == "d":

@@ -46,6 +46,7 @@ def test_a_model_that_no_route_reaches_is_refused(check):
     assert "the engine would be vllm" in check(WHISPER)["answer"]
 
 
+@pytest.mark.slow
 def test_a_redeploy_follows_the_weights_but_keeps_an_engine_that_was_named(create, plane):
     def deployed(*words, **env):
         said = create(*words, "--name", "shop", image=None, **env).stderr

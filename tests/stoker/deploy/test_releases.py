@@ -81,6 +81,7 @@ def test_a_folder_becomes_an_endpoint_whose_releases_can_be_undone(shop, plane):
 
 
 @pytest.mark.parametrize("is_listed", [True, False])
+@pytest.mark.slow
 def test_an_answer_from_the_older_release_does_not_count(shop, plane, is_listed):
     greet_with("hello")
     shop()
@@ -199,6 +200,7 @@ def test_a_file_that_holds_the_key_does_not_travel(shop, plane):
 
 
 @pytest.mark.parametrize("holds_logs_open", [True, False])
+@pytest.mark.slow
 async def test_logs_follow_a_worker_from_its_start_and_repeat_no_line(
     shop, plane, user_env, holds_logs_open, tmp_path_factory
 ):

@@ -72,6 +72,7 @@ def test_a_failed_start_stops_the_endpoint_until_a_run_succeeds(deploy, plane):
     ("words", "env", "field"),
     [([models.EMBEDDING_MODEL], {}, "data"), ([], {"RERANK_MODEL": models.RERANK_MODEL}, "results")],
 )
+@pytest.mark.slow
 def test_a_worker_that_cannot_chat_gets_a_job_that_suits_it(deploy, plane, words, env, field):
     shutil.copy(ROOT / "test_input.json", ".")  # the stock question, which only a chat model could answer
     result = deploy(*words, "--yes", **env)
@@ -146,6 +147,7 @@ def test_an_endpoint_that_cannot_be_stopped_is_said_to_bill(deploy, plane):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 async def test_an_interrupted_wait_shows_the_log_and_stops_the_endpoint(plane, user_env, number):
     plane.container, plane.holds_logs_open = STUCK, number == signal.SIGINT
     command = [

@@ -67,6 +67,7 @@ def test_a_worker_that_dies_is_replaced_and_its_job_runs_again(dev, tmp_path):
     assert old and not alive(old)
 
 
+@pytest.mark.slow
 def test_a_worker_that_asks_to_be_replaced_is_and_ctrl_c_ends_one_that_is_stuck(tmp_path):
     with started(tmp_path, "--command", WORKER, REFRESH="1") as dev:
         endpoint = dev.ready().endpoint()

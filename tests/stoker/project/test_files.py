@@ -136,6 +136,7 @@ def test_only_an_edit_changes_the_parts_and_only_new_packages_change_the_install
         ("from stoker import clients", {"openai", "rich"}),
     ],
 )
+@pytest.mark.slow
 def test_a_package_that_came_with_stoker_is_installed_if_the_handler_imports_it(source, added):
     write({"handler.py": source})
     assert {pin.partition("==")[0] for pin in packed().packages} == added

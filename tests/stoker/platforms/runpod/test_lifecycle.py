@@ -278,6 +278,7 @@ async def test_a_worker_that_was_frozen_past_its_deadlines_carries_on(fake):
 
 
 @pytest.mark.parametrize("loop", ["stoker", "sdk"])
+@pytest.mark.slow
 async def test_either_loop_counts_tokens_as_health(fake, loop):
     async with queue_worker({"ENGINE_URL": fake.url, "WORKER_LOOP": loop, "STALL_TIMEOUT": 1}) as worker:
         job = worker.queue.put({"prompt": "Hi", "max_tokens": 400, "stream": True, "fake": {"gap": 0.02}})

@@ -194,6 +194,7 @@ async def test_an_oversize_reply_fails_naming_size_and_limit(worker):
     assert job.posts == []
 
 
+@pytest.mark.slow
 async def test_a_stream_too_large_to_repeat_completes_with_its_deltas_joined(worker):
     job = await worker.run(stream(20_000, token="x" * 300, padding="p" * 700))
     assert len(job.sse) > 20_000_000
