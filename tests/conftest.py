@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -41,6 +42,7 @@ os.environ.update(
     RUNPOD_SKIP_GPU_CHECK="true",
     # llama.cpp's threads spin while they wait for each other, so several crawl on a busy machine.
     LLAMA_ARG_THREADS="1",
+    OPENBLAS_NUM_THREADS="1",  # NumPy's do so too, from its import on
 )
 # Tests read the full log of the programs that they start. One of the quiet log removes this.
 os.environ[logs.VERBOSE_VARIABLE] = "true"
@@ -65,6 +67,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "llama_url" in item.fixturenames:
             item.add_marker("real")
+
+
+def pytest_collection_finish():
+    """Or each full garbage collection would walk all that was imported, and stall a test for a second."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -132,6 +132,9 @@ class QueueCaller(Caller):
             while True:
                 try:
                     return await transport.json("/run", request)
+                except asyncio.CancelledError:
+                    self._may_have_duplicates = True
+                    raise
                 except RequestFailed as failure:
                     self._may_have_duplicates |= not was_refused(failure)
                     if failure.status != _PAUSED:

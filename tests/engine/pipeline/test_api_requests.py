@@ -1,6 +1,7 @@
 """Messages and Responses as people type them, and as long as agents make them."""
 
 import time
+import timeit
 
 import pytest
 
@@ -153,9 +154,8 @@ def choosing_tools(size):
 )
 def test_time_grows_in_proportion_to_the_request(work):
     def cpu_s(size):
-        began = time.thread_time()
-        work(size)
-        return time.thread_time() - began
+        """timeit turns the garbage collector off, whose pauses depend on the tests that ran before."""
+        return timeit.timeit(lambda: work(size), timer=time.thread_time, number=1)
 
     # Sixteen times the size. Quadratic work would take 256 times as long.
     assert cpu_s(8000) < 64 * cpu_s(500) + 0.05

@@ -1,16 +1,20 @@
 """The test job of `stoker deploy`, on real workers."""
 
+import asyncio
 import math
 import shutil
 import signal
 import sys
 
 import pytest
+from aiohttp import web
 
 from stoker.clients import retries
+from stoker.clients.target import Target
 from stoker.deploy import calling
 from tests.stoker.deploy.conftest import IMAGE, SMALL, pasted
 from tests.support import containers, models
+from tests.support.net import serve
 from tests.support.worker import HANDLER, ROOT, Child
 from utils.routes import CHAT, COMPLETIONS, EMBEDDINGS, MODELS, Task
 from utils.settings import DEMO_MODEL
@@ -98,12 +102,12 @@ def test_the_job_takes_a_route_that_is_allowed():
 def test_a_time_out_cancels_the_job_and_leaves_a_live_endpoint_running(deploy, create, plane):
     plane.container = STUCK
     create()
-    said = deploy(SMALL, "--yes", "--timeout", "3", LOG_LEVEL="debug", code=1).stderr
-    assert "no answer after 3 s" in said and "rolled back" in said and "left running" in said
+    said = deploy(SMALL, "--yes", "--timeout", "10", LOG_LEVEL="debug", code=1).stderr
+    assert "no answer after 10 s" in said and "rolled back" in said and "left running" in said
     assert "LOG_LEVEL" not in plane.endpoint["env"]
     assert plane.endpoint["workers"]["max"] == 2
     assert cancelled(plane) == ["CANCELLED"]
-    assert plane.sent("/run$")[0]["policy"] == {"ttl": 63_000}
+    assert plane.sent("/run$")[0]["policy"] == {"ttl": 70_000}
 
 
 @pytest.mark.parametrize(("health_is_known", "workers"), [(True, 0), (False, 2)])
@@ -126,6 +130,23 @@ def test_jobs_whose_receipts_were_lost_are_purged_or_named(deploy, plane):
     assert [reply["removed"] for _, path, *_, reply in plane.exchanges if "purge" in path] == [7]
     assert "may wait in the queue" in deploy(SMALL, "--yes", code=1).stderr
     assert len(plane.sent("purge")) == 1  # an older endpoint's queue may hold the jobs of others
+
+
+async def test_a_job_whose_submission_is_interrupted_is_named():
+    arrived = asyncio.Event()
+
+    async def take(request):
+        arrived.set()
+        await asyncio.wait([asking])
+        return web.json_response({"id": "job"})
+
+    async with serve([web.post("/v2/ep1/run", take)]) as url:
+        caller = calling.QueueCaller(Target.parse(f"{url}/v2/ep1"), None)
+        asking = asyncio.create_task(caller.ask({"prompt": "Hi"}, 60))
+        await arrived.wait()
+        asking.cancel()
+        await asyncio.wait([asking])
+        assert "may wait in the queue" in await caller.withdraw(is_new=False)
 
 
 def test_an_endpoint_that_is_still_paused_is_waited_for(deploy, plane):
