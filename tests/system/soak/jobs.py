@@ -56,6 +56,8 @@ def _problem(job, cancelled):
         return "never ended"
     if problem := _delivery_problem(job):
         return problem
+    if job.results and job.results[0].get("output") == []:
+        return "completed with no output"
     if job.input.get("route") in (EMBEDDINGS, RERANK):
         return _retrieval_problem(job) if job.results else None
     body = job.input.get("openai_input", job.input)
